@@ -1,0 +1,3 @@
+agent_sources += files(
+  'agent.cpp',
+)

@@ -1,0 +1,26 @@
+#include "base/crypto.h"
+
+#include <openssl/rand.h>
+#include <openssl/sha.h>
+
+#include <stdexcept>
+
+#include "base/text.h"
+
+namespace hermitfs {
+
+std::string sha256_hex(std::string_view bytes) {
+  std::string digest(SHA256_DIGEST_LENGTH, '\0');
+  SHA256(reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size(),
+         reinterpret_cast<unsigned char*>(digest.data()));
+  return to_hex(digest);
+}
+
+std::string random_hex(size_t size) {
+  std::string bytes(size, '\0');
+  if (RAND_bytes(reinterpret_cast<unsigned char*>(bytes.data()), static_cast<int>(size)) != 1)
+    throw std::runtime_error("OpenSSL has no source of random numbers");
+  return to_hex(bytes);
+}
+
+}  // namespace hermitfs

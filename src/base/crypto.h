@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace hermitfs {
+
+std::string sha256_hex(std::string_view bytes);
+
+// `size` random bytes, as twice as many digits.
+std::string random_hex(size_t size);
+
+}  // namespace hermitfs

@@ -1,0 +1,101 @@
+#include "base/database.h"
+
+#include <fcntl.h>
+#include <sqlite3.h>
+#include <sys/file.h>
+
+#include "base/io.h"
+
+namespace hermitfs {
+
+int64_t Database::Row::number(int column) const { return sqlite3_column_int64(statement_, column); }
+
+std::string_view Database::Row::bytes(int column) const {
+  const auto* data = static_cast<const char*>(sqlite3_column_blob(statement_, column));
+  return {data, static_cast<size_t>(sqlite3_column_bytes(statement_, column))};
+}
+
+Result<Database> Database::open(const std::string& path,
+                                std::initializer_list<const char*> migrations) {
+  // SQLite does not wait for a rival while it turns a new file to WAL mode, so openers take turns.
+  const std::string turn_path = path + "-opening";
+  const UniqueFd turn =
+      TRY(own_fd(::open(turn_path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600), path));
+  TRY(check_call(TEMP_FAILURE_RETRY(::flock(turn.get(), LOCK_EX)), path));
+
+  Database database;
+  database.path_ = path;
+  sqlite3* handle = nullptr;
+  const int opened = sqlite3_open(path.c_str(), &handle);
+  database.handle_.reset(handle, sqlite3_close_v2);
+  if (opened != SQLITE_OK) return database.last_error();
+  sqlite3_busy_timeout(handle, 60'000);
+  TRY(database.run("PRAGMA journal_mode = WAL"));
+  TRY(database.migrate(migrations));
+  return database;
+}
+
+Status Database::migrate(std::initializer_list<const char*> migrations) {
+  size_t format = 0;
+  TRY(query("PRAGMA user_version", {}, [&](const Row& row) {
+    format = row.number(0);
+    return Status();
+  }));
+  if (format > migrations.size())
+    return Error{EPROTO, path_ + " was written by a later hermitfs; upgrade this one"};
+  if (format == migrations.size()) return {};
+  return transact([&]() -> Status {
+    for (const auto* step = migrations.begin() + format; step != migrations.end(); ++step)
+      if (sqlite3_exec(handle_.get(), *step, nullptr, nullptr, nullptr) != SQLITE_OK)
+        return last_error();
+    return run("PRAGMA user_version = " + std::to_string(migrations.size()));
+  });
+}
+
+Error Database::last_error() const {
+  const bool full = sqlite3_errcode(handle_.get()) == SQLITE_FULL;
+  return Error{full ? ENOSPC : EIO, sqlite3_errmsg(handle_.get())}.within(path_);
+}
+
+Status Database::run(std::string_view sql, Values values) {
+  return query(sql, values, [](const Row&) { return Status(); });
+}
+
+Status Database::query(std::string_view sql, Values values,
+                       const std::function<Status(const Row&)>& each) {
+  auto kept = statements_.find(sql);
+  if (kept == statements_.end()) {
+    sqlite3_stmt* prepared = nullptr;
+    if (sqlite3_prepare_v2(handle_.get(), sql.data(), static_cast<int>(sql.size()), &prepared,
+                           nullptr) != SQLITE_OK)
+      return last_error();
+    kept =
+        statements_.emplace(sql, std::shared_ptr<sqlite3_stmt>(prepared, sqlite3_finalize)).first;
+  }
+  const std::unique_ptr<sqlite3_stmt, decltype(&sqlite3_reset)> statement(kept->second.get(),
+                                                                          sqlite3_reset);
+  int place = 0;
+  for (const Value& value : values) {
+    if (const auto* bytes = std::get_if<std::string_view>(&value))
+      sqlite3_bind_blob64(statement.get(), ++place, bytes->empty() ? "" : bytes->data(),
+                          bytes->size(), SQLITE_STATIC);
+    else
+      sqlite3_bind_int64(statement.get(), ++place, std::get<int64_t>(value));
+  }
+  for (;;) {
+    const int stepped = sqlite3_step(statement.get());
+    if (stepped == SQLITE_DONE) return {};
+    if (stepped != SQLITE_ROW) return last_error();
+    TRY(each(Row(statement.get())));
+  }
+}
+
+Status Database::transact(const std::function<Status()>& work) {
+  TRY(run("BEGIN IMMEDIATE"));
+  Status status = work();
+  if (status) status = run("COMMIT");
+  if (!status) std::ignore = run("ROLLBACK");
+  return status;
+}
+
+}  // namespace hermitfs

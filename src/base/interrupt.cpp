@@ -1,0 +1,19 @@
+#include "base/interrupt.h"
+
+namespace hermitfs {
+namespace {
+thread_local const InterruptScope* innermost_scope = nullptr;
+}
+
+InterruptScope::InterruptScope(std::function<bool()> given_up)
+    : given_up_(std::move(given_up)), outer_(std::exchange(innermost_scope, this)) {}
+
+InterruptScope::~InterruptScope() { innermost_scope = outer_; }
+
+bool InterruptScope::interrupted() {
+  for (const InterruptScope* scope = innermost_scope; scope != nullptr; scope = scope->outer_)
+    if (scope->given_up_()) return true;
+  return false;
+}
+
+}  // namespace hermitfs

@@ -1,0 +1,88 @@
+#include "base/io.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/eventfd.h>
+
+#include <array>
+
+namespace hermitfs {
+
+Result<UniqueFd> own_fd(long returned, std::string_view what) {
+  if (returned < 0) return os_error(what);
+  return UniqueFd(static_cast<int>(returned));
+}
+
+Status write_all(int fd, std::string_view data) {
+  while (!data.empty()) {
+    const ssize_t written = ::write(fd, data.data(), data.size());
+    if (written >= 0) {
+      data.remove_prefix(written);
+    } else if (errno == EAGAIN) {
+      pollfd room{fd, POLLOUT, 0};
+      ::poll(&room, 1, -1);
+    } else if (errno != EINTR) {
+      return os_error("write");
+    }
+  }
+  return {};
+}
+
+Status write_at(int fd, uint64_t offset, std::string_view data) {
+  while (!data.empty()) {
+    const ssize_t written =
+        TEMP_FAILURE_RETRY(::pwrite(fd, data.data(), data.size(), static_cast<off_t>(offset)));
+    if (written < 0) return os_error("write");
+    data.remove_prefix(written);
+    offset += written;
+  }
+  return {};
+}
+
+Result<std::string> read_at(int fd, uint64_t offset, size_t size) {
+  std::string data(size, '\0');
+  size_t have = 0;
+  while (have < size) {
+    const ssize_t got = TEMP_FAILURE_RETRY(
+        ::pread(fd, data.data() + have, size - have, static_cast<off_t>(offset + have)));
+    if (got < 0) return os_error("read");
+    if (got == 0) break;
+    have += got;
+  }
+  data.resize(have);
+  return data;
+}
+
+Result<std::string> read_all(int fd, size_t limit) {
+  std::string data;
+  std::array<char, 16384> buffer;
+  for (;;) {
+    const ssize_t got = TEMP_FAILURE_RETRY(::read(fd, buffer.data(), buffer.size()));
+    if (got < 0) return os_error("read");
+    if (got == 0) return data;
+    data.append(buffer.data(), got);
+    if (data.size() > limit) return Error{EFBIG, "over " + std::to_string(limit) + " bytes"};
+  }
+}
+
+Result<std::string> read_file(const std::string& path, size_t limit) {
+  const UniqueFd fd = TRY(own_fd(::open(path.c_str(), O_RDONLY | O_CLOEXEC), path));
+  auto data = read_all(fd.get(), limit);
+  if (!data) return data.error().within(path);
+  return data;
+}
+
+void set_nonblocking(int fd) { ::fcntl(fd, F_SETFL, ::fcntl(fd, F_GETFL) | O_NONBLOCK); }
+
+std::string proc_path(int fd) { return "/proc/self/fd/" + std::to_string(fd); }
+
+Doorbell::Doorbell() : fd_(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {}
+
+void Doorbell::ring() const { ::eventfd_write(fd(), 1); }
+
+void Doorbell::clear() const {
+  eventfd_t count = 0;
+  ::eventfd_read(fd(), &count);
+}
+
+}  // namespace hermitfs

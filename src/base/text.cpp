@@ -1,0 +1,56 @@
+#include "base/text.h"
+
+#include <clocale>
+#include <cwchar>
+
+namespace hermitfs {
+namespace {
+
+bool steers_a_terminal(wchar_t c) {
+  return c < 0x20 || (c >= 0x7f && c < 0xa0) || (c >= 0x2028 && c <= 0x202e) ||
+         (c >= 0x2066 && c <= 0x2069) || c > 0x10ffff;
+}
+
+}  // namespace
+
+std::string printable(std::string_view bytes) {
+  static const locale_t kUtf8 = ::newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr);
+  const locale_t outer = ::uselocale(kUtf8);
+  std::string text;
+  while (!bytes.empty()) {
+    wchar_t character = 0;
+    std::mbstate_t state{};
+    size_t size = std::mbrtowc(&character, bytes.data(), bytes.size(), &state);
+    if (size > bytes.size() || steers_a_terminal(character)) {
+      size = 1;
+      text += "\\x" + to_hex(bytes.substr(0, size));
+    } else {
+      text += bytes.substr(0, size);
+    }
+    bytes.remove_prefix(size);
+  }
+  ::uselocale(outer);
+  return text;
+}
+
+std::string shell_quote(std::string_view text) {
+  std::string quoted = "'";
+  for (const char c : text) quoted += c == '\'' ? std::string("'\\''") : std::string(1, c);
+  return quoted + "'";
+}
+
+std::string to_hex(std::string_view bytes) {
+  constexpr std::string_view kDigits = "0123456789abcdef";
+  std::string hex;
+  for (const unsigned char byte : bytes) hex += {kDigits[byte >> 4], kDigits[byte & 15]};
+  return hex;
+}
+
+std::string to_lower(std::string_view text) {
+  std::string lower(text);
+  for (char& c : lower)
+    if (c >= 'A' && c <= 'Z') c += 'a' - 'A';
+  return lower;
+}
+
+}  // namespace hermitfs

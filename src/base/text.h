@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace hermitfs {
+
+// Bytes from anywhere, made safe for a terminal, a log or JSON: control characters, direction
+// overrides and whatever is not UTF-8 become \xNN.
+std::string printable(std::string_view bytes);
+
+// One word for a POSIX shell, whatever `text` holds.
+std::string shell_quote(std::string_view text);
+
+std::string to_hex(std::string_view bytes);
+
+// Only A to Z change.
+std::string to_lower(std::string_view text);
+
+}  // namespace hermitfs

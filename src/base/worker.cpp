@@ -1,0 +1,41 @@
+#include "base/worker.h"
+
+#include <utility>
+
+namespace hermitfs {
+
+Worker::~Worker() {
+  {
+    const std::lock_guard lock(mutex_);
+    ending_ = true;
+  }
+  changed_.notify_one();
+  if (thread_.joinable()) thread_.join();
+}
+
+void Worker::post(std::function<void()> job) {
+  const std::lock_guard lock(mutex_);
+  jobs_.push_back(std::move(job));
+  if (!thread_.joinable()) thread_ = std::thread(&Worker::run, this);
+  changed_.notify_one();
+}
+
+bool Worker::idle() const {
+  const std::lock_guard lock(mutex_);
+  return jobs_.empty();
+}
+
+void Worker::run() {
+  std::unique_lock lock(mutex_);
+  for (;;) {
+    changed_.wait(lock, [this] { return ending_ || !jobs_.empty(); });
+    if (jobs_.empty()) return;
+    auto job = std::move(jobs_.front());
+    lock.unlock();
+    std::exchange(job, nullptr)();
+    lock.lock();
+    jobs_.pop_front();
+  }
+}
+
+}  // namespace hermitfs

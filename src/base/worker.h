@@ -1,0 +1,30 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <thread>
+
+namespace hermitfs {
+
+// One thread that runs jobs in the order given. It starts with the first job, and its destructor
+// waits for all of them.
+class Worker {
+ public:
+  ~Worker();
+  void post(std::function<void()> job);
+  // True when every job posted so far has ended.
+  bool idle() const;
+
+ private:
+  void run();
+
+  mutable std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<std::function<void()>> jobs_;  // the first one stays while it runs
+  bool ending_ = false;
+  std::thread thread_;
+};
+
+}  // namespace hermitfs

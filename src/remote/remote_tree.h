@@ -1,0 +1,23 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "tree/tree.h"
+#include "wire/link.h"
+
+namespace hermitfs {
+
+// The sandbox's workspace, with the caches that make it quick. Make it once the Link is open and
+// the root is pinned, and close the Link before destroying it.
+class RemoteTree : public Tree {
+ public:
+  // `cache_folder` belongs to this sandbox alone, and keeps file content between mounts; it may be
+  // empty for none.
+  static std::unique_ptr<RemoteTree> create(Link& link, const std::string& cache_folder);
+
+  // Null for none.
+  virtual void observe(TreeObserver* observer) = 0;
+};
+
+}  // namespace hermitfs

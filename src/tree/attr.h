@@ -1,0 +1,96 @@
+#pragma once
+
+#include <sys/stat.h>
+
+#include <compare>
+#include <cstdint>
+#include <ctime>
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "base/fields.h"
+
+namespace hermitfs {
+
+// Which file this is. Inode numbers are reused, and the birth time tells the uses apart.
+struct FileId {
+  uint64_t device = 0;  // 0 for the root's own device, whose number may change at a restart
+  uint64_t inode = 0;
+  int64_t birth_ns = 0;  // 0 where the filesystem keeps none
+  HERMITFS_FIELDS(device, inode, birth_ns)
+  auto operator<=>(const FileId&) const = default;
+};
+
+// Moves when a file's content does, unless the change came within one tick of the last.
+struct Stamp {
+  uint64_t size = 0;
+  int64_t mtime_ns = 0;
+  int64_t ctime_ns = 0;
+  HERMITFS_FIELDS(size, mtime_ns, ctime_ns)
+  bool operator==(const Stamp&) const = default;
+
+  // True if any change after `now_ns`, on the file's own machine, is sure to move this stamp.
+  bool is_settled(int64_t now_ns) const;
+};
+
+struct Attr {
+  FileId id;
+  uint32_t mode = 0;  // type and permissions
+  uint32_t links = 0;
+  uint64_t size = 0;
+  uint64_t blocks = 0;
+  int64_t atime_ns = 0;
+  int64_t mtime_ns = 0;
+  int64_t ctime_ns = 0;
+  bool owned = false;  // by the process that looked, or that process is root
+  std::string target;  // of a symlink; a Tree that withholds it leaves it empty
+  HERMITFS_FIELDS(id, mode, links, size, blocks, atime_ns, mtime_ns, ctime_ns, owned, target)
+
+  // The Tree tells its observer when any of this changes, so the kernel may keep it.
+  bool watched = false;
+
+  bool is_file() const { return S_ISREG(mode); }
+  bool is_folder() const { return S_ISDIR(mode); }
+  bool is_symlink() const { return S_ISLNK(mode); }
+  Stamp stamp() const { return {size, mtime_ns, ctime_ns}; }
+};
+
+struct Entry {
+  std::string name;
+  Attr attr;
+  HERMITFS_FIELDS(name, attr)
+};
+
+// What to set; the rest stays.
+struct AttrChange {
+  static constexpr int64_t kNow = INT64_MIN;  // by the clock of the file's own machine
+
+  std::optional<uint32_t> mode;
+  std::optional<uint64_t> size;
+  std::optional<int64_t> atime_ns;
+  std::optional<int64_t> mtime_ns;
+  HERMITFS_FIELDS(mode, size, atime_ns, mtime_ns)
+};
+
+// As statfs reports it.
+struct Space {
+  uint64_t block_size = 0;
+  uint64_t blocks = 0;
+  uint64_t free_blocks = 0;
+  uint64_t available_blocks = 0;
+  uint64_t files = 0;
+  uint64_t free_files = 0;
+  HERMITFS_FIELDS(block_size, blocks, free_blocks, available_blocks, files, free_files)
+};
+
+// Times outside the years 1678 to 2262 are clamped.
+int64_t to_ns(int64_t seconds, int64_t nanoseconds);
+timespec to_timespec(int64_t ns);
+
+}  // namespace hermitfs
+
+template <>
+struct std::hash<hermitfs::FileId> {
+  size_t operator()(const hermitfs::FileId& id) const;
+};

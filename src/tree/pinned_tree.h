@@ -1,0 +1,62 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "base/unique_fd.h"
+#include "tree/tree.h"
+
+namespace hermitfs {
+
+// The one piece of code that touches a workspace's disk, on either end. The root is resolved once
+// and held open. Every call resolves beneath it, and gives ESTALE once the root's path leads
+// elsewhere. A symlink in the middle of a path gives ENOTDIR. The process's umask applies.
+class PinnedTree final : public Tree {
+ public:
+  enum class Resolver {
+    kOpenat2,  // where the kernel has it; otherwise the walk
+    kWalk,
+  };
+
+  static Result<std::shared_ptr<PinnedTree>> pin(const std::string& root,
+                                                 Resolver resolver = Resolver::kOpenat2);
+
+  // After realpath.
+  const std::string& root_path() const { return root_path_; }
+  const FileId& root_id() const { return root_id_; }
+  Status check_root() const;
+
+  Result<Attr> stat(const RelPath& path) override;
+  Result<std::vector<Entry>> list(const RelPath& folder) override;
+  Result<std::unique_ptr<File>> open(const RelPath& path, const OpenOptions& options) override;
+  Status make(const RelPath& path, uint32_t mode) override;
+  Status symlink(const RelPath& path, const std::string& target) override;
+  Status link(const RelPath& existing, const RelPath& path) override;
+  Status unlink(const RelPath& path) override;
+  Status rmdir(const RelPath& path) override;
+  Status rename(const RelPath& from, const RelPath& to, unsigned flags) override;
+  Status change(const RelPath& path, const AttrChange& change) override;
+  Status sync_folder(const RelPath& folder) override;
+  Result<Space> space() override;
+
+  // As list(), in the disk's order and without holding the whole folder in memory.
+  Status for_each(const RelPath& folder, const std::function<Status(Entry)>& visit) const;
+  // A descriptor for `path`, with open(2)'s flags. With O_PATH it may be a symlink's.
+  Result<UniqueFd> open_fd(const RelPath& path, int flags, uint32_t mode = 0) const;
+  // The attributes of `name` in the folder `fd`, or of `fd` itself.
+  Result<Attr> stat_fd(int fd, const std::string& name = "") const;
+
+ private:
+  PinnedTree() = default;
+  Result<UniqueFd> open_parent(const RelPath& path) const;
+  Result<UniqueFd> walk(const RelPath& path, int flags, uint32_t mode) const;
+
+  UniqueFd root_;
+  std::string root_path_;
+  FileId root_id_;
+  uint64_t root_device_ = 0;
+  Resolver resolver_ = Resolver::kWalk;
+};
+
+}  // namespace hermitfs

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/rel_path.h"
+#include "base/result.h"
+#include "tree/attr.h"
+
+namespace hermitfs {
+
+// An open regular file. It goes on working after a rename or an unlink. Changes may be pipelined:
+// each is seen by later calls at once, but is stored, or has failed, only when flush() returns.
+class File {
+ public:
+  virtual ~File() = default;
+
+  virtual Result<Attr> stat() = 0;
+  // Shorter than `size` only at the end of the file.
+  virtual Result<std::string> read(uint64_t offset, size_t size) = 0;
+  virtual Status write(uint64_t offset, std::string_view data) = 0;
+  virtual Status append(std::string_view data) = 0;
+  virtual Result<Attr> change(const AttrChange& change) = 0;
+  // As fallocate(2).
+  virtual Status allocate(int mode, uint64_t offset, uint64_t length) = 0;
+  virtual Status flush() = 0;
+  // As flush(), and on the disk too.
+  virtual Status sync() = 0;
+  // True if what this handle reads must not be shared with others through the page cache.
+  virtual bool is_snapshot() const { return false; }
+};
+
+struct OpenOptions {
+  int flags = 0;      // an access mode, with any of O_CREAT, O_EXCL and O_TRUNC
+  uint32_t mode = 0;  // of a new file
+  // ESTALE, and no truncation, if the path leads to another file than this.
+  std::optional<FileId> expected;
+  HERMITFS_FIELDS(flags, mode, expected)
+};
+
+// The files below one root. No call follows a symlink, in the middle of a path or at its end.
+// Every call may come from any thread.
+class Tree {
+ public:
+  virtual ~Tree() = default;
+
+  virtual Result<Attr> stat(const RelPath& path) = 0;
+  // Sorted by name.
+  virtual Result<std::vector<Entry>> list(const RelPath& folder) = 0;
+  // Regular files only; it never blocks on a FIFO.
+  virtual Result<std::unique_ptr<File>> open(const RelPath& path, const OpenOptions& options) = 0;
+  // A folder, a FIFO or a socket, by the type in `mode`.
+  virtual Status make(const RelPath& path, uint32_t mode) = 0;
+  virtual Status symlink(const RelPath& path, const std::string& target) = 0;
+  virtual Status link(const RelPath& existing, const RelPath& path) = 0;
+  virtual Status unlink(const RelPath& path) = 0;
+  virtual Status rmdir(const RelPath& path) = 0;
+  // `flags` as for renameat2(2).
+  virtual Status rename(const RelPath& from, const RelPath& to, unsigned flags) = 0;
+  virtual Status change(const RelPath& path, const AttrChange& change) = 0;
+  virtual Status sync_folder(const RelPath& folder) = 0;
+  virtual Result<Space> space() = 0;
+};
+
+// Hears of changes that were not made through the Tree. The calls must not block, nor call back.
+class TreeObserver {
+ public:
+  virtual ~TreeObserver() = default;
+
+  // The name now leads to something else, or to nothing.
+  virtual void name_changed(const RelPath& path) = 0;
+  virtual void attributes_changed(const RelPath& path) = 0;
+  // Under any of its names, or none.
+  virtual void file_changed(const FileId& id, bool content) = 0;
+  // Whatever was `watched` at or below `folder` is so no longer.
+  virtual void watch_lost(const RelPath& folder) = 0;
+};
+
+}  // namespace hermitfs

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <unordered_map>
+
+#include "base/rel_path.h"
+#include "base/unique_fd.h"
+#include "tree/pinned_tree.h"
+
+namespace hermitfs {
+
+// Hints, from inotify, about where a PinnedTree changed: look again at what they name. Nothing is
+// heard of a write through a hard link in another folder. One thread at a time may use an object.
+class Watcher {
+ public:
+  struct Hint {
+    bool written = false;  // the content may differ, whatever the stamp says
+    bool closed = false;   // the last thing heard was a writer's close
+    // The name was made, removed or moved. Watches at and below it have been dropped.
+    bool renamed = false;
+  };
+
+  struct Hints {
+    std::map<RelPath, Hint> paths;
+    // Events were lost, or the root is gone: all watches have been dropped, and anything may
+    // differ.
+    bool lost = false;
+  };
+
+  // Never fails: where inotify is missing, used up or not to be trusted, no watch succeeds.
+  explicit Watcher(std::shared_ptr<const PinnedTree> tree);
+
+  // Readable when take() may have something; -1 if no watch can succeed.
+  int fd() const { return inotify_.get(); }
+
+  // Watches a folder's entries, not its subfolders'. Watch first, then list. False if changes
+  // there may go unheard.
+  bool watch(const RelPath& folder);
+  // Hints once at `path` when that file gains a hard link. Only the latest few thousand are kept.
+  void watch_links(const RelPath& path);
+
+  // All that happened since the last call. It does not block.
+  Hints take();
+
+ private:
+  void watch_ancestors();
+  void record(int descriptor, uint32_t mask, std::string_view name, Hints& hints);
+  void drop_below(const RelPath& folder);
+
+  std::shared_ptr<const PinnedTree> tree_;
+  UniqueFd inotify_;
+  std::unordered_map<int, RelPath> folders_;
+  std::map<RelPath, int> descriptors_;
+  std::map<int, RelPath> files_;  // descriptors only grow, so the first is the oldest
+  std::unordered_map<uint64_t, bool> trusted_devices_;
+};
+
+}  // namespace hermitfs

@@ -1,0 +1,12 @@
+shared_sources += files(
+  'frame.cpp',
+)
+agent_sources += files(
+  'event_loop.cpp',
+  'journal.cpp',
+  'server.cpp',
+)
+host_sources += files(
+  'link.cpp',
+  'window.cpp',
+)

@@ -1,0 +1,111 @@
+#pragma once
+
+// What all messages have in common, and those about the connection itself.
+//
+// A request is a record with `kMethod`, `kDelivery` and a `Reply` type. An event, which the agent
+// sends unasked, is a record with `kMethod`. Each service numbers its methods from its base below.
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "base/fields.h"
+#include "base/result.h"
+#include "tree/attr.h"
+
+namespace hermitfs {
+
+// The most that one encoded message may hold, before compression.
+inline constexpr size_t kMaxMessageSize = 2 << 20;
+// The size to cut bulk data to, so that small requests can pass between the pieces.
+inline constexpr size_t kPieceSize = 128 << 10;
+
+using Method = uint16_t;
+inline constexpr Method kSessionMethods = 0x000;
+inline constexpr Method kFileMethods = 0x100;
+inline constexpr Method kCommandMethods = 0x200;
+inline constexpr Method kSyncMethods = 0x300;
+inline constexpr Method kSeedMethods = 0x400;
+inline constexpr Method kRescueMethods = 0x500;
+
+// What becomes of a request whose connection ends before its reply.
+enum class Delivery {
+  kRepeatable,  // harmless to repeat: sent again on the next connection
+  kOnce,        // sent again, and the agent's journal keeps it from being applied twice
+  kUnrepeated,  // fails with ECONNRESET
+};
+
+struct RootInfo {
+  std::string path;  // after realpath
+  Attr attr;         // attr.id tells one sandbox from its replacement
+  Space space;
+  HERMITFS_FIELDS(path, attr, space)
+};
+
+namespace msg {
+
+struct Welcome {
+  std::optional<RootInfo> root;  // absent while there is no such folder
+  std::string home;
+  int64_t clock_ns = 0;
+  HERMITFS_FIELDS(root, home, clock_ns)
+};
+
+// The first request on a connection. It fences the earlier agents of the same mount.
+struct Hello {
+  static constexpr Method kMethod = kSessionMethods + 1;
+  static constexpr Delivery kDelivery = Delivery::kUnrepeated;
+  using Reply = Welcome;
+
+  std::string mount_key;
+  uint64_t incarnation = 0;  // new with each Link
+  uint64_t connection = 0;   // counts up within an incarnation
+  std::string root;          // if relative, to the sandbox's home
+  bool compress = false;
+  HERMITFS_FIELDS(mount_key, incarnation, connection, root, compress)
+};
+
+// Pins the root anew, after it was made or replaced.
+struct Pin {
+  static constexpr Method kMethod = kSessionMethods + 2;
+  static constexpr Delivery kDelivery = Delivery::kRepeatable;
+  using Reply = RootInfo;
+
+  bool create = false;  // with its parents, if it is missing
+  HERMITFS_FIELDS(create)
+};
+
+struct Ping {
+  static constexpr Method kMethod = kSessionMethods + 3;
+  static constexpr Delivery kDelivery = Delivery::kUnrepeated;
+  using Reply = Done;
+};
+
+// Answered once every earlier request has taken effect and every change so far has been reported.
+struct Barrier {
+  static constexpr Method kMethod = kSessionMethods + 4;
+  static constexpr Delivery kDelivery = Delivery::kRepeatable;
+  using Reply = Done;
+};
+
+// Ends the agent, which cannot count on an end of input getting through.
+struct Goodbye {
+  static constexpr Method kMethod = kSessionMethods + 5;
+  static constexpr Delivery kDelivery = Delivery::kUnrepeated;
+  using Reply = Done;
+};
+
+// The agent is still receiving, on a link too slow for it to have anything to answer yet.
+struct Heartbeat {
+  static constexpr Method kMethod = kSessionMethods + 6;
+};
+
+// The payload of a failed reply.
+struct Failure {
+  int code = 0;
+  std::string message;
+  HERMITFS_FIELDS(code, message)
+};
+
+}  // namespace msg
+}  // namespace hermitfs

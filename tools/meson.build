@@ -1,0 +1,3 @@
+agent_main = files('hermitfs-agent/main.cpp')
+cli_sources = files(
+)
