@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+#include <vector>
+
+#include "base/result.h"
+#include "tree/pinned_tree.h"
+#include "wire/link.h"
+
+namespace hermitfs {
+
+struct MirrorOptions {
+  // It must have passed Mirror::check_workspace().
+  std::shared_ptr<PinnedTree> workspace;
+  // For this sandbox and root alone, and the same at every mount of them. It is made if missing.
+  std::string state_folder;
+  // The backend's id for the sandbox.
+  std::string sandbox_id;
+};
+
+// What a sync, or an undo, has to tell the user.
+struct SyncReport {
+  // False after a new conflict, an unreadable file or a held change: the command exits with 1.
+  bool settled = true;
+  // Printable lines that nobody has been shown yet.
+  std::vector<std::string> notices;
+};
+
+// Called now and then during a long sync, on the caller's thread.
+using SyncProgress = std::function<void(uint64_t files, uint64_t bytes)>;
+
+// Keeps the host's workspace and the sandbox's alike for as long as it lives. Any thread may call
+// it, and its waits end early under an InterruptScope.
+class Mirror {
+ public:
+  // Refuses `/`, the home folder and what holds it. Call it before a sandbox is made.
+  static Status check_workspace(const PinnedTree& workspace);
+
+  // Make it before the Link is opened, with LinkOptions::accept_new_root set, and close the Link
+  // before destroying it.
+  static Result<std::unique_ptr<Mirror>> create(Link& link, MirrorOptions options);
+  virtual ~Mirror() = default;
+
+  // The first sync, once the Link is open. It makes the sandbox's root if that is missing, and
+  // refuses one that overlaps the workspace. From then on, changes flow by themselves.
+  virtual Result<SyncReport> start(const SyncProgress& progress) = 0;
+
+  // Returns once the host's changes are on their way, so that a command sent next will see them.
+  virtual Status before_command() = 0;
+  // Once for each before_command() that succeeded. `exited` says that the agent reported the
+  // command's exit, and so has announced its changes.
+  virtual Result<SyncReport> after_command(bool exited) = 0;
+
+  // Returns once both sides agree. It is also the last sync, after the kernel has let go.
+  virtual Result<SyncReport> sync(bool accept_deletes, const SyncProgress& progress) = 0;
+  // Gives back what the last command or sync changed on the host.
+  virtual Result<SyncReport> undo() = 0;
+
+  // Never waits for the sandbox. An object with "pending" and "undo_steps" (numbers), "problem"
+  // (text, often empty), and "conflicts", "held", "left_out", "unreadable" and "left_alone" (arrays
+  // of objects with a printable "path" and "reason").
+  virtual nlohmann::json status() const = 0;
+};
+
+}  // namespace hermitfs
