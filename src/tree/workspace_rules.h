@@ -1,0 +1,41 @@
+#pragma once
+
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tree/rules.h"
+
+namespace hermitfs {
+
+// The rules of one folder on the host, from its .hermitignore and its repository's config. For
+// any thread.
+class WorkspaceRules {
+ public:
+  // `root` has been through realpath. It need not exist.
+  WorkspaceRules(std::string root, bool root_is_home)
+      : root_(std::move(root)), root_is_home_(root_is_home) {}
+
+  // As the files stand now; it costs a few stat calls while they are unchanged. An unreadable or
+  // malformed .hermitignore is an error, and nothing may cross until it is mended.
+  Result<Rules> current();
+
+  // A file that the rules were made from, or would have been had it existed.
+  struct Source {
+    std::string path;
+    uint64_t inode = 0;
+    std::optional<Stamp> stamp;
+    bool operator==(const Source&) const = default;
+  };
+
+ private:
+  const std::string root_;
+  const bool root_is_home_;
+
+  std::mutex mutex_;  // guards the rest
+  Rules rules_;
+  std::vector<Source> sources_;  // empty if they must be read again
+};
+
+}  // namespace hermitfs
