@@ -2,6 +2,7 @@ shared_sources += files(
   'digest.cpp',
   'interrupt.cpp',
   'io.cpp',
+  'process.cpp',
   'rel_path.cpp',
   'result.cpp',
   'text.cpp',
@@ -10,4 +11,5 @@ shared_sources += files(
 host_sources += files(
   'crypto.cpp',
   'database.cpp',
+  'xdg.cpp',
 )

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <optional>
+#include <stop_token>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/clock.h"
+#include "base/result.h"
+#include "base/unique_fd.h"
+
+namespace hermitfs {
+
+// NAME=VALUE entries.
+using Environment = std::vector<std::string>;
+Environment current_environment();
+
+// A program to start. No shell reads any of this.
+struct Program {
+  std::vector<std::string> argv;           // argv[0] is looked up in our own PATH
+  std::optional<Environment> environment;  // ours if absent
+  std::string folder;                      // ours if empty
+  // Lets it ask the user through /dev/tty. Otherwise it gets a session of its own, with no
+  // terminal. Either way the terminal's signals do not reach it: ending it is our job.
+  bool may_prompt = false;
+};
+
+// A child process. It outlives the thread that started it, but not this object.
+class Process {
+ public:
+  // The child's descriptor n is `descriptors[n]`, or /dev/null for -1. It inherits no other.
+  static Result<Process> start(const Program& program, const std::vector<int>& descriptors);
+  Process(Process&& other) noexcept;
+  Process& operator=(Process&&) = delete;
+  // Asks a running child to end, and kills it after half a second.
+  ~Process();
+
+  // The exit status, or 128 + the signal; nothing if it is still running after `patience`.
+  std::optional<int> wait(Clock::duration patience);
+  // To its whole process group, if it has one of its own.
+  void signal(int number) const;
+
+ private:
+  Process(pid_t pid, bool leads_group) : pid_(pid), leads_group_(leads_group) {}
+
+  pid_t pid_;
+  bool leads_group_;
+  std::optional<int> status_;
+};
+
+struct Pipe {
+  static Result<Pipe> open();
+  UniqueFd read;
+  UniqueFd write;
+};
+
+struct RunOptions {
+  Clock::duration timeout = 60s;
+  size_t keep = 64 << 10;  // of each stream; more than that is read and dropped
+  std::stop_token stop;
+  // Open in the child too, so that a lock lasts as long as the child does, even if we are killed.
+  int inherited_lock = -1;
+};
+
+struct Finished {
+  int status = 0;
+  std::string out;
+  std::string err;
+};
+
+// Runs a program to its end, with no input. The errors are ENOENT and the like if it cannot start,
+// ETIMEDOUT, and EINTR after a stop or an interruption (see InterruptScope).
+Result<Finished> run_program(const Program& program, const RunOptions& options = {});
+
+// The absolute path of an executable file, as the shell would find it.
+std::optional<std::string> find_program(const std::string& name);
+
+// The running binary, after realpath.
+Result<std::string> own_path();
+
+}  // namespace hermitfs
