@@ -9,3 +9,5 @@ unit_tests = executable(
   build_by_default: false,
 )
 test('unit', unit_tests, timeout: 600)
+
+executable('relay', 'rig/relay.cpp', dependencies: dependency('threads'))

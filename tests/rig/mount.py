@@ -1,0 +1,54 @@
+"""A sandbox mounted by the real binary."""
+
+import json
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from rig.host import Rig
+from rig.sandboxes import Sandbox
+
+
+class Mount:
+    """Runs `hermitfs mount`. In mirror mode the workspace is a new folder unless one is given.
+
+    `mount / "name"` is a path on it.
+    """
+
+    def __init__(
+        self,
+        rig: Rig,
+        sandbox: Sandbox,
+        *options: object,
+        mode: str = "remote",
+        workspace: Path | None = None,
+        at: Path | None = None,
+    ) -> None:
+        self.rig, self.sandbox, self.mode = rig, sandbox, mode
+        self.path = at or rig.folder("mnt")
+        self.workspace = workspace or (rig.folder("workspace") if mode == "mirror" else None)
+        if self.workspace:
+            options += ("--workspace", self.workspace)
+        self.result = rig.hermitfs("mount", sandbox.source, self.path, "--mode", mode, *sandbox.options, *options)
+
+    def __truediv__(self, name: str | Path) -> Path:
+        return self.path / name
+
+    def exec(self, *argv: object, **options: Any) -> subprocess.CompletedProcess[Any]:
+        return self.rig.hermitfs("exec", self.path, "--", *argv, **options)
+
+    def shell(self, script: str, **options: Any) -> subprocess.CompletedProcess[Any]:
+        return self.exec("sh", "-ec", script, **options)
+
+    def sync(self, *argv: object, **options: Any) -> subprocess.CompletedProcess[Any]:
+        return self.rig.hermitfs("sync", self.path, *argv, **options)
+
+    def status(self) -> Any:
+        return json.loads(self.rig.hermitfs("status", self.path, "--json").stdout)
+
+    def link(self) -> Any:
+        """The link's counters: connections, requests, round_trips, bytes_sent and bytes_received."""
+        return self.status()["link"]
+
+    def unmount(self, **options: Any) -> subprocess.CompletedProcess[Any]:
+        return self.rig.hermitfs("unmount", self.path, **options)
