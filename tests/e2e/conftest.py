@@ -38,19 +38,29 @@ def pytest_collection_modifyitems(config, items):
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(item):
     report = (yield).get_result()
-    if report.failed and "rig" in getattr(item, "funcargs", {}):
-        report.sections.append(("hermitfs logs", item.funcargs["rig"].logs()))
+    if report.failed:
+        report.sections += [("hermitfs logs", rig.logs()) for rig in item.funcargs.get("watched_rigs", [])]
 
 
 @pytest.fixture
-def rig(request):
+def watched_rigs(request):
+    """Those in this list show their logs after a failure, and have their processes killed after a timeout.
+
+    The timeout's signal cannot free a test that waits on a hung mount; the daemon's death does.
+    """
     mark = request.node.get_closest_marker("timeout")
     seconds = float(mark.args[0] if mark else request.config.getini("timeout"))
+    rigs = []
+    watchdog = threading.Timer(seconds + 5, lambda: [rig.kill_all() for rig in rigs])
+    watchdog.start()
+    yield rigs
+    watchdog.cancel()
+
+
+@pytest.fixture
+def rig(watched_rigs):
     with Rig() as rig:
-        # The timeout's signal cannot free a test that waits on a hung mount; the daemon's death does.
-        watchdog = threading.Timer(seconds + 5, rig.kill_all)
-        watchdog.start()
-        rig.callback(watchdog.cancel)
+        watched_rigs.append(rig)
         yield rig
 
 

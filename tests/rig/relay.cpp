@@ -52,6 +52,7 @@ struct Lane {
 struct Connection {
   std::array<Lane, 2> lanes;
   bool stranded = false;
+  bool cut = false;
 };
 
 sockaddr_in loopback(int port) { return {AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}, {}}; }
@@ -134,8 +135,9 @@ class Relay {
       lane.in_flight -= packet.bytes.size();
       lane.changed.notify_all();
       while (Clock::now() < packet.due) lane.changed.wait_until(lock, packet.due);
-      lane.changed.wait(lock, [&] { return !frozen_ && !connection.stranded; });
+      lane.changed.wait(lock, [&] { return connection.cut || (!frozen_ && !connection.stranded); });
       if (packet.bytes.empty()) break;
+      if (connection.cut) continue;
 
       const size_t size = std::min(packet.bytes.size(), until_cut_.value_or(SIZE_MAX));
       const bool last = until_cut_ && (*until_cut_ -= size) == 0;
@@ -158,8 +160,10 @@ class Relay {
 
   void cut() {
     until_cut_.reset();
-    for (const Connection& connection : connections_)
+    for (Connection& connection : connections_) {
+      connection.cut = true;
       for (const Lane& lane : connection.lanes) shutdown(lane.from, SHUT_RDWR);
+    }
   }
 
   const int target_port_;
