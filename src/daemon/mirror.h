@@ -20,6 +20,16 @@ struct MirrorOptions {
   std::string state_folder;
   // The backend's id for the sandbox.
   std::string sandbox_id;
+  // The most bytes of replaced and deleted content to keep for undo().
+  uint64_t undo_quota = uint64_t{4} << 30;
+};
+
+// One command's passage through the mirror.
+struct Turn {
+  // For SendOptions::connection: only a command that starts on it is sure to see the host's
+  // changes.
+  uint64_t connection = 0;
+  uint64_t first_undo_step = 0;
 };
 
 // What a sync, or an undo, has to tell the user.
@@ -50,10 +60,9 @@ class Mirror {
   virtual Result<SyncReport> start(const SyncProgress& progress) = 0;
 
   // Returns once the host's changes are on their way, so that a command sent next will see them.
-  virtual Status before_command() = 0;
-  // Once for each before_command() that succeeded. `exited` says that the agent reported the
-  // command's exit, and so has announced its changes.
-  virtual Result<SyncReport> after_command(bool exited) = 0;
+  virtual Result<Turn> before_command() = 0;
+  // `exited` says that the agent reported the command's exit, and so has announced its changes.
+  virtual Result<SyncReport> after_command(const Turn& turn, bool exited) = 0;
 
   // Returns once both sides agree. It is also the last sync, after the kernel has let go.
   virtual Result<SyncReport> sync(bool accept_deletes, const SyncProgress& progress) = 0;
