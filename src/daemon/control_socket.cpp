@@ -1,0 +1,73 @@
+#include "daemon/control_socket.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+
+#include <filesystem>
+
+#include "base/io.h"
+#include "base/xdg.h"
+
+namespace hermitfs {
+namespace {
+
+constexpr const char* kSocketsFolder = "sockets";
+
+Result<UniqueFd> open_sockets_folder(const std::string& path) {
+  return own_fd(::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC), path);
+}
+
+// Whoever makes or removes a name holds this.
+Result<UniqueFd> lock_sockets_folder(const std::string& path) {
+  UniqueFd folder = TRY(open_sockets_folder(path));
+  TRY(check_call(TEMP_FAILURE_RETRY(::flock(folder.get(), LOCK_EX)), path));
+  return folder;
+}
+
+// An address holds about 100 bytes, and the state folder's path may be longer.
+Result<UniqueFd> socket_at(const UniqueFd& folder, const std::string& name,
+                           int (*attach)(int, const sockaddr*, socklen_t)) {
+  sockaddr_un address{.sun_family = AF_UNIX};
+  (proc_path(folder.get()) + "/" + name).copy(address.sun_path, sizeof address.sun_path - 1);
+  UniqueFd socket = TRY(own_fd(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0), "socket"));
+  // bind() takes the new file's mode from here.
+  ::fchmod(socket.get(), 0600);
+  TRY(check_call(attach(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address),
+                 "the control socket"));
+  return socket;
+}
+
+ino_t inode_at(const std::string& path) {
+  struct stat attributes {};
+  return ::lstat(path.c_str(), &attributes) == 0 ? attributes.st_ino : 0;
+}
+
+}  // namespace
+
+Result<UniqueFd> ControlSocket::listen(const std::string& device) {
+  const std::string folder_path = TRY(state_home(kSocketsFolder));
+  const UniqueFd folder = TRY(lock_sockets_folder(folder_path));
+  ::unlinkat(folder.get(), device.c_str(), 0);
+  UniqueFd socket = TRY(socket_at(folder, device, ::bind));
+  path_ = folder_path + "/" + device;
+  inode_ = inode_at(path_);
+  TRY(check_call(::listen(socket.get(), SOMAXCONN), "the control socket"));
+  return socket;
+}
+
+void ControlSocket::remove() {
+  const std::filesystem::path path = std::exchange(path_, {});
+  if (path.empty()) return;
+  const Result<UniqueFd> locked = lock_sockets_folder(path.parent_path());
+  if (locked && inode_at(path) == inode_) ::unlink(path.c_str());
+}
+
+Result<UniqueFd> ControlSocket::connect(const std::string& device) {
+  const UniqueFd folder = TRY(open_sockets_folder(TRY(state_home_path()) + "/" + kSocketsFolder));
+  return socket_at(folder, device, ::connect);
+}
+
+}  // namespace hermitfs

@@ -1,0 +1,43 @@
+#include "daemon/mount_client.h"
+
+#include <sys/vfs.h>
+
+#include "base/text.h"
+#include "base/xdg.h"
+#include "daemon/control_socket.h"
+
+namespace hermitfs {
+
+bool is_served(const MountEntry& mount) {
+  struct statfs space {};
+  return ::statfs(mount.mountpoint.c_str(), &space) == 0 ||
+         (errno != ENOTCONN && errno != ECONNABORTED);
+}
+
+Result<std::unique_ptr<ControlConnection>> MountClient::connect() const {
+  const std::string where = printable(mount.mountpoint);
+  if (mount.owner != ::geteuid())
+    return Error{EACCES, where + " is another user's mount; run this command as that user"};
+  Result<UniqueFd> socket = ControlSocket::connect(mount.device);
+  if (!socket) {
+    if (!is_served(mount))
+      return Error{ENOTCONN, "the daemon of " + where + " is gone; run the same `hermitfs mount` " +
+                                 "again to take the mount over, or `hermitfs unmount`"};
+    // A daemon that was still starting listens by the time that it has answered the kernel.
+    socket = ControlSocket::connect(mount.device);
+  }
+  if (!socket)
+    return Error{socket.code(), "the daemon of " + where + " has no socket in " +
+                                    printable(TRY(state_home_path())) +
+                                    "; set XDG_STATE_HOME as it was for `hermitfs mount`"};
+  return std::make_unique<ControlConnection>(std::move(*socket));
+}
+
+Result<MountClient> find_mount(const std::string& folder) {
+  Location location = TRY(TRY(MountTable::read()).locate(folder));
+  if (!location.mount)
+    return Error{ENOENT, printable(location.path) + " is not inside a hermitfs mount"};
+  return MountClient{std::move(*location.mount), std::move(location.inside)};
+}
+
+}  // namespace hermitfs

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "daemon/control.h"
+#include "daemon/mount_table.h"
+
+namespace hermitfs {
+
+// A mount, as the command line reaches it.
+struct MountClient {
+  MountEntry mount;
+  RelPath folder;  // the one that was asked for, in the workspace
+
+  // ENOTCONN if the mount's daemon is gone.
+  Result<std::unique_ptr<ControlConnection>> connect() const;
+
+  template <class Request>
+  Result<typename Request::Reply> call(const Request& request, Audience& audience) const {
+    const std::unique_ptr<ControlConnection> connection = TRY(connect());
+    TRY(connection->send(request));
+    return connection->await_reply<typename Request::Reply>(audience);
+  }
+};
+
+// The mount that `folder` lies in. It never waits for the sandbox.
+Result<MountClient> find_mount(const std::string& folder);
+
+// False if the mount's daemon is gone. It waits for one that is starting, but not for the sandbox.
+bool is_served(const MountEntry& mount);
+
+}  // namespace hermitfs

@@ -1,0 +1,48 @@
+#pragma once
+
+// The kernel's list of mounts. Nothing here calls into a hermitfs mount, so none of it waits for a
+// daemon or a sandbox.
+
+#include <sys/types.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/rel_path.h"
+#include "base/result.h"
+
+namespace hermitfs {
+
+struct MountEntry {
+  std::string device;  // "major:minor"; unique while the filesystem lives
+  std::string root;    // the filesystem's folder that shows here: "/" but for a bind mount
+  std::string mountpoint;
+  std::string type;
+  std::optional<uid_t> owner;  // of a FUSE mount
+
+  bool is_hermitfs() const { return type == "fuse.hermitfs"; }
+};
+
+struct Location {
+  std::string path;                 // absolute
+  std::optional<MountEntry> mount;  // the hermitfs mount that it lies in
+  RelPath inside;                   // its place in that mount's workspace
+};
+
+class MountTable {
+ public:
+  static Result<MountTable> read();
+  // `text` is in the format of /proc/self/mountinfo.
+  static MountTable parse(std::string_view text);
+
+  // The topmost mount at exactly this resolved path, or null.
+  const MountEntry* at(std::string_view path) const;
+  // As realpath(3) down to a hermitfs mountpoint, and by the names alone from there on.
+  Result<Location> locate(const std::string& path) const;
+
+ private:
+  std::vector<MountEntry> entries_;
+};
+
+}  // namespace hermitfs

@@ -1,0 +1,74 @@
+#pragma once
+
+// How a command joins the command line: derive from Command, and list it in commands.h and
+// main.cpp.
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/result.h"
+
+namespace CLI {
+class App;
+}
+
+namespace hermitfs {
+
+inline constexpr int kExitFailure = 1;
+inline constexpr int kExitUsage = 2;
+
+// A command's share of the command line. It keeps CLI11, which is slow to compile, out of the
+// commands' files. The variables must outlive the parse.
+class Arguments {
+ public:
+  explicit Arguments(CLI::App& app) : app_(app) {}
+
+  // `names` is like "-f,--foreground".
+  void flag(const std::string& names, bool& value, const std::string& help);
+  // Names with a '!' in front set it to false: "--gpu,!--no-gpu".
+  void flag(const std::string& names, std::optional<bool>& value, const std::string& help);
+
+  // `placeholder` stands for the value in the help: "DIR".
+  void option(const std::string& names, const std::string& placeholder,
+              std::optional<std::string>& value, const std::string& help);
+  // One value each time that it is given.
+  void option(const std::string& names, const std::string& placeholder,
+              std::vector<std::string>& values, const std::string& help);
+  void required_option(const std::string& names, const std::string& placeholder, std::string& value,
+                       const std::string& help);
+
+  void operand(const std::string& name, std::optional<std::string>& value, const std::string& help);
+  void required_operand(const std::string& name, std::string& value, const std::string& help);
+  // The optional DIR of the commands that work on a mount. Its default is the current folder.
+  void folder_operand(std::string& folder);
+  // All that follows "--", untouched.
+  void trailing(std::vector<std::string>& words, const std::string& help);
+
+  // Null unless trailing() was called.
+  std::vector<std::string>* trailing_words() const { return trailing_words_; }
+
+ private:
+  CLI::App& app_;
+  std::vector<std::string>* trailing_words_ = nullptr;
+};
+
+class Command {
+ public:
+  virtual ~Command() = default;
+
+  virtual void declare(Arguments& arguments) = 0;
+  // The exit status. An error is printed and gives failure_status(), or kExitUsage if it came from
+  // usage_error().
+  virtual Result<int> run() = 0;
+
+  virtual int failure_status() const { return kExitFailure; }
+  virtual int usage_status() const { return kExitUsage; }
+};
+
+// No errno is negative.
+inline constexpr int kUsageErrorCode = -1;
+inline Error usage_error(std::string message) { return {kUsageErrorCode, std::move(message)}; }
+
+}  // namespace hermitfs

@@ -1,0 +1,148 @@
+// The one file that includes CLI11.
+
+#include "command_line.h"
+
+#include <CLI/App.hpp>
+#include <CLI/Config.hpp>
+#include <CLI/Formatter.hpp>
+#include <algorithm>
+
+#include "base/text.h"
+#include "console.h"
+
+namespace hermitfs {
+namespace {
+
+constexpr const char* kDescription = "Mounts a remote sandbox's workspace as a local folder.";
+
+CLI::Option* add_single(CLI::App& app, const std::string& names,
+                        const std::function<void(const std::string&)>& store,
+                        const std::string& help) {
+  return app.add_option_function<std::string>(names, store, help)->type_name("");
+}
+
+// mount.fuse3 runs "hermitfs SOURCE MOUNTPOINT -o OPTIONS". Every source holds a colon, and no
+// command's name does.
+bool is_mount_helper_call(const std::vector<std::string>& words) {
+  return words.size() >= 2 && !words[0].starts_with('-') && words[0].find(':') != std::string::npos;
+}
+
+int complain_of_usage(const std::string& problem, const std::string& program, int status) {
+  print_error(printable(problem) + "\nTry '" + program + " --help'.");
+  return status;
+}
+
+// Returns the exit status if the program is to end here, as it does after --help.
+std::optional<int> parse_words(CLI::App& app, std::vector<std::string> words, int usage_status) {
+  std::ranges::reverse(words);
+  try {
+    app.parse(words);
+    return std::nullopt;
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    return complain_of_usage(error.what(), app.get_name(), usage_status);
+  }
+}
+
+int run_entry(const CommandEntry& entry, std::vector<std::string> words) {
+  const std::unique_ptr<Command> command = entry.make();
+  CLI::App app(entry.summary, std::string("hermitfs ") + entry.name);
+  Arguments arguments(app);
+  bool verbose = false;
+  command->declare(arguments);
+  arguments.flag("-v,--verbose", verbose, "Say what is going on");
+
+  const auto dashes = std::ranges::find(words, "--");
+  if (arguments.trailing_words() && dashes != words.end()) {
+    arguments.trailing_words()->assign(dashes + 1, words.end());
+    words.erase(dashes, words.end());
+  }
+  if (const auto status = parse_words(app, std::move(words), command->usage_status()))
+    return *status;
+
+  log_to_console(verbose);
+  const Result<int> status = command->run();
+  if (status) return *status;
+  if (status.code() == kUsageErrorCode)
+    return complain_of_usage(status.error().message, app.get_name(), command->usage_status());
+  print_error(status.error().message);
+  return command->failure_status();
+}
+
+int run_without_command(const std::vector<CommandEntry>& commands,
+                        const std::vector<std::string>& words) {
+  if (!words.empty() && !words[0].starts_with('-'))
+    return complain_of_usage("there is no command '" + words[0] + "'", "hermitfs", kExitUsage);
+  CLI::App app(kDescription, "hermitfs");
+  app.set_version_flag("-V,--version", version_text, "Print the version and exit");
+  app.footer("'hermitfs SUBCOMMAND --help' lists a command's options. See also: man hermitfs");
+  for (const CommandEntry& entry : commands) app.add_subcommand(entry.name, entry.summary);
+  if (const auto status = parse_words(app, words, kExitUsage)) return *status;
+  return complain_of_usage("a command must come first", "hermitfs", kExitUsage);
+}
+
+}  // namespace
+
+void Arguments::flag(const std::string& names, bool& value, const std::string& help) {
+  app_.add_flag_function(
+      names, [&value](int64_t count) { value = count > 0; }, help);
+}
+
+void Arguments::flag(const std::string& names, std::optional<bool>& value,
+                     const std::string& help) {
+  app_.add_flag_function(
+      names, [&value](int64_t count) { value = count > 0; }, help);
+}
+
+void Arguments::option(const std::string& names, const std::string& placeholder,
+                       std::optional<std::string>& value, const std::string& help) {
+  const auto store = [&value](const std::string& text) { value = text; };
+  add_single(app_, names, store, help)->type_name(placeholder);
+}
+
+void Arguments::option(const std::string& names, const std::string& placeholder,
+                       std::vector<std::string>& values, const std::string& help) {
+  const auto store = [&values](const CLI::results_t& texts) { return values = texts, true; };
+  app_.add_option(names, store, help)->take_all()->type_name(placeholder);
+}
+
+void Arguments::required_option(const std::string& names, const std::string& placeholder,
+                                std::string& value, const std::string& help) {
+  const auto store = [&value](const std::string& text) { value = text; };
+  add_single(app_, names, store, help)->type_name(placeholder)->required();
+}
+
+void Arguments::operand(const std::string& name, std::optional<std::string>& value,
+                        const std::string& help) {
+  option(name, "", value, help);
+}
+
+void Arguments::required_operand(const std::string& name, std::string& value,
+                                 const std::string& help) {
+  required_option(name, "", value, help);
+}
+
+void Arguments::folder_operand(std::string& folder) {
+  folder = ".";
+  const auto store = [&folder](const std::string& text) { folder = text; };
+  add_single(app_, "DIR", store, "A folder inside a mount (default: the current one)");
+}
+
+void Arguments::trailing(std::vector<std::string>& words, const std::string& help) {
+  trailing_words_ = &words;
+  app_.footer(help);
+}
+
+int run_command_line(const std::vector<CommandEntry>& commands, std::vector<std::string> words) {
+  if (is_mount_helper_call(words)) words.insert(words.begin(), {"mount", "--from-mount-helper"});
+  // Options that every command has may come before its name.
+  if (words.size() >= 2 && (words[0] == "-v" || words[0] == "--verbose"))
+    std::swap(words[0], words[1]);
+  for (const CommandEntry& entry : commands)
+    if (!words.empty() && words[0] == entry.name)
+      return run_entry(entry, {words.begin() + 1, words.end()});
+  return run_without_command(commands, words);
+}
+
+}  // namespace hermitfs
