@@ -1,6 +1,13 @@
 shared_sources += files(
   'attr.cpp',
+  'folded_path.cpp',
+  'ignore_patterns.cpp',
   'pinned_tree.cpp',
+  'rules.cpp',
   'symlink_rule.cpp',
   'watcher.cpp',
+)
+host_sources += files(
+  'git_config.cpp',
+  'workspace_rules.cpp',
 )
