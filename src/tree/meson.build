@@ -2,6 +2,7 @@ shared_sources += files(
   'attr.cpp',
   'folded_path.cpp',
   'ignore_patterns.cpp',
+  'disk_file.cpp',
   'pinned_tree.cpp',
   'rules.cpp',
   'symlink_rule.cpp',

@@ -56,6 +56,7 @@ class PinnedTree final : public Tree {
   std::string root_path_;
   FileId root_id_;
   uint64_t root_device_ = 0;
+  bool on_overlay_ = false;
   Resolver resolver_ = Resolver::kWalk;
 };
 

@@ -37,14 +37,14 @@ class Watcher {
   // Watches a folder's entries, not its subfolders'. Watch first, then list. False if changes
   // there may go unheard.
   bool watch(const RelPath& folder);
-  // Hints once at `path` when that file gains a hard link. Only the latest few thousand are kept.
+  // Hints at `path` when that file gains a hard link. Only the latest few thousand are kept.
   void watch_links(const RelPath& path);
 
   // All that happened since the last call. It does not block.
   Hints take();
 
  private:
-  void watch_ancestors();
+  bool watch_root();
   void record(int descriptor, uint32_t mask, std::string_view name, Hints& hints);
   void drop_below(const RelPath& folder);
 
@@ -53,7 +53,7 @@ class Watcher {
   std::unordered_map<int, RelPath> folders_;
   std::map<RelPath, int> descriptors_;
   std::map<int, RelPath> files_;  // descriptors only grow, so the first is the oldest
-  std::unordered_map<uint64_t, bool> trusted_devices_;
+  bool root_watched_ = false;
 };
 
 }  // namespace hermitfs

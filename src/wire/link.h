@@ -145,9 +145,11 @@ class Link {
   using Completion = std::function<Status(Result<std::string_view>)>;
   class Core;
 
-  Status submit(Method method, Delivery delivery, std::string_view payload, SendOptions options,
+  Status submit(Method method, Delivery delivery, std::string payload, SendOptions options,
                 Completion done);
   void subscribe(Method method, std::function<Status(std::string_view)> handler);
+
+  Lease take_share(size_t bytes);  // with the lock held
 
   std::unique_ptr<Core> core_;
 };

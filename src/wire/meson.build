@@ -8,5 +8,6 @@ agent_sources += files(
 )
 host_sources += files(
   'link.cpp',
+  'link_core.cpp',
   'window.cpp',
 )

@@ -20,6 +20,9 @@ inline constexpr size_t kMaxMessageSize = 2 << 20;
 // The size to cut bulk data to, so that small requests can pass between the pieces.
 inline constexpr size_t kPieceSize = 128 << 10;
 
+// Requests that may await their replies at one time. The agent's journal has a slot for each.
+inline constexpr size_t kMaxUnanswered = 16384;
+
 using Method = uint16_t;
 inline constexpr Method kSessionMethods = 0x000;
 inline constexpr Method kFileMethods = 0x100;
@@ -62,7 +65,8 @@ struct Hello {
   uint64_t connection = 0;   // counts up within an incarnation
   std::string root;          // if relative, to the sandbox's home
   bool compress = false;
-  HERMITFS_FIELDS(mount_key, incarnation, connection, root, compress)
+  uint64_t last_serial = 0;  // the highest that an earlier agent may have seen
+  HERMITFS_FIELDS(mount_key, incarnation, connection, root, compress, last_serial)
 };
 
 // Pins the root anew, after it was made or replaced.

@@ -1,11 +1,11 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <string>
-#include <vector>
 
 #include "base/clock.h"
 #include "base/codec.h"
@@ -32,23 +32,31 @@ class Server {
   // From the handler of Hello: fences the earlier agents. No other request is served before it.
   Status begin(const msg::Hello& hello, const std::string& state_folder);
 
-  // A Delivery::kOnce request is journalled and fenced here. If an earlier agent already applied
-  // it, `replayed` makes the reply in place of `handler`; the default is an empty one.
   template <class Request>
-  void handle(std::function<Result<typename Request::Reply>(Request)> handler,
-              std::function<Result<typename Request::Reply>(Request)> replayed = nullptr) {
+  using Handler = std::function<Result<typename Request::Reply>(Request)>;
+
+  // A Delivery::kOnce request is journalled and fenced here. If an earlier agent already applied
+  // it, `replayed` makes the reply in place of `handler`; the default is an empty one. If an
+  // earlier agent was killed in the middle of it, `look` says how far it got; the default is EIO.
+  template <class Request>
+  void handle(Handler<Request> handler, Handler<Request> replayed = nullptr,
+              std::function<Journal::Trace(const Request&)> look = nullptr) {
     routes_[Request::kMethod] = [=, this](const Frame& frame) -> Status {
       Request request = TRY(decode<Request>(frame.payload));
-      std::string payload = encode(typename Request::Reply{});
-      const auto answer_with = [&](const auto& function) -> Status {
-        if (function) payload = encode(TRY(function(std::move(request))));
+      typename Request::Reply reply{};
+      const auto answer_with = [&](const Handler<Request>& function) -> Status {
+        if (function) reply = TRY(function(std::move(request)));
         return {};
       };
-      if (Request::kDelivery != Delivery::kOnce)
+      if constexpr (Request::kDelivery == Delivery::kOnce) {
+        const auto trace = [&] { return look ? look(request) : Journal::Trace::kUnclear; };
+        if (!TRY(journal_->once(
+                frame.serial, [&] { return answer_with(handler); }, trace)))
+          TRY(answer_with(replayed));
+      } else {
         TRY(answer_with(handler));
-      else if (!TRY(journal_->once(frame.serial, [&] { return answer_with(handler); })))
-        TRY(answer_with(replayed));
-      send_reply(frame.id, payload);
+      }
+      send_reply(frame.id, encode(reply));
       return {};
     };
   }
@@ -82,19 +90,19 @@ class Server {
   void receive();
   void dispatch(const Frame& frame);
   void check_host();
-  void send_reply(uint64_t id, std::string_view payload);
+  void send_reply(uint64_t id, std::string payload);
   void send_failure(uint64_t id, const Error& error);
-  void send(const FrameHeader& header, std::string_view payload);
+  void send(const FrameHeader& header, std::string payload);
   void flush();
 
   EventLoop& loop_;
   const int input_;
-  const int output_;
+  const UniqueFd output_;
   std::map<Method, std::function<Status(const Frame&)>> routes_;
   std::unique_ptr<Journal> journal_;
   FrameReader reader_;
   Clock::time_point last_heard_ = Clock::now();
-  bool compress_ = false;
+  std::atomic<bool> compress_ = false;
 
   mutable std::mutex output_mutex_;  // guards the next three
   FrameWriter writer_;

@@ -1,0 +1,88 @@
+#include "agent/agent.h"
+
+#include <cstdlib>
+#include <filesystem>
+
+#include "base/text.h"
+
+namespace hermitfs {
+namespace {
+
+std::string home_folder() {
+  const char* home = std::getenv("HOME");
+  return home != nullptr && *home == '/' ? home : "/";
+}
+
+Status make_folders(const std::string& path, mode_t mode) {
+  std::filesystem::path made;
+  for (const auto& name : std::filesystem::path(path)) {
+    made /= name;
+    if (::access(made.c_str(), F_OK) != 0 && ::mkdir(made.c_str(), mode) != 0 && errno != EEXIST)
+      return os_error(printable(made.string()));
+  }
+  return {};
+}
+
+}  // namespace
+
+Agent::Agent(int input, int output, std::string state_folder)
+    : inherited_umask_(::umask(0)),
+      state_folder_(std::move(state_folder)),
+      server_(loop_, input, output) {
+  server_.handle<msg::Hello>([this](const msg::Hello& hello) { return greet(hello); });
+  server_.handle<msg::Pin>([this](msg::Pin request) { return pin(request.create); });
+  server_.handle_later<msg::Barrier>([this](msg::Barrier, const Server::Respond<Done>& respond) {
+    finish_requests([this, respond] { report_changes([respond] { respond(Done{}); }); });
+  });
+}
+
+// The services go first, and the last one added before the others: their threads use the rest.
+Agent::~Agent() {
+  while (!services_.empty()) services_.pop_back();
+}
+
+Result<msg::Welcome> Agent::greet(const msg::Hello& hello) {
+  TRY(server_.begin(hello, state_folder_));
+  msg::Welcome welcome{.home = home_folder(), .clock_ns = wall_clock_ns()};
+  root_path_ = hello.root.starts_with('/') ? hello.root : welcome.home + '/' + hello.root;
+  while (root_path_.size() > 1 && root_path_.ends_with('/')) root_path_.pop_back();
+  if (auto root = pin(false))
+    welcome.root = std::move(*root);
+  else if (root.code() != ENOENT)
+    return root.error();
+  return welcome;
+}
+
+Result<RootInfo> Agent::pin(bool create) {
+  if (create)
+    TRY(server_.fenced([this] { return make_folders(root_path_, 0777 & ~inherited_umask_); }));
+  if (!tree_ || !tree_->check_root()) {
+    tree_ = TRY(PinnedTree::pin(root_path_));
+    for (const auto& service : services_) service->root_changed();
+  }
+  return RootInfo{tree_->root_path(), TRY(tree_->stat({})), TRY(tree_->space())};
+}
+
+Result<std::shared_ptr<PinnedTree>> Agent::tree() const {
+  if (!tree_) return os_error(printable(root_path_), ENOENT);
+  return tree_;
+}
+
+void Agent::finish_requests(std::function<void()> done) {
+  for_all_services(&Service::finish_requests, std::move(done));
+}
+
+void Agent::report_changes(std::function<void()> done) {
+  for_all_services(&Service::report_changes, std::move(done));
+}
+
+void Agent::for_all_services(Step step, std::function<void()> done) {
+  const auto left = std::make_shared<std::atomic<size_t>>(services_.size() + 1);
+  const std::function<void()> one_done = [this, left, done = std::move(done)] {
+    if (--*left == 0) loop_.post(done);
+  };
+  for (const auto& service : services_) (*service.*step)(one_done);
+  one_done();
+}
+
+}  // namespace hermitfs

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <array>
+#include <string>
+
+#include "base/unique_fd.h"
+#include "tree/tree.h"
+
+namespace hermitfs {
+
+// The attributes of `name` in the folder `fd`, or of `fd` itself if `name` is empty.
+Result<Attr> read_attr(int fd, const std::string& name, uint64_t root_device);
+
+// For utimensat(2).
+std::array<timespec, 2> times_of(const AttrChange& change);
+
+// What PinnedTree::open() returns.
+class DiskFile final : public File {
+ public:
+  DiskFile(UniqueFd fd, uint64_t root_device) : fd_(std::move(fd)), root_device_(root_device) {}
+
+  Result<Attr> stat() override;
+  Result<std::string> read(uint64_t offset, size_t size) override;
+  Status write(uint64_t offset, std::string_view data) override;
+  Status append(std::string_view data) override;
+  Result<Attr> change(const AttrChange& change) override;
+  Status allocate(int mode, uint64_t offset, uint64_t length) override;
+  Status flush() override { return {}; }
+  Status sync() override;
+
+ private:
+  UniqueFd fd_;
+  uint64_t root_device_;
+};
+
+}  // namespace hermitfs

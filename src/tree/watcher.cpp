@@ -1,0 +1,144 @@
+#include "tree/watcher.h"
+
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/inotify.h>
+#include <sys/ioctl.h>
+#include <sys/statfs.h>
+#include <sys/utsname.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "base/io.h"
+
+namespace hermitfs {
+namespace {
+
+constexpr uint32_t kNameEvents = IN_CREATE | IN_DELETE | IN_MOVED_FROM | IN_MOVED_TO;
+constexpr uint32_t kWriteEvents = IN_MODIFY | IN_CLOSE_WRITE;
+constexpr uint32_t kFolderEvents = kNameEvents | kWriteEvents | IN_ATTRIB | IN_EXCL_UNLINK;
+constexpr size_t kMaxFileWatches = 4096;
+
+// On these, other machines can write without this kernel hearing of it.
+bool is_shared_filesystem(int fd) {
+  constexpr std::array<uint32_t, 9> kShared = {
+      NFS_SUPER_MAGIC,  SMB_SUPER_MAGIC,  CIFS_SUPER_MAGIC, SMB2_SUPER_MAGIC, V9FS_MAGIC,
+      FUSE_SUPER_MAGIC, CEPH_SUPER_MAGIC, AFS_FS_MAGIC,     0x0bd00bd0 /* Lustre */};
+  struct statfs found {};
+  return ::fstatfs(fd, &found) != 0 ||
+         std::ranges::count(kShared, static_cast<uint32_t>(found.f_type)) > 0;
+}
+
+// gVisor misses changes made from outside it, and always gives this build date.
+bool is_gvisor() {
+  utsname kernel{};
+  return ::uname(&kernel) == 0 && std::strstr(kernel.version, "Sun Jan 10 15:06:54 PST 2016");
+}
+
+}  // namespace
+
+Watcher::Watcher(std::shared_ptr<const PinnedTree> tree) : tree_(std::move(tree)) {
+  if (!is_gvisor()) inotify_ = UniqueFd(::inotify_init1(IN_NONBLOCK | IN_CLOEXEC));
+}
+
+// The root is lost when it or an ancestor moves, or when its parent's entry for it changes. It
+// raises no event of its own on removal, because we hold it open.
+bool Watcher::watch_root() {
+  if (root_watched_) return true;
+  std::string path = tree_->root_path();
+  for (int level = 0; !path.empty(); ++level, path.resize(path.rfind('/'))) {
+    const uint32_t events = IN_MOVE_SELF | IN_MASK_ADD | (level == 1 ? IN_DELETE | IN_MOVED_TO : 0);
+    if (::inotify_add_watch(fd(), path.c_str(), events) < 0 && errno != EACCES) return false;
+  }
+  return root_watched_ = true;
+}
+
+bool Watcher::watch(const RelPath& folder) {
+  if (!inotify_ || !watch_root()) return false;
+  const auto opened = tree_->open_fd(folder, O_PATH | O_DIRECTORY);
+  if (!opened || is_shared_filesystem(opened->get())) return false;
+  const int descriptor =
+      ::inotify_add_watch(fd(), proc_path(opened->get()).c_str(), kFolderEvents | IN_MASK_ADD);
+  if (descriptor < 0) return false;
+  // Known under another path: a bind mount, or a move that take() has yet to see.
+  if (const auto known = folders_.find(descriptor); known != folders_.end())
+    return known->second == folder;
+  // Likewise, the folder that had this path may have left it unseen.
+  if (!descriptors_.emplace(folder, descriptor).second) {
+    ::inotify_rm_watch(fd(), descriptor);
+    return false;
+  }
+  folders_.emplace(descriptor, folder);
+  return true;
+}
+
+void Watcher::watch_links(const RelPath& path) {
+  if (!inotify_) return;
+  const auto opened = tree_->open_fd(path, O_PATH);
+  if (!opened) return;
+  const auto attr = tree_->stat_fd(opened->get());
+  if (!attr || !attr->is_file()) return;
+  const int descriptor = ::inotify_add_watch(fd(), proc_path(opened->get()).c_str(), IN_ATTRIB);
+  if (descriptor >= 0) files_[descriptor] = path;
+  if (files_.size() > kMaxFileWatches) {
+    ::inotify_rm_watch(fd(), files_.begin()->first);
+    files_.erase(files_.begin());
+  }
+}
+
+Watcher::Hints Watcher::take() {
+  Hints hints;
+  // Only what is queued now, so that a busy writer cannot keep us here.
+  int queued = 0;
+  if (!inotify_ || ::ioctl(fd(), FIONREAD, &queued) != 0 || queued == 0) return hints;
+  std::string events(queued, '\0');
+  events.resize(std::max<ssize_t>(::read(fd(), events.data(), events.size()), 0));
+  for (size_t at = 0; at < events.size();) {
+    inotify_event event{};
+    std::memcpy(&event, &events[at], sizeof event);
+    at += sizeof event;
+    record(event.wd, event.mask, event.len > 0 ? &events[at] : "", hints);
+    at += event.len;
+  }
+  if (hints.lost || !tree_->check_root()) {
+    drop_below({});
+    root_watched_ = false;
+    return {.lost = true};
+  }
+  return hints;
+}
+
+void Watcher::record(int descriptor, uint32_t mask, std::string_view name, Hints& hints) {
+  if ((mask & (IN_Q_OVERFLOW | IN_UNMOUNT)) != 0) hints.lost = true;
+  if (const auto file = files_.find(descriptor); file != files_.end()) {
+    hints.paths[file->second];
+    if ((mask & IN_IGNORED) != 0) files_.erase(file);
+    return;
+  }
+  const auto folder = folders_.find(descriptor);
+  if (folder == folders_.end()) return;
+  const auto path = name.empty() ? folder->second : folder->second.child(name);
+  if (!path) return;  // too deep for anyone to have listed
+  Hint& hint = hints.paths[*path];
+  if ((mask & kWriteEvents) != 0) {
+    hint.written = true;
+    hint.closed = (mask & IN_CLOSE_WRITE) != 0;
+  }
+  if ((mask & (kNameEvents | IN_IGNORED)) != 0) {
+    hint.renamed = true;
+    drop_below(*path);
+  }
+}
+
+void Watcher::drop_below(const RelPath& folder) {
+  auto watch = descriptors_.lower_bound(folder);
+  for (; watch != descriptors_.end() && folder.contains(watch->first);
+       watch = descriptors_.erase(watch)) {
+    ::inotify_rm_watch(fd(), watch->second);
+    folders_.erase(watch->second);
+  }
+}
+
+}  // namespace hermitfs

@@ -1,0 +1,171 @@
+#include "wire/link.h"
+
+#include <algorithm>
+
+#include "wire/link_core.h"
+
+namespace hermitfs {
+namespace {
+
+// Added to each share of the window, which thereby bounds the number of requests too.
+constexpr size_t kRequestCost = 512;
+static_assert(Window::kLargest / kRequestCost < kMaxUnanswered / 2);
+
+Lease on_release(std::function<void()> release) {
+  static char non_null = 0;
+  return {&non_null, [release = std::move(release)](void*) { release(); }};
+}
+
+}  // namespace
+
+Link::Link(LinkOptions options) : core_(std::make_unique<Core>(std::move(options))) {}
+
+Link::~Link() { close(); }
+
+Status Link::open() {
+  core_->thread = std::thread(&Core::run, core_.get());
+  TRY(connect());
+  return {};
+}
+
+void Link::close() {
+  {
+    const std::lock_guard lock(core_->mutex);
+    core_->closing = true;
+  }
+  core_->changed.notify_all();
+  core_->doorbell.ring();
+  if (core_->thread.joinable()) core_->thread.join();
+}
+
+Status Link::submit(Method method, Delivery delivery, std::string payload, SendOptions options,
+                    Completion done) {
+  if (payload.size() > kMaxMessageSize)
+    return Error{EMSGSIZE, "a request is larger than the limit of 2 MiB"};
+  Core::Request request{method, delivery,
+                        FrameBody::pack(std::move(payload), core_->options.compress),
+                        std::move(options), std::move(done)};
+  const std::lock_guard lock(core_->mutex);
+  const LinkStatus& status = core_->status;
+  const uint64_t wanted = request.options.connection;
+  if (wanted != 0 && (status.state != Core::State::kUp || wanted != status.connections))
+    return Error{ECONNRESET, "the connection to the sandbox was lost"};
+  TRY(core_->demand());
+  if (core_->requests.size() >= kMaxUnanswered)
+    return Error{ENOBUFS, "too many requests await the sandbox"};
+  core_->enqueue(std::move(request));
+  return {};
+}
+
+void Link::subscribe(Method method, std::function<Status(std::string_view)> handler) {
+  const std::lock_guard lock(core_->mutex);
+  core_->handlers[method] = std::move(handler);
+}
+
+void Link::on_connected(std::function<void()> listener) {
+  const std::lock_guard lock(core_->mutex);
+  core_->connect_listeners.push_back(std::move(listener));
+}
+
+void Link::on_disconnected(std::function<void()> listener) {
+  const std::lock_guard lock(core_->mutex);
+  core_->disconnect_listeners.push_back(std::move(listener));
+}
+
+void Link::refuse(const Error& violation) {
+  const std::lock_guard lock(core_->mutex);
+  if (!core_->violation) core_->violation = Error{EPROTO, violation.message};
+  core_->doorbell.ring();
+}
+
+Result<uint64_t> Link::connect() {
+  std::unique_lock lock(core_->mutex);
+  for (;;) {
+    TRY(core_->demand());
+    if (core_->status.state == Core::State::kUp) return core_->status.connections;
+    TRY(wait_until(core_->changed, lock,
+                   [this] { return core_->status.state != Core::State::kConnecting; }));
+  }
+}
+
+uint64_t Link::connection() const {
+  const std::lock_guard lock(core_->mutex);
+  return core_->status.state == Core::State::kUp ? core_->status.connections : 0;
+}
+
+msg::Welcome Link::welcome() const {
+  const std::lock_guard lock(core_->mutex);
+  return core_->welcome;
+}
+
+Result<RootInfo> Link::pin(bool create) {
+  RootInfo root = TRY(call(msg::Pin{create}));
+  if (!root.attr.is_folder()) return Error{EPROTO, "the sandbox's root is not a folder"};
+  const std::lock_guard lock(core_->mutex);
+  core_->welcome.root = root;
+  return root;
+}
+
+int64_t Link::remote_clock_ns() const {
+  const std::lock_guard lock(core_->mutex);
+  return wall_clock_ns() + core_->clock_offset_ns;
+}
+
+Result<Lease> Link::reserve(size_t bytes) {
+  std::unique_lock lock(core_->mutex);
+  auto& queue = core_->window_queue;
+  queue.push_back(&lock);
+  const Status admitted = wait_until(core_->changed, lock, [&] {
+    return queue.front() == &lock && core_->window.fits(bytes + kRequestCost);
+  });
+  std::erase(queue, &lock);
+  core_->changed.notify_all();
+  TRY(admitted);
+  return take_share(bytes + kRequestCost);
+}
+
+Lease Link::try_reserve(size_t bytes) {
+  const std::lock_guard lock(core_->mutex);
+  if (!core_->window_queue.empty() || !core_->window.fits(bytes + kRequestCost)) return nullptr;
+  return take_share(bytes + kRequestCost);
+}
+
+Lease Link::take_share(size_t bytes) {
+  return on_release([core = core_.get(), share = core_->window.take(bytes, Clock::now())] {
+    const std::lock_guard lock(core->mutex);
+    core->window.give_back(share, Clock::now(), core->status.round_trip_time);
+    core->changed.notify_all();
+  });
+}
+
+size_t Link::window() const {
+  const std::lock_guard lock(core_->mutex);
+  return core_->window.size();
+}
+
+Lease Link::hold() {
+  const std::lock_guard lock(core_->mutex);
+  ++core_->holds;
+  core_->draining = false;
+  core_->transmit();
+  return on_release([core = core_.get()] {
+    const std::lock_guard lock(core->mutex);
+    --core->holds;
+  });
+}
+
+Lease Link::count_wait() {
+  const std::lock_guard lock(core_->mutex);
+  if (core_->waiters++ == 0) ++core_->status.round_trips;
+  return on_release([core = core_.get()] {
+    const std::lock_guard lock(core->mutex);
+    --core->waiters;
+  });
+}
+
+LinkStatus Link::status() const {
+  const std::lock_guard lock(core_->mutex);
+  return core_->status;
+}
+
+}  // namespace hermitfs
