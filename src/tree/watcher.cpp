@@ -57,6 +57,9 @@ bool Watcher::watch_root() {
 
 bool Watcher::watch(const RelPath& folder) {
   if (!inotify_ || !watch_root()) return false;
+  // Only the parent's watch tells when this folder moves.
+  if (!folder.is_root() && !descriptors_.contains(folder.parent()) && !watch(folder.parent()))
+    return false;
   const auto opened = tree_->open_fd(folder, O_PATH | O_DIRECTORY);
   if (!opened || is_shared_filesystem(opened->get())) return false;
   const int descriptor =
