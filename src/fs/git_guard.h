@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "tree/tree.h"
@@ -27,7 +28,11 @@ class GitGuard : public Tree {
   // `inner` must outlive it.
   static std::unique_ptr<GitGuard> create(Tree& inner, GitGuardOptions options);
 
-  // The files whose latest open was refused, by path; at most 100.
+  // True for the names that it may treat specially. The kernel must open such a file by that very
+  // name, even if it is a hard link of another.
+  static bool checks_name(std::string_view name);
+
+  // What is being withheld from git, as far as it has been looked at; by path, and at most 100.
   virtual std::vector<GitRefusal> refusals() const = 0;
 };
 
