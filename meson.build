@@ -26,6 +26,7 @@ static_libraries = [
 host_libraries = [
   dependency('fmt'),
   dependency('fuse3', version: '>=3.12'),
+  dependency('libarchive'),
   dependency('libcrypto'),
   dependency('libssh2'),
   dependency('nlohmann_json'),

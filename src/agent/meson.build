@@ -1,3 +1,8 @@
 agent_sources += files(
   'agent.cpp',
+  'rescue_service.cpp',
+  'seed_service.cpp',
+  'seedbed.cpp',
+  'stage.cpp',
+  'unpacker.cpp',
 )

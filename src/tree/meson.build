@@ -1,8 +1,9 @@
 shared_sources += files(
   'attr.cpp',
+  'disk_file.cpp',
   'folded_path.cpp',
   'ignore_patterns.cpp',
-  'disk_file.cpp',
+  'ordered_walk.cpp',
   'pinned_tree.cpp',
   'rules.cpp',
   'symlink_rule.cpp',

@@ -1,5 +1,6 @@
 shared_sources += files(
   'frame.cpp',
+  'packer.cpp',
 )
 agent_sources += files(
   'event_loop.cpp',

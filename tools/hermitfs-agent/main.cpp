@@ -8,6 +8,8 @@
 #include <cstdio>
 
 #include "agent/agent.h"
+#include "agent/rescue_service.h"
+#include "agent/seed_service.h"
 
 int main(int argc, char** argv) {
   using namespace hermitfs;
@@ -19,6 +21,8 @@ int main(int argc, char** argv) {
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
   Agent agent(STDIN_FILENO, STDOUT_FILENO, argv[1]);
+  agent.add<SeedService>();
+  agent.add<RescueService>();
   agent.run();
   return 0;
 }

@@ -1,0 +1,59 @@
+#include "agent/seed_service.h"
+
+#include <cstdlib>
+
+namespace hermitfs {
+
+SeedService::SeedService(Agent& agent) : agent_(agent) {
+  Server& server = agent.server();
+  server.handle_later<msg::BeginSeed>([this](auto request, auto respond) {
+    worker_.post([=, this, root = agent_.root_path()] { respond(begin(root, request)); });
+  });
+  server.handle_later<msg::SeedPieces>([this](auto batch, auto respond) {
+    worker_.post([this, batch = std::move(batch), respond] { respond(add(batch)); });
+  });
+  server.handle_later<msg::PublishSeed>(
+      [this](auto, auto respond) { worker_.post([this, respond] { respond(publish()); }); });
+  server.handle_later<msg::AbandonSeed>([this](auto, auto respond) {
+    worker_.post([this, respond] {
+      end_with({ECANCELED, "the seed was abandoned"});
+      respond(Status());
+    });
+  });
+}
+
+Result<msg::SeedAnswer> SeedService::begin(const std::string& root, const msg::BeginSeed& request) {
+  end_with({EPROTO, "no seed has begun"});
+  Seedbed::Path agent_folder = request.agent_folder;
+  if (const char* home = std::getenv("HOME"); home != nullptr && !agent_folder.empty())
+    agent_folder = home / agent_folder;
+  bed_ = TRY(Seedbed::prepare(root, agent_folder, request));
+  return msg::SeedAnswer{bed_ != nullptr};
+}
+
+// A stage is no part of the workspace, so writing there needs no fence.
+Status SeedService::add(const msg::SeedPieces& batch) {
+  if (!bed_) return ended_;
+  const Status added = bed_->add(batch);
+  return added ? added : end_with(added.error());
+}
+
+Result<msg::SeedAnswer> SeedService::publish() {
+  if (!bed_) return ended_;
+  msg::SeedAnswer answer;
+  const Status published = agent_.server().fenced([&]() -> Status {
+    answer.yes = TRY(bed_->publish());
+    return {};
+  });
+  if (!published) return end_with(published.error().within("cannot publish the seed"));
+  bed_->reclaim();
+  end_with({EPROTO, "the seed is over"});
+  return answer;
+}
+
+Error SeedService::end_with(Error error) {
+  bed_.reset();
+  return ended_ = std::move(error);
+}
+
+}  // namespace hermitfs

@@ -1,0 +1,143 @@
+#include "agent/seedbed.h"
+
+#include <fcntl.h>
+
+namespace hermitfs {
+namespace {
+
+constexpr uint32_t kAgentFolderMode = 0755;
+
+bool seed_target_exists(const Seedbed::Path& path) { return ::access(path.c_str(), F_OK) == 0; }
+
+// Through symlinks, and without a slash at the end.
+Seedbed::Path resolve_seed_target(const Seedbed::Path& path) {
+  std::error_code failed;
+  Seedbed::Path resolved = std::filesystem::weakly_canonical(path, failed);
+  if (failed) resolved = path.lexically_normal();
+  return resolved.has_filename() ? resolved : resolved.parent_path();
+}
+
+// The stage of a seed that is going on, or was cut off, is no workspace.
+Result<bool> holds_a_workspace(const Seedbed::Path& root) {
+  std::error_code failed;
+  for (std::filesystem::directory_iterator entry(root, failed), end; entry != end;
+       entry.increment(failed))
+    if (!Stage::is_stage_name(entry->path().filename().native())) return true;
+  if (failed && failed.value() != ENOENT) return os_error(root.native(), failed.value());
+  return false;
+}
+
+// The mode of an empty folder that a rename can replace without anyone losing their rights to it.
+std::optional<uint32_t> replaceable_mode(const Seedbed::Path& root) {
+  struct statx found {};
+  struct statx parent {};
+  std::error_code ignored;
+  const bool replaceable =
+      ::statx(AT_FDCWD, root.c_str(), 0, STATX_BASIC_STATS, &found) == 0 &&
+      ::statx(AT_FDCWD, root.parent_path().c_str(), 0, STATX_BASIC_STATS, &parent) == 0 &&
+      (found.stx_attributes & STATX_ATTR_MOUNT_ROOT) == 0 &&
+      found.stx_dev_major == parent.stx_dev_major && found.stx_dev_minor == parent.stx_dev_minor &&
+      found.stx_uid == ::geteuid() && ::access(root.parent_path().c_str(), W_OK) == 0 &&
+      std::filesystem::is_empty(root, ignored);
+  return replaceable ? std::optional<uint32_t>(found.stx_mode) : std::nullopt;
+}
+
+}  // namespace
+
+Status Seedbed::Plot::make_stage() {
+  stage = TRY(Stage::make(in_place ? target : target.parent_path()));
+  return {};
+}
+
+Result<bool> Seedbed::Plot::publish() const {
+  if (!in_place) return stage->publish_as(target.filename(), mode);
+  TRY(stage->publish_by_merging());
+  return true;
+}
+
+Result<std::unique_ptr<Seedbed>> Seedbed::prepare(const Path& root, const Path& agent_folder,
+                                                  const msg::BeginSeed& request) {
+  std::unique_ptr<Seedbed> bed(
+      new Seedbed(resolve_seed_target(root), resolve_seed_target(agent_folder)));
+  bed->reclaim();
+  if (!request.in_place && TRY(holds_a_workspace(bed->root_))) return nullptr;
+
+  const Path parent = bed->root_.parent_path();
+  if (!request.in_place && bed->agent_folder_.parent_path() == parent &&
+      bed->agent_folder_ != bed->root_ && !seed_target_exists(parent)) {
+    TRY(bed->prepare_together(request.root_mode));
+    return bed;
+  }
+  if (!request.in_place &&
+      (bed->agent_folder_ / "").native().starts_with((bed->root_ / "").native()))
+    return Error{EINVAL, "the agent folder is inside the workspace; choose one beside it"};
+  TRY(bed->prepare_root(request));
+  if (!agent_folder.empty()) TRY(bed->prepare_agent_folder());
+  return bed;
+}
+
+void Seedbed::reclaim() const {
+  for (const Path& folder : {root_, root_.parent_path()}) Stage::reclaim(folder);
+  if (agent_folder_.empty()) return;
+  for (const Path& folder :
+       {agent_folder_, agent_folder_.parent_path(), root_.parent_path().parent_path()})
+    Stage::reclaim(folder);
+}
+
+Status Seedbed::prepare_together(uint32_t root_mode) {
+  main_ = {.target = root_.parent_path(), .mode = S_IRWXU};
+  TRY(main_.make_stage());
+  PinnedTree& stage = *main_.stage->tree();
+  const auto make = [&](const Path& target, uint32_t mode) -> Result<Unpacker> {
+    const RelPath name = TRY(RelPath().child(target.filename().native()));
+    TRY(stage.make(name, S_IFDIR | S_IRWXU | (mode & ACCESSPERMS)));
+    return Unpacker(TRY(PinnedTree::pin(stage.root_path() + '/' + name.str())));
+  };
+  root_unpacker_ = TRY(make(root_, root_mode));
+  agent_unpacker_ = TRY(make(agent_folder_, kAgentFolderMode));
+  return {};
+}
+
+Status Seedbed::prepare_root(const msg::BeginSeed& request) {
+  main_ = {.target = root_, .in_place = request.in_place, .mode = request.root_mode};
+  if (!request.in_place && seed_target_exists(root_)) {
+    const auto mode = replaceable_mode(root_);
+    if (!mode) return Error{EBUSY, root_.native() + " cannot be replaced by a rename"};
+    main_.mode = *mode;
+  }
+  TRY(main_.make_stage());
+  root_unpacker_.emplace(main_.stage->tree());
+  return {};
+}
+
+Status Seedbed::prepare_agent_folder() {
+  agent_ = {.target = agent_folder_,
+            .in_place = main_.in_place || seed_target_exists(agent_folder_),
+            .mode = kAgentFolderMode};
+  if (const Status made = agent_->make_stage(); !made) {
+    Error error = made.error();
+    if (error.code == EACCES || error.code == EPERM || error.code == EROFS)
+      error.message +=
+          "; the sandbox's policy or permissions deny the agent folder: allow writing there, or "
+          "choose another agent folder";
+    return error;
+  }
+  agent_unpacker_.emplace(agent_->stage->tree());
+  return {};
+}
+
+Status Seedbed::add(const msg::SeedPieces& batch) {
+  auto& unpacker = batch.for_agent_folder ? agent_unpacker_ : root_unpacker_;
+  if (!unpacker) return Error{EPROTO, "this seed has no agent folder"};
+  for (const Piece& piece : batch.pieces) TRY(unpacker->add(piece));
+  return {};
+}
+
+Result<bool> Seedbed::publish() {
+  TRY(root_unpacker_->finish());
+  if (agent_unpacker_) TRY(agent_unpacker_->finish());
+  if (agent_) TRY(agent_->publish());
+  return main_.publish();
+}
+
+}  // namespace hermitfs

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+
+#include "agent/stage.h"
+#include "agent/unpacker.h"
+#include "wire/parcel.h"
+
+namespace hermitfs {
+
+// One seed on the sandbox's disk, from its stages to their publication. Until then, nothing but a
+// stage is written.
+class Seedbed {
+ public:
+  using Path = std::filesystem::path;
+
+  // Null if the root holds a workspace already. Both paths are absolute, or `agent_folder` empty.
+  static Result<std::unique_ptr<Seedbed>> prepare(const Path& root, const Path& agent_folder,
+                                                  const msg::BeginSeed& request);
+
+  Status add(const msg::SeedPieces& batch);
+  // False if another seed was published first.
+  Result<bool> publish();
+  // Again, since an agent that was cut off may have let go of its stage only after prepare().
+  void reclaim() const;
+
+ private:
+  // A stage, and the folder that it becomes or is merged into.
+  struct Plot {
+    Path target;
+    bool in_place = false;
+    uint32_t mode = 0;
+    std::unique_ptr<Stage> stage;
+
+    Status make_stage();
+    Result<bool> publish() const;
+  };
+
+  Seedbed(Path root, Path agent_folder)
+      : root_(std::move(root)), agent_folder_(std::move(agent_folder)) {}
+  Status prepare_together(uint32_t root_mode);
+  Status prepare_root(const msg::BeginSeed& request);
+  Status prepare_agent_folder();
+
+  const Path root_;
+  const Path agent_folder_;
+  Plot main_;  // the root, or the folder that holds it and the agent's; published last
+  std::optional<Plot> agent_;
+  std::optional<Unpacker> root_unpacker_;
+  std::optional<Unpacker> agent_unpacker_;
+};
+
+}  // namespace hermitfs

@@ -1,0 +1,135 @@
+#include "agent/stage.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+
+#include <cstdio>
+#include <cstdlib>
+
+namespace hermitfs {
+namespace {
+
+constexpr std::string_view kStagePrefix = ".hermitfs-seed-";
+constexpr std::string_view kStageSuffix = "XXXXXX";
+
+// With the agent's umask of 0, create_directories() would make them writable for all.
+Status make_stage_parents(const std::filesystem::path& folder) {
+  if (::access(folder.c_str(), F_OK) == 0 || !folder.has_relative_path()) return {};
+  TRY(make_stage_parents(folder.parent_path()));
+  return ::mkdir(folder.c_str(), 0755) == 0 || errno == EEXIST ? Status() : os_error("mkdir");
+}
+
+Status open_up_folder(PinnedTree& tree, const RelPath& folder, const Attr& attr) {
+  if ((attr.mode & S_IRWXU) == S_IRWXU) return {};
+  return tree.change(folder, {.mode = (attr.mode & ALLPERMS) | S_IRWXU});
+}
+
+Status empty_staged_folder(PinnedTree& tree, const RelPath& folder) {
+  for (const Entry& entry : TRY(tree.list(folder))) {
+    const RelPath path = TRY(folder.child(entry.name));
+    if (entry.attr.is_folder()) {
+      TRY(open_up_folder(tree, path, entry.attr));
+      TRY(empty_staged_folder(tree, path));
+    }
+    TRY(entry.attr.is_folder() ? tree.rmdir(path) : tree.unlink(path));
+  }
+  return {};
+}
+
+// The stage is pinned by itself, since its deepest paths may be too long from the folder above.
+Status remove_stage(PinnedTree& folder, const RelPath& name) {
+  TRY(empty_staged_folder(*TRY(PinnedTree::pin(folder.root_path() + '/' + name.str())), {}));
+  return folder.rmdir(name);
+}
+
+}  // namespace
+
+bool Stage::is_stage_name(std::string_view name) {
+  return name.starts_with(kStagePrefix) && name.size() == kStagePrefix.size() + kStageSuffix.size();
+}
+
+Result<std::unique_ptr<Stage>> Stage::make(const std::filesystem::path& folder) {
+  const std::string what = "cannot write to " + folder.native();
+  if (const Status made = make_stage_parents(folder); !made) return os_error(what, made.code());
+  const auto pinned = TRY(PinnedTree::pin(folder));
+  // Another agent may reclaim a new stage in the moment before it is locked.
+  for (int attempt = 0; attempt < 10; ++attempt) {
+    std::string path = (folder / kStagePrefix).concat(kStageSuffix);
+    if (::mkdtemp(path.data()) == nullptr) return os_error(what);
+    const RelPath name = TRY(RelPath::parse(std::filesystem::path(path).filename()));
+    auto lock = pinned->open_fd(name, O_RDONLY | O_DIRECTORY);
+    // Where there are no locks, reclaim() gets none either, and removes nothing.
+    if (lock) ::flock(lock->get(), LOCK_EX);
+    auto tree = PinnedTree::pin(path);
+    if (lock.code() == ENOENT || tree.code() == ENOENT) continue;
+
+    std::unique_ptr<Stage> stage(new Stage);
+    stage->folder_ = pinned;
+    stage->name_ = name;
+    stage->lock_ = TRY(std::move(lock));
+    stage->tree_ = TRY(std::move(tree));
+    return stage;
+  }
+  return os_error(what, EAGAIN);
+}
+
+void Stage::reclaim(const std::filesystem::path& folder) {
+  std::error_code ignored;
+  std::vector<RelPath> stages;
+  for (std::filesystem::directory_iterator entry(folder, ignored), end; entry != end;
+       entry.increment(ignored))
+    if (const std::string name = entry->path().filename(); is_stage_name(name))
+      stages.push_back(*RelPath::parse(name));
+  const auto pinned = PinnedTree::pin(folder);
+  if (!pinned) return;
+  for (const RelPath& name : stages) {
+    const auto lock = (*pinned)->open_fd(name, O_RDONLY | O_DIRECTORY);
+    struct stat found {};
+    // In a shared folder, another user could swap theirs for a link while it is being removed.
+    if (lock && ::fstat(lock->get(), &found) == 0 && found.st_uid == ::geteuid() &&
+        ::flock(lock->get(), LOCK_EX | LOCK_NB) == 0)
+      std::ignore = remove_stage(**pinned, name);
+  }
+}
+
+Stage::~Stage() {
+  // What cannot be removed now is reclaimed by the next seed.
+  if (!name_.is_root()) std::ignore = remove_stage(*folder_, name_);
+}
+
+Result<bool> Stage::publish_as(const std::string& name, uint32_t mode) {
+  TRY(folder_->change(name_, {.mode = (mode & ALLPERMS) | S_IRWXU}));
+  const Status renamed = folder_->rename(name_, TRY(RelPath().child(name)), 0);
+  if (renamed.code() == ENOTEMPTY || renamed.code() == EEXIST) return false;
+  TRY(renamed);
+  name_ = {};
+  return true;
+}
+
+Status Stage::publish_by_merging() { return merge(name_, {}); }
+
+Status Stage::merge(const RelPath& from, const RelPath& to) {
+  for (const Entry& entry : TRY(folder_->list(from)))
+    TRY(merge_entry(TRY(from.child(entry.name)), entry.attr, TRY(to.child(entry.name))));
+  return {};
+}
+
+Status Stage::merge_entry(const RelPath& from, const Attr& attr, const RelPath& to) {
+  const auto there = folder_->stat(to);
+  const bool folder_there = there && there->is_folder();
+  if (folder_there) TRY(open_up_folder(*folder_, to, *there));
+  if (!attr.is_folder()) {
+    if (folder_there) {
+      TRY(empty_staged_folder(*folder_, to));
+      TRY(folder_->rmdir(to));
+    }
+    return folder_->rename(from, to, 0);
+  }
+  TRY(open_up_folder(*folder_, from, attr));
+  if (there && !folder_there) TRY(folder_->unlink(to));
+  TRY(folder_there ? merge(from, to) : folder_->rename(from, to, 0));
+  if (folder_there && !there->owned) return {};
+  return folder_->change(to, {.mode = attr.mode & ALLPERMS, .mtime_ns = attr.mtime_ns});
+}
+
+}  // namespace hermitfs

@@ -1,0 +1,86 @@
+#include "remote/rescue.h"
+
+#include <atomic>
+#include <deque>
+
+#include "remote/rescue_receiver.h"
+
+namespace hermitfs {
+namespace {
+
+// One batch may have to hash a very large file.
+constexpr Clock::duration kRescueDeadline = 30min;
+// Replies may be 16 times the size that an honest agent sends, and wait here in memory.
+constexpr size_t kMaxRescueBatches = 24;
+
+class RescueDownload {
+ public:
+  RescueDownload(Link& link, uint64_t connection) : link_(link), connection_(connection) {}
+
+  Result<RescueReport> run(const RescueOptions& options) {
+    TRY(link_.call(msg::Barrier{}));
+    const auto root = link_.pin(false);
+    if (root.code() == ENOENT) return RescueReport{};
+    if (!root) return root.error();
+    TRY(link_.call(msg::BeginRescue{id_}, {.connection = connection_}));
+
+    const ManifestReader seeded(options.manifest_path);
+    TRY(tell_seeded(seeded));
+    RescueReceiver receiver(options, seeded, root->path);
+    TRY(receive(receiver));
+    return receiver.finish();
+  }
+
+ private:
+  static uint64_t new_id() {
+    static std::atomic<uint64_t> last = 0;
+    return ++last;
+  }
+
+  Result<SendOptions> bulk() {
+    if (InterruptScope::interrupted()) return Error{EINTR, "interrupted"};
+    return SendOptions{TRY(link_.reserve(kPieceSize)), connection_, kRescueDeadline};
+  }
+
+  // The replies can be ignored: a path that the agent never heard of is saved.
+  Status tell_seeded(ManifestReader seeded) {
+    constexpr size_t kPerRequest = kPieceSize / 48;
+    while (seeded.peek() != nullptr) {
+      msg::SeededPaths request{id_};
+      for (; request.paths.size() < kPerRequest && seeded.peek() != nullptr; seeded.pop()) {
+        const ManifestEntry& entry = *seeded.peek();
+        request.paths.push_back(
+            {Fingerprint::identity_of(entry.path, entry.mode, entry.size), entry.data});
+      }
+      TRY(link_.send(
+          request, [](auto) {}, TRY(bulk())));
+    }
+    return {};
+  }
+
+  Status receive(RescueReceiver& receiver) {
+    std::deque<Future<msg::Rescued>> batches;
+    for (;;) {
+      while (batches.empty() || (batches.size() < kMaxRescueBatches && !batches.front().ready()))
+        batches.push_back(link_.start(msg::NextRescued{id_}, TRY(bulk())));
+      const msg::Rescued batch = TRY(batches.front().take());
+      batches.pop_front();
+      if (batch.pieces.empty()) return {};
+      for (const Piece& piece : batch.pieces) TRY(receiver.add(piece));
+    }
+  }
+
+  Link& link_;
+  const uint64_t connection_;
+  const uint64_t id_ = new_id();
+};
+
+}  // namespace
+
+Result<RescueReport> rescue(Link& link, const RescueOptions& options) {
+  const Lease held = link.hold();
+  auto report = RescueDownload(link, TRY(link.connect())).run(options);
+  return report ? report : report.error().within("cannot save the sandbox's work");
+}
+
+}  // namespace hermitfs

@@ -1,0 +1,98 @@
+#include "wire/packer.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+
+#include "base/io.h"
+#include "base/text.h"
+
+namespace hermitfs {
+
+std::vector<Piece> Packer::next() {
+  // Unchanged files weigh little, so the time spent on them needs a bound of its own.
+  constexpr uint64_t kMaxHashed = 256 << 20;
+  std::vector<Piece> batch;
+  size_t used = 0;
+  hashed_ = 0;
+  while (used < kPieceSize && (batch.empty() || hashed_ < kMaxHashed)) {
+    if (file_) {
+      batch.push_back(read_on(kPieceSize - used));
+    } else if (auto step = walk_.next(); !step) {
+      break;
+    } else if (auto whole = begin(std::move(*step))) {
+      batch.push_back(std::move(*whole));
+    } else {
+      continue;
+    }
+    used += weight(batch.back());
+  }
+  return batch;
+}
+
+std::optional<Piece> Packer::begin(OrderedWalk::Step step) {
+  const Attr& attr = step.attr;
+  if (!attr.is_file() && !attr.is_folder() && !attr.is_symlink()) return {};
+  Piece first{.path = std::move(step.path),
+              .mode = attr.mode & ~(S_ISUID | S_ISGID),
+              .mtime_ns = attr.mtime_ns,
+              .size = attr.target.size(),
+              .data = attr.target,
+              .problem = step.problem};
+  if (attr.is_file()) first.problem = open_file(first).code();
+  if (first.problem == ENOENT) return {};
+
+  if (first.problem == 0 && is_unchanged_ &&
+      is_unchanged_(first, [&] { return digest_of(first); })) {
+    first.unchanged = true;
+    first.data.clear();
+    file_ = {};
+  }
+  if (!file_) return first;
+  rest_ = std::move(first);
+  return {};
+}
+
+// The size is taken anew: the name may lead to another file than when its folder was listed.
+Status Packer::open_file(Piece& first) {
+  UniqueFd file = TRY(tree_.open_fd(first.path, O_RDONLY | O_NONBLOCK));
+  const Attr attr = TRY(tree_.stat_fd(file.get()));
+  if (!attr.is_file()) return os_error("open", EAGAIN);
+  first.size = attr.size;
+  first.mtime_ns = attr.mtime_ns;
+  file_ = std::move(file);
+  return {};
+}
+
+Result<Digest> Packer::digest_of(const Piece& first) {
+  if (!file_) return Digest::of(first.data);
+  Hasher hasher;
+  for (uint64_t offset = 0; offset < first.size; offset += kPieceSize)
+    hasher.add(
+        TRY(read_at(file_.get(), offset, std::min<uint64_t>(kPieceSize, first.size - offset))));
+  hashed_ += first.size;
+  return hasher.digest();
+}
+
+Piece Packer::read_on(size_t room) {
+  Piece piece = rest_;
+  const size_t wanted = std::min<uint64_t>(room, piece.size - piece.offset);
+  auto data = read_at(file_.get(), piece.offset, wanted);
+  if (!data)
+    piece.problem = data.code();
+  else if (data->size() < wanted)
+    piece.problem = EAGAIN;  // it has shrunk meanwhile
+  else
+    piece.data = std::move(*data);
+  rest_.offset += wanted;
+  if (piece.is_last()) file_ = {};
+  return piece;
+}
+
+Error unreadable(const Piece& piece) {
+  const std::string what = "cannot read " + printable(piece.path.str());
+  if (piece.problem == EAGAIN) return {EAGAIN, what + ": it changed while it was being read"};
+  return os_error(what, piece.problem);
+}
+
+}  // namespace hermitfs
