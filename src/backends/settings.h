@@ -69,6 +69,7 @@ struct Settings {
     Text command{"ssh"};  // one executable, without arguments
     Text config;          // for -F
     List options;         // KEY=VALUE, each for -o
+    List environment;     // names of variables that ssh may see, besides the harmless ones
   } ssh;
 
   struct OpenShell {
@@ -108,15 +109,24 @@ struct BackendOption {
     kValue,
     kList,  // may be repeated
   };
+  // What a later mount of the same sandbox makes of it.
+  enum class Life {
+    kMount,     // nothing: each mount says its own
+    kLasting,   // it keeps the recorded value, unless it gives another
+    kCreation,  // it keeps the recorded value, with a notice if it gives another
+    kDefining,  // it keeps the recorded value, and is refused if it gives another
+  };
   std::string name;  // the flag, without its dashes
   Kind kind;
   std::string placeholder;  // DIR, DURATION, ...
   std::string help;
   std::vector<BackendKind> backends;  // empty for all
+  Life life;
   // Checks `text`; a list grows by it. The error names `origin`.
   std::function<Status(Settings&, const std::string& text, const std::string& origin)> apply;
   // The texts that would give the present value, and its origin.
   std::function<Settings::List(const Settings&)> read;
+  std::function<void(const Settings& from, Settings& to)> copy;
 
   bool suits(BackendKind backend) const;
 };

@@ -1,0 +1,199 @@
+// A private folder of the host, seen as /sandbox inside bubblewrap.
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/stat.h>
+#include <sys/utsname.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "backends/agent_binaries.h"
+#include "backends/backend.h"
+#include "backends/bootstrap.h"
+#include "backends/cli_output.h"
+#include "backends/process_channel.h"
+#include "base/io.h"
+#include "base/text.h"
+#include "base/xdg.h"
+
+namespace hermitfs {
+namespace {
+
+using Words = std::vector<std::string>;
+
+constexpr const char* kLocalAgentPath = "/run/hermitfs-agent";
+
+// A path in the sandbox, and the name that the host keeps it under.
+struct LocalPlace {
+  const char* inside;
+  const char* kept_as;
+};
+// Only these are writable, and they last from one mount to the next.
+constexpr std::array<LocalPlace, 5> kLocalFolders{{{"/sandbox", "workspace"},
+                                                   {"/agent", "agent"},
+                                                   {"/home/user", "home"},
+                                                   {"/tmp", "tmp"},
+                                                   {"/run/hermitfs", "run"}}};
+
+// What programs need from /etc. The rest stays out, since it may hold credentials.
+constexpr std::array kHarmlessEtc{
+    "alternatives", "ca-certificates", "ld.so.cache",     "ld.so.conf",    "ld.so.conf.d",
+    "localtime",    "nsswitch.conf",   "os-release",      "pki/tls/certs", "protocols",
+    "services",     "ssl/certs",       "ssl/openssl.cnf", "terminfo"};
+
+void add_words(Words& words, std::initializer_list<std::string> more) {
+  words.insert(words.end(), more);
+}
+
+Result<std::string> local_folder(const Settings& settings) {
+  return TRY(state_home_path()) + "/local/" + *settings.name;
+}
+
+void share_system_folders(Words& argv) {
+  for (const char* folder : {"/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"}) {
+    std::error_code not_a_link;
+    const std::filesystem::path target = std::filesystem::read_symlink(folder, not_a_link);
+    if (not_a_link)
+      add_words(argv, {"--ro-bind-try", folder, folder});
+    else
+      add_words(argv, {"--symlink", target, folder});
+  }
+  for (const std::string name : kHarmlessEtc)
+    add_words(argv, {"--ro-bind-try", "/etc/" + name, "/etc/" + name});
+}
+
+// Some systems keep homes under /usr.
+Status hide_private_folders(Words& argv) {
+  for (const std::string& folder :
+       {TRY(state_home_path()), TRY(cache_home_path()), TRY(home_folder())}) {
+    std::error_code missing;
+    const std::string real = std::filesystem::canonical(folder, missing);
+    if (real.starts_with("/usr/")) add_words(argv, {"--tmpfs", real});
+  }
+  return {};
+}
+
+// The root is a fresh tmpfs each time: bubblewrap would follow links that the sandbox planted in a
+// lasting one. The child has a session of its own already, so no terminal is within its reach.
+Result<Program> confined(const Words& mounts, const Words& command, bool net) {
+  const std::optional<std::string> bwrap = find_program("bwrap");
+  if (!bwrap)
+    return Error{ENOENT,
+                 "the local backend needs bubblewrap (bwrap), and never runs without it; install "
+                 "the bubblewrap package"};
+  Words argv{*bwrap,       "--unshare-all", "--unshare-user", "--die-with-parent",
+             "--cap-drop", "ALL",           "--hostname",     "sandbox"};
+  share_system_folders(argv);
+  TRY(hide_private_folders(argv));
+  add_words(argv, {"--proc", "/proc", "--dev", "/dev"});
+  if (net)
+    add_words(argv, {"--share-net", "--ro-bind-try", "/etc/resolv.conf", "/etc/resolv.conf"});
+  argv.insert(argv.end(), mounts.begin(), mounts.end());
+  add_words(argv, {"--remount-ro", "/", "--"});
+  argv.insert(argv.end(), command.begin(), command.end());
+  // bubblewrap's own process stays in the sandbox, where its environment can be read.
+  const Environment environment{"PATH=/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin",
+                                "HOME=/home/user", "USER=user", "LANG=C.UTF-8"};
+  return Program{.argv = argv, .environment = environment, .folder = "/"};
+}
+
+Error confinement_failure(const std::string& words) {
+  return {EPERM, fmt::format("bubblewrap could not start the sandbox ({}). It needs unprivileged "
+                             "user namespaces; hermitfs never runs a local sandbox unconfined",
+                             words)};
+}
+
+Result<std::string> native_agent() {
+  const std::vector<AgentBinary> agents = TRY(find_agent_binaries());
+  utsname system{};
+  ::uname(&system);
+  const auto agent = std::ranges::find(agents, system.machine, &AgentBinary::cpu);
+  if (agent == agents.end()) return no_agent_for(system.machine, agents);
+  return agent->path;
+}
+
+// In place of the host's files of these names, which tell of its users and its network.
+Status add_private_etc(const std::string& top, Words& mounts) {
+  const std::array<std::pair<std::string, std::string>, 3> files{{
+      {"passwd", fmt::format("user:x:{}:{}::/home/user:/bin/sh\n", ::getuid(), ::getgid())},
+      {"group", fmt::format("user:x:{}:\n", ::getgid())},
+      {"hosts", "127.0.0.1 localhost sandbox\n::1 localhost\n"},
+  }};
+  for (const auto& [name, text] : files) {
+    const std::string path = fmt::format("{}/{}", top, name);
+    const UniqueFd file =
+        TRY(own_fd(::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600), path));
+    TRY(write_all(file.get(), text));
+    add_words(mounts, {"--ro-bind", path, "/etc/" + name});
+  }
+  return {};
+}
+
+// Makes whatever of the sandbox's own is missing, and returns the arguments that mount it all.
+Result<Words> furnish(const std::string& top) {
+  TRY(make_private_folder(top));
+  Words mounts{"--ro-bind", TRY(native_agent()), kLocalAgentPath, "--chdir", "/"};
+  for (const LocalPlace& place : kLocalFolders) {
+    const std::string path = fmt::format("{}/{}", top, place.kept_as);
+    if (::mkdir(path.c_str(), 0755) != 0 && errno != EEXIST) return os_error(path);
+    add_words(mounts, {"--bind", path, place.inside});
+  }
+  TRY(add_private_etc(top, mounts));
+  return mounts;
+}
+
+class LocalBackend final : public Backend {
+ public:
+  explicit LocalBackend(const Settings& settings) : Backend(settings) {}
+
+  Result<std::string> check() override {
+    TRY(native_agent());
+    const Finished trial = TRY(run_program(TRY(confined({}, {"true"}, false))));
+    if (trial.status != 0) return confinement_failure(one_line(trial.err));
+    return std::string("bubblewrap can confine a program");
+  }
+
+  Status provision(const Reservation& reservation, const Notify& /*notify*/) override {
+    reservation.record.owned = true;
+    return {};
+  }
+
+  Status look(const SandboxRecord& record) override {
+    const std::string folder = TRY(local_workspace_folder(settings()));
+    if (::access(folder.c_str(), F_OK) == 0) return {};
+    if (errno != ENOENT) return os_error(folder);
+    return Error{kMachineGone, fmt::format("the folder of {} was deleted", record.source)};
+  }
+
+  // Its processes went with the last channel.
+  Status remove(const Reservation& /*reservation*/) override {
+    return delete_folder(TRY(local_folder(settings())));
+  }
+
+ private:
+  Result<std::unique_ptr<Channel>> dial(const SandboxRecord& /*record*/,
+                                        const Attempt& attempt) override {
+    const Words mounts = TRY(furnish(TRY(local_folder(settings()))));
+    auto channel = TRY(open_process_channel(
+        TRY(confined(mounts, {kLocalAgentPath, "/run/hermitfs"}, *settings().local.net))));
+    const Status started = await_agent(*channel, {attempt.stop});
+    if (started.code() == kCarrierEnded) return confinement_failure(started.error().message);
+    TRY(started);
+    return channel;
+  }
+
+  void tune(LinkOptions& options) const override { options.compress = false; }
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_local_backend(const Settings& settings) {
+  return std::make_unique<LocalBackend>(settings);
+}
+
+Result<std::string> local_workspace_folder(const Settings& settings) {
+  return TRY(local_folder(settings)) + "/workspace";
+}
+
+}  // namespace hermitfs

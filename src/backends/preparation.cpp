@@ -1,0 +1,211 @@
+#include "backends/preparation.h"
+
+#include <fmt/format.h>
+
+#include <filesystem>
+
+#include "backends/recorded_settings.h"
+#include "base/text.h"
+#include "base/xdg.h"
+#include "remote/seed.h"
+
+namespace hermitfs {
+namespace {
+
+constexpr size_t kLeftOutShown = 20;
+
+class Preparation {
+ public:
+  Preparation(Link& link, Backend& backend, const Settings& settings,
+              const Reservation& reservation, const Sandbox::Progress& progress,
+              const Notify& notify)
+      : link_(link),
+        backend_(backend),
+        settings_(settings),
+        reservation_(reservation),
+        record_(reservation.record),
+        progress_(progress),
+        notify_(notify) {}
+
+  Status run() {
+    TRY(find_root());
+    if (record_.was_served() && (!root_ || root_->attr.id != record_.root_id))
+      TRY(forget_old_root());
+    if (*settings_.attach_only) {
+      if (!root_) return missing_root("its maker has not created it yet");
+    } else {
+      TRY(fill_root());
+      TRY(send_agent_workspace());
+    }
+    return mark_served();
+  }
+
+ private:
+  bool on_ssh() const { return *settings_.backend == BackendKind::kSsh; }
+
+  // The link was opened before the lock was ours, so a rival may have made the root since.
+  Status find_root() {
+    root_ = link_.welcome().root;
+    if (root_ && !(record_.was_served() && root_->attr.id != record_.root_id)) return {};
+    Result<RootInfo> pinned = link_.pin(false);
+    if (pinned.code() == ENOENT) return root_.reset(), Status();
+    root_ = TRY(std::move(pinned));
+    return {};
+  }
+
+  // Nothing that is known of one folder holds for its replacement, least of all that it is ours.
+  Status forget_old_root() {
+    TRY(delete_folder(TRY(record_.cache_folder())));
+    TRY(record_.cache_folder());
+    record_.root_path.clear();
+    if (!on_ssh()) return {};
+    record_.owned = false;
+    record_.seeded_from.clear();
+    ::unlink(TRY(record_.manifest_path()).c_str());
+    return {};
+  }
+
+  Error missing_root(std::string_view advice) const {
+    return {ENOENT, fmt::format("{} has no folder {}; {}", printable(record_.source),
+                                printable(*settings_.remote_dir), advice)};
+  }
+
+  Status fill_root() {
+    if (record_.seeding) return resume_seed();
+    if (*settings_.mode == Mode::kMirror || settings_.workspace->empty()) return make_empty_root();
+    if (!record_.was_served() || record_.seeded_from.empty()) TRY(seed_unless_filled());
+    if (record_.seeded_from != *settings_.workspace)
+      notify_(fmt::format("{} has a workspace already{}, so {} was not copied to it",
+                          printable(record_.source),
+                          record_.seeded_from.empty()
+                              ? ""
+                              : fmt::format(" (seeded from {})", printable(record_.seeded_from)),
+                          printable(*settings_.workspace)));
+    return {};
+  }
+
+  Status make_empty_root() {
+    if (root_) return {};
+    if (on_ssh() && settings_.workspace->empty())
+      return missing_root("check the path, or give --workspace DIR to create it from that folder");
+    root_ = TRY(link_.pin(true));
+    if (on_ssh()) record_.owned = true;
+    return {};
+  }
+
+  Status seed_unless_filled() {
+    const Status published = seed_root(SeedOptions::Placement::kRename);
+    if (published.code() != EBUSY) return published;
+    record_.seeding = true;
+    record_.seeded_from = *settings_.workspace;
+    TRY(reservation_.store());
+    return resume_seed();
+  }
+
+  Status resume_seed() {
+    if (*settings_.workspace != record_.seeded_from)
+      return Error{EAGAIN,
+                   fmt::format("the seed of {} is unfinished; finish it with --workspace {}, or "
+                               "start over with {}",
+                               printable(record_.source), printable(record_.seeded_from),
+                               recreate_command(record_.source))};
+    return seed_root(SeedOptions::Placement::kInPlace);
+  }
+
+  Status seed_root(SeedOptions::Placement placement) {
+    SeedOptions options{.workspace = *settings_.workspace,
+                        .placement = placement,
+                        .manifest_path = TRY(record_.manifest_path())};
+    // Beside a folder that the host already had, nothing is ours to make.
+    const bool with_agent = !settings_.agent_workspace->empty() && !(on_ssh() && root_);
+    if (with_agent) TRY(add_agent_workspace(options));
+    const SeedReport report = TRY(run_seed(std::move(options)));
+    if (on_ssh() && !root_ && report.seeded) record_.owned = true;
+    root_ = link_.welcome().root;
+    record_.seeding = false;
+    if (report.seeded) record_.seeded_from = *settings_.workspace;
+    if (report.seeded && with_agent) record_.agent_sent = true;
+    return {};
+  }
+
+  // For a root that needed no seed: an empty folder is merged into it.
+  Status send_agent_workspace() {
+    if (settings_.agent_workspace->empty() || record_.agent_sent) return {};
+    if (on_ssh() && !record_.owned) {
+      notify_(fmt::format("{} was not copied, since hermitfs did not make {}",
+                          printable(*settings_.agent_workspace), printable(record_.source)));
+      return {};
+    }
+    SeedOptions options{.workspace = TRY(state_home("empty")),
+                        .placement = SeedOptions::Placement::kInPlace};
+    TRY(add_agent_workspace(options));
+    TRY(run_seed(std::move(options)));
+    record_.agent_sent = true;
+    return {};
+  }
+
+  Status add_agent_workspace(SeedOptions& options) {
+    options.agent_workspace = *settings_.agent_workspace;
+    options.agent_folder = agent_folder();
+    if (record_.agent_folder == options.agent_folder) return {};
+    if (on_ssh()) TRY(check_absent(options.agent_folder));
+    record_.agent_folder = options.agent_folder;
+    return reservation_.store();
+  }
+
+  std::string agent_folder() const {
+    if (*settings_.backend == BackendKind::kLocal) return "/agent";
+    if (*settings_.backend == BackendKind::kOpenShell) return *settings_.openshell.agent_dir;
+    auto folder = std::filesystem::path(link_.welcome().home) / *settings_.remote_dir;
+    return folder.filename() == "workspace" ? folder.replace_filename("agent") : folder += ".agent";
+  }
+
+  // It will be deleted along with the root, so it must not be something that the host had.
+  Status check_absent(const std::string& folder) {
+    LinkOptions options = backend_.link_options(record_, "probe");
+    options.root = folder;
+    Link probe(std::move(options));
+    TRY(probe.open());
+    if (!probe.welcome().root) return {};
+    return Error{EEXIST, fmt::format("the agent workspace belongs in {}, which exists already; "
+                                     "move that away, or choose another path for the workspace",
+                                     printable(folder))};
+  }
+
+  Result<SeedReport> run_seed(SeedOptions options) {
+    if (progress_)
+      options.progress = [this](const SeedProgress& now) { progress_(now.bytes, now.total_bytes); };
+    SeedReport report = TRY(seed(link_, options));
+    const size_t shown = std::min(report.left_out.size(), kLeftOutShown);
+    for (size_t i = 0; i < shown; ++i) notify_(report.left_out[i].text());
+    if (report.left_out_count > shown)
+      notify_(fmt::format("{} more paths stayed on the host", report.left_out_count - shown));
+    return report;
+  }
+
+  Status mark_served() {
+    if (!root_) return missing_root("it vanished just now");
+    record_.root_path = root_->path;
+    record_.root_id = root_->attr.id;
+    return reservation_.store();
+  }
+
+  Link& link_;
+  Backend& backend_;
+  const Settings& settings_;
+  const Reservation& reservation_;
+  SandboxRecord& record_;
+  const Sandbox::Progress& progress_;
+  const Notify& notify_;
+  std::optional<RootInfo> root_;
+};
+
+}  // namespace
+
+Status prepare_root(Link& link, Backend& backend, const Settings& settings,
+                    const Reservation& reservation, const Sandbox::Progress& progress,
+                    const Notify& notify) {
+  return Preparation(link, backend, settings, reservation, progress, notify).run();
+}
+
+}  // namespace hermitfs

@@ -1,0 +1,109 @@
+#include "backends/process_channel.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <future>
+#include <thread>
+
+#include "backends/cli_output.h"
+#include "base/io.h"
+
+namespace hermitfs {
+namespace {
+
+constexpr size_t kLastWordsKept = 2000;
+
+class ProcessChannel final : public Channel {
+ public:
+  ~ProcessChannel() override {
+    closing_.ring();
+    if (keeper_.joinable()) keeper_.join();
+  }
+
+  Status start(const Program& program) {
+    std::promise<Status> started;
+    std::future<Status> outcome = started.get_future();
+    keeper_ = std::thread(&ProcessChannel::keep, this, program, std::move(started));
+    return outcome.get();
+  }
+
+  int read_fd() const override { return socket_.get(); }
+  int write_fd() const override { return socket_.get(); }
+
+  // A carrier may close its output a moment before it says why.
+  std::string last_words() override {
+    said_all_.wait_for(200ms);
+    return words_.text();
+  }
+
+ private:
+  Result<Process> launch(const Program& program) {
+    SocketPair sockets = TRY(SocketPair::open());
+    Pipe errors = TRY(Pipe::open());
+    socket_ = std::move(sockets.near);
+    errors_ = std::move(errors.read);
+    return Process::start(program, {sockets.far.get(), sockets.far.get(), errors.write.get()});
+  }
+
+  void keep(const Program& program, std::promise<Status> started) {
+    Result<Process> process = launch(program);
+    started.set_value(process ? Status() : Status(process.error()));
+    if (!process) return;
+    listen_until_closed();
+    // A moment to end by itself, before ~Process insists.
+    ::shutdown(socket_.get(), SHUT_RDWR);
+    process->wait(50ms);
+  }
+
+  void listen_until_closed() {
+    std::array<pollfd, 2> watched{{{closing_.fd(), POLLIN, 0}, {errors_.get(), POLLIN, 0}}};
+    std::array<char, 4096> buffer;
+    while (watched[0].revents == 0) {
+      if (::poll(watched.data(), watched.size(), -1) <= 0 || watched[1].revents == 0) continue;
+      const ssize_t got = TEMP_FAILURE_RETRY(::read(errors_.get(), buffer.data(), buffer.size()));
+      if (got > 0) {
+        words_.add({buffer.data(), static_cast<size_t>(got)});
+      } else {
+        watched[1].fd = -1;
+        errors_ended_.set_value();
+      }
+    }
+  }
+
+  UniqueFd socket_;
+  UniqueFd errors_;
+  LastWords words_;
+  std::promise<void> errors_ended_;
+  std::shared_future<void> said_all_ = errors_ended_.get_future();
+  Doorbell closing_;
+  std::thread keeper_;
+};
+
+}  // namespace
+
+Result<std::unique_ptr<Channel>> open_process_channel(const Program& program) {
+  auto channel = std::make_unique<ProcessChannel>();
+  TRY(channel->start(program));
+  return channel;
+}
+
+Result<SocketPair> SocketPair::open() {
+  std::array<int, 2> ends{};
+  TRY(check_call(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()), "socketpair"));
+  return SocketPair{UniqueFd(ends[0]), UniqueFd(ends[1])};
+}
+
+void LastWords::add(std::string_view bytes) {
+  const std::lock_guard lock(mutex_);
+  tail_ += bytes;
+  if (tail_.size() > kLastWordsKept) tail_.erase(0, tail_.size() - kLastWordsKept);
+}
+
+std::string LastWords::text() const {
+  const std::lock_guard lock(mutex_);
+  return one_line(tail_);
+}
+
+}  // namespace hermitfs

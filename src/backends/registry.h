@@ -1,0 +1,122 @@
+#pragma once
+
+// What hermitfs knows about its sandboxes, between mounts and across crashes.
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backends/sandbox.h"
+#include "backends/settings.h"
+#include "base/database.h"
+#include "base/fields.h"
+#include "tree/attr.h"
+
+namespace hermitfs {
+
+WallTime wall_time_now();
+// "2030-01-31T12:00:00Z".
+std::string format_time(WallTime time);
+inline WallTime time_from_seconds(int64_t seconds) {
+  return WallTime(std::chrono::seconds(seconds));
+}
+inline int64_t seconds_of(WallTime time) { return time.time_since_epoch().count(); }
+
+// With all that it holds. It succeeds if there is no such folder.
+Status delete_folder(const std::string& path);
+
+struct RecordedOption {
+  std::string name;
+  std::vector<std::string> texts;
+  std::string origin;
+  HERMITFS_FIELDS(name, texts, origin)
+};
+
+struct SandboxRecord {
+  enum class State {
+    kPending,  // stored before any call to the provider, which may or may not have made it
+    kReady,
+    kRemoving,         // its work is saved; use is refused until the removal succeeds
+    kRemovingPending,  // likewise, for one that never got ready
+  };
+
+  std::string source;
+  std::string id;  // on Crabbox, the lease's
+  State state = State::kPending;
+  std::vector<RecordedOption> options;
+  std::string policy_digest;
+  int64_t created_s = 0;
+  int64_t used_s = 0;
+  int64_t expires_s = 0;  // 0 for never
+  // hermitfs made the machine, or on an SSH host the folder, and so may remove it.
+  bool owned = false;
+  std::string provider_id;  // OpenShell's, which tells a sandbox from a namesake
+  // A seed straight into the root is due or half done.
+  bool seeding = false;
+  std::string seeded_from;
+  // Empty until the sandbox has first been served, so before that it can hold no work.
+  std::string root_path;
+  FileId root_id;
+  std::string agent_folder;  // in the sandbox, from the moment that hermitfs starts to fill it
+  bool agent_sent = false;
+  HERMITFS_FIELDS(source, id, state, options, policy_digest, created_s, used_s, expires_s, owned,
+                  provider_id, seeding, seeded_from, root_path, root_id, agent_folder, agent_sent)
+
+  bool removing() const { return state == State::kRemoving || state == State::kRemovingPending; }
+  bool was_served() const { return !root_path.empty(); }
+  // Its own folders on the host, made if missing.
+  Result<std::string> state_folder() const;
+  Result<std::string> cache_folder() const;
+  // The first of these, without making it.
+  Result<std::string> state_path() const;
+  // In the state folder: what the seed held.
+  Result<std::string> manifest_path() const;
+};
+std::string_view name_of(SandboxRecord::State state);
+
+// An archive of work, which outlives its sandbox.
+struct SavedWork {
+  std::string source;
+  std::string path;
+  WallTime time;
+};
+
+// One thread at a time may use an object. Each write is atomic among processes.
+class Registry {
+ public:
+  enum class Durability {
+    kCrash,      // survives kill -9
+    kPowerLoss,  // costs an fsync, for records of what costs money
+  };
+  static Result<Registry> open(Durability durability = Durability::kPowerLoss);
+
+  Result<std::optional<SandboxRecord>> find(const std::string& source);
+  Result<std::vector<SandboxRecord>> all();
+  Status store(const SandboxRecord& record);
+  // Changes nothing but the time of last use.
+  Status touch(const SandboxRecord& record);
+  // Deletes its folders on the host, and then the record.
+  Status forget(const SandboxRecord& record);
+
+  // Where the sandbox's archive belongs. It is listed from now on, whenever a file is there.
+  Result<std::string> reserve_archive(const SandboxRecord& record);
+  // Oldest first.
+  Result<std::vector<SavedWork>> saved_work();
+
+ private:
+  explicit Registry(Database database) : database_(std::move(database)) {}
+  Result<std::vector<SandboxRecord>> select(std::string_view sql, Database::Values values);
+
+  Database database_;
+};
+
+// A record, held by whoever has its lock (see SandboxLock).
+struct Reservation {
+  Registry& registry;
+  SandboxRecord& record;
+  int lock;  // for RunOptions::inherited_lock
+
+  Status store() const { return registry.store(record); }
+};
+
+}  // namespace hermitfs

@@ -1,0 +1,42 @@
+#pragma once
+
+// The end of a sandbox: `recreate`, `prune`, and saving its work first.
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "backends/registry.h"
+
+namespace hermitfs {
+
+struct RemovalOptions {
+  bool discard = false;  // save nothing
+  // Asked once the sandbox's lock is held, since it may have been used meanwhile.
+  std::function<bool(const SandboxRecord&)> still_wanted;
+  Notify notify;
+};
+
+struct Removal {
+  enum class Outcome {
+    kUnknown,    // it is not on record
+    kKept,       // `still_wanted` said no
+    kForgotten,  // hermitfs did not make it, so only the record went
+    kRemoved,
+  };
+  Outcome outcome;
+  std::string saved;  // the archive of its work, if there was any
+};
+
+// EBUSY if it is mounted. After any other failure it stays on record, for a retry.
+Result<Removal> remove_sandbox(Registry& registry, const std::string& source,
+                               const RemovalOptions& options);
+
+// Why `prune` would remove it at `now`, if it would. Whether it is mounted is not considered.
+std::optional<std::string> prune_reason(const SandboxRecord& record, const Settings& settings,
+                                        WallTime now);
+
+// Saves what differs from the seed, and returns the archive's path; empty if nothing does.
+Result<std::string> archive_work(Link& link, const SandboxRecord& record, const std::string& path);
+
+}  // namespace hermitfs

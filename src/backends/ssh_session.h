@@ -1,0 +1,33 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "backends/bootstrap.h"
+#include "backends/ssh_config.h"
+#include "wire/channel.h"
+
+namespace hermitfs {
+
+struct TerminalSize {
+  uint16_t rows = 24;
+  uint16_t columns = 80;
+};
+
+// An SSH connection inside this process, with any number of channels. A thread of its own moves
+// each channel's bytes to and from a socket. Any thread may use it, and it lasts as long as it or
+// one of its channels is held.
+class SshSession {
+ public:
+  static Result<std::shared_ptr<SshSession>> connect(const SshConfig& config,
+                                                     const Patience& patience);
+  virtual ~SshSession() = default;
+
+  // Runs a shell command, on a terminal of that size if one is given. It returns at once; a channel
+  // that the server refuses ends, with the reason as its last words.
+  virtual Result<std::unique_ptr<Channel>> open(const std::string& command,
+                                                std::optional<TerminalSize> terminal = {}) = 0;
+};
+
+}  // namespace hermitfs
