@@ -16,6 +16,9 @@ add_project_arguments(
   '-fPIE',
   language: 'cpp',
 )
+if get_option('fuzzers')
+  add_project_arguments('-fsanitize=fuzzer-no-link', language: 'cpp')
+endif
 
 src = include_directories('src')
 static_libraries = [
@@ -47,6 +50,7 @@ subdir('src/agent')
 subdir('src/remote')
 subdir('src/backends')
 subdir('src/daemon')
+subdir('tools')
 
 shared_dep = declare_dependency(
   link_with: static_library('shared', shared_sources, include_directories: src, dependencies: static_libraries),
@@ -57,20 +61,57 @@ agent_dep = declare_dependency(
   link_with: static_library('agent', agent_sources, dependencies: shared_dep),
   dependencies: shared_dep,
 )
+
+# hermitfs looks for its agents relative to itself, so an installation can be moved.
+fs = import('fs')
+agent_folder = fs.parent(get_option('bindir')) / 'libexec/hermitfs'
+agent_cpus = [host_machine.cpu_family()]
+executable(
+  'hermitfs-agent-' + host_machine.cpu_family(),
+  agent_main,
+  dependencies: agent_dep,
+  # A sanitizer's runtime cannot be linked statically.
+  link_args: ['-Wl,--gc-sections'] + (get_option('b_sanitize') == 'none' ? ['-static', '-s'] : []),
+  install: true,
+  install_dir: agent_folder,
+)
+if get_option('agent_only')
+  subdir_done()
+endif
+
+# The other CPU's agent comes from a nested build, since one build has one target machine.
+cross_cpu = host_machine.cpu_family() == 'aarch64' ? 'x86_64' : 'aarch64'
+cross_root = get_option('cross_root')
+if (find_program(cross_cpu + '-linux-gnu-g++', required: false).found()
+    and fs.exists(cross_root / 'usr/lib' / cross_cpu + '-linux-gnu/libzstd.a')
+    and fs.exists(cross_root / 'usr/lib' / cross_cpu + '-linux-gnu/libxxhash.a'))
+  agent_cpus += cross_cpu
+  custom_target(
+    output: 'hermitfs-agent-' + cross_cpu,
+    command: [find_program('tools/lib/cross-agent'), cross_cpu, cross_root, '@OUTPUT@'],
+    build_always_stale: true,
+    console: true,
+    install: true,
+    install_dir: agent_folder,
+  )
+endif
+summary('Agents', ' '.join(agent_cpus))
+
+host_libraries = [
+  dependency('fmt'),
+  dependency('fuse3', version: '>=3.12'),
+  dependency('libcrypto'),
+  dependency('libssh2'),
+  dependency('nlohmann_json'),
+  dependency('spdlog'),
+  dependency('sqlite3'),
+]
 host_dep = declare_dependency(
   link_with: static_library('host', host_sources, dependencies: [shared_dep, host_libraries]),
   dependencies: [shared_dep, host_libraries],
 )
+hermitfs = executable('hermitfs', cli_sources, dependencies: host_dep, install: true)
 
-subdir('tools')
-if cli_sources.length() > 0
-  hermitfs = executable('hermitfs', cli_sources, dependencies: host_dep)
+if dependency('gtest', main: true, required: false).found()
+  subdir('tests')
 endif
-agent = executable(
-  'hermitfs-agent-' + host_machine.cpu_family(),
-  agent_main,
-  dependencies: agent_dep,
-  link_args: ['-static', '-s', '-Wl,--gc-sections'],
-)
-
-subdir('tests')

@@ -11,3 +11,9 @@ unit_tests = executable(
 test('unit', unit_tests, timeout: 600)
 
 executable('relay', 'rig/relay.cpp', dependencies: dependency('threads'))
+
+if get_option('fuzzers')
+  foreach source : run_command('find', 'fuzz', '-name', '*_fuzz.cpp', check: true).stdout().split()
+    executable(fs.stem(source), source, dependencies: [host_dep, agent_dep], link_args: '-fsanitize=fuzzer')
+  endforeach
+endif
