@@ -6,8 +6,8 @@
         assert (sandbox.root / "a").read_text() == "text"
 
 Ask for `mode` as well to run in both modes. Marks: backends("ssh", ...) narrows the backends,
-link(rtt_ms=20, mbit=100) slows the link, timeout(SECONDS) replaces the default, and `concurrent`
-adds a test to the run under ThreadSanitizer.
+link(rtt_ms=20, mbit=100) slows the link, timeout(SECONDS) replaces the default, `concurrent`
+adds a test to the run under ThreadSanitizer, and `plain_build` keeps it out of all sanitizer runs.
 """
 
 import functools
@@ -19,20 +19,20 @@ from rig import BACKENDS, Mount, Rig
 
 
 def pytest_addoption(parser):
-    parser.addoption("--backends", default=",".join(BACKENDS), help="only these, comma-separated")
+    parser.addoption(
+        "--backends",
+        default=",".join(BACKENDS),
+        help="only these, comma-separated; a test that suits none of them keeps its own",
+    )
 
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
+        wanted = metafunc.config.getoption("backends").split(",")
         mark = metafunc.definition.get_closest_marker("backends")
-        metafunc.parametrize("backend", mark.args if mark else list(BACKENDS))
-
-
-def pytest_collection_modifyitems(config, items):
-    wanted = {None, *config.getoption("backends").split(",")}
-    items[:] = [
-        item for item in items if not hasattr(item, "callspec") or item.callspec.params.get("backend") in wanted
-    ]
+        metafunc.parametrize(
+            "backend", ([name for name in mark.args if name in wanted] or mark.args) if mark else wanted
+        )
 
 
 @pytest.hookimpl(hookwrapper=True)
