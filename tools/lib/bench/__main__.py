@@ -1,0 +1,98 @@
+"""Times hermitfs beside its peers over the same slow link, on loopback, and checks every result.
+
+Writes results.json, results.md and chart.svg. The status is 1 if anything failed or missed its target.
+$HERMITFS names another binary than build/hermitfs.
+"""
+
+import argparse
+import contextlib
+import itertools
+import subprocess
+import sys
+from pathlib import Path
+
+from bench import report
+from bench.limits import LIMITS
+from bench.races import RACES
+from bench.results import Key, Result, Results, Setting, load, save, this_machine
+from bench.trial import CHANNELS, Trial
+from rig import REPOSITORY, Rig
+
+WORKLOADS = {name: (race.run, race.systems()) for name, race in RACES.items()} | LIMITS
+GROUPS: dict[str, list[str]] = {"races": [*RACES], "limits": [*LIMITS], "none": []}
+
+
+def link(text: str) -> tuple[float, float]:
+    rtt_ms, mbit = map(float, text.split("/"))
+    if not (rtt_ms >= 0 and mbit >= 0):
+        raise ValueError(text)
+    return rtt_ms, mbit
+
+
+def parse_arguments() -> tuple[argparse.Namespace, str, Results]:
+    groups = "\n".join(f"  {name}: {' '.join(members)}" for name, members in GROUPS.items() if members)
+    parser = argparse.ArgumentParser(
+        prog="tools/bench",
+        description=__doc__,
+        epilog=f"workloads and their groups:\n{groups}\n  none: only write the report again, from --reuse",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("workloads", nargs="*", default=["races"], metavar="WORKLOAD", help="or a group (default: races)")
+    add("--link", type=link, action="append", metavar="MS/MBIT", help="repeatable; MBIT 0 is unlimited (20/1000)")
+    add("--files", type=int, action="append", help="in the source tree; repeatable (1000)")
+    add("--size", type=float, default=1, help="a factor on every other size, for a quick try (1)")
+    add("--systems", type=lambda text: text.split(","), default=report.SYSTEMS, help=f"of {', '.join(report.SYSTEMS)}")
+    add("--reuse", type=Path, metavar="JSON", help="add to a saved run, and do not measure its peers again")
+    add("--out", type=Path, default=REPOSITORY / "build/bench", metavar="FOLDER", help="(build/bench)")
+    arguments = parser.parse_args()
+    if unknown := {*arguments.workloads} - {*WORKLOADS, *GROUPS} | {*arguments.systems} - {*report.SYSTEMS}:
+        parser.error(f"no such workload or system: {' '.join(unknown)}")
+    if not all(amount > 0 for amount in [arguments.size, *(arguments.files or [])]):
+        parser.error("--files and --size must be above 0")
+    try:
+        machine, saved = load(arguments.reuse) if arguments.reuse else (this_machine(), {})
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        parser.error(f"cannot reuse {arguments.reuse}: {error}")
+    if arguments.workloads != ["none"] and machine != this_machine():
+        parser.error(f"{arguments.reuse} is from another machine ({machine}), so its times do not compare")
+    return arguments, machine, saved
+
+
+def plan(arguments: argparse.Namespace) -> list[Key]:
+    names = [name for word in arguments.workloads for name in GROUPS.get(word, [word])]
+    return [
+        Key(Setting(rtt_ms, mbit, files, arguments.size), name, system)
+        for (rtt_ms, mbit), files, name in itertools.product(
+            arguments.link or [(20, 1000)], arguments.files or [1000], names
+        )
+        for system in WORKLOADS[name][1]
+        if system in arguments.systems
+    ]
+
+
+def measure(key: Key) -> Result:
+    try:
+        with contextlib.closing(Rig()) as rig:
+            return WORKLOADS[key.workload][0](Trial(rig, key.system, key.setting))
+    except (RuntimeError, OSError, subprocess.TimeoutExpired) as error:
+        return Result(error=" ".join(str(error).split())[-300:])
+
+
+def main() -> int:
+    arguments, machine, results = parse_arguments()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    for key in plan(arguments):
+        if key.system in CHANNELS or key not in results or results[key].error:
+            result = results[key] = measure(key)
+            outcome = result.error or (f"{report.number(result.seconds)} s" if result.seconds else "done")
+            print(f"{key.setting}: {key.workload} on {key.system}: {outcome}", file=sys.stderr)
+            save(arguments.out / "results.json", machine, results)  # a long run may be cut short
+    text = report.markdown(machine, results)
+    (arguments.out / "results.md").write_text(text)
+    report.draw(results, arguments.out / "chart.svg")
+    print(text)
+    return int(any(report.misses(results)))
+
+
+sys.exit(main())
