@@ -1,5 +1,6 @@
 unit_sources = files(
   'unit/codec_test.cpp',
+  'unit/openclaw_test.cpp',
 )
 
 unit_tests = executable(

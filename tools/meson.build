@@ -4,3 +4,5 @@ cli_sources = files(
   'hermitfs/console.cpp',
   'hermitfs/main.cpp',
 )
+
+subdir('openclaw-plugin')

@@ -7,6 +7,8 @@ host_sources += files(
   'duration.cpp',
   'local.cpp',
   'locks.cpp',
+  'openclaw.cpp',
+  'openclaw_scope.cpp',
   'openshell.cpp',
   'options.cpp',
   'preparation.cpp',

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "backends/openclaw.h"
 #include "base/text.h"
 
 namespace hermitfs {
@@ -44,6 +45,8 @@ Status apply_ssh_url(Settings& settings, const std::string& rest) {
 
 Status apply_source(Settings& settings, const std::string& source) {
   using enum BackendKind;
+  if (const std::string_view scheme = "openclaw://"; source.starts_with(scheme))
+    return apply_openclaw_source(settings, source.substr(scheme.size()));
   for (const BackendKind backend : {kLocal, kSsh, kOpenShell, kCrabbox}) {
     const std::string scheme = fmt::format("{}://", name_of(backend));
     if (!source.starts_with(scheme)) continue;

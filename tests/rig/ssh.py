@@ -56,7 +56,7 @@ class Relay:
         self._tell("thaw")
 
 
-def _unused_port() -> int:
+def unused_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
@@ -92,7 +92,7 @@ class SshServer:
             os.makedirs("/run/sshd", exist_ok=True)
         log = self.folder / "log"
         for _ in range(5):
-            port = _unused_port()
+            port = unused_port()
             log.write_text("")
             address = f"ListenAddress=127.0.0.1:{port}"
             self.process = rig.start(

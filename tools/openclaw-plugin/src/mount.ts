@@ -63,12 +63,8 @@ export class Mount {
     await start;
   }
 
-  /** statfs always reaches the daemon, and never waits for the sandbox. */
-  isLive(): Promise<boolean> {
-    return fs.statfs(this.point).then(
-      ({ type }) => type === FUSE_SUPER_MAGIC,
-      () => false,
-    );
+  async isLive(): Promise<boolean> {
+    return (await this.state()) === "live";
   }
 
   async storedScope(): Promise<Scope | undefined> {
@@ -130,9 +126,20 @@ export class Mount {
   }
 
   private async unmount(): Promise<void> {
-    const dead = (error: unknown): boolean => hasCode(error, "ENOTCONN");
-    const mounted = await fs.statfs(this.point).then(({ type }) => type === FUSE_SUPER_MAGIC, dead);
-    if (mounted) await this.hermitfs("unmount", this.point);
+    if ((await this.state()) !== "absent") await this.hermitfs("unmount", this.point);
+  }
+
+  /** statfs always reaches the daemon, and never waits for the sandbox. */
+  private async state(): Promise<"live" | "dead" | "absent"> {
+    const isFuse = async (folder: string): Promise<boolean> => (await fs.statfs(folder)).type === FUSE_SUPER_MAGIC;
+    try {
+      if (!(await isFuse(this.point))) return "absent";
+      // The user's home may lie on another FUSE filesystem.
+      const bare = (await isFuse(this.folder)) && (await fs.stat(this.point)).dev === (await fs.stat(this.folder)).dev;
+      return bare ? "absent" : "live";
+    } catch (error) {
+      return hasCode(error, "ENOENT") ? "absent" : "dead";
+    }
   }
 
   /** Its notices name what was left out of a seed and where work was saved, so they go to the log. */

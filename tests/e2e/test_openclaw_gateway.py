@@ -1,0 +1,247 @@
+"""The plugin and openclaw://, against a real Gateway.
+
+OpenClaw takes many seconds to start, so the tests share one Gateway. Each has a session, and so a sandbox, of its own.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import sqlite3
+from pathlib import Path
+
+import pytest
+
+from rig import Rig, SshServer, is_mounted, wait_until
+from rig.openclaw import OpenClaw, ToolFailed, Turn, install, ssh_settings
+
+pytestmark = pytest.mark.timeout(600)
+
+
+@pytest.fixture(scope="module")
+def openclaw():
+    programs = install() or pytest.skip("OpenClaw needs Node 24.16 or later")
+    with Rig() as rig:
+        server = SshServer(rig)
+        ssh = ssh_settings(server, rig.folder("boxes") / "a b")
+        inline = {**ssh, "identityFile": "/missing", "identityData": server.key.read_text().replace("\n", "\r\n")}
+        defaults = {
+            "backend": "hermitfs",
+            "scope": "session",
+            "workspaceAccess": "rw",
+            "docker": {"env": {"FROM_CONFIG": "yes"}},
+        }
+        agents = {
+            "main": {"ssh": ssh},
+            "viewer": {"ssh": inline, "workspaceAccess": "ro"},
+            "boxed": {"workspaceAccess": "none"},
+            "first": {"scope": "shared"},
+            "second": {"scope": "shared", "workspaceAccess": "ro"},
+            "bound": {"docker": {"binds": [f"{rig.folder()}:/data"]}},
+            "builtin": {"backend": "ssh", "ssh": ssh, "workspaceAccess": "none"},
+        }
+        claw = OpenClaw(rig, programs, defaults, agents)
+        for agent, workspace in claw.workspaces.items():
+            (workspace / "skills/own").mkdir(parents=True)
+            (workspace / "skills/own/SKILL.md").write_text("---\nname: own\ndescription: a skill\n---\nbody\n")
+            (workspace / "seeded.txt").write_text(f"from {agent}\n")
+            (workspace / ".env").write_text("SECRET=stays home\n")
+        claw.install_plugin()
+        claw.start()
+        yield claw
+
+
+@pytest.fixture
+def turn(openclaw, request):
+    return Turn(openclaw, "main", request.node.name)
+
+
+def mountpoint(openclaw, turn):
+    return openclaw.rig.state / "openclaw" / turn.name / "workspace"
+
+
+def daemon(openclaw, turn):
+    at = str(mountpoint(openclaw, turn))
+    (pid,) = (pid for pid, argv in openclaw.rig.processes().items() if argv[1:2] == ["mount"] and at in argv)
+    return pid
+
+
+def test_file_tools_and_commands_share_one_sandbox(openclaw, turn):
+    assert turn.read("seeded.txt") == "from main\n"
+    turn.write("src/a.txt", "one\ntwo\n")
+    turn.edit(turn.workdir / "src/a.txt", "two", "2")
+    turn.patch("*** Add File: src/b/new.txt", "+new", "*** Delete File: seeded.txt")
+    turn.patch("*** Update File: src/a.txt", "*** Move to: src/c.txt", "@@", "-one", "+1")
+    assert (turn.workdir / "src/c.txt").read_text() == "1\n2\n"
+    assert turn.exec("cat src/c.txt src/b/new.txt && echo made >src/d.txt").split() == ["1", "2", "new"]
+    assert turn.read(openclaw.workspaces["main"] / "src/d.txt") == "made\n"
+    assert sorted(os.listdir(turn.workdir / "src")) == ["b", "c.txt", "d.txt"]
+    assert all(name in turn.ls("src") for name in ("b/", "c.txt", "d.txt"))
+    assert not (turn.workdir / "seeded.txt").exists()
+    assert not (turn.workdir / ".env").exists()
+    assert (openclaw.workspaces["main"] / "seeded.txt").exists()
+
+    turn.exec("chmod 750 src/c.txt")
+    turn.edit("src/c.txt", "1", "one")
+    assert (turn.workdir / "src/c.txt").stat().st_mode & 0o777 == 0o750
+    with pytest.raises(ToolFailed, match="already exists"):
+        turn.patch("*** Add File: src/c.txt", "+other")
+    with pytest.raises(ToolFailed, match="larger than 3 bytes"):
+        turn.bridge("readFile", filePath="src/c.txt", maxBytes=3)
+    turn.bridge("rename", **{"from": "src/b", "to": "moved/b"})
+    turn.bridge("remove", filePath="src", recursive=True)
+    assert turn.read("moved/b/new.txt") == "new\n"
+    assert turn.bridge("stat", filePath="src") is None
+
+
+def test_file_tools_are_confined(openclaw, turn):
+    outside = openclaw.rig.folder("outside")
+    (outside / "canary").write_text("untouched")
+    turn.exec(f"ln -s {outside} out; ln -s {outside}/canary last; ln -s skills alias; ln seeded.txt twin")
+    for path in (outside / "canary", "../../canary", "out/canary", "last", "twin"):
+        for attempt in (turn.read, lambda path: turn.write(path, "changed")):
+            with pytest.raises(ToolFailed, match="escapes|EACCES|symlink|Hardlinked"):
+                attempt(path)
+    for path in ("skills/own/SKILL.md", "alias/own/SKILL.md", "alias/new/SKILL.md", ".agents/skills/x"):
+        with pytest.raises(ToolFailed, match="read-only"):
+            turn.write(path, "changed")
+    assert "body" in turn.read("alias/own/SKILL.md")
+    assert os.listdir(turn.workdir / "skills") == ["own"]
+    assert os.listdir(outside) == ["canary"]
+    assert (outside / "canary").read_text() == "untouched"
+
+
+def test_commands_get_workdir_environment_and_terminal(openclaw, turn):
+    turn.write("sub dir/x", "")
+    assert turn.exec("pwd", workdir="sub dir") == str(turn.workdir / "sub dir")
+    assert "unavailable" in turn.exec("pwd", workdir="missing")
+    value = "it's $HOME `id`\nand more"
+    shown = turn.exec('printf "%s|" "$VALUE" "$FROM_CONFIG" "$HOME" "$HERMITFS_EXEC_SETUP"', env={"VALUE": value})
+    assert shown == f"{value}|yes|{turn.workdir}||"
+    assert turn.exec("test -t 0 && test -t 1 && echo terminal", pty=True) == "terminal"
+    assert turn.call("exec", command="test -t 1 || exit 7")["details"]["exitCode"] == 7
+
+    session = turn.call("exec", command="read -r x; echo $x >got", env={"VALUE": "unseen"}, background=True)
+    client = next(pid for pid, argv in openclaw.rig.processes().items() if argv[1:2] == ["exec"] and "read" in argv[-1])
+    assert b"\0VALUE=" not in Path(f"/proc/{client}/environ").read_bytes()
+    assert "unseen" not in str(openclaw.rig.processes())
+    turn.call("process", action="write", sessionId=session["details"]["sessionId"], data="typed\n", eof=True)
+    wait_until(lambda: (turn.workdir / "got").exists() and (turn.workdir / "got").read_text() == "typed\n")
+
+
+def test_timeout_and_cancel_end_the_command(openclaw, turn):
+    turn.exec("true")
+    for marker, ending in (("timed", {"timeoutSeconds": 2}), ("cancelled", {"cancel_after_ms": 2000})):
+        with contextlib.suppress(ToolFailed):
+            turn.exec(f"touch {marker}; sleep 987 & wait", **ending)
+        assert (turn.workdir / marker).exists()
+        wait_until(lambda: ["sleep", "987"] not in openclaw.rig.processes().values())
+
+
+def test_skills_are_sent_once(openclaw, request, turn):
+    skill = ".openclaw/sandbox-skills/skills/own/SKILL.md"
+    assert "body" in turn.read(skill)
+    sent = (turn.workdir / skill).stat().st_ctime_ns
+    again = Turn(openclaw, "main", request.node.name)
+    assert "body" in again.exec("cat SKILL.md", workdir=str((turn.workdir / skill).parent))
+    assert (turn.workdir / skill).stat().st_ctime_ns == sent
+
+
+def test_ro_refuses_writes(openclaw):
+    turn = Turn(openclaw, "viewer")
+    assert not {"write", "edit", "apply_patch"} & set(turn.tools)
+    with pytest.raises(ToolFailed, match="read-only"):
+        turn.bridge("writeFile", filePath="x", data="x")
+    with pytest.raises(OSError, match="Read-only"):
+        (mountpoint(openclaw, turn) / "x").touch()
+    assert turn.read(turn.workdir.parent / "agent/seeded.txt") == "from viewer\n"
+    turn.exec("echo commands may >x")
+    assert turn.read("x") == "commands may\n"
+
+
+def test_local_is_the_default_and_none_is_private(openclaw):
+    turn = Turn(openclaw, "boxed")
+    turn.write("a", "text")
+    assert turn.exec("pwd; cat a").split() == ["/sandbox", "text"]
+    assert "seeded.txt" not in turn.ls()
+
+
+def test_shared_scope_keeps_its_first_workspace(openclaw):
+    first, second = Turn(openclaw, "first"), Turn(openclaw, "second")
+    first.write("note", "shared")
+    assert (second.read("seeded.txt"), second.read("note")) == ("from first\n", "shared")
+    with pytest.raises(ToolFailed, match="read-only"):
+        second.bridge("remove", filePath="note")
+
+
+def test_binds_are_refused_by_name(openclaw):
+    with pytest.raises(ToolFailed, match="sandbox.docker.binds"):
+        Turn(openclaw, "bound")
+
+
+def test_a_lost_mount_comes_back(openclaw, turn):
+    at = mountpoint(openclaw, turn)
+    os.kill(daemon(openclaw, turn), signal.SIGKILL)
+    wait_until(lambda: openclaw.rig.run("stat", "-f", at, check=False).returncode)
+    turn.write("after-kill", "x")
+    openclaw.rig.hermitfs("unmount", at)
+    turn.write("after-unmount", "x")
+    assert {"after-kill", "after-unmount"} <= set(os.listdir(turn.workdir))
+
+
+def test_list_explain_and_recreate(openclaw, request, turn):
+    turn.write("work.txt", "unsaved")
+    listing = json.loads(openclaw.cli("sandbox", "list", "--json").stdout)["containers"]
+    (entry,) = (entry for entry in listing if entry["containerName"] == turn.name)
+    assert (entry["backendId"], entry["running"], entry["imageMatch"]) == ("hermitfs", True, True)
+    explained = openclaw.cli("sandbox", "explain", "--json", "--session", f"agent:main:{request.node.name}")
+    assert json.loads(explained.stdout)["sandbox"]["runtimeWorkdir"] == str(turn.workdir)
+
+    openclaw.cli("sandbox", "recreate", "--session", entry["sessionKey"], "--force")
+    assert not turn.workdir.exists()
+    assert not mountpoint(openclaw, turn).parent.exists()
+    archives = openclaw.rig.state.rglob("*.tar.zst")
+    assert any("work.txt" in openclaw.rig.run("tar", "-tf", archive).stdout for archive in archives)
+    with pytest.raises(ToolFailed):
+        turn.read("seeded.txt")
+    assert "work.txt" not in Turn(openclaw, "main", request.node.name).ls()
+
+
+def test_source_seeds_what_openclaw_then_adopts(openclaw):
+    rig, at, source = openclaw.rig, openclaw.rig.folder("mnt"), "openclaw://builtin/adopted"
+    rig.hermitfs("mount", source, at)
+    (at / "ours").write_text("from the mount")
+    assert rig.hermitfs("exec", at, "--", "printenv", "FROM_CONFIG").stdout == "yes\n"
+    rig.hermitfs("unmount", at)
+    turn = Turn(openclaw, "builtin", "adopted")
+    assert turn.exec("cat ours; touch theirs") == "from the mount"
+
+    rig.hermitfs("mount", source, at)
+    assert {"ours", "theirs"} <= set(os.listdir(at))
+    plain_source = json.loads(rig.hermitfs("status", at, "--json").stdout)["source"]
+    rig.hermitfs("unmount", at)
+    rig.hermitfs("recreate", plain_source, "--force")
+    assert (turn.workdir / "theirs").exists()
+
+
+# The Gateway starts afresh for the tests from here on, with new settings.
+
+
+def test_a_new_gateway_finds_its_mounts_and_prunes(openclaw):
+    kept, idle = Turn(openclaw, "main", "kept"), Turn(openclaw, "main", "idle")
+    kept.write("before", "the restart")
+    pid = daemon(openclaw, kept)
+    openclaw.stop()
+    with contextlib.closing(sqlite3.connect(openclaw.state / "state/openclaw.sqlite")) as registry, registry:
+        registry.execute(
+            "UPDATE sandbox_registry_entries SET last_used_at_ms = 1, "
+            "entry_json = json_set(entry_json, '$.lastUsedAtMs', 1) WHERE container_name = ?",
+            [idle.name],
+        )
+    openclaw.configure("agents.entries.boxed.sandbox.workspaceAccess", "rw")
+    openclaw.start()
+
+    assert Turn(openclaw, "main", "kept").read("before") == "the restart"
+    assert daemon(openclaw, kept) == pid
+    assert not is_mounted(mountpoint(openclaw, idle))
+    assert not idle.workdir.exists()
