@@ -26,16 +26,6 @@ static_libraries = [
   dependency('libzstd', static: true),
   dependency('libxxhash', static: true),
 ]
-host_libraries = [
-  dependency('fmt'),
-  dependency('fuse3', version: '>=3.12'),
-  dependency('libarchive'),
-  dependency('libcrypto'),
-  dependency('libssh2'),
-  dependency('nlohmann_json'),
-  dependency('spdlog'),
-  dependency('sqlite3'),
-]
 
 # Each folder adds its files to these lists. What the agent links may use only `static_libraries`.
 shared_sources = []
@@ -100,6 +90,7 @@ summary('Agents', ' '.join(agent_cpus))
 host_libraries = [
   dependency('fmt'),
   dependency('fuse3', version: '>=3.12'),
+  dependency('libarchive'),
   dependency('libcrypto'),
   dependency('libssh2'),
   dependency('nlohmann_json'),
