@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <filesystem>
 
 #include "backends/backend.h"
 #include "backends/bootstrap.h"
@@ -122,6 +123,10 @@ std::string removal_script(const SandboxRecord& record) {
 )";
   for (const std::string& folder : {record.agent_folder, record.root_path})
     if (!folder.empty()) script += fmt::format("remove {}\n", shell_quote(folder));
+  // OpenClaw takes a scope's folder for seeded as long as it exists, even if it is empty.
+  if (const auto scope = std::filesystem::path(record.root_path).parent_path();
+      scope.filename().native().starts_with("openclaw-"))
+    script += fmt::format("rmdir -- {} 2>/dev/null || :\n", shell_quote(scope.native()));
   return script;
 }
 
