@@ -12,43 +12,59 @@ from pathlib import Path
 
 import pytest
 
-from rig import Rig, SshServer, is_mounted, wait_until
+from rig import Rig, SshServer, is_mounted, populate, wait_until
 from rig.openclaw import OpenClaw, ToolFailed, Turn, install, ssh_settings
+from rig.standins import Crabbox, OpenShell
 
 pytestmark = pytest.mark.timeout(600)
 
 
 @pytest.fixture(scope="module")
-def openclaw():
-    programs = install() or pytest.skip("OpenClaw needs Node 24.16 or later")
+def user():
     with Rig() as rig:
-        server = SshServer(rig)
-        ssh = ssh_settings(server, rig.folder("boxes") / "a b")
-        inline = {**ssh, "identityFile": "/missing", "identityData": server.key.read_text().replace("\n", "\r\n")}
-        defaults = {
-            "backend": "hermitfs",
-            "scope": "session",
-            "workspaceAccess": "rw",
-            "docker": {"env": {"FROM_CONFIG": "yes"}},
-        }
-        agents = {
-            "main": {"ssh": ssh},
-            "viewer": {"ssh": inline, "workspaceAccess": "ro"},
-            "boxed": {"workspaceAccess": "none"},
-            "first": {"scope": "shared"},
-            "second": {"scope": "shared", "workspaceAccess": "ro"},
-            "bound": {"docker": {"binds": [f"{rig.folder()}:/data"]}},
-            "builtin": {"backend": "ssh", "ssh": ssh, "workspaceAccess": "none"},
-        }
-        claw = OpenClaw(rig, programs, defaults, agents)
-        for agent, workspace in claw.workspaces.items():
-            (workspace / "skills/own").mkdir(parents=True)
-            (workspace / "skills/own/SKILL.md").write_text("---\nname: own\ndescription: a skill\n---\nbody\n")
-            (workspace / "seeded.txt").write_text(f"from {agent}\n")
-            (workspace / ".env").write_text("SECRET=stays home\n")
-        claw.install_plugin()
-        claw.start()
-        yield claw
+        yield rig
+
+
+@pytest.fixture(scope="module")
+def crabbox(user):
+    return Crabbox(user)
+
+
+@pytest.fixture(scope="module")
+def openclaw(user, crabbox):
+    programs = install() or pytest.skip("OpenClaw needs Node 24.16 or later")
+    server = SshServer(user)
+    ssh = ssh_settings(server, user.folder("boxes") / "a b")
+    inline = {**ssh, "identityFile": "/missing", "identityData": server.key.read_text().replace("\n", "\r\n")}
+    defaults = {
+        "backend": "hermitfs",
+        "scope": "session",
+        "workspaceAccess": "rw",
+        "docker": {"env": {"FROM_CONFIG": "yes"}},
+    }
+    agents = {
+        "main": {"ssh": ssh},
+        "viewer": {"ssh": inline, "workspaceAccess": "ro"},
+        "boxed": {"workspaceAccess": "none"},
+        "first": {"scope": "shared"},
+        "second": {"scope": "shared", "workspaceAccess": "ro"},
+        "bound": {"docker": {"binds": [f"{user.folder()}:/data"]}},
+        "builtin": {"backend": "ssh", "ssh": ssh, "workspaceAccess": "none"},
+        "leased": {"backend": "crabbox", "ssh": ssh},
+        "mirrored": {},
+    }
+    claw = OpenClaw(user, programs, defaults, agents)
+    for agent, workspace in claw.workspaces.items():
+        (workspace / "skills/own").mkdir(parents=True)
+        (workspace / "skills/own/SKILL.md").write_text("---\nname: own\ndescription: a skill\n---\nbody\n")
+        (workspace / "seeded.txt").write_text(f"from {agent}\n")
+        (workspace / ".env").write_text("SECRET=stays home\n")
+    claw.configure("plugins.allow", ["driver", "crabbox"])
+    lease = {"binary": str(crabbox.program), "provider": "daytona", "class": "tiny"}
+    claw.configure("plugins.entries.crabbox", {"enabled": True, "config": {"sandbox": lease}})
+    claw.install_plugin()
+    claw.start()
+    return claw
 
 
 @pytest.fixture
@@ -198,7 +214,7 @@ def test_list_explain_and_recreate(openclaw, request, turn):
     assert json.loads(explained.stdout)["sandbox"]["runtimeWorkdir"] == str(turn.workdir)
 
     openclaw.cli("sandbox", "recreate", "--session", entry["sessionKey"], "--force")
-    assert not turn.workdir.exists()
+    assert not turn.workdir.parent.exists()
     assert not mountpoint(openclaw, turn).parent.exists()
     archives = openclaw.rig.state.rglob("*.tar.zst")
     assert any("work.txt" in openclaw.rig.run("tar", "-tf", archive).stdout for archive in archives)
@@ -224,7 +240,21 @@ def test_source_seeds_what_openclaw_then_adopts(openclaw):
     assert (turn.workdir / "theirs").exists()
 
 
-# The Gateway starts afresh for the tests from here on, with new settings.
+def test_source_attaches_to_openclaws_lease(openclaw, crabbox):
+    rig, at = openclaw.rig, openclaw.rig.folder("mnt")
+    turn = Turn(openclaw, "leased")
+    # OpenClaw's own seed needs the exit codes that the stand-in drops.
+    populate(turn.workdir, {"theirs": b"text"})
+    warmups = crabbox.calls("warmup")
+    rig.hermitfs("mount", "openclaw://leased", at)
+    assert os.listdir(at) == ["theirs"]
+    rig.hermitfs("unmount", at)
+    rig.hermitfs("recreate", f"crabbox://{turn.name}", "--force")
+    assert (crabbox.machines(), crabbox.calls("warmup")) == ([turn.name], warmups)
+    assert {call["cwd"] for call in crabbox.calls("exec", "--id")} == {str(openclaw.workspaces["leased"])}
+
+
+# The tests from here on change the Gateway that all share, so they come last.
 
 
 def test_a_new_gateway_finds_its_mounts_and_prunes(openclaw):
@@ -238,10 +268,38 @@ def test_a_new_gateway_finds_its_mounts_and_prunes(openclaw):
             "entry_json = json_set(entry_json, '$.lastUsedAtMs', 1) WHERE container_name = ?",
             [idle.name],
         )
-    openclaw.configure("agents.entries.boxed.sandbox.workspaceAccess", "rw")
     openclaw.start()
 
     assert Turn(openclaw, "main", "kept").read("before") == "the restart"
     assert daemon(openclaw, kept) == pid
     assert not is_mounted(mountpoint(openclaw, idle))
     assert not idle.workdir.exists()
+
+
+def test_openshell_keys_give_a_mirror(openclaw):
+    Turn(openclaw, "mirrored", "made before")
+    openshell, home = OpenShell(openclaw.rig), openclaw.workspaces["mirrored"]
+    openclaw.reload_plugin({"command": str(openshell.program), "from": "base", "gpu": True})
+    with pytest.raises(ToolFailed, match="openclaw sandbox recreate"):
+        Turn(openclaw, "mirrored", "made before")
+
+    turn = Turn(openclaw, "mirrored")
+    assert openshell.calls("create", "--from", "base", "--gpu")
+    turn.write("up.txt", "up")
+    assert turn.exec("cat up.txt; echo down >down.txt") == "up"
+    assert turn.read("down.txt") == (home / "down.txt").read_text() == "down\n"
+    assert "body" in turn.read(".openclaw/sandbox-skills/skills/own/SKILL.md")
+    for path in (".env", ".git/hooks/pre-commit", ".envrc"):
+        with pytest.raises(ToolFailed):
+            turn.write(path, "changed")
+    assert sorted(os.listdir(home)) == [".env", "down.txt", "seeded.txt", "skills", "up.txt"]
+    assert (home / ".env").read_text() == "SECRET=stays home\n"
+
+
+def test_crabbox_keys_give_a_lease(openclaw):
+    crabbox = Crabbox(openclaw.rig)
+    openclaw.reload_plugin({"binary": str(crabbox.program), "provider": "daytona", "class": "tiny", "ttl": "2h"})
+    turn = Turn(openclaw, "main", "on a lease")
+    turn.write("a", "text")
+    assert turn.exec("cat a seeded.txt") == "textfrom main"
+    assert crabbox.calls("warmup", "--class", "tiny", "--ttl", "2h")

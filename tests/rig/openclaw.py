@@ -17,6 +17,7 @@ from rig.ssh import SshServer, unused_port
 PLUGIN = REPOSITORY / "tools/openclaw-plugin"
 DRIVER = REPOSITORY / "tests/openclaw/driver"
 NO_NODE = 77
+RELOADED = "config hot reload applied"
 
 
 class ToolFailed(RuntimeError):
@@ -80,7 +81,6 @@ class OpenClaw:
                 "port": self.port,
                 "auth": {"mode": "token", "token": self.token},
                 "controlUi": {"enabled": False},
-                "reload": {"mode": "off"},
             },
             "plugins": {"allow": ["driver"], "load": {"paths": [str(driver)]}, "slots": {"memory": "none"}},
             "agents": {
@@ -108,6 +108,12 @@ class OpenClaw:
             section = section.setdefault(name, {})
         section[last] = value
         self.config.write_text(json.dumps(settings))
+
+    def reload_plugin(self, settings: dict[str, Any]) -> None:
+        """Returns once the running Gateway has loaded the plugin again, with these settings."""
+        reloads = self.log.read_text().count(RELOADED)
+        self.configure("plugins.entries.hermitfs.config", settings)
+        wait_until(lambda: self.log.read_text().count(RELOADED) > reloads, 120)
 
     def start(self) -> None:
         with self.log.open("ab") as log:

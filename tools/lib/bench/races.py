@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from bench import openclaw
 from bench.results import Result, Setting
 from bench.trial import CHANNELS, MIB, PATIENCE, Trial, expect, median, write_noise
 from rig import contents, populate, wait_until
@@ -180,5 +181,9 @@ RACES = {
         Race(command, ["ssh"], 1.7, lambda _: 1),
         Race(seed, SYNCS, 1, lambda _: 1, remote_mode=False),
         Race(mirror_turn, SYNCS, 8, lambda _: 1, remote_mode=False),
+        Race(openclaw.openclaw_read, [openclaw.BUILT_IN], 30, lambda _: 0, remote_mode=False),
+        Race(openclaw.openclaw_write, [openclaw.BUILT_IN], 30, lambda _: 2, remote_mode=False),  # fsync, rename
+        Race(openclaw.openclaw_edit, [openclaw.BUILT_IN], 30, lambda _: 2, remote_mode=False),
+        Race(openclaw.openclaw_exec, [openclaw.BUILT_IN], 10, lambda _: 1, remote_mode=False),
     ]
 }

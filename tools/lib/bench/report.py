@@ -13,7 +13,7 @@ from bench.trial import CHANNELS
 
 CHANNEL_ALLOWANCE = 1.25
 COLOURS = {"hermitfs": "#0b6bcb", "best peer": "#e08a1e", "disk": "#9aa0a6"}
-SYSTEMS = [*CHANNELS, "sshfs", "sshfs-tuned", "rclone", "rsync", "unison", "ssh", "disk"]
+SYSTEMS = [*CHANNELS, "sshfs", "sshfs-tuned", "rclone", "rsync", "unison", "ssh", "openclaw-ssh", "disk"]
 
 
 @dataclasses.dataclass

@@ -58,7 +58,7 @@ export function sandboxName({ scopeKey }: ScopeParams): string {
 export function placeOf(params: ScopeParams, config: PluginConfig): Place {
   const backend = backendOf(params.cfg, config);
   if (backend === "ssh" || backend === "crabbox") {
-    const root = path.join(params.cfg.ssh.workspaceRoot, sandboxName(params));
+    const root = path.join(params.cfg.ssh.workspaceRoot, `openclaw-${sandboxName(params)}`);
     return { backend, workdir: `${root}/workspace`, agentWorkdir: `${root}/agent` };
   }
   // The slash at the end is dropped, and a relative path is left for hermitfs to refuse.
