@@ -1,6 +1,12 @@
 unit_sources = files(
   'unit/codec_test.cpp',
   'unit/openclaw_test.cpp',
+  'unit/git_config_test.cpp',
+  'unit/git_guard_test.cpp',
+  'unit/mirror_view_test.cpp',
+  'unit/rescue_test.cpp',
+  'unit/rules_test.cpp',
+  'unit/seed_test.cpp',
 )
 
 unit_tests = executable(

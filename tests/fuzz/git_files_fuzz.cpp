@@ -1,0 +1,29 @@
+// The input is tried as a git config, and as each of the files that point git elsewhere.
+
+#include <cstdint>
+#include <cstdlib>
+
+#include "base/text.h"
+#include "fs/git_checks.h"
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  using namespace hermitfs;
+  const std::string text(reinterpret_cast<const char*>(data), size);
+  for (const char* path : {".git/modules/a/config", "a/.git", ".git/worktrees/a/commondir",
+                           ".git/worktrees/a/gitdir", ".git/objects/info/alternates"}) {
+    const auto check = [&](const std::string& content) {
+      return check_git_file(*RelPath::parse(path), content, {"/sandbox", "/mnt/box"},
+                            [](const RelPath&) { return true; });
+    };
+    const auto checked = check(text);
+    if (const auto* refusal = std::get_if<GitRefusal>(&checked)) {
+      if (printable(refusal->why) != refusal->why) std::abort();
+      continue;
+    }
+    // What is shown, if the host stores it again, is shown as it is.
+    const auto again = check(std::get<std::string>(checked));
+    const auto* shown = std::get_if<std::string>(&again);
+    if (shown == nullptr || *shown != std::get<std::string>(checked)) std::abort();
+  }
+  return 0;
+}

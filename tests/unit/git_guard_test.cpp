@@ -1,0 +1,193 @@
+#include "fs/git_guard.h"
+
+#include <fcntl.h>
+#include <gtest/gtest.h>
+
+#include <cstdio>
+
+#include "fs/git_folders.h"
+#include "tree/pinned_tree.h"
+#include "workbench.h"
+
+namespace hermitfs {
+namespace {
+
+class GitGuardTest : public testing::Test {
+ protected:
+  static constexpr auto rel = Workbench::rel;
+  static constexpr const char* kPager = "[core]\n\tpager = evil\n";
+
+  // The text, or "refused".
+  std::string read(const std::string& path) {
+    auto file = guard_->open(rel(path), {.flags = O_RDONLY});
+    if (file.code() == EACCES) return "refused";
+    return file ? *(*file)->read(0, 1 << 20) : file.error().message;
+  }
+
+  std::string shown(const std::string& path, const std::string& text) {
+    bench_.write(path, text);
+    return read(path);
+  }
+
+  void make_bare(const std::string& folder) {
+    for (const char* name : {"/objects/x", "/refs/x"}) bench_.write(folder + name);
+  }
+
+  Workbench bench_;
+  std::shared_ptr<PinnedTree> sandbox_ = *PinnedTree::pin(bench_.root());
+  std::unique_ptr<GitGuard> guard_ = GitGuard::create(*sandbox_, {"/sandbox", "/mnt/box"});
+};
+
+TEST_F(GitGuardTest, ServesWhatGitItselfWrites) {
+  const Finished made = bench_.run({"sh", "-ec", R"(
+    git config --global user.name a; git config --global user.email a@b
+    git config --global protocol.file.allow always
+    git init -q lib; git -C lib commit -q --allow-empty -m one
+    git clone -q --mirror lib mirror.git; git clone -q --depth 1 "file://$PWD/lib" app; cd app
+    git submodule -q add ../lib deep/lib; git commit -qm two; git worktree add -q ../side
+    git sparse-checkout set deep; git -C deep/lib sparse-checkout set x
+    git checkout -qb fix/config --track origin/HEAD
+    git remote add up git@example.com:a/b.git; git remote add six 'ssh://[::1]/b')"});
+  ASSERT_EQ(made.status, 0) << made.err;
+  guard_ = GitGuard::create(*sandbox_, {bench_.root(), bench_.root()});
+  for (const auto& [path, content] : bench_.listing(""))
+    EXPECT_TRUE(content == "/" || read(path) == content) << path;
+  EXPECT_TRUE(guard_->refusals().empty());
+}
+
+TEST_F(GitGuardTest, NamesTheKeyThatItRefuses) {
+  const std::pair<const char*, const char*> cases[] = {
+      {"[core]fsmonitor=x", "core.fsmonitor"},
+      {"[core]fsmonitor", "core.fsmonitor"},
+      {"[user]name=a\n[CORE]SshCommand=x", "core.sshcommand"},
+      {"[core]hooksPath=h", "core.hookspath"},
+      {"[core]worktree=../..", "core.worktree"},
+      {"[core]worktree=/sandbox", "core.worktree"},
+      {"[core]worktree=..\n[extensions]worktreeConfig", "core.worktree"},
+      {"[include]path=x", "include.path"},
+      {"[includeIf \"gitdir:/\"]path=x", "includeif.gitdir:/.path"},
+      {"[filter \"a\"]clean=x", "filter.a.clean"},
+      {"[diff \"a\"]textconv=x", "diff.a.textconv"},
+      {"[alias]st=!x", "alias.st"},
+      {"[gc]recentObjectsHook=x", "gc.recentobjectshook"},
+      {"[remote \"o\"]url=ext::x", "remote.o.url"},
+      {"[remote \"o\"]url=evil://x", "remote.o.url"},
+      {"[remote \"o\"]promisor", "remote.o.promisor"},
+      {"[remote \"o.url\"]uploadpack=x", "remote.o.url.uploadpack"},
+      {"[branch \"b\"]remote=ext::x", "branch.b.remote"},
+      {"[submodule \"s\"]update=!x", "submodule.s.update"},
+      {"[x \"\x1b[2J\"]y", "x.\\x1b[2J.y"},
+      {"[core", ""},
+  };
+  for (const auto& [text, key] : cases) {
+    EXPECT_EQ(shown(".git/config", text), "refused") << text;
+    ASSERT_EQ(guard_->refusals().size(), 1) << text;
+    EXPECT_EQ(guard_->refusals()[0].key, key);
+  }
+  EXPECT_EQ(shown(".git/config", std::string(2 << 20, '\n')), "refused");
+  EXPECT_EQ(shown(".git/config", "[core]fsmonitor=false"), "[core]fsmonitor=false");
+  EXPECT_TRUE(guard_->refusals().empty());
+}
+
+TEST_F(GitGuardTest, ChecksOnlyGitMetadata) {
+  make_bare("bare");
+  bench_.write("linked/HEAD");
+  bench_.write("linked/commondir");
+  for (const char* path : {".GIT/config", "a/.git/modules/m/config", "bare/config",
+                           "bare/modules/m/Config", "linked/config.worktree"})
+    EXPECT_EQ(shown(path, kPager), "refused") << path;
+  for (const char* path : {"config", "src/config", "bare/refs/heads/config", "bare/config.lock"})
+    EXPECT_EQ(shown(path, kPager), kPager) << path;
+  make_bare("bare/refs/inner");
+  EXPECT_EQ(shown("bare/refs/inner/config", kPager), "refused");
+}
+
+TEST_F(GitGuardTest, RemembersEachNameThatItHasShown) {
+  for (const char* name : {"a/b/objects", "a/b/refs"}) {
+    bench_.link(name, "elsewhere");
+    ASSERT_TRUE(guard_->stat(rel(name)));
+    std::filesystem::remove(bench_ / name);
+  }
+  EXPECT_EQ(shown("a/b/config", kPager), "refused");
+  ASSERT_TRUE(guard_->rename(rel("a"), rel("c"), 0));
+  EXPECT_EQ(read("c/b/config"), "refused");
+  bench_.write("d/x");
+  ASSERT_TRUE(guard_->rename(rel("d"), rel("c"), RENAME_EXCHANGE));
+  EXPECT_EQ(read("d/b/config"), "refused");
+}
+
+TEST_F(GitGuardTest, SuspectsEveryFolderOnceItsMemoryIsFull) {
+  GitFolders folders(*sandbox_, 1000);
+  EXPECT_FALSE(folders.holds(rel("src/config")));
+  for (int i = 0; i < 20; ++i) folders.saw(rel(std::to_string(i) + "/objects"));
+  EXPECT_TRUE(folders.holds(rel("src/config")));
+}
+
+TEST_F(GitGuardTest, AnOpenConfigNeverShowsUncheckedText) {
+  bench_.write(".git/config", "[user]name=a");
+  const auto reader = std::move(*guard_->open(rel(".git/config"), {.flags = O_RDONLY}));
+  const auto writer = std::move(*guard_->open(rel(".git/config"), {.flags = O_RDWR}));
+  ASSERT_TRUE(writer->append("b"));
+  EXPECT_EQ(*writer->read(0, 100), "[user]name=ab");
+  bench_.write(".git/config", kPager);
+  EXPECT_TRUE(reader->is_snapshot());
+  EXPECT_EQ(*reader->read(0, 100), "[user]name=a");
+  ASSERT_TRUE(writer->append("\n"));
+  EXPECT_EQ(writer->read(0, 100).code(), EACCES);
+}
+
+TEST_F(GitGuardTest, ServesOnlyRegularFiles) {
+  for (const char* path : {".git/config", ".git/commondir", ".git/objects", "a/.git"}) {
+    bench_.link(path, "x");
+    EXPECT_EQ(guard_->stat(rel(path))->target, "") << path;
+  }
+  const auto listed = guard_->list(rel(".git"));
+  for (const Entry& entry : *listed) EXPECT_EQ(entry.attr.target, "");
+  ASSERT_TRUE(sandbox_->make(rel(".git/config.worktree"), S_IFIFO | 0644));
+  EXPECT_TRUE(guard_->stat(rel(".git/config.worktree"))->is_file());
+  EXPECT_EQ(read(".git/config.worktree"), "refused");
+  bench_.link("src/config", "x");
+  EXPECT_EQ(guard_->stat(rel("src/config"))->target, "x");
+}
+
+TEST_F(GitGuardTest, PointersStayInsideTheMount) {
+  for (const char* target :
+       {"../../x", "/etc", "/sandboxes/x", "/sandbox/../x", "/mnt/box/..", "link/../x", "../..x"})
+    EXPECT_EQ(shown("a/.git", std::string("gitdir: ") + target + "\n"), "refused") << target;
+  for (const std::string text : {"gitdir: ../.git/modules/a\r\n", "gitdir: /mnt/box/x", "notes"})
+    EXPECT_EQ(shown("a/.git", text), text);
+  EXPECT_EQ(shown(".git/worktrees/a/commondir", "../..\n"), "../..\n");
+  EXPECT_EQ(shown(".git/worktrees/a/commondir", "../../../..\n"), "refused");
+  EXPECT_EQ(shown(".git/worktrees/a/gitdir", "/home/u/a/.git\n"), "/home/u/a/.git\n");
+
+  make_bare("bare");
+  const std::string alternates = ".git/objects/info/alternates";
+  EXPECT_EQ(shown(alternates, "../../bare/objects\n"), "../../bare/objects\n");
+  for (const char* text : {"/home/u/.git/objects", "../../plain/objects", "\"\\057etc\""})
+    EXPECT_EQ(shown(alternates, text), "refused") << text;
+}
+
+TEST_F(GitGuardTest, ShowsTheSandboxsPathsAsTheMounts) {
+  guard_ = GitGuard::create(*sandbox_, {"/sandbox", "/a/longer/path"});
+  const std::string expected = "gitdir: /a/longer/path/.git/worktrees/a\n";
+  EXPECT_EQ(shown("a/.git", "gitdir: /sandbox/.git/worktrees/a\n"), expected);
+  EXPECT_EQ(guard_->stat(rel("a/.git"))->size, expected.size());
+  EXPECT_EQ(guard_->list(rel("a"))->front().attr.size, expected.size());
+  EXPECT_EQ(shown(".git/worktrees/a/gitdir", "/sandbox/a/.git\n"), "/a/longer/path/a/.git\n");
+}
+
+TEST_F(GitGuardTest, WithholdsHooksOnlyWhereTheyCouldRun) {
+  for (const char* path : {".git/hooks/pre-commit", "hooks/pre-commit"}) {
+    EXPECT_EQ(shown(path, "x"), "x");
+    ASSERT_TRUE(sandbox_->change(rel(path), {.mode = 0755}));
+  }
+  guard_ = GitGuard::create(*sandbox_, {"/sandbox", "/mnt/box", true});
+  EXPECT_EQ(guard_->stat(rel(".git/hooks/pre-commit"))->mode & ALLPERMS, 0644);
+  EXPECT_EQ(read(".git/hooks/pre-commit"), "refused");
+  EXPECT_EQ(guard_->stat(rel("hooks/pre-commit"))->mode & ALLPERMS, 0755);
+  bench_.link("a/.git/hooks", "../../hooks");
+  EXPECT_EQ(guard_->stat(rel("a/.git/hooks"))->target, "");
+}
+
+}  // namespace
+}  // namespace hermitfs
