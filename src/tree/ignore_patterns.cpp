@@ -128,7 +128,8 @@ IgnorePatterns::Bucket& IgnorePatterns::bucket_for(const Pattern& pattern) {
 std::string IgnorePatterns::quote(const RelPath& path) {
   std::string pattern = path.depth() == 1 ? "/" : "";
   const bool legible = printable(path.str()) == path.str();
-  for (const char byte : path.str()) {
+  // Each `?` must stand for one byte of the folded name, which may be the shorter.
+  for (const char byte : legible ? path.str() : fold_case(path.str())) {
     if (kGlobSyntax.find(byte) != kGlobSyntax.npos) pattern += '\\';
     pattern += legible || (byte >= ' ' && byte <= '~') ? byte : '?';
   }

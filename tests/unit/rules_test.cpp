@@ -111,7 +111,7 @@ TEST_F(RulesTest, PatternsDoNotBlowUp) {
 
 TEST_F(RulesTest, TheLineThatIsNamedAllowsThePath) {
   for (const std::string path : {".env", "a b/.ssh/key", "hooks/x", "[a]*?\\/.envrc", "x/b.log",
-                                 "#a/.env", "\xff\n/.env", "é/.env", ".env.x "}) {
+                                 "#a/.env", "\xff\n/.env", "é/.env", "\n\ufb06/.env", ".env.x "}) {
     const LeftOut left = explain(Workbench::rel(path), judge(with("*.log"), path));
     EXPECT_TRUE(left.path.contains(Workbench::rel(path)));
     expect(with("*.log\n" + left.allow), {{path, kFree}, {"other/.env", kOwn}});
