@@ -139,6 +139,7 @@ std::string IgnorePatterns::quote(const RelPath& path) {
 }
 
 const IgnorePatterns::Pattern* IgnorePatterns::match(FoldedNames path, bool is_folder) const {
+  if (path.empty()) return nullptr;
   const std::string_view name = path.back();
   const Pattern* last = nullptr;
   const auto search = [&](const Bucket& bucket) {
