@@ -5,4 +5,6 @@ agent_sources += files(
   'seedbed.cpp',
   'stage.cpp',
   'unpacker.cpp',
+  'change_feed.cpp',
+  'file_service.cpp',
 )

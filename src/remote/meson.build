@@ -5,4 +5,13 @@ host_sources += files(
   'rescue_receiver.cpp',
   'seed.cpp',
   'seed_manifest.cpp',
+  'content_cache.cpp',
+  'disk_cache.cpp',
+  'lister.cpp',
+  'listing_cache.cpp',
+  'prefetcher.cpp',
+  'remote_file.cpp',
+  'remote_file_read.cpp',
+  'remote_tree.cpp',
+  'sandbox_image.cpp',
 )

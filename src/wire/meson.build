@@ -1,4 +1,5 @@
 shared_sources += files(
+  'file_messages.cpp',
   'frame.cpp',
   'packer.cpp',
 )

@@ -1,0 +1,193 @@
+#include "agent/change_feed.h"
+
+#include <fcntl.h>
+#include <poll.h>
+
+#include <algorithm>
+#include <sstream>
+
+namespace hermitfs {
+namespace {
+
+// Entries sent for one request, unless its first folder alone has more.
+constexpr size_t kListBudget = 4096;
+// A busy writer is reported this often, not at every write.
+constexpr auto kReportPause = 5ms;
+constexpr auto kRootCheckPeriod = 10s;
+constexpr const char* kMountTable = "/proc/self/mountinfo";
+
+size_t weight_of(const std::string& name, const Attr& attr) {
+  return 100 + name.size() + attr.target.size();
+}
+
+}  // namespace
+
+ChangeFeed::ChangeFeed(Agent& agent, std::shared_ptr<PinnedTree> tree)
+    : agent_(agent),
+      tree_(std::move(tree)),
+      watcher_(tree_),
+      mount_table_(::open(kMountTable, O_RDONLY | O_CLOEXEC)),
+      mounts_(mounts_inside()) {
+  listen();
+  after(kRootCheckPeriod, [this] { check_root_and_space(); });
+  if (!mount_table_) return;
+  agent_.loop().watch(mount_table_.get(), POLLPRI, [this] {
+    const Digest now = mounts_inside();
+    if (std::exchange(mounts_, now) != now || !tree_->check_root()) start_over();
+  });
+}
+
+ChangeFeed::~ChangeFeed() {
+  agent_.loop().unwatch(watcher_->fd());
+  agent_.loop().unwatch(mount_table_.get());
+}
+
+void ChangeFeed::after(Clock::duration delay, std::function<void()> callback) {
+  agent_.loop().after(delay, [alive = std::weak_ptr(alive_), callback = std::move(callback)] {
+    if (!alive.expired()) callback();
+  });
+}
+
+void ChangeFeed::listen() {
+  if (watcher_->fd() < 0) return;
+  agent_.loop().watch(watcher_->fd(), POLLIN, [this] {
+    if (!agent_.server().congested()) report();
+    agent_.loop().unwatch(watcher_->fd());
+    after(kReportPause, [this] { listen(); });
+  });
+}
+
+Digest ChangeFeed::mounts_inside() const {
+  const auto table = read_file(kMountTable, 64 << 20);
+  std::istringstream lines(table ? *table : "");
+  Hasher hasher;
+  for (std::string line; std::getline(lines, line);)
+    if (line.find(' ' + tree_->root_path() + '/') != std::string::npos) hasher.add(line);
+  return hasher.digest();
+}
+
+void ChangeFeed::start_over() {
+  agent_.loop().unwatch(watcher_->fd());
+  watcher_.emplace(tree_);
+  listen();
+  agent_.server().emit(msg::Changes{.lost = true});
+}
+
+void ChangeFeed::check_root_and_space() {
+  if (!tree_->check_root()) start_over();
+  const auto space = tree_->space();
+  if (space && std::exchange(free_blocks_, space->free_blocks) != space->free_blocks)
+    agent_.server().emit(msg::Changes{.space = *space});
+  after(kRootCheckPeriod, [this] { check_root_and_space(); });
+}
+
+Status ChangeFeed::list(const msg::List& request) {
+  size_t sent = 0;
+  for (const msg::List::Wanted& wanted : request.folders) {
+    std::vector<RelPath> below;
+    const auto count = list_one(wanted, below);
+    if (!count && &wanted == &request.folders.front()) return count.error();
+    sent += count ? *count + 1 : 0;
+    for (size_t next = 0; next < below.size() && sent < kListBudget && !wanted.fingerprint; ++next)
+      if (const auto more = list_one({below[next]}, below)) sent += *more + 1;
+    if (sent >= kListBudget) break;
+  }
+  return {};
+}
+
+Result<size_t> ChangeFeed::list_one(const msg::List::Wanted& wanted, std::vector<RelPath>& found) {
+  const RelPath& folder = wanted.folder;
+  msg::Listing page{.folder = folder, .watched = watcher_->watch(folder)};
+  page.attr = TRY(tree_->stat(folder));
+  size_t count = 0;
+  if (wanted.fingerprint) {
+    uint64_t sum = 0;
+    TRY(tree_->for_each(folder, [&](Entry entry) {
+      sum += fingerprint(std::move(entry));
+      return ++count, Status();
+    }));
+    page.unchanged = sum == *wanted.fingerprint;
+  }
+  if (!page.unchanged) {
+    size_t weight = 0;
+    TRY(tree_->for_each(folder, [&](Entry entry) {
+      if (is_worth_listing_ahead(entry.attr) && found.size() < kListBudget)
+        if (auto child = folder.child(entry.name)) found.push_back(std::move(*child));
+      weight += weight_of(entry.name, entry.attr);
+      page.entries.push_back(std::move(entry));
+      if (weight >= kPieceSize) {
+        agent_.server().emit(msg::Listing{folder, std::exchange(page.entries, {}), true});
+        weight = 0;
+      }
+      return ++count, Status();
+    }));
+  }
+  agent_.server().emit(page);
+  return count;
+}
+
+std::optional<msg::Listing> ChangeFeed::list_empty(const RelPath& folder) {
+  const bool watched = watcher_->watch(folder);
+  const auto attr = tree_->stat(folder);
+  if (!attr || !tree_->for_each(folder, [](const Entry&) { return Error{ENOTEMPTY, {}}; }))
+    return std::nullopt;
+  return msg::Listing{.folder = folder, .watched = watched, .attr = *attr};
+}
+
+std::vector<msg::Change> ChangeFeed::look_at(Watcher::Hints hints) {
+  if (hints.lost) agent_.server().emit(msg::Changes{.lost = true});
+  for (const auto& [path, hint] : hints.paths)
+    if (hint.renamed) hints.paths[path.parent()];
+  std::vector<msg::Change> changes;
+  for (const auto& [path, hint] : hints.paths) {
+    auto attr = tree_->stat(path);
+    if (!attr && attr.code() != ENOENT && attr.code() != ENOTDIR) {
+      start_over();  // an unreadable name is not a removed one
+      return {};
+    }
+    changes.push_back({path, std::nullopt, hint.written, hint.renamed});
+    if (attr) changes.back().attr = std::move(*attr);
+  }
+  return changes;
+}
+
+void ChangeFeed::send(std::vector<msg::Change> changes) {
+  msg::Changes event;
+  size_t weight = 0;
+  for (msg::Change& change : changes) {
+    weight += weight_of(change.path.str(), change.attr.value_or(Attr{}));
+    event.changes.push_back(std::move(change));
+    if (weight < kPieceSize && &change != &changes.back()) continue;
+    if (const auto space = tree_->space()) event.space = *space;
+    agent_.server().emit(std::exchange(event, {}));
+    weight = 0;
+  }
+}
+
+void ChangeFeed::report() { send(look_at(watcher_->take())); }
+
+void ChangeFeed::report_for_barrier() {
+  Watcher::Hints hints = watcher_->take();
+  hints.paths[{}];  // the host never waits for the root's attributes, so it cannot ask for them
+  send(look_at(std::move(hints)));
+  agent_.server().emit(msg::Changes{.barrier = true});
+}
+
+void ChangeFeed::report_besides(const std::vector<RelPath>& paths, msg::Effects& effects) {
+  Watcher::Hints hints = watcher_->take();
+  for (const RelPath& path : paths) hints.paths[path];
+  std::vector<msg::Change> foreign;
+  for (msg::Change& change : look_at(std::move(hints))) {
+    const bool own_file =
+        change.attr && std::ranges::any_of(effects.files, [&](const auto& step) {
+          return step.after.id == change.attr->id && step.after.stamp() == change.attr->stamp();
+        });
+    if (own_file) change.written = false;
+    const bool own = own_file || std::ranges::count(paths, change.path) > 0;
+    (own ? effects.changes : foreign).push_back(std::move(change));
+  }
+  send(std::move(foreign));
+  if (const auto space = tree_->space()) effects.space = *space;
+}
+
+}  // namespace hermitfs

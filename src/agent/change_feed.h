@@ -1,0 +1,55 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "agent/agent.h"
+#include "base/digest.h"
+#include "tree/watcher.h"
+#include "wire/file_messages.h"
+
+namespace hermitfs {
+
+// Keeps the host's listings right: it watches what it lists, and pushes what changes there.
+class ChangeFeed {
+ public:
+  ChangeFeed(Agent& agent, std::shared_ptr<PinnedTree> tree);
+  ChangeFeed(const ChangeFeed&) = delete;
+  ChangeFeed& operator=(const ChangeFeed&) = delete;
+  ~ChangeFeed();
+
+  Status list(const msg::List& request);
+  // Watches and lists a folder that was just made. Nothing if it is not empty any more.
+  std::optional<msg::Listing> list_empty(const RelPath& folder);
+  // The host has this file's content, and must learn if it can be written under another name.
+  void watch_links(const RelPath& path) { watcher_->watch_links(path); }
+
+  // Sends what has changed so far.
+  void report();
+  void report_for_barrier();
+  // As report(), just after a request of the host's own: what happened at `paths`, or to the files
+  // in `effects`, goes into `effects` instead.
+  void report_besides(const std::vector<RelPath>& paths, msg::Effects& effects);
+
+ private:
+  // Returns the number of entries; adds the subfolders to `found`.
+  Result<size_t> list_one(const msg::List::Wanted& wanted, std::vector<RelPath>& found);
+  std::vector<msg::Change> look_at(Watcher::Hints hints);
+  void send(std::vector<msg::Change> changes);
+  void listen();
+  void check_root_and_space();
+  void start_over();
+  Digest mounts_inside() const;
+  void after(Clock::duration delay, std::function<void()> callback);
+
+  Agent& agent_;
+  const std::shared_ptr<PinnedTree> tree_;
+  std::optional<Watcher> watcher_;
+  UniqueFd mount_table_;
+  Digest mounts_;
+  uint64_t free_blocks_ = 0;
+  const std::shared_ptr<Done> alive_ = std::make_shared<Done>();  // for timers that outlive this
+};
+
+}  // namespace hermitfs

@@ -1,0 +1,287 @@
+#include "agent/file_service.h"
+
+#include <fcntl.h>
+
+#include <cstdio>
+
+namespace hermitfs {
+namespace {
+
+using Trace = Journal::Trace;
+
+Result<msg::Piece> read_piece(File& file, uint64_t index) {
+  const int64_t now_ns = wall_clock_ns();
+  const Stamp before = TRY(file.stat()).stamp();
+  const uint64_t offset = index * kPieceSize;
+  const size_t size = std::min(kPieceSize, before.size - std::min(before.size, offset));
+  msg::Piece piece{.data = TRY(file.read(offset, size)), .settled = before.is_settled(now_ns)};
+  piece.attr = TRY(file.stat());
+  piece.steady = piece.attr.stamp() == before;
+  return piece;
+}
+
+// The host has it open already, perhaps under other permissions: whoever creates a read-only file
+// may write to it.
+Result<std::unique_ptr<File>> open_again(PinnedTree& tree, const RelPath& path,
+                                         const OpenOptions& options) {
+  auto file = tree.open(path, options);
+  if (file.code() != EACCES || options.flags == O_RDONLY) return file;
+  const Attr attr = TRY(tree.stat(path));
+  if (!attr.owned || !attr.is_file() || attr.id != options.expected.value_or(attr.id)) return file;
+  TRY(tree.change(path, {.mode = attr.mode | S_IRUSR | S_IWUSR}));
+  file = tree.open(path, options);
+  TRY(tree.change(path, {.mode = attr.mode}));
+  return file;
+}
+
+// The size that the file must have afterwards, unless someone else wrote to it meanwhile.
+std::optional<uint64_t> size_after(const msg::Modify& request, uint64_t size) {
+  using enum msg::Modify::Kind;
+  if (request.kind == kWrite) return std::max(size, request.offset + request.data.size());
+  if (request.kind == kAppend) return size + request.data.size();
+  if (request.kind == kChange) return request.change.size.value_or(size);
+  return std::nullopt;
+}
+
+Status modify_file(File& file, const msg::Modify& request) {
+  switch (request.kind) {
+    using enum msg::Modify::Kind;
+    case kWrite:
+      return file.write(request.offset, request.data);
+    case kAppend:
+      return file.append(request.data);
+    case kChange:
+      TRY(file.change(request.change));
+      return {};
+    case kAllocate:
+      return file.allocate(request.allocate_mode, request.offset, request.length);
+  }
+  return Error{EPROTO, "an unknown change to a file"};
+}
+
+}  // namespace
+
+template <class Request>
+Server::Handler<Request> FileService::in_order(Member<Request> member) {
+  return [this, member](const Request& request) -> Result<typename Request::Reply> {
+    TRY(catch_up());
+    return (this->*member)(request);
+  };
+}
+
+template <class Request>
+Result<msg::Effects> FileService::reopen(const Request& request) {
+  // The change is made whether or not the file can still be found.
+  msg::Effects effects;
+  if (const auto file = file_of(request.handle))
+    effects.files.push_back({{}, TRY((*file)->stat())});
+  return effects;
+}
+
+FileService::FileService(Agent& agent) : agent_(agent) {
+  Server& server = agent.server();
+  server.handle<msg::List>(in_order(&FileService::list));
+  server.handle<msg::Stat>(in_order(&FileService::stat));
+  server.handle<msg::StatHandle>(in_order(&FileService::stat_handle));
+  server.handle<msg::Read>(in_order(&FileService::read));
+  server.handle<msg::Fetch>(in_order(&FileService::fetch));
+  server.handle<msg::Release>(in_order(&FileService::release));
+  server.handle_later<msg::Persist>(
+      [this](const auto& request, const auto& respond) { persist(request, respond); });
+  server.handle<msg::Open>(
+      in_order(&FileService::open), in_order(&FileService::reopen<msg::Open>),
+      [this](const msg::Open& request) {
+        const bool exclusive = (request.flags & O_EXCL) != 0 && request.handle.path;
+        return exclusive ? trace_of_making(*request.handle.path) : Trace::kNotApplied;
+      });
+  server.handle<msg::Modify>(in_order(&FileService::modify),
+                             in_order(&FileService::reopen<msg::Modify>),
+                             [](const msg::Modify& request) {
+                               const bool appends = request.kind == msg::Modify::Kind::kAppend;
+                               return appends ? Trace::kUnclear : Trace::kNotApplied;
+                             });
+  server.handle<msg::Alter>(in_order(&FileService::alter), nullptr,
+                            [this](const msg::Alter& request) { return trace_of(request); });
+}
+
+void FileService::root_changed() {
+  if (feed_) agent_.server().emit(msg::Changes{.lost = true});
+  feed_.reset();
+  handles_.clear();
+}
+
+void FileService::report_changes(const std::function<void()>& done) {
+  if (feed_) feed_->report_for_barrier();
+  done();
+}
+
+Status FileService::catch_up() {
+  if (!feed_) {
+    tree_ = TRY(agent_.tree());
+    feed_.emplace(agent_, tree_);
+  }
+  feed_->report();
+  return {};
+}
+
+Result<Done> FileService::list(const msg::List& request) { return feed_->list(request); }
+
+Result<Attr> FileService::stat(const msg::Stat& request) { return tree_->stat(request.path); }
+
+Result<std::shared_ptr<File>> FileService::file_of(const msg::Handle& handle) {
+  TRY(tree_->check_root());
+  if (const auto held = handles_.find(handle.number); held != handles_.end()) return held->second;
+
+  const Error gone{ESTALE, "an open file was removed or replaced in the sandbox"};
+  if (!handle.path) return gone;
+  auto file = open_again(*tree_, *handle.path, {.flags = handle.access, .expected = handle.id});
+  if (file.code() == ENOENT || file.code() == ENOTDIR || file.code() == ELOOP) return gone;
+  const std::shared_ptr<File> opened = TRY(std::move(file));
+  handles_.emplace(handle.number, opened);
+  feed_->watch_links(*handle.path);
+  return opened;
+}
+
+Result<Attr> FileService::stat_handle(const msg::StatHandle& request) {
+  return TRY(file_of(request.handle))->stat();
+}
+
+Result<msg::Piece> FileService::read(const msg::Read& request) {
+  return read_piece(*TRY(file_of(request.handle)), request.index);
+}
+
+Result<msg::Fetch::Reply> FileService::fetch(const msg::Fetch& request) {
+  msg::Fetch::Reply reply;
+  size_t total = 0;
+  for (const RelPath& path : request.paths) {
+    const auto file = tree_->open(path, {.flags = O_RDONLY});
+    if (!file) continue;
+    feed_->watch_links(path);
+    auto piece = read_piece(**file, 0);
+    if (!piece) continue;
+    total += piece->data.size();
+    reply.pieces.push_back(std::move(*piece));
+    if (total > 2 * kPieceSize) break;  // they have grown since the host saw them
+  }
+  return reply;
+}
+
+Result<msg::Effects> FileService::open(const msg::Open& request) {
+  const msg::Handle& handle = request.handle;
+  if (!handle.path) return Error{EPROTO, "an open without a path"};
+  const auto before = tree_->stat(*handle.path);
+  auto opened = tree_->open(*handle.path, {request.flags, request.mode, handle.id});
+  if (!opened) {
+    handles_.emplace(handle.number, opened.error());
+    return opened.error();
+  }
+  const std::shared_ptr<File> file = std::move(*opened);
+  handles_.emplace(handle.number, file);
+  feed_->watch_links(*handle.path);
+
+  msg::Effects effects;
+  effects.files.push_back({before ? before->stamp() : Stamp{}, TRY(file->stat())});
+  feed_->report_besides({*handle.path, handle.path->parent()}, effects);
+  return effects;
+}
+
+Result<msg::Effects> FileService::modify(const msg::Modify& request) {
+  const auto file = TRY(file_of(request.handle));
+  const Stamp before = TRY(file->stat()).stamp();
+  TRY(modify_file(*file, request));
+
+  msg::Effects effects;
+  auto& step = effects.files.emplace_back(before, TRY(file->stat()));
+  if (size_after(request, before.size) != step.after.size) step.before.reset();
+  feed_->report_besides({}, effects);
+  return effects;
+}
+
+Status FileService::apply(const msg::Alter& request) {
+  const RelPath& path = request.path;
+  switch (request.kind) {
+    using enum msg::Alter::Kind;
+    case kMake:
+      return tree_->make(path, request.mode);
+    case kSymlink:
+      return tree_->symlink(path, request.target);
+    case kLink:
+      return tree_->link(request.from.value_or(path), path);
+    case kUnlink:
+      return tree_->unlink(path);
+    case kRmdir:
+      return tree_->rmdir(path);
+    case kRename:
+      return tree_->rename(request.from.value_or(path), path, request.mode);
+    case kChange:
+      return tree_->change(path, request.change);
+  }
+  return Error{EPROTO, "an unknown change to a name"};
+}
+
+Result<msg::Effects> FileService::alter(const msg::Alter& request) {
+  std::vector<RelPath> paths;
+  std::vector<std::pair<UniqueFd, Stamp>> involved;
+  for (const auto& path : {std::optional(request.path), request.from}) {
+    if (!path) continue;
+    paths.insert(paths.end(), {*path, path->parent()});
+    auto fd = tree_->open_fd(*path, O_PATH);
+    const auto attr = fd ? tree_->stat_fd(fd->get()) : fd.error();
+    if (attr && !attr->is_folder()) involved.emplace_back(std::move(*fd), attr->stamp());
+  }
+  TRY(apply(request));
+
+  msg::Effects effects;
+  for (const auto& [fd, before] : involved) {
+    const auto after = tree_->stat_fd(fd.get());
+    if (!after) continue;
+    effects.files.push_back({before, *after});
+    if (after->size != before.size) effects.files.back().before.reset();
+  }
+  feed_->report_besides(paths, effects);
+  if (request.kind == msg::Alter::Kind::kMake && S_ISDIR(request.mode))
+    effects.made = feed_->list_empty(request.path);
+  return effects;
+}
+
+// If the name exists, there is no telling who made it.
+Trace FileService::trace_of_making(const RelPath& path) {
+  return catch_up() && tree_->stat(path).code() == ENOENT ? Trace::kNotApplied : Trace::kUnclear;
+}
+
+Trace FileService::trace_of(const msg::Alter& request) {
+  using enum msg::Alter::Kind;
+  if (request.kind == kChange) return Trace::kNotApplied;
+  if (request.kind == kMake || request.kind == kSymlink || request.kind == kLink)
+    return trace_of_making(request.path);
+  if (!catch_up() || (request.mode & RENAME_EXCHANGE) != 0) return Trace::kUnclear;
+  const int vacated = tree_->stat(request.from.value_or(request.path)).code();
+  return vacated == ENOENT ? Trace::kApplied : vacated == 0 ? Trace::kNotApplied : Trace::kUnclear;
+}
+
+Result<Done> FileService::release(const msg::Release& request) {
+  const auto held = handles_.find(request.number);
+  if (held == handles_.end()) return {};
+  msg::Effects effects;
+  if (const auto attr = held->second ? (*held->second)->stat() : held->second.error())
+    effects.files.push_back({.after = *attr});
+  handles_.erase(held);
+  // Closing counts as a write to inotify. The host has heard of all that we really wrote.
+  feed_->report_besides({}, effects);
+  if (!effects.changes.empty()) agent_.server().emit(msg::Changes{std::move(effects.changes)});
+  return {};
+}
+
+void FileService::persist(const msg::Persist& request, const Server::Respond<Done>& respond) {
+  if (const Status ready = catch_up(); !ready) return respond(ready);
+  if (!request.handle)
+    return syncer_.post([=, tree = tree_] { respond(tree->sync_folder(request.folder)); });
+  auto file = file_of(*request.handle);
+  if (!file) return respond(file.error());
+  syncer_.post([respond, file = std::move(*file)]() mutable {
+    const Status synced = std::exchange(file, nullptr)->sync();
+    respond(synced);
+  });
+}
+
+}  // namespace hermitfs

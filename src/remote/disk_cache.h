@@ -1,0 +1,65 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <unordered_set>
+#include <vector>
+
+#include "base/database.h"
+#include "base/worker.h"
+#include "tree/attr.h"
+
+namespace hermitfs {
+
+// File content that outlives a mount, for one sandbox; the oldest pieces give way to the capacity.
+// It is only ever a saving: after any trouble it switches itself off. Any thread may call.
+class DiskCache {
+ public:
+  static constexpr uint64_t kCapacity = 1 << 30;
+
+  struct Key {
+    FileId id;  // the sandbox's own
+    Stamp stamp;
+    uint64_t index = 0;
+  };
+
+  // Off from the start if `folder` is empty.
+  explicit DiskCache(const std::string& folder, uint64_t capacity = kCapacity);
+
+  // These two read the disk.
+  bool has(const Key& key);
+  std::optional<std::string> get(const Key& key);
+
+  // These two never wait. Only content with a settled stamp may be put.
+  void put(const Key& key, const std::string& data);
+  void forget(const FileId& id);
+
+ private:
+  std::optional<std::string> select(const char* sql, const Key& key);
+  void schedule();
+  void write_out();
+  Status connect(std::optional<Database>& database) const;
+  Status make_room();
+  void switch_off(const Error& error);
+
+  const std::string path_;
+  const uint64_t capacity_;
+  std::atomic<bool> off_;
+  std::atomic<bool> filled_;  // false while there is certainly nothing to find
+
+  std::mutex mutex_;  // guards the queue
+  std::vector<std::pair<Key, std::string>> to_put_;
+  size_t queued_bytes_ = 0;
+  std::unordered_set<FileId> to_forget_;
+  std::unordered_set<FileId> forgetting_;
+  bool scheduled_ = false;
+
+  std::mutex reader_mutex_;
+  std::optional<Database> reader_;
+  std::optional<Database> writer_;  // the worker's alone
+  Worker worker_;
+};
+
+}  // namespace hermitfs

@@ -1,0 +1,252 @@
+#include "remote/remote_file.h"
+
+#include <fcntl.h>
+
+namespace hermitfs {
+namespace {
+
+// Smaller changes go ahead of those that wait for the window, up to this many for a file.
+constexpr size_t kSmallChange = 16 << 10;
+constexpr uint64_t kMaxChangesOutOfTurn = 8;
+
+}  // namespace
+
+Result<std::unique_ptr<File>> RemoteFile::open(SandboxImage& image, Lister& lister,
+                                               Prefetcher& prefetcher, const RelPath& path,
+                                               const OpenOptions& options) {
+  auto file = std::make_unique<RemoteFile>(image, lister, prefetcher);
+  Lock lock(image.mutex);
+  const bool exclusive = (options.flags & O_CREAT) != 0 && (options.flags & O_EXCL) != 0;
+  const auto attr = exclusive ? os_error("open", ENOENT) : lister.look_up(lock, path);
+  if (attr.code() == ENOENT && (options.flags & O_CREAT) != 0) {
+    TRY(file->create(lock, path, options));
+    return file;
+  }
+  if (TRY(attr).id != options.expected.value_or(attr->id)) return os_error("open", ESTALE);
+  if (!attr->is_file()) return os_error("open", attr->is_folder() ? EISDIR : ELOOP);
+  TRY(file->open_existing(lock, path, *attr, options.flags));
+  return file;
+}
+
+void RemoteFile::attach(const RelPath& path, const Attr& attr, int flags) {
+  auto& shared = image_.open_files[attr.id];
+  if (!shared) {
+    shared = std::make_shared<OpenFile>(OpenFile{attr, attr, Clock::now()});
+    const auto* version = image_.contents.version(attr.id);
+    if (version != nullptr && version->stamp != attr.stamp()) image_.contents.drop(attr.id);
+  }
+  file_ = shared;
+  file_->path = path;
+  handle_ = std::make_shared<OpenHandle>(OpenHandle{++image_.last_handle, flags & O_ACCMODE});
+  file_->handles.push_back(handle_);
+}
+
+Status RemoteFile::open_existing(Lock& lock, const RelPath& path, const Attr& attr, int flags) {
+  attach(path, attr, flags);
+  if ((flags & (O_ACCMODE | O_TRUNC)) != O_RDONLY) {
+    TRY(send_change(msg::Open{describe(image_, *file_, *handle_), flags & (O_ACCMODE | O_TRUNC)}));
+    if ((flags & O_TRUNC) != 0) foresee({.size = 0});
+    return attr.owned ? Status() : settle(lock);
+  }
+  if (!attr.owned && (attr.mode & S_IROTH) == 0) return refresh_by_handle(lock);
+  const bool whole_here =
+      attr.size == 0 || (attr.size <= kPieceSize && (image_.contents.has(attr.id, 0) ||
+                                                     image_.pieces_asked.contains({attr.id, 0})));
+  if (!whole_here) hold_open(image_, file_);
+  return {};
+}
+
+Status RemoteFile::create(Lock& lock, const RelPath& path, const OpenOptions& options) {
+  const bool foreseeable =
+      (options.flags & O_EXCL) == 0 && TRY(lister_.look_up(lock, path.parent())).owned;
+  const int64_t now = image_.link.remote_clock_ns();
+  attach(path,
+         {.id = image_.provisional_id(),
+          .mode = S_IFREG | (options.mode & ALLPERMS),
+          .links = 1,
+          .atime_ns = now,
+          .mtime_ns = now,
+          .ctime_ns = now,
+          .owned = true},
+         options.flags);
+  file_->latest.mtime_ns = file_->latest.ctime_ns = 0;  // the agent's stamp for "not there"
+  TRY(send_change(msg::Open{describe(image_, *file_, *handle_), options.flags, options.mode}));
+  if (foreseeable) {
+    image_.being_created[path] = file_;
+    return {};
+  }
+  file_->unshown = true;
+  return settle(lock);
+}
+
+msg::Handle RemoteFile::describe(SandboxImage& image, const OpenFile& file, OpenHandle& handle) {
+  handle.announced = true;
+  return {handle.number, handle.access, file.path, image.real_id(file.attr.id)};
+}
+
+void RemoteFile::hold_open(SandboxImage& image, const std::shared_ptr<OpenFile>& file) {
+  const uint64_t connection = image.link.connection();
+  for (const auto& handle : file->handles) {
+    if (connection != 0 && std::exchange(handle->held_on, connection) == connection) continue;
+    // A failure shows when the handle is used.
+    std::ignore = image.link.send(msg::StatHandle{describe(image, *file, *handle)}, [](auto) {});
+  }
+}
+
+RemoteFile::~RemoteFile() {
+  if (!file_) return;
+  const std::lock_guard lock(image_.mutex);
+  // An agent that has ended holds nothing, and none should be started for this.
+  if (handle_->announced && image_.link.status().state != LinkStatus::State::kResting)
+    std::ignore = image_.link.send(msg::Release{handle_->number}, [](auto) {});
+  std::erase(file_->handles, handle_);
+  image_.retire(*file_);
+}
+
+template <class Request>
+Status RemoteFile::send_change(const Request& request, Lease credit) {
+  constexpr bool kOpens = std::is_same_v<Request, msg::Open>;
+  const auto answer = [&image = image_, file = file_, outcome = outcome_,
+                       path = request.handle.path](Result<msg::Effects> effects) {
+    const std::lock_guard lock(image.mutex);
+    if (kOpens) {
+      if (effects && !effects->files.empty()) image.adopt(effects->files.front().after.id, file);
+      const auto created = image.being_created.find(*path);
+      if (created != image.being_created.end() && created->second == file)
+        image.being_created.erase(created);
+    }
+    if (effects) {
+      image.apply(std::move(*effects));
+    } else {
+      outcome->for_write = outcome->for_sync = effects.error();
+      if (!outcome->for_close) outcome->for_close = effects.error();
+      if (path) image.listings.expire(path->parent());
+      if (kOpens) image.observer->name_changed(*path);
+      image.spoil(file->attr.id);
+    }
+    ++outcome->answered;
+    if (++file->answered == file->sent) {
+      file->attr = file->latest;
+      if (std::exchange(file->contested, false)) image.spoil(file->attr.id);
+      image.retire(*file);
+    }
+    image.changed.notify_all();
+  };
+  TRY(image_.link.send(request, answer, {.credit = std::move(credit)}));
+  ++outcome_->sent;
+  ++file_->sent;
+  return {};
+}
+
+Status RemoteFile::write(uint64_t offset, std::string_view data) { return send_data(offset, data); }
+
+Status RemoteFile::append(std::string_view data) { return send_data(std::nullopt, data); }
+
+Status RemoteFile::send_data(std::optional<uint64_t> offset, std::string_view data) {
+  using Kind = msg::Modify::Kind;
+  // An append stays whole, so that no other writer's bytes land inside it.
+  const size_t step = offset ? kPieceSize : kMaxMessageSize / 2;
+  for (size_t done = 0; done < data.size(); done += step) {
+    const std::string_view part = data.substr(done, step);
+    Lock lock(image_.mutex);
+    Lease credit;
+    if (part.size() > kSmallChange || file_->unanswered() >= kMaxChangesOutOfTurn) {
+      lock.unlock();
+      auto reserved = image_.link.reserve(part.size());
+      if (!reserved) return done == 0 ? reserved.error() : half_done(reserved.error());
+      credit = std::move(*reserved);
+      lock.lock();
+    }
+    if (auto earlier = std::exchange(outcome_->for_write, std::nullopt)) return *earlier;
+
+    Attr& attr = file_->attr;
+    const uint64_t at = offset ? *offset + done : attr.size;
+    TRY(send_change(msg::Modify{describe(image_, *file_, *handle_),
+                                offset ? Kind::kWrite : Kind::kAppend, at, std::string(part)},
+                    std::move(credit)));
+    file_->last_write = file_->sent;
+    if (!file_->contested)
+      image_.contents.write(attr.id, {file_->latest.stamp()}, attr.size, at, part);
+    attr.size = std::max(attr.size, at + part.size());
+    attr.mtime_ns = attr.ctime_ns = image_.link.remote_clock_ns();
+  }
+  return {};
+}
+
+Result<Attr> RemoteFile::change(const AttrChange& change) {
+  Lock lock(image_.mutex);
+  if (file_->unanswered() >= kMaxUnanswered / 4) TRY(settle(lock));
+  const msg::Modify request{.handle = describe(image_, *file_, *handle_),
+                            .kind = msg::Modify::Kind::kChange,
+                            .change = change};
+  if (file_->attr.owned && handle_->access != O_RDONLY) {
+    TRY(send_change(request));
+    foresee(change);
+  } else {
+    TRY(change_and_wait(lock, request));
+  }
+  return image_.view(file_->attr, false);
+}
+
+void RemoteFile::foresee(const AttrChange& change) {
+  Attr& attr = file_->attr;
+  const int64_t now = attr.ctime_ns = image_.link.remote_clock_ns();
+  if (change.size) {
+    image_.contents.truncate(attr.id, *change.size);
+    attr.size = *change.size;
+    attr.mtime_ns = now;
+  }
+  if (change.mode) attr.mode = S_IFREG | (*change.mode & ALLPERMS);
+  const auto at = [now](int64_t time) { return time == AttrChange::kNow ? now : time; };
+  if (change.atime_ns) attr.atime_ns = at(*change.atime_ns);
+  if (change.mtime_ns) attr.mtime_ns = at(*change.mtime_ns);
+}
+
+// Whether there is room is the very question, so this waits for the answer.
+Status RemoteFile::allocate(int mode, uint64_t offset, uint64_t length) {
+  Lock lock(image_.mutex);
+  return change_and_wait(lock, {.handle = describe(image_, *file_, *handle_),
+                                .kind = msg::Modify::Kind::kAllocate,
+                                .offset = offset,
+                                .allocate_mode = mode,
+                                .length = length});
+}
+
+// Its failure goes to the caller, and is not held against the handle.
+Status RemoteFile::change_and_wait(Lock& lock, const msg::Modify& request) {
+  const auto own = std::make_shared<Outcome>();
+  const auto shared = std::exchange(outcome_, own);
+  const Status sent = send_change(request);
+  outcome_ = shared;
+  TRY(sent);
+  if (request.kind == msg::Modify::Kind::kAllocate || request.change.size)
+    image_.spoil(file_->attr.id);
+  if (const Status waited = image_.await(lock, [&] { return own->answered > 0; }); !waited)
+    return half_done(waited.error());
+  return own->for_close ? *own->for_close : Status();
+}
+
+Status RemoteFile::settle(Lock& lock) {
+  const Status waited =
+      image_.await(lock, [this, sent = outcome_->sent] { return outcome_->answered >= sent; });
+  if (!waited) return half_done(waited.error());
+  return outcome_->for_close ? *outcome_->for_close : Status();
+}
+
+Status RemoteFile::flush() {
+  Lock lock(image_.mutex);
+  return settle(lock);
+}
+
+Status RemoteFile::sync() {
+  Lock lock(image_.mutex);
+  const auto synced = image_.link.start(msg::Persist{describe(image_, *file_, *handle_)});
+  lock.unlock();
+  const Lease waiting = image_.link.count_wait();
+  const Status status = synced.take();
+  lock.lock();
+  if (auto earlier = std::exchange(outcome_->for_sync, std::nullopt)) return *earlier;
+  return status;
+}
+
+}  // namespace hermitfs

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <memory>
+
+#include "remote/prefetcher.h"
+#include "tree/tree.h"
+
+namespace hermitfs {
+
+// An open file in the sandbox. Reads come from the caches where they can. Changes are sent at once
+// and applied to the image as if they had succeeded; a failure is kept for a later call.
+class RemoteFile final : public File {
+ public:
+  using Lock = Lister::Lock;
+
+  // It waits for the sandbox only for an exclusive create, or where permission is in doubt.
+  static Result<std::unique_ptr<File>> open(SandboxImage& image, Lister& lister,
+                                            Prefetcher& prefetcher, const RelPath& path,
+                                            const OpenOptions& options);
+  // Has the agent hold the file open, ahead of a request that takes its name away.
+  static void hold_open(SandboxImage& image, const std::shared_ptr<OpenFile>& file);
+
+  RemoteFile(SandboxImage& image, Lister& lister, Prefetcher& prefetcher)
+      : image_(image), lister_(lister), prefetcher_(prefetcher) {}
+  RemoteFile(const RemoteFile&) = delete;
+  RemoteFile& operator=(const RemoteFile&) = delete;
+  ~RemoteFile() override;
+
+  Result<Attr> stat() override;
+  Result<std::string> read(uint64_t offset, size_t size) override;
+  Status write(uint64_t offset, std::string_view data) override;
+  Status append(std::string_view data) override;
+  Result<Attr> change(const AttrChange& change) override;
+  Status allocate(int mode, uint64_t offset, uint64_t length) override;
+  Status flush() override;
+  Status sync() override;
+
+ private:
+  // How this handle's changes have fared. Replies may outlive the handle.
+  struct Outcome {
+    uint64_t sent = 0;
+    uint64_t answered = 0;
+    // Once a change is lost every close fails, since any of them may be a forked child's, which
+    // nobody checks. The next write and the next fsync fail once each.
+    std::optional<Error> for_close;
+    std::optional<Error> for_write;
+    std::optional<Error> for_sync;
+  };
+
+  // remote_file.cpp: opening and changing.
+  Status open_existing(Lock& lock, const RelPath& path, const Attr& attr, int flags);
+  Status create(Lock& lock, const RelPath& path, const OpenOptions& options);
+  void attach(const RelPath& path, const Attr& attr, int flags);
+  template <class Request>
+  Status send_change(const Request& request, Lease credit = nullptr);
+  Status send_data(std::optional<uint64_t> offset, std::string_view data);
+  void foresee(const AttrChange& change);
+  Status change_and_wait(Lock& lock, const msg::Modify& request);
+  Status settle(Lock& lock);
+  static msg::Handle describe(SandboxImage& image, const OpenFile& file, OpenHandle& handle);
+
+  // remote_file_read.cpp.
+  Result<bool> refresh(Lock& lock);
+  Status refresh_by_handle(Lock& lock);
+  // False if the file ends before `size` bytes were added to `data`.
+  Result<bool> read_piece(Lock& lock, uint64_t offset, size_t size, std::string& data);
+  void load_from_disk(Lock& lock, uint64_t index);
+  Status ask_for(uint64_t index, Lease credit, std::function<void(Result<msg::Piece>)> done);
+  void read_ahead(Lock& lock, uint64_t offset, size_t size);
+
+  SandboxImage& image_;
+  Lister& lister_;
+  Prefetcher& prefetcher_;
+  // All guarded by the image's lock.
+  std::shared_ptr<OpenFile> file_;
+  std::shared_ptr<OpenHandle> handle_;
+  std::shared_ptr<Outcome> outcome_ = std::make_shared<Outcome>();
+  uint64_t run_start_ = 0;  // of the sequential reads so far
+  uint64_t run_end_ = 0;
+  uint64_t next_ahead_ = 0;
+};
+
+}  // namespace hermitfs

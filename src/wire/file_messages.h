@@ -1,0 +1,216 @@
+#pragma once
+
+// The file service. The agent reports in the order that it looked, in events and replies alike, so
+// the host keeps its caches right by applying each message as it arrives.
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/rel_path.h"
+#include "tree/tree.h"
+#include "wire/protocol.h"
+
+namespace hermitfs {
+
+// A folder's fingerprint is the sum of its entries'. Access times and block counts, which change
+// unannounced, are left out.
+uint64_t fingerprint(Entry entry);
+
+// True for a folder, unless it is so large that it is listed only when it is asked for.
+inline bool is_worth_listing_ahead(const Attr& attr) {
+  return attr.is_folder() && attr.size < (256 << 10);
+}
+
+namespace msg {
+
+// What a name leads to now.
+struct Change {
+  RelPath path;
+  std::optional<Attr> attr;
+  bool written = false;  // the content may differ, whatever the stamp says
+  bool renamed = false;  // nothing below it is watched any more
+  HERMITFS_FIELDS(path, attr, written, renamed)
+};
+
+// What others did in the watched folders.
+struct Changes {
+  static constexpr Method kMethod = kFileMethods + 1;
+
+  std::vector<Change> changes;
+  bool lost = false;     // nothing is watched any more
+  bool barrier = false;  // what is not watched may have changed too
+  std::optional<Space> space;
+  HERMITFS_FIELDS(changes, lost, barrier, space)
+};
+
+// One page of a folder, ahead of the reply to List. A folder's pages are consecutive.
+struct Listing {
+  static constexpr Method kMethod = kFileMethods + 2;
+
+  RelPath folder;
+  std::vector<Entry> entries;
+  bool more = false;
+  // The rest counts on the last page.
+  bool unchanged = false;  // it has the fingerprint that the host gave, so no entries are sent
+  bool watched = false;
+  Attr attr;
+  HERMITFS_FIELDS(folder, entries, more, unchanged, watched, attr)
+};
+
+// Lists the first folder. Then, while a budget lasts, it lists the others, and all below those that
+// the host has no fingerprint for.
+struct List {
+  static constexpr Method kMethod = kFileMethods + 3;
+  static constexpr Delivery kDelivery = Delivery::kRepeatable;
+  using Reply = Done;
+
+  struct Wanted {
+    RelPath folder;
+    std::optional<uint64_t> fingerprint;
+    HERMITFS_FIELDS(folder, fingerprint)
+  };
+  std::vector<Wanted> folders;
+  HERMITFS_FIELDS(folders)
+};
+
+struct Stat {
+  static constexpr Method kMethod = kFileMethods + 4;
+  static constexpr Delivery kDelivery = Delivery::kRepeatable;
+  using Reply = Attr;
+
+  RelPath path;
+  HERMITFS_FIELDS(path)
+};
+
+// An open file, numbered by the host. An agent that does not hold it yet opens it from the rest.
+struct Handle {
+  uint64_t number = 0;
+  int access = 0;
+  std::optional<RelPath> path;  // absent once it has no known name
+  std::optional<FileId> id;     // absent until its creation has been answered
+  HERMITFS_FIELDS(number, access, path, id)
+};
+
+struct StatHandle {
+  static constexpr Method kMethod = kFileMethods + 5;
+  static constexpr Delivery kDelivery = Delivery::kRepeatable;
+  using Reply = Attr;
+
+  Handle handle;
+  HERMITFS_FIELDS(handle)
+};
+
+// Up to kPieceSize bytes of a file.
+struct Piece {
+  Attr attr;
+  std::string data;
+  bool steady = false;   // the stamp did not move during the read
+  bool settled = false;  // see Stamp::is_settled()
+  HERMITFS_FIELDS(attr, data, steady, settled)
+};
+
+struct Read {
+  static constexpr Method kMethod = kFileMethods + 6;
+  static constexpr Delivery kDelivery = Delivery::kRepeatable;
+  using Reply = Piece;
+
+  Handle handle;
+  uint64_t index = 0;  // in pieces
+  HERMITFS_FIELDS(handle, index)
+};
+
+// The first piece of each file. Any may be left out.
+struct Fetch {
+  static constexpr Method kMethod = kFileMethods + 7;
+  static constexpr Delivery kDelivery = Delivery::kRepeatable;
+  struct Reply {
+    std::vector<Piece> pieces;
+    HERMITFS_FIELDS(pieces)
+  };
+
+  std::vector<RelPath> paths;
+  HERMITFS_FIELDS(paths)
+};
+
+// What the host's own request did. None of it is reported again in Changes.
+struct Effects {
+  struct Step {
+    std::optional<Stamp> before;  // absent if more than the request may have happened to the file
+    Attr after;
+    HERMITFS_FIELDS(before, after)
+  };
+  std::vector<Step> files;  // that of the request's handle comes first
+  std::vector<Change> changes;
+  std::optional<Listing> made;  // of a new folder
+  std::optional<Space> space;
+  HERMITFS_FIELDS(files, changes, made, space)
+};
+
+// Opens for writing, perhaps creating or truncating.
+struct Open {
+  static constexpr Method kMethod = kFileMethods + 8;
+  static constexpr Delivery kDelivery = Delivery::kOnce;
+  using Reply = Effects;
+
+  Handle handle;
+  int flags = 0;
+  uint32_t mode = 0;
+  HERMITFS_FIELDS(handle, flags, mode)
+};
+
+// One change to an open file.
+struct Modify {
+  static constexpr Method kMethod = kFileMethods + 9;
+  static constexpr Delivery kDelivery = Delivery::kOnce;
+  using Reply = Effects;
+  enum class Kind { kWrite, kAppend, kChange, kAllocate };
+
+  Handle handle;
+  Kind kind = Kind::kWrite;
+  uint64_t offset = 0;
+  std::string data;
+  AttrChange change;
+  int allocate_mode = 0;
+  uint64_t length = 0;
+  HERMITFS_FIELDS(handle, kind, offset, data, change, allocate_mode, length)
+};
+
+// One change by name.
+struct Alter {
+  static constexpr Method kMethod = kFileMethods + 10;
+  static constexpr Delivery kDelivery = Delivery::kOnce;
+  using Reply = Effects;
+  enum class Kind { kMake, kSymlink, kLink, kUnlink, kRmdir, kRename, kChange };
+
+  Kind kind = Kind::kMake;
+  RelPath path;
+  std::optional<RelPath> from;  // of a link or a rename
+  uint32_t mode = 0;            // or a rename's flags
+  std::string target;
+  AttrChange change;
+  HERMITFS_FIELDS(kind, path, from, mode, target, change)
+};
+
+// fsync of the file, or else of the folder.
+struct Persist {
+  static constexpr Method kMethod = kFileMethods + 11;
+  static constexpr Delivery kDelivery = Delivery::kRepeatable;
+  using Reply = Done;
+
+  std::optional<Handle> handle;
+  RelPath folder;
+  HERMITFS_FIELDS(handle, folder)
+};
+
+struct Release {
+  static constexpr Method kMethod = kFileMethods + 12;
+  static constexpr Delivery kDelivery = Delivery::kRepeatable;
+  using Reply = Done;
+
+  uint64_t number = 0;
+  HERMITFS_FIELDS(number)
+};
+
+}  // namespace msg
+}  // namespace hermitfs
