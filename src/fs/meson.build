@@ -1,4 +1,10 @@
 host_sources += files(
+  'callbacks.cpp',
+  'caller.cpp',
+  'filesystem.cpp',
+  'invalidator.cpp',
+  'mount.cpp',
+  'node_table.cpp',
   'git_checks.cpp',
   'git_folders.cpp',
   'git_guard.cpp',

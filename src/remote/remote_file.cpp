@@ -48,11 +48,12 @@ Status RemoteFile::open_existing(Lock& lock, const RelPath& path, const Attr& at
     if ((flags & O_TRUNC) != 0) foresee({.size = 0});
     return attr.owned ? Status() : settle(lock);
   }
-  if (!attr.owned && (attr.mode & S_IROTH) == 0) return refresh_by_handle(lock);
-  const bool whole_here =
-      attr.size == 0 || (attr.size <= kPieceSize && (image_.contents.has(attr.id, 0) ||
-                                                     image_.pieces_asked.contains({attr.id, 0})));
-  if (!whole_here) hold_open(image_, file_);
+  if (!attr.owned && (attr.mode & S_IROTH) == 0) TRY(refresh_by_handle(lock));
+  // The first piece costs the same now as at the first read. If the file was replaced meanwhile,
+  // an open can still be tried again, and a read cannot.
+  std::string first_byte;
+  TRY(read_piece(lock, 0, 1, first_byte));
+  if (attr.size > kPieceSize && !handle_->announced) hold_open(image_, file_);
   return {};
 }
 

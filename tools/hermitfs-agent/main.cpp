@@ -8,13 +8,11 @@
 #include <cstdio>
 
 #include "agent/agent.h"
+#include "agent/file_service.h"
 #include "agent/rescue_service.h"
 #include "agent/seed_service.h"
-== == == =
-#include "agent/file_service.h"
-             >>>>>>> a7d3a4a(Add the file service and the remote tree with its caches)
 
-                         int main(int argc, char** argv) {
+int main(int argc, char** argv) {
   using namespace hermitfs;
   if (argc != 2) {
     std::fputs("hermitfs-agent " HERMITFS_VERSION ": hermitfs starts this program itself\n",

@@ -1,0 +1,347 @@
+#include "fs/callbacks.h"
+
+#include <fcntl.h>
+#include <spdlog/spdlog.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#include "fs/caller.h"
+#include "fs/filesystem.h"
+
+namespace hermitfs {
+namespace {
+
+using NodeInfo = Filesystem::NodeInfo;
+using FolderItems = std::vector<Filesystem::Item>;
+
+// A call that is merely slow is not failed over a signal.
+constexpr auto kUninterruptedTime = 300ms;
+
+Filesystem& filesystem_of(fuse_req_t request) {
+  return *static_cast<Filesystem*>(fuse_req_userdata(request));
+}
+
+template <class T>
+T* held_by(const fuse_file_info* info) {
+  return reinterpret_cast<T*>(info->fh);  // NOLINT(performance-no-int-to-ptr)
+}
+
+// Runs `work`, and answers with its error or has `reply` answer with its value.
+template <class Work, class Reply>
+void answer(fuse_req_t request, const Work& work, const Reply& reply) {
+  Filesystem& filesystem = filesystem_of(request);
+  auto result = [&]() -> decltype(work(filesystem)) {
+    const InterruptScope scope([request, started = Clock::now()] {
+      return Clock::now() - started > kUninterruptedTime &&
+             is_told_to_stop(fuse_req_ctx(request)->pid);
+    });
+    try {
+      return work(filesystem);
+    } catch (const std::exception& error) {
+      spdlog::error("a filesystem call failed: {}", error.what());
+      return Error{EIO, error.what()};
+    }
+  }();
+  if (result) return reply(filesystem, *result);
+  if (result.code() != ENOENT) spdlog::debug("a call failed: {}", result.error().message);
+  fuse_reply_err(request, result.code() == ENOSYS ? EIO : result.code());
+}
+
+template <class Work>
+void answer_status(fuse_req_t request, const Work& work) {
+  answer(request, work, [request](Filesystem&, Done) { fuse_reply_err(request, 0); });
+}
+
+fuse_entry_param entry_of(const NodeInfo& info) {
+  return {info.node, 0, info.status, info.attribute_seconds, info.name_seconds};
+}
+
+template <class Work>
+void answer_entry(fuse_req_t request, const Work& work) {
+  answer(request, work, [request](Filesystem& filesystem, const NodeInfo& info) {
+    const fuse_entry_param entry = entry_of(info);
+    if (fuse_reply_entry(request, &entry) != 0) filesystem.forget(info.node, 1);
+  });
+}
+
+template <class Work>
+void answer_attr(fuse_req_t request, const Work& work) {
+  answer(request, work, [request](Filesystem&, const NodeInfo& info) {
+    fuse_reply_attr(request, &info.status, info.attribute_seconds);
+  });
+}
+
+void on_init(void* filesystem, fuse_conn_info* connection) {
+  // Unobserved, the kernel must compare times at every read, and has no use for attributes that
+  // come with a listing.
+  connection->want &= static_cast<Filesystem*>(filesystem)->observed()
+                          ? ~FUSE_CAP_AUTO_INVAL_DATA
+                          : ~(FUSE_CAP_READDIRPLUS | FUSE_CAP_READDIRPLUS_AUTO);
+  connection->want &= ~(FUSE_CAP_HANDLE_KILLPRIV | FUSE_CAP_SPLICE_READ);
+  connection->max_background = 64;
+}
+
+void on_lookup(fuse_req_t request, fuse_ino_t parent, const char* name) {
+  answer_entry(request, [&](Filesystem& fs) { return fs.look_up({parent, name}); });
+}
+
+void on_forget(fuse_req_t request, fuse_ino_t node, uint64_t lookups) {
+  filesystem_of(request).forget(node, lookups);
+  fuse_reply_none(request);
+}
+
+void on_getattr(fuse_req_t request, fuse_ino_t node, fuse_file_info* info) {
+  answer_attr(request, [&](Filesystem& fs) {
+    return fs.stat(node, info != nullptr ? held_by<FileHandle>(info) : nullptr);
+  });
+}
+
+Result<AttrChange> change_of(const struct stat& wanted, int which) {
+  const auto has = [which](int flag) { return (which & flag) != 0; };
+  if ((has(FUSE_SET_ATTR_UID) && wanted.st_uid != ::getuid()) ||
+      (has(FUSE_SET_ATTR_GID) && wanted.st_gid != ::getgid()))
+    return Error{EPERM, "owners are not carried"};
+  const auto time = [](const timespec& at, bool now) {
+    return now ? AttrChange::kNow : to_ns(at.tv_sec, at.tv_nsec);
+  };
+  AttrChange change;
+  if (has(FUSE_SET_ATTR_MODE)) change.mode = wanted.st_mode & ALLPERMS;
+  if (has(FUSE_SET_ATTR_SIZE)) change.size = wanted.st_size;
+  if (has(FUSE_SET_ATTR_ATIME))
+    change.atime_ns = time(wanted.st_atim, has(FUSE_SET_ATTR_ATIME_NOW));
+  if (has(FUSE_SET_ATTR_MTIME))
+    change.mtime_ns = time(wanted.st_mtim, has(FUSE_SET_ATTR_MTIME_NOW));
+  return change;
+}
+
+void on_setattr(fuse_req_t request, fuse_ino_t node, struct stat* wanted, int which,
+                fuse_file_info* info) {
+  answer_attr(request, [&](Filesystem& fs) -> Result<NodeInfo> {
+    const AttrChange change = TRY(change_of(*wanted, which));
+    FileHandle* handle = info != nullptr && change.size ? held_by<FileHandle>(info) : nullptr;
+    if (change.fields() == AttrChange().fields()) return fs.stat(node, nullptr);
+    return fs.change(node, handle, change);
+  });
+}
+
+void on_readlink(fuse_req_t request, fuse_ino_t node) {
+  answer(
+      request, [&](Filesystem& fs) { return fs.read_link(node); },
+      [&](Filesystem&, const std::string& target) {
+        fuse_reply_readlink(request, target.c_str());
+      });
+}
+
+void on_mknod(fuse_req_t request, fuse_ino_t parent, const char* name, mode_t mode, dev_t) {
+  answer_entry(request, [&](Filesystem& fs) { return fs.make({parent, name}, mode); });
+}
+
+void on_mkdir(fuse_req_t request, fuse_ino_t parent, const char* name, mode_t mode) {
+  on_mknod(request, parent, name, S_IFDIR | mode, 0);
+}
+
+void on_unlink(fuse_req_t request, fuse_ino_t parent, const char* name) {
+  answer_status(request, [&](Filesystem& fs) { return fs.remove({parent, name}, false); });
+}
+
+void on_rmdir(fuse_req_t request, fuse_ino_t parent, const char* name) {
+  answer_status(request, [&](Filesystem& fs) { return fs.remove({parent, name}, true); });
+}
+
+void on_symlink(fuse_req_t request, const char* target, fuse_ino_t parent, const char* name) {
+  answer_entry(request, [&](Filesystem& fs) { return fs.symlink({parent, name}, target); });
+}
+
+void on_rename(fuse_req_t request, fuse_ino_t parent, const char* name, fuse_ino_t new_parent,
+               const char* new_name, unsigned flags) {
+  answer_status(request, [&](Filesystem& fs) {
+    return fs.rename({parent, name}, {new_parent, new_name}, flags);
+  });
+}
+
+void on_link(fuse_req_t request, fuse_ino_t node, fuse_ino_t parent, const char* name) {
+  answer_entry(request, [&](Filesystem& fs) { return fs.link(node, {parent, name}); });
+}
+
+void fill(fuse_file_info& info, const Filesystem::Opened& opened) {
+  info.fh = reinterpret_cast<uint64_t>(opened.handle);
+  info.keep_cache = opened.keep_pages;
+  info.direct_io = opened.bypass_pages;
+  info.noflush = !opened.handle->writable;
+}
+
+void on_open(fuse_req_t request, fuse_ino_t node, fuse_file_info* info) {
+  answer(
+      request, [&](Filesystem& fs) { return fs.open(node, info->flags); },
+      [&](Filesystem& fs, const Filesystem::Opened& opened) {
+        fill(*info, opened);
+        if (fuse_reply_open(request, info) != 0) fs.release(node, *opened.handle);
+      });
+}
+
+void on_create(fuse_req_t request, fuse_ino_t parent, const char* name, mode_t mode,
+               fuse_file_info* info) {
+  answer(
+      request,
+      [&](Filesystem& fs) {
+        return fs.create({parent, name}, info->flags, mode);
+      },
+      [&](Filesystem& fs, const Filesystem::Opened& opened) {
+        fill(*info, opened);
+        const fuse_entry_param entry = entry_of(opened.info);
+        if (fuse_reply_create(request, &entry, info) == 0) return;
+        fs.release(entry.ino, *opened.handle);
+        fs.forget(entry.ino, 1);
+      });
+}
+
+void on_read(fuse_req_t request, fuse_ino_t node, size_t size, off_t offset, fuse_file_info* info) {
+  answer(
+      request,
+      [&](Filesystem& fs) { return fs.read(node, *held_by<FileHandle>(info), offset, size); },
+      [&](Filesystem&, const std::string& data) {
+        fuse_reply_buf(request, data.data(), data.size());
+      });
+}
+
+void on_write(fuse_req_t request, fuse_ino_t, const char* data, size_t size, off_t offset,
+              fuse_file_info* info) {
+  FileHandle& handle = *held_by<FileHandle>(info);
+  handle.awaits_close = true;
+  const bool appends = (info->flags & O_APPEND) != 0 && info->writepage == 0;
+  answer(
+      request,
+      [&](Filesystem&) {
+        return appends ? handle.file->append({data, size})
+                       : handle.file->write(offset, {data, size});
+      },
+      [&](Filesystem&, Done) { fuse_reply_write(request, size); });
+}
+
+void on_fallocate(fuse_req_t request, fuse_ino_t, int mode, off_t offset, off_t length,
+                  fuse_file_info* info) {
+  answer_status(request, [&](Filesystem&) {
+    return held_by<FileHandle>(info)->file->allocate(mode, offset, length);
+  });
+}
+
+void on_flush(fuse_req_t request, fuse_ino_t, fuse_file_info* info) {
+  FileHandle& handle = *held_by<FileHandle>(info);
+  handle.awaits_close = false;
+  answer_status(request, [&](Filesystem&) { return handle.file->flush(); });
+}
+
+void on_fsync(fuse_req_t request, fuse_ino_t, int, fuse_file_info* info) {
+  answer_status(request, [&](Filesystem&) { return held_by<FileHandle>(info)->file->sync(); });
+}
+
+void on_release(fuse_req_t request, fuse_ino_t node, fuse_file_info* info) {
+  answer_status(request, [&](Filesystem& fs) {
+    fs.release(node, *held_by<FileHandle>(info));
+    return Status();
+  });
+}
+
+void on_opendir(fuse_req_t request, fuse_ino_t, fuse_file_info* info) {
+  auto items = std::make_unique<FolderItems>();
+  info->fh = reinterpret_cast<uint64_t>(items.get());
+  if (fuse_reply_open(request, info) == 0) std::ignore = items.release();
+}
+
+void on_releasedir(fuse_req_t request, fuse_ino_t, fuse_file_info* info) {
+  delete held_by<FolderItems>(info);
+  fuse_reply_err(request, 0);
+}
+
+// Adds one item to `page`, and returns false if it does not fit.
+bool add_item(fuse_req_t request, fuse_ino_t folder, const Filesystem::Item& item, off_t next,
+              bool plus, std::string& page, size_t limit) {
+  const char* name = item.name.c_str();
+  const size_t size = plus ? fuse_add_direntry_plus(request, nullptr, 0, name, nullptr, 0)
+                           : fuse_add_direntry(request, nullptr, 0, name, nullptr, 0);
+  if (page.size() + size > limit) return false;
+  fuse_entry_param entry{};  // with no node, the kernel takes only the name
+  entry.attr.st_ino = item.inode;
+  entry.attr.st_mode = item.type;
+  if (plus && item.name != "." && item.name != "..")
+    if (const auto info = filesystem_of(request).look_up({folder, item.name}))
+      entry = entry_of(*info);
+  page.resize(page.size() + size);
+  char* place = &page[page.size() - size];
+  plus ? fuse_add_direntry_plus(request, place, size, name, &entry, next)
+       : fuse_add_direntry(request, place, size, name, &entry.attr, next);
+  return true;
+}
+
+template <bool kPlus>
+void on_readdir(fuse_req_t request, fuse_ino_t folder, size_t size, off_t offset,
+                fuse_file_info* info) {
+  answer(
+      request,
+      [&](Filesystem& fs) -> Result<std::string> {
+        FolderItems& items = *held_by<FolderItems>(info);
+        if (offset == 0 || items.empty()) items = TRY(fs.list(folder));
+        std::string page;
+        for (off_t at = offset; at < std::ssize(items); ++at)
+          if (!add_item(request, folder, items[at], at + 1, kPlus, page, size)) break;
+        return page;
+      },
+      [&](Filesystem&, const std::string& page) {
+        fuse_reply_buf(request, page.data(), page.size());
+      });
+}
+
+void on_fsyncdir(fuse_req_t request, fuse_ino_t folder, int, fuse_file_info*) {
+  answer_status(request, [&](Filesystem& fs) { return fs.sync_folder(folder); });
+}
+
+void on_statfs(fuse_req_t request, fuse_ino_t) {
+  answer(
+      request, [](Filesystem& fs) { return fs.space(); },
+      [&](Filesystem&, const Space& space) {
+        const struct statvfs status {
+          .f_bsize = space.block_size, .f_frsize = space.block_size, .f_blocks = space.blocks,
+          .f_bfree = space.free_blocks, .f_bavail = space.available_blocks, .f_files = space.files,
+          .f_ffree = space.free_files, .f_namemax = RelPath::kMaxName,
+        };
+        fuse_reply_statfs(request, &status);
+      });
+}
+
+}  // namespace
+
+// Left out on purpose: locks, which the kernel then keeps among the host's processes, and extended
+// attributes, which it then stops asking for.
+fuse_lowlevel_ops filesystem_callbacks() {
+  return {
+      .init = on_init,
+      .lookup = on_lookup,
+      .forget = on_forget,
+      .getattr = on_getattr,
+      .setattr = on_setattr,
+      .readlink = on_readlink,
+      .mknod = on_mknod,
+      .mkdir = on_mkdir,
+      .unlink = on_unlink,
+      .rmdir = on_rmdir,
+      .symlink = on_symlink,
+      .rename = on_rename,
+      .link = on_link,
+      .open = on_open,
+      .read = on_read,
+      .write = on_write,
+      .flush = on_flush,
+      .release = on_release,
+      .fsync = on_fsync,
+      .opendir = on_opendir,
+      .readdir = on_readdir<false>,
+      .releasedir = on_releasedir,
+      .fsyncdir = on_fsyncdir,
+      .statfs = on_statfs,
+      .create = on_create,
+      .fallocate = on_fallocate,
+      .readdirplus = on_readdir<true>,
+  };
+}
+
+}  // namespace hermitfs

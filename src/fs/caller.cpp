@@ -1,0 +1,26 @@
+#include "fs/caller.h"
+
+#include <csignal>
+#include <cstdlib>
+#include <string>
+
+#include "base/io.h"
+
+namespace hermitfs {
+
+// Not /proc/PID/stat: reading that waits for an exec, which may be waiting for us.
+bool is_told_to_stop(pid_t thread) {
+  const auto status = read_file("/proc/" + std::to_string(thread) + "/status", 1 << 20);
+  if (!status) return thread != 0;  // 0 stands for the kernel, or another namespace
+  const auto signals = [&](const std::string& key) -> uint64_t {
+    const size_t at = status->find('\n' + key + ':');
+    return at == std::string::npos ? 0
+                                   : std::strtoull(&(*status)[at + key.size() + 2], nullptr, 16);
+  };
+  uint64_t stopping = 0;
+  for (const int signal : {SIGHUP, SIGINT, SIGQUIT, SIGKILL, SIGTERM})
+    stopping |= uint64_t{1} << (signal - 1);
+  return ((signals("SigPnd") | signals("ShdPnd")) & ~signals("SigBlk") & stopping) != 0;
+}
+
+}  // namespace hermitfs

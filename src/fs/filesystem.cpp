@@ -1,0 +1,283 @@
+#include "fs/filesystem.h"
+
+#include <fcntl.h>
+#include <spdlog/spdlog.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+
+#include "tree/symlink_rule.h"
+
+namespace hermitfs {
+namespace {
+
+// Watched things are asked about this often, which lets the Tree check that no event went missing.
+constexpr double kWatchedSeconds = 60;
+
+uint64_t inode_number(const FileId& id) {
+  if (id.device == 0 && id.inode != 0) return id.inode;
+  // Below 2^53, so that JavaScript's numbers hold it exactly.
+  constexpr uint64_t kForeign = uint64_t{1} << 52;
+  return kForeign | (std::hash<FileId>()({id.device, id.inode}) % kForeign);
+}
+
+bool is_absence(int code) { return code == ENOENT || code == ENOTDIR; }
+
+}  // namespace
+
+Result<RelPath> Filesystem::path_of(const Name& name) const {
+  return TRY(nodes_.path(name.parent)).child(name.name);
+}
+
+Result<Filesystem::Found> Filesystem::locate(NodeId node, const NodeTable::Facts& facts) {
+  for (const RelPath& path : facts.paths) {
+    auto attr = tree_.stat(path);
+    if (attr && (node == kRootNode || is_same_node(facts.id, facts.type, *attr)))
+      return Found{path, std::move(*attr)};
+    if (!attr && !is_absence(attr.code())) return attr.error();
+  }
+  return os_error("inode", ESTALE);
+}
+
+Filesystem::NodeInfo Filesystem::describe(NodeId node, const RelPath& path, const Attr& attr,
+                                          uint64_t changes) {
+  static const uid_t kUser = ::getuid();
+  static const gid_t kGroup = ::getgid();
+  NodeInfo info{node};
+  struct stat& status = info.status;
+  status.st_ino = inode_number(attr.id);
+  status.st_mode = attr.mode;
+  status.st_nlink = attr.links;
+  status.st_uid = kUser;
+  status.st_gid = kGroup;
+  status.st_size = static_cast<off_t>(attr.size);
+  status.st_blksize = attr.is_file() ? 128 << 10 : 4096;
+  status.st_blocks = static_cast<blkcnt_t>(attr.blocks);
+  status.st_atim = to_timespec(attr.atime_ns);
+  status.st_mtim = to_timespec(attr.mtime_ns);
+  status.st_ctim = to_timespec(attr.ctime_ns);
+  if (attr.is_symlink())
+    if (const auto target = contained_target(path, attr.target, root_path_))
+      status.st_size = static_cast<off_t>(target->size());
+
+  // Marked before the count is read again, so that a change after that finds the mark.
+  nodes_.set_watched(node, attr.watched);
+  if (attr.watched && invalidator_.changes() == changes) info.attribute_seconds = kWatchedSeconds;
+  // The kernel asks for a folder's attributes whenever it passes through, which checks the name.
+  info.name_seconds = attr.is_folder() ? kWatchedSeconds : info.attribute_seconds;
+  return info;
+}
+
+Result<Filesystem::NodeInfo> Filesystem::introduce(const Name& name, const RelPath& path) {
+  const uint64_t changes = invalidator_.changes();
+  const auto attr = tree_.stat(path);
+  if (!attr && is_absence(attr.code())) nodes_.remove(name);
+  if (!attr) return attr.error();
+  return describe(nodes_.enter(name, *attr), path, *attr, changes);
+}
+
+Result<Filesystem::NodeInfo> Filesystem::look_up(const Name& name) {
+  const auto pass = TRY(gate_.enter());
+  return introduce(name, TRY(path_of(name)));
+}
+
+Result<Filesystem::NodeInfo> Filesystem::make(const Name& name, uint32_t mode) {
+  const auto pass = TRY(gate_.enter());
+  const RelPath path = TRY(path_of(name));
+  if (S_ISREG(mode))
+    TRY(TRY(tree_.open(path, {O_WRONLY | O_CREAT | O_EXCL, mode}))->flush());
+  else
+    TRY(tree_.make(path, mode));
+  return introduce(name, path);
+}
+
+Result<Filesystem::NodeInfo> Filesystem::symlink(const Name& name, const std::string& target) {
+  const auto pass = TRY(gate_.enter());
+  const RelPath path = TRY(path_of(name));
+  TRY(tree_.symlink(path, target));
+  return introduce(name, path);
+}
+
+Result<Filesystem::NodeInfo> Filesystem::link(NodeId node, const Name& name) {
+  const auto pass = TRY(gate_.enter());
+  const RelPath path = TRY(path_of(name));
+  const Found existing = TRY(locate(node, TRY(nodes_.facts(node))));
+  TRY(tree_.link(existing.path, path));
+  invalidator_.attributes_changed(existing.path);  // the new name may get another node
+  return introduce(name, path);
+}
+
+Status Filesystem::remove(const Name& name, bool folder) {
+  const auto pass = TRY(gate_.enter());
+  const RelPath path = TRY(path_of(name));
+  const Attr before = TRY(tree_.stat(path));
+  TRY(folder ? tree_.rmdir(path) : tree_.unlink(path));
+  nodes_.remove(name, before);
+  return {};
+}
+
+Status Filesystem::rename(const Name& from, const Name& to, unsigned flags) {
+  const bool exchange = (flags & RENAME_EXCHANGE) != 0;
+  // The kernel keeps other renames away from these two names, but not from the folders above.
+  auto pass = TRY(gate_.enter());
+  const Attr moving = TRY(tree_.stat(TRY(path_of(from))));
+  const auto replaced = tree_.stat(TRY(path_of(to)));
+  if (moving.is_folder() || (exchange && replaced && replaced->is_folder())) {
+    pass.reset();
+    pass = TRY(gate_.enter_alone());
+  }
+  const RelPath source = TRY(path_of(from));
+  const RelPath target = TRY(path_of(to));
+  TRY(tree_.rename(source, target, flags));
+  if (!exchange) nodes_.remove(to, replaced ? std::optional(*replaced) : std::nullopt);
+  nodes_.exchange(from, to);
+  check_after_rename(target);
+  if (exchange) check_after_rename(source);
+  return {};
+}
+
+// The kernel carries all it knows over to the new name, while watches do not follow, and a change
+// that was reported during the rename found no node there.
+void Filesystem::check_after_rename(const RelPath& path) {
+  const auto node = observed_ ? nodes_.find(path) : std::nullopt;
+  if (!node) return;
+  const auto facts = nodes_.facts(*node);
+  const auto attr = tree_.stat(path);
+  if (!facts || !attr || !is_same_node(facts->id, facts->type, *attr))
+    invalidator_.name_changed(path);
+  else if (!attr->is_file())
+    invalidator_.watch_lost(path);
+}
+
+Result<Filesystem::NodeInfo> Filesystem::stat(NodeId node, FileHandle* handle) {
+  const uint64_t changes = invalidator_.changes();
+  if (node == kRootNode) return describe(node, {}, TRY(tree_.stat({})), changes);  // never waits
+  if (handle != nullptr) return describe(node, {}, TRY(handle->file->stat()), changes);
+
+  const auto pass = TRY(gate_.enter());
+  const NodeTable::Facts facts = TRY(nodes_.facts(node));
+  const auto found = locate(node, facts);
+  if (found) return describe(node, found->path, found->attr, changes);
+  if (found.code() == ESTALE && !facts.handles.empty()) {
+    // fstat() and stat() look alike here. Only the first may be answered from an open file, so the
+    // name must be gone from the kernel's cache too.
+    for (const RelPath& path : facts.paths) invalidator_.name_changed(path);
+    Attr attr = TRY(facts.handles.back()->file->stat());
+    attr.watched = false;
+    return describe(node, {}, attr, changes);
+  }
+  if (facts.last_seen) return describe(node, {}, *facts.last_seen, changes);
+  return found.error();
+}
+
+Result<Filesystem::NodeInfo> Filesystem::change(NodeId node, FileHandle* handle,
+                                                const AttrChange& change) {
+  const uint64_t changes = invalidator_.changes();
+  const auto pass = TRY(gate_.enter());
+  const NodeTable::Facts facts = TRY(nodes_.facts(node));
+  // The kernel names the handle only for ftruncate(), and not for fchmod() or futimens().
+  if (handle != nullptr) handle->awaits_close = true;
+  for (const auto& open : facts.handles)
+    if (handle == nullptr && open->awaits_close && !change.size) handle = open.get();
+  if (handle != nullptr) return describe(node, {}, TRY(handle->file->change(change)), changes);
+
+  const auto found = locate(node, facts);
+  if (found) {
+    TRY(tree_.change(found->path, change));
+    return describe(node, found->path, TRY(tree_.stat(found->path)), changes);
+  }
+  if (found.code() != ESTALE || facts.handles.empty()) return found.error();
+  File& file = *facts.handles.back()->file;
+  const Attr attr = TRY(file.change(change));
+  TRY(file.flush());
+  return describe(node, {}, attr, changes);
+}
+
+Result<std::string> Filesystem::read_link(NodeId node) {
+  const auto pass = TRY(gate_.enter());
+  const Found link = TRY(locate(node, TRY(nodes_.facts(node))));
+  if (auto target = contained_target(link.path, link.attr.target, root_path_)) return *target;
+  return Error{EACCES, "the link could lead out of the workspace"};
+}
+
+Result<std::vector<Filesystem::Item>> Filesystem::list(NodeId folder) {
+  const auto pass = TRY(gate_.enter());
+  const RelPath path = TRY(nodes_.path(folder));
+  std::vector<Entry> entries = TRY(tree_.list(path));
+  std::vector<Item> items;
+  items.reserve(entries.size() + 2);
+  items.push_back({".", inode_number(TRY(tree_.stat(path)).id), S_IFDIR});
+  items.push_back({"..", inode_number(TRY(tree_.stat(path.parent())).id), S_IFDIR});
+  for (Entry& entry : entries)
+    items.push_back({std::move(entry.name), inode_number(entry.attr.id), entry.attr.mode & S_IFMT});
+  return items;
+}
+
+Status Filesystem::sync_folder(NodeId folder) {
+  const auto pass = TRY(gate_.enter());
+  return tree_.sync_folder(TRY(nodes_.path(folder)));
+}
+
+Result<Filesystem::Opened> Filesystem::create(const Name& name, int flags, uint32_t mode) {
+  const uint64_t changes = invalidator_.changes();
+  const auto pass = TRY(gate_.enter());
+  const RelPath path = TRY(path_of(name));
+  auto file = tree_.open(path, {(flags & (O_ACCMODE | O_EXCL | O_TRUNC)) | O_CREAT, mode});
+  if (file.code() == ELOOP) return os_error("open", ESTALE);  // a symlink now: look again
+  if (!file) return file.error();
+  const Attr attr = TRY((*file)->stat());
+  const NodeId node = nodes_.enter(name, attr);
+  Opened opened = finish_open(node, std::move(*file), flags | O_CREAT, attr);
+  opened.info = describe(node, path, attr, changes);
+  return opened;
+}
+
+Result<Filesystem::Opened> Filesystem::open(NodeId node, int flags) {
+  const auto pass = TRY(gate_.enter());
+  const NodeTable::Facts facts = TRY(nodes_.facts(node));
+  for (const RelPath& path : facts.paths) {
+    auto file = tree_.open(path, {.flags = flags & (O_ACCMODE | O_TRUNC), .expected = facts.id});
+    if (is_absence(file.code()) || file.code() == ESTALE || file.code() == ELOOP) continue;
+    if (!file) return file.error();
+    const Attr attr = TRY((*file)->stat());
+    nodes_.set_watched(node, attr.watched);
+    return finish_open(node, std::move(*file), flags, attr);
+  }
+  return os_error("open", ESTALE);
+}
+
+Filesystem::Opened Filesystem::finish_open(NodeId node, std::unique_ptr<File> file, int flags,
+                                           const Attr& attr) {
+  const auto handle = std::make_shared<FileHandle>();
+  handle->writable = (flags & (O_ACCMODE | O_CREAT | O_TRUNC)) != O_RDONLY;
+  handle->mappable = (flags & O_ACCMODE) == O_RDWR;
+  handle->awaits_close = handle->writable;
+  handle->file = std::move(file);
+
+  Opened opened{.handle = handle.get(), .bypass_pages = handle->file->is_snapshot()};
+  // An observed Tree reports a change that leaves the stamp as it was.
+  const bool stamp_tells = observed_ || attr.stamp().is_settled(wall_clock_ns());
+  const bool usable = stamp_tells && !opened.bypass_pages;
+  opened.keep_pages =
+      nodes_.open(node, handle, usable ? std::optional(attr.stamp()) : std::nullopt);
+  if (observed_ && !attr.watched && opened.keep_pages) invalidator_.expire_pages(node);
+  return opened;
+}
+
+Result<std::string> Filesystem::read(NodeId node, FileHandle& handle, uint64_t offset,
+                                     size_t size) {
+  auto data = handle.file->read(offset, size);
+  if (observed_ && !nodes_.is_watched(node)) invalidator_.expire_pages(node);
+  return data;
+}
+
+void Filesystem::release(NodeId node, FileHandle& handle) {
+  // Writes through a memory map can follow the last close, and have no caller left to tell.
+  if (handle.awaits_close)
+    if (const Status stored = handle.file->flush(); !stored)
+      spdlog::error("a write through a memory map was lost: {}", stored.error().message);
+  nodes_.close(node, &handle);
+}
+
+}  // namespace hermitfs

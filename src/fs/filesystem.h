@@ -1,0 +1,91 @@
+#pragma once
+
+#include <sys/stat.h>
+
+#include <string>
+#include <vector>
+
+#include "fs/invalidator.h"
+#include "fs/node_table.h"
+#include "fs/path_gate.h"
+
+namespace hermitfs {
+
+// What each request from the kernel means for a Tree. Any thread may call.
+class Filesystem {
+ public:
+  using Name = NodeTable::Name;
+
+  struct NodeInfo {
+    NodeId node = 0;
+    struct stat status {};
+    double attribute_seconds = 0;  // for which the kernel may keep them
+    double name_seconds = 0;
+  };
+
+  struct Opened {
+    NodeInfo info;
+    FileHandle* handle = nullptr;  // until release()
+    bool keep_pages = false;
+    bool bypass_pages = false;
+  };
+
+  struct Item {
+    std::string name;
+    uint64_t inode = 0;
+    uint32_t type = 0;
+  };
+
+  // See MountOptions.
+  Filesystem(Tree& tree, std::string root_path, bool observed)
+      : tree_(tree), root_path_(std::move(root_path)), observed_(observed) {}
+
+  bool observed() const { return observed_; }
+  Invalidator& invalidator() { return invalidator_; }
+
+  // Each of these counts a lookup, which forget() takes back.
+  Result<NodeInfo> look_up(const Name& name);
+  Result<NodeInfo> make(const Name& name, uint32_t mode);
+  Result<NodeInfo> symlink(const Name& name, const std::string& target);
+  Result<NodeInfo> link(NodeId node, const Name& name);
+  Result<Opened> create(const Name& name, int flags, uint32_t mode);
+  void forget(NodeId node, uint64_t lookups) { nodes_.forget(node, lookups); }
+
+  Status remove(const Name& name, bool folder);
+  Status rename(const Name& from, const Name& to, unsigned flags);
+  // `handle` may be null.
+  Result<NodeInfo> stat(NodeId node, FileHandle* handle);
+  Result<NodeInfo> change(NodeId node, FileHandle* handle, const AttrChange& change);
+  Result<std::string> read_link(NodeId node);
+  Result<std::vector<Item>> list(NodeId folder);
+  Status sync_folder(NodeId folder);
+  Result<Space> space() { return tree_.space(); }
+
+  Result<Opened> open(NodeId node, int flags);
+  Result<std::string> read(NodeId node, FileHandle& handle, uint64_t offset, size_t size);
+  void release(NodeId node, FileHandle& handle);
+
+ private:
+  struct Found {
+    RelPath path;
+    Attr attr;
+  };
+
+  Result<RelPath> path_of(const Name& name) const;
+  // A name that still leads to the node; ESTALE if there is none.
+  Result<Found> locate(NodeId node, const NodeTable::Facts& facts);
+  Result<NodeInfo> introduce(const Name& name, const RelPath& path);
+  // `changes` is the invalidator's count from before `attr` was read.
+  NodeInfo describe(NodeId node, const RelPath& path, const Attr& attr, uint64_t changes);
+  Opened finish_open(NodeId node, std::unique_ptr<File> file, int flags, const Attr& attr);
+  void check_after_rename(const RelPath& path);
+
+  Tree& tree_;
+  const std::string root_path_;
+  const bool observed_;
+  NodeTable nodes_;
+  Invalidator invalidator_{nodes_};
+  PathGate gate_;
+};
+
+}  // namespace hermitfs

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+#include <set>
+#include <thread>
+
+#include "base/clock.h"
+#include "fs/node_table.h"
+
+struct fuse_session;
+
+namespace hermitfs {
+
+// Tells the kernel what to forget. The kernel may hold a notice up until one of our handlers has
+// answered, so notices go from a thread of their own, for which no handler waits. The queue holds
+// each node at most once, which bounds it under any flood.
+class Invalidator final : public TreeObserver {
+ public:
+  explicit Invalidator(NodeTable& nodes) : nodes_(nodes) {}
+  ~Invalidator() override { stop(); }
+
+  void start(fuse_session* session);
+  void stop();
+
+  void name_changed(const RelPath& path) override;
+  void attributes_changed(const RelPath& path) override;
+  void file_changed(const FileId& id, bool content) override;
+  void watch_lost(const RelPath& folder) override;
+
+  // Moves with each of the above. What was looked up while it moved must not be cached.
+  uint64_t changes() const { return changes_; }
+  // The kernel is being given pages whose change nobody would report. They go within a second.
+  void expire_pages(NodeId node);
+  // Has the kernel write out what was changed through memory maps.
+  void write_back();
+  // Returns once the kernel has taken all notices so far, and has dropped the expiring pages.
+  void catch_up();
+
+ private:
+  struct Notices {
+    std::set<NodeTable::Name> names;
+    std::set<NodeId> subtrees;
+    std::set<NodeId> attributes;
+    std::set<NodeId> pages;
+  };
+
+  template <class Edit>
+  void queue(const Edit& edit);
+  void await_queue(std::unique_lock<std::mutex>& lock);
+  void run();
+  void deliver(Notices notices);
+  void drop_attributes(NodeId node);
+
+  NodeTable& nodes_;
+  fuse_session* session_ = nullptr;
+  std::atomic<uint64_t> changes_ = 0;
+
+  std::mutex mutex_;  // guards the rest
+  std::condition_variable changed_;
+  Notices waiting_;
+  uint64_t queued_ = 0;
+  uint64_t delivered_ = 0;
+  std::set<NodeId> expiring_;
+  Clock::time_point expiry_;
+  bool stopped_ = false;
+  std::thread thread_;
+};
+
+}  // namespace hermitfs

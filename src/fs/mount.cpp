@@ -1,0 +1,99 @@
+#include "fs/mount.h"
+
+#include <fcntl.h>
+#include <spdlog/spdlog.h>
+
+#include <array>
+#include <cstdio>
+
+#include "base/text.h"
+#include "fs/callbacks.h"
+#include "fs/filesystem.h"
+
+namespace hermitfs {
+namespace {
+
+// Every call that waits for the sandbox holds a thread, and `df` must still find one.
+constexpr unsigned kMaxThreads = 1024;
+constexpr unsigned kMaxIdleThreads = 12;
+
+// What libfuse last complained of on this thread.
+thread_local std::string libfuse_complaint;
+
+void hear_libfuse(fuse_log_level, const char* format, va_list arguments) {
+  std::array<char, 1024> line{};
+  std::vsnprintf(line.data(), line.size(), format, arguments);
+  std::string_view text = line.data();
+  if (text.ends_with('\n')) text.remove_suffix(1);
+  libfuse_complaint += printable(text);
+  spdlog::debug("{}", printable(text));
+}
+
+std::string option_text(const MountOptions& options) {
+  char* joined = nullptr;
+  fuse_opt_add_opt(&joined, "nosuid,nodev,noexec,default_permissions,subtype=hermitfs");
+  fuse_opt_add_opt_escaped(&joined, ("fsname=" + options.source).c_str());
+  for (const std::string& option : options.fuse_options)
+    fuse_opt_add_opt_escaped(&joined, option.c_str());
+  return std::unique_ptr<char, decltype(&std::free)>(joined, std::free).get();
+}
+
+class FuseMount final : public Mount {
+ public:
+  FuseMount(Tree& tree, const MountOptions& options)
+      : filesystem_(tree, options.root_path, options.observed) {}
+  FuseMount(const FuseMount&) = delete;
+  FuseMount& operator=(const FuseMount&) = delete;
+  ~FuseMount() override {
+    filesystem_.invalidator().stop();
+    if (session_ != nullptr) fuse_session_destroy(session_);
+  }
+
+  Status attach(const MountOptions& options) {
+    fuse_set_log_func(hear_libfuse);
+    libfuse_complaint.clear();
+    fuse_args arguments{};
+    for (const std::string& argument : {std::string("hermitfs"), "-o" + option_text(options)})
+      fuse_opt_add_arg(&arguments, argument.c_str());
+    const fuse_lowlevel_ops callbacks = filesystem_callbacks();
+    session_ = fuse_session_new(&arguments, &callbacks, sizeof callbacks, &filesystem_);
+    fuse_opt_free_args(&arguments);
+    if (session_ == nullptr) return Error{EINVAL, "bad mount options: " + libfuse_complaint};
+    if (fuse_session_mount(session_, options.mountpoint.c_str()) != 0)
+      return Error{EPERM, libfuse_complaint.empty() ? "fusermount3 refused" : libfuse_complaint}
+          .within("cannot mount at " + printable(options.mountpoint));
+    ::fcntl(fuse_session_fd(session_), F_SETFD, FD_CLOEXEC);
+    filesystem_.invalidator().start(session_);
+    return {};
+  }
+
+  Status serve() override {
+    const std::unique_ptr<fuse_loop_config, decltype(&fuse_loop_cfg_destroy)> config(
+        fuse_loop_cfg_create(), fuse_loop_cfg_destroy);
+    fuse_loop_cfg_set_max_threads(config.get(), kMaxThreads);
+    fuse_loop_cfg_set_idle_threads(config.get(), kMaxIdleThreads);
+    const int ended = fuse_session_loop_mt(session_, config.get());
+    if (ended < 0) return os_error("serving the mount", -ended);
+    filesystem_.invalidator().stop();
+    fuse_session_unmount(session_);  // the kernel has let go, so this only tidies up
+    return {};
+  }
+
+  TreeObserver& observer() override { return filesystem_.invalidator(); }
+  void write_back() override { filesystem_.invalidator().write_back(); }
+  void catch_up() override { filesystem_.invalidator().catch_up(); }
+
+ private:
+  Filesystem filesystem_;
+  fuse_session* session_ = nullptr;
+};
+
+}  // namespace
+
+Result<std::unique_ptr<Mount>> Mount::create(Tree& tree, MountOptions options) {
+  auto mount = std::make_unique<FuseMount>(tree, options);
+  TRY(mount->attach(options));
+  return mount;
+}
+
+}  // namespace hermitfs
