@@ -1,8 +1,14 @@
 agent_main = files('hermitfs-agent/main.cpp')
 cli_sources = files(
+  'hermitfs/background.cpp',
   'hermitfs/command_line.cpp',
   'hermitfs/console.cpp',
+  'hermitfs/exec_client.cpp',
+  'hermitfs/exec_command.cpp',
   'hermitfs/main.cpp',
+  'hermitfs/settings_flags.cpp',
+  'hermitfs/status_command.cpp',
+  'hermitfs/unmount_command.cpp',
 )
 
 subdir('openclaw-plugin')

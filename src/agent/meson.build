@@ -1,6 +1,9 @@
 agent_sources += files(
   'agent.cpp',
+  'command_process.cpp',
+  'command_service.cpp',
   'rescue_service.cpp',
+  'running_command.cpp',
   'seed_service.cpp',
   'seedbed.cpp',
   'stage.cpp',

@@ -17,6 +17,7 @@ struct Progress {
   uint64_t total = 0;  // 0 if unknown
   bool in_bytes = true;
   HERMITFS_FIELDS(label, done, total, in_bytes)
+  bool operator==(const Progress&) const = default;
 };
 
 }  // namespace ctl

@@ -1,4 +1,5 @@
 host_sources += files(
+  'commands.cpp',
   'partial_file.cpp',
   'rescue.cpp',
   'rescue_archive.cpp',

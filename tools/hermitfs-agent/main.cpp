@@ -9,6 +9,7 @@
 
 #include "agent/agent.h"
 #include "agent/file_service.h"
+#include "agent/command_service.h"
 #include "agent/rescue_service.h"
 #include "agent/seed_service.h"
 
@@ -25,6 +26,7 @@ int main(int argc, char** argv) {
   agent.add<SeedService>();
   agent.add<RescueService>();
   agent.add<FileService>();
+  agent.add<CommandService>();
   agent.run();
   return 0;
 }

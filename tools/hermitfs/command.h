@@ -29,6 +29,8 @@ class Arguments {
   void flag(const std::string& names, bool& value, const std::string& help);
   // Names with a '!' in front set it to false: "--gpu,!--no-gpu".
   void flag(const std::string& names, std::optional<bool>& value, const std::string& help);
+  // One that the help leaves out.
+  void hidden_flag(const std::string& name, bool& value);
 
   // `placeholder` stands for the value in the help: "DIR".
   void option(const std::string& names, const std::string& placeholder,

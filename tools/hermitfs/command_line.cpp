@@ -63,7 +63,8 @@ int run_entry(const CommandEntry& entry, std::vector<std::string> words) {
 
   log_to_console(verbose);
   const Result<int> status = command->run();
-  if (status) return *status;
+  if (status && std::fflush(stdout) == 0) return *status;
+  if (status) return print_error(os_error("stdout").message), command->failure_status();
   if (status.code() == kUsageErrorCode)
     return complain_of_usage(status.error().message, app.get_name(), command->usage_status());
   print_error(status.error().message);
@@ -93,6 +94,11 @@ void Arguments::flag(const std::string& names, std::optional<bool>& value,
                      const std::string& help) {
   app_.add_flag_function(
       names, [&value](int64_t count) { value = count > 0; }, help);
+}
+
+void Arguments::hidden_flag(const std::string& name, bool& value) {
+  flag(name, value, "");
+  app_.get_option(name)->group("");
 }
 
 void Arguments::option(const std::string& names, const std::string& placeholder,

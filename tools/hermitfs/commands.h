@@ -6,7 +6,11 @@
 
 namespace hermitfs {
 
-// mount_commands.cpp
+// Each in the file of its name
+std::unique_ptr<Command> make_mount_command();
+std::unique_ptr<Command> make_exec_command();
+std::unique_ptr<Command> make_status_command();
+std::unique_ptr<Command> make_unmount_command();
 
 // sync_commands.cpp
 

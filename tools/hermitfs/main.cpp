@@ -1,3 +1,5 @@
+#include <fcntl.h>
+
 #include <csignal>
 
 #include "command_line.h"
@@ -6,9 +8,16 @@
 int main(int argc, char** argv) {
   using namespace hermitfs;
   std::signal(SIGPIPE, SIG_IGN);
+  // A standard stream that is closed would otherwise become the next file or socket to be opened.
+  for (int fd = 0; fd <= 2; ++fd)
+    if (::fcntl(fd, F_GETFD) < 0) ::open("/dev/null", O_RDWR);
+
   // {"name", make_name_command, "What it does"}
   const std::vector<CommandEntry> commands = {
       // A mount
+      {"exec", make_exec_command, "Run a command in a mount's sandbox"},
+      {"status", make_status_command, "Show how a mount is doing"},
+      {"unmount", make_unmount_command, "Unmount, and wait for the last sync"},
 
       // Its files
 

@@ -1,0 +1,190 @@
+#include "agent/command_process.h"
+
+#include <fcntl.h>
+#include <sys/ioctl.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <termios.h>
+
+#include <csignal>
+#include <cstdlib>
+#include <map>
+#include <thread>
+
+#include "base/io.h"
+
+namespace hermitfs {
+namespace {
+
+using PipeEnds = std::array<UniqueFd, 2>;  // read, write
+using Stdio = std::array<UniqueFd, 3>;
+
+Result<PipeEnds> open_pipe_ends() {
+  std::array<int, 2> ends{};
+  TRY(check_call(::pipe2(ends.data(), O_CLOEXEC), "pipe"));
+  return PipeEnds{UniqueFd(ends[0]), UniqueFd(ends[1])};
+}
+
+Result<UniqueFd> duplicate_fd(const UniqueFd& fd) {
+  return own_fd(::fcntl(fd.get(), F_DUPFD_CLOEXEC, 3), "dup");
+}
+
+Result<Stdio> connect_pipes(CommandProcess::Streams& streams) {
+  auto [stdin_read, stdin_write] = TRY(open_pipe_ends());
+  auto [stdout_read, stdout_write] = TRY(open_pipe_ends());
+  auto [stderr_read, stderr_write] = TRY(open_pipe_ends());
+  streams = {std::move(stdin_write), {std::move(stdout_read), std::move(stderr_read)}};
+  return Stdio{std::move(stdin_read), std::move(stdout_write), std::move(stderr_write)};
+}
+
+Result<Stdio> connect_terminal(TerminalSize size, CommandProcess::Streams& streams) {
+  constexpr int kFlags = O_RDWR | O_NOCTTY | O_CLOEXEC;
+  constexpr std::string_view kWhat = "no terminal in the sandbox";
+  UniqueFd master(::posix_openpt(kFlags));
+  std::array<char, 64> name{};
+  if (!master || ::unlockpt(master.get()) != 0 ||
+      ::ptsname_r(master.get(), name.data(), name.size()) != 0)
+    return os_error(kWhat);
+  UniqueFd slave = TRY(own_fd(::open(name.data(), kFlags), kWhat));
+  TRY(set_terminal_size(master.get(), size));
+  // So that erasing takes back a character, not a byte.
+  if (termios modes{}; ::tcgetattr(slave.get(), &modes) == 0) {
+    modes.c_iflag |= IUTF8;
+    ::tcsetattr(slave.get(), TCSANOW, &modes);
+  }
+  streams.input = TRY(duplicate_fd(master));
+  streams.outputs[0] = std::move(master);
+  UniqueFd out = TRY(duplicate_fd(slave));
+  UniqueFd err = TRY(duplicate_fd(slave));
+  return Stdio{std::move(slave), std::move(out), std::move(err)};
+}
+
+std::vector<std::string> command_environment(const CommandSpec& spec, const std::string& folder) {
+  std::map<std::string, std::string> by_name;
+  const auto set = [&](const std::string& entry) {
+    by_name[entry.substr(0, entry.find('='))] = entry;
+  };
+  for (char** entry = environ; *entry != nullptr; ++entry) set(*entry);
+  set("PWD=" + folder);
+  for (const std::string& entry : spec.environment) set(entry);
+  std::vector<std::string> entries;
+  entries.reserve(by_name.size());
+  for (auto& [name, entry] : by_name) entries.push_back(std::move(entry));
+  return entries;
+}
+
+// Closing one end of a pipe makes the kernel signal the owner of the other. With both ends armed
+// and held by the agent alone, the group dies with the agent, and needs no watcher that could be
+// killed too.
+void arm_lifeline(const PipeEnds& lifeline, pid_t group) {
+  for (const UniqueFd& end : lifeline) {
+    ::fcntl(end.get(), F_SETOWN, -group);
+    ::fcntl(end.get(), F_SETSIG, SIGKILL);
+    ::fcntl(end.get(), F_SETFL, O_ASYNC);
+  }
+}
+
+void restore_default_signals() {
+  for (int number = 1; number < NSIG; ++number) std::signal(number, SIG_DFL);
+  sigset_t none;
+  ::sigemptyset(&none);
+  ::sigprocmask(SIG_SETMASK, &none, nullptr);
+}
+
+// In the child of a threaded process, so it must not allocate. It returns only on failure.
+void become_command(const CommandProcess::Place& place, const Stdio& stdio, bool terminal,
+                    const PipeEnds& lifeline, char** argv, char** environment) {
+  arm_lifeline(lifeline, ::setsid());
+  ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (::fchdir(place.folder) != 0) return;
+  for (int target = 0; target < 3; ++target)
+    if (::dup2(stdio[target].get(), target) < 0) return;
+  if (terminal && ::ioctl(STDIN_FILENO, TIOCSCTTY, 0) != 0) return;
+  ::umask(place.umask);
+  restore_default_signals();
+  environ = environment;  // the program is looked up in the command's own PATH
+  ::execvp(argv[0], argv);
+}
+
+std::vector<char*> exec_list(const std::vector<std::string>& texts) {
+  std::vector<char*> list(texts.size() + 1);
+  for (size_t i = 0; i < texts.size(); ++i) list[i] = const_cast<char*>(texts[i].c_str());
+  return list;
+}
+
+int reap_command(pid_t pid) {
+  int raw = 0;
+  if (TEMP_FAILURE_RETRY(::waitpid(pid, &raw, 0)) < 0) return kCommandFailed;
+  return WIFEXITED(raw) ? WEXITSTATUS(raw) : 128 + WTERMSIG(raw);
+}
+
+}  // namespace
+
+Result<std::unique_ptr<CommandProcess>> CommandProcess::start(const CommandSpec& spec,
+                                                              const Place& place,
+                                                              Streams& streams) {
+  if (spec.argv.empty()) return Error{EINVAL, "the command is empty"};
+  const std::vector<std::string> environment = command_environment(spec, place.folder_path);
+  std::vector<char*> argv = exec_list(spec.argv);
+  std::vector<char*> envp = exec_list(environment);
+  const Stdio stdio =
+      TRY(spec.terminal ? connect_terminal(*spec.terminal, streams) : connect_pipes(streams));
+  std::unique_ptr<CommandProcess> process(new CommandProcess);
+  process->lifeline_ = TRY(open_pipe_ends());
+  PipeEnds report = TRY(open_pipe_ends());
+
+  process->pid_ = ::fork();
+  TRY(check_call(process->pid_, "fork"));
+  if (process->pid_ == 0) {
+    become_command(place, stdio, spec.terminal.has_value(), process->lifeline_, argv.data(),
+                   envp.data());
+    const int failure = errno;
+    ::_exit(::write(report[1].get(), &failure, sizeof failure) < 0 ? kCommandFailed : 1);
+  }
+
+  report[1] = {};
+  if (int failure = 0; TEMP_FAILURE_RETRY(::read(report[0].get(), &failure, sizeof failure)) > 0) {
+    process->release();
+    return failure == ENOENT ? Error{ENOENT, spec.argv[0] + ": command not found in the sandbox"}
+                             : Error{ENOEXEC, os_error(spec.argv[0], failure).message};
+  }
+  set_nonblocking(streams.input.get());
+  for (const UniqueFd& output : streams.outputs)
+    if (output) set_nonblocking(output.get());
+  TRY(process->watch_for_exit());
+  return process;
+}
+
+// A thread does this on any kernel; pidfd_open is missing from old ones and from some sandboxes.
+Status CommandProcess::watch_for_exit() {
+  PipeEnds ends = TRY(open_pipe_ends());
+  exit_ = std::move(ends[0]);
+  try {
+    std::thread([pid = pid_, held_until_exit = std::move(ends[1])] {
+      siginfo_t info{};
+      TEMP_FAILURE_RETRY(::waitid(P_PID, pid, &info, WEXITED | WNOWAIT));
+    }).detach();
+  } catch (const std::system_error& error) {
+    signal_group(SIGKILL);
+    release();
+    return os_error("no thread in the sandbox", error.code().value());
+  }
+  return {};
+}
+
+void CommandProcess::signal_group(int number) const {
+  if (pid_ > 0) ::kill(-pid_, number);
+}
+
+int CommandProcess::release() {
+  for (const UniqueFd& end : lifeline_) ::fcntl(end.get(), F_SETFL, 0);
+  return reap_command(std::exchange(pid_, 0));
+}
+
+Status set_terminal_size(int terminal, TerminalSize size) {
+  const winsize window{.ws_row = size.rows, .ws_col = size.columns};
+  return check_call(::ioctl(terminal, TIOCSWINSZ, &window), "the terminal's size");
+}
+
+}  // namespace hermitfs

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "backends/settings.h"
+
+namespace hermitfs {
+
+// All that `hermitfs mount` was asked for.
+struct MountRequest {
+  Settings settings;
+  std::string mountpoint;
+  bool trust_git = false;
+  bool executable = false;
+  std::vector<std::string> fuse_options;  // beyond those that the members above imply
+  bool foreground = false;
+  // mount(8) is the caller, and has added options of its own.
+  bool from_mount_helper = false;
+};
+
+// Applies the text of one -o: options as mount(8) and sshfs know them, and our own flags without
+// their dashes. Commas separate them, and "\," is a comma within one. EINVAL names a bad one.
+Status apply_mount_options(MountRequest& request, const std::string& text);
+
+}  // namespace hermitfs

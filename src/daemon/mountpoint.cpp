@@ -1,0 +1,70 @@
+#include "daemon/mountpoint.h"
+
+#include <fmt/core.h>
+#include <sys/stat.h>
+
+#include <filesystem>
+
+#include "base/process.h"
+#include "base/text.h"
+#include "daemon/mount_client.h"
+
+namespace hermitfs {
+namespace {
+
+Result<MountpointState> inspect_mounted(const MountEntry& mount) {
+  if (mount.is_hermitfs() && mount.owner == ::getuid() && !is_served(mount))
+    return MountpointState::kDead;
+  return Error{EBUSY, fmt::format("the mountpoint {} is busy: {} is already mounted there; unmount "
+                                  "it or choose another folder",
+                                  printable(mount.mountpoint), printable(mount.type))};
+}
+
+}  // namespace
+
+Result<std::string> resolve_mountpoint(const std::string& path) {
+  Result<Location> location = TRY(MountTable::read()).locate(path);
+  if (location.code() == ENOENT)
+    return Error{ENOENT,
+                 "the mountpoint " + printable(path) + " does not exist; make it with mkdir"};
+  if (!location) return location.error().within("the mountpoint");
+  // The sandbox could detach such a mount, by removing the folder beneath it.
+  if (location->mount && location->mount->mountpoint != location->path)
+    return Error{EINVAL, fmt::format("the mountpoint {} is inside the hermitfs mount {}; choose a "
+                                     "folder outside it",
+                                     printable(path), printable(location->mount->mountpoint))};
+  return std::move(location->path);
+}
+
+Result<MountpointState> inspect_mountpoint(const std::string& mountpoint) {
+  const MountTable table = TRY(MountTable::read());
+  if (const MountEntry* mount = table.at(mountpoint)) {
+    // An automounter's trigger is there to be mounted on, and looking into it would set it off.
+    return mount->type == "autofs" ? MountpointState::kEmpty : inspect_mounted(*mount);
+  }
+  const std::string what = "the mountpoint " + printable(mountpoint);
+  struct stat found {};
+  TRY(check_call(::stat(mountpoint.c_str(), &found), what));
+  if (!S_ISDIR(found.st_mode)) return Error{ENOTDIR, what + " is not a folder"};
+  if (::access(mountpoint.c_str(), W_OK) != 0 && errno == EACCES)
+    return Error{EACCES, what + " is not writable for this user; choose a folder of your own"};
+  std::error_code unreadable;
+  return std::filesystem::is_empty(mountpoint, unreadable) || unreadable
+             ? MountpointState::kEmpty
+             : MountpointState::kHoldsFiles;
+}
+
+Status detach_mountpoint(const std::string& mountpoint, Detach how) {
+  const Result<Finished> done =
+      run_program({.argv = {"fusermount3", how == Detach::kLazily ? "-uz" : "-u", "--", mountpoint},
+                   .folder = "/"});
+  if (!done) return done.error().within("unmounting needs the fuse3 package");
+  if (done->status == 0) return {};
+  if (done->err.find("resource busy") != std::string::npos)
+    return Error{EBUSY, fmt::format("{} is busy: a process has a file or its current folder there. "
+                                    "End that, or use `hermitfs unmount --lazy`",
+                                    printable(mountpoint))};
+  return Error{EIO, printable(done->err.substr(0, done->err.find('\n')))};
+}
+
+}  // namespace hermitfs

@@ -1,0 +1,77 @@
+#include "daemon/status_report.h"
+
+#include <fmt/chrono.h>
+
+#include <nlohmann/json.hpp>
+
+#include "base/text.h"
+
+namespace hermitfs {
+namespace {
+
+constexpr int kStatusFormat = 1;
+
+nlohmann::json text_or_null(const std::string& text) {
+  return text.empty() ? nlohmann::json() : nlohmann::json(printable(text));
+}
+
+nlohmann::json describe_link(const LinkStatus& status) {
+  constexpr std::array kStates = {"up", "connecting", "resting", "down"};
+  return {
+      {"state", kStates.at(static_cast<size_t>(status.state))},
+      {"problem", status.problem},
+      {"connections", status.connections},
+      {"requests", status.requests},
+      {"round_trips", status.round_trips},
+      {"bytes_sent", status.bytes_sent},
+      {"bytes_received", status.bytes_received},
+      {"round_trip_ms", std::chrono::duration<double, std::milli>(status.round_trip_time).count()},
+  };
+}
+
+nlohmann::json describe_expiry(std::optional<WallTime> expiry) {
+  if (!expiry) return nullptr;
+  const auto left =
+      std::chrono::ceil<std::chrono::seconds>(*expiry - std::chrono::system_clock::now());
+  return {{"at", fmt::format("{:%FT%TZ}", fmt::gmtime(expiry->time_since_epoch().count()))},
+          {"seconds_left", std::max<int64_t>(left.count(), 0)}};
+}
+
+nlohmann::json describe_git_refusals(const GitGuard* guard) {
+  nlohmann::json refusals = nlohmann::json::array();
+  if (!guard) return refusals;
+  for (const GitRefusal& refusal : guard->refusals())
+    refusals.push_back(
+        {{"path", printable(refusal.path.str())}, {"key", refusal.key}, {"reason", refusal.why}});
+  return refusals;
+}
+
+}  // namespace
+
+std::string status_report(const StatusSources& sources) {
+  const Settings& settings = sources.sandbox.settings();
+  const std::optional<RootInfo> root = sources.link.welcome().root;
+  const nlohmann::json report = {
+      {"format", kStatusFormat},
+      {"version", HERMITFS_VERSION},
+      {"mountpoint", printable(sources.request.mountpoint)},
+      {"source", printable(settings.source())},
+      {"backend", name_of(*settings.backend)},
+      {"sandbox_id", sources.sandbox.id()},
+      {"mode", name_of(*settings.mode)},
+      {"read_only", *settings.read_only},
+      {"trust_git", sources.request.trust_git},
+      {"workspace", text_or_null(*settings.workspace)},
+      {"remote_dir", text_or_null(root ? root->path : "")},
+      {"pid", ::getpid()},
+      {"log", printable(sources.log_path)},
+      {"commands", sources.commands},
+      {"link", describe_link(sources.link.status())},
+      {"expiry", describe_expiry(sources.sandbox.expiry())},
+      {"git_refusals", describe_git_refusals(sources.git_guard)},
+      {"sync", sources.mirror ? sources.mirror->status() : nlohmann::json()},
+  };
+  return report.dump(2, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+
+}  // namespace hermitfs

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+
+#include "backends/sandbox.h"
+#include "daemon/mirror.h"
+#include "daemon/mount_request.h"
+#include "fs/git_guard.h"
+
+namespace hermitfs {
+
+struct StatusSources {
+  const MountRequest& request;
+  const Sandbox& sandbox;
+  const Link& link;
+  const Mirror* mirror;       // null in remote mode
+  const GitGuard* git_guard;  // null in mirror mode, and with --trust-git
+  size_t commands;
+  std::string log_path;
+};
+
+// The JSON of `status --json`, all of it printable. It never waits for the sandbox.
+std::string status_report(const StatusSources& sources);
+
+}  // namespace hermitfs

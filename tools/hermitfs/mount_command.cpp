@@ -1,0 +1,94 @@
+#include <spdlog/spdlog.h>
+
+#include <csignal>
+#include <cstdlib>
+
+#include "background.h"
+#include "commands.h"
+#include "console.h"
+#include "daemon/daemon.h"
+#include "daemon/log.h"
+#include "settings_flags.h"
+
+namespace hermitfs {
+namespace {
+
+// The command's own caller prints an error; this is for the log.
+Error logged(const Error& error) {
+  mute_console_log(true);
+  spdlog::error("{}", error.message);
+  return error;
+}
+
+Result<int> run_daemon(MountRequest request) {
+  // The daemon lives long, and must keep no pipe of its caller's open and no other mount busy.
+  ::closefrom(STDERR_FILENO + 1);
+  std::signal(SIGCHLD, SIG_DFL);
+  std::signal(SIGXFSZ, SIG_IGN);
+  std::optional<Background> background;
+  if (!request.foreground) background.emplace(TRY(Background::enter()));
+
+  const SignalQueue signals = TRY(SignalQueue::open({SIGHUP, SIGINT, SIGTERM}));
+  Console console;
+  Daemon daemon(std::move(request), signals);
+  const Status started = daemon.start(console);
+  console.clear_bar();
+  if (!started) return logged(started.error());
+  if (background)
+    if (const Status released = background->release(daemon.log_path()); !released)
+      spdlog::warn("{}", released.error().message);
+
+  const Result<int> outcome = daemon.serve();
+  if (!outcome) spdlog::error("{}", outcome.error().message);
+  const int status = outcome ? *outcome : kExitFailure;
+  if (daemon.still_mounted()) std::_Exit(status);
+  return status;
+}
+
+class MountCommand final : public Command {
+ public:
+  void declare(Arguments& arguments) override {
+    arguments.operand(
+        "SOURCE", first_,
+        "[user@]host:path, ssh://[user@]host[:port]/path, local://NAME (the default), "
+        "openshell://NAME, crabbox://NAME or openclaw://AGENT[/SESSION]");
+    arguments.operand("MOUNTPOINT", second_, "The folder to show the workspace in");
+    arguments.flag("-f,--foreground", request_.foreground, "Stay in front until the unmount");
+    arguments.flag("--trust-git", request_.trust_git,
+                   "Serve git configuration that could run programs on this machine");
+    arguments.hidden_flag("--from-mount-helper", request_.from_mount_helper);
+    flags_.declare(arguments);
+    arguments.option("-o", "OPTIONS", mount_options_,
+                     "Mount options: ro, exec, allow_other, port=N, IdentityFile=FILE, ...");
+  }
+
+  Result<int> run() override {
+    if (!first_) return usage_error("MOUNTPOINT is required");
+    const Status understood = understand();
+    if (understood.code() == EINVAL) return usage_error(understood.error().message);
+    TRY(understood);
+    request_.mountpoint = TRY(resolve_mountpoint(second_ ? *second_ : *first_));
+    return run_daemon(std::move(request_));
+  }
+
+ private:
+  Status understand() {
+    for (const std::string& text : mount_options_) TRY(apply_mount_options(request_, text));
+    TRY(flags_.apply(request_.settings));
+    if (second_ && first_->empty()) return Error{EINVAL, "SOURCE is empty"};
+    return resolve_settings(request_.settings, second_ ? *first_ : "");
+  }
+
+  // With one operand, it is the mountpoint.
+  std::optional<std::string> first_;
+  std::optional<std::string> second_;
+  std::vector<std::string> mount_options_;
+  SettingsFlags flags_;
+  MountRequest request_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_mount_command() { return std::make_unique<MountCommand>(); }
+
+}  // namespace hermitfs

@@ -1,0 +1,28 @@
+#include "settings_flags.h"
+
+namespace hermitfs {
+
+void SettingsFlags::declare(Arguments& arguments) {
+  for (const BackendOption& option : backend_options()) {
+    Flag& flag = flags_.emplace_back(option);
+    const std::string name = "--" + option.name;
+    if (option.kind == BackendOption::Kind::kSwitch)
+      arguments.flag(name + ",!--no-" + option.name, flag.switched, option.help);
+    else
+      arguments.option(option.name == "ssh-config" ? "-F," + name : name, option.placeholder,
+                       flag.texts, option.help);
+  }
+  arguments.option("-p,--port", "PORT", port_, "The SSH host's port");
+}
+
+Status SettingsFlags::apply(Settings& settings) const {
+  for (const Flag& flag : flags_) {
+    const std::string origin = "--" + flag.option.name;
+    if (flag.switched) TRY(flag.option.apply(settings, *flag.switched ? "true" : "false", origin));
+    for (const std::string& text : flag.texts) TRY(flag.option.apply(settings, text, origin));
+  }
+  if (port_) settings.ssh.port.set(*port_, "--port");
+  return {};
+}
+
+}  // namespace hermitfs

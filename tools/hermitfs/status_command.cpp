@@ -1,0 +1,102 @@
+#include <fmt/core.h>
+
+#include <nlohmann/json.hpp>
+
+#include "backends/settings.h"
+#include "commands.h"
+#include "console.h"
+#include "daemon/mount_client.h"
+#include "daemon/requests.h"
+
+namespace hermitfs {
+namespace {
+
+using nlohmann::json;
+
+void print_status_row(std::string_view label, const std::string& text) {
+  fmt::print("{:<11} {}\n", label, text);
+}
+
+std::string text_at(const json& object, const char* key) {
+  return object.at(key).get<std::string>();
+}
+
+void print_link(const json& link) {
+  const std::string state = text_at(link, "state");
+  if (state == "up")
+    print_status_row(
+        "Link", fmt::format("up, {:.1f} ms a round trip", link.at("round_trip_ms").get<double>()));
+  else
+    print_status_row("Link", state == "resting" ? "resting; the next use opens it" : state);
+  if (const std::string problem = text_at(link, "problem"); !problem.empty())
+    print_status_row("", "last problem: " + problem);
+  print_status_row(
+      "Traffic",
+      fmt::format("{} sent, {} received, {} requests", format_size(link.at("bytes_sent")),
+                  format_size(link.at("bytes_received")), link.at("requests").get<uint64_t>()));
+}
+
+void print_paths(std::string_view label, const json& paths) {
+  for (const json& entry : paths)
+    print_status_row(std::exchange(label, ""),
+                     text_at(entry, "path") + ": " + text_at(entry, "reason"));
+}
+
+void print_sync(const json& sync) {
+  print_status_row("Sync", fmt::format("{} pending, {} steps to undo", sync.at("pending").dump(),
+                                       sync.at("undo_steps").dump()));
+  if (const std::string problem = text_at(sync, "problem"); !problem.empty())
+    print_status_row("", "problem: " + problem);
+  print_paths("Conflicts", sync.at("conflicts"));
+  print_paths("Held", sync.at("held"));
+  print_paths("Unreadable", sync.at("unreadable"));
+  print_paths("Left out", sync.at("left_out"));
+  print_paths("Left alone", sync.at("left_alone"));
+}
+
+void print_status(const json& status) {
+  print_status_row("Mountpoint", text_at(status, "mountpoint"));
+  print_status_row("Source", text_at(status, "source"));
+  print_status_row("Mode", text_at(status, "mode") + (status.at("read_only") ? ", read-only" : ""));
+  if (!status.at("workspace").is_null()) print_status_row("Workspace", status.at("workspace"));
+  if (!status.at("remote_dir").is_null()) print_status_row("Remote dir", status.at("remote_dir"));
+  print_link(status.at("link"));
+  if (const json& expiry = status.at("expiry"); !expiry.is_null()) {
+    const std::chrono::seconds left(expiry.at("seconds_left").get<int64_t>());
+    print_status_row("Expires",
+                     fmt::format("{} ({} left)", text_at(expiry, "at"), format_duration(left)));
+  }
+  print_status_row("Commands", status.at("commands").dump() + " running");
+  if (!status.at("sync").is_null()) print_sync(status.at("sync"));
+  print_paths("Git refused", status.at("git_refusals"));
+  print_status_row("Daemon", "pid " + status.at("pid").dump());
+  print_status_row("Log", text_at(status, "log"));
+}
+
+class StatusCommand final : public Command {
+ public:
+  void declare(Arguments& arguments) override {
+    arguments.folder_operand(folder_);
+    arguments.flag("--json", as_json_, "Print JSON");
+  }
+
+  Result<int> run() override {
+    Console console;
+    const std::string report = TRY(TRY(find_mount(folder_)).call(ctl::Describe{}, console)).json;
+    if (as_json_)
+      fmt::print("{}\n", report);
+    else
+      print_status(json::parse(report));
+    return 0;
+  }
+
+ private:
+  std::string folder_;
+  bool as_json_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_status_command() { return std::make_unique<StatusCommand>(); }
+
+}  // namespace hermitfs

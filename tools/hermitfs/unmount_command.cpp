@@ -1,0 +1,84 @@
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+
+#include "base/text.h"
+#include "commands.h"
+#include "console.h"
+#include "daemon/mount_client.h"
+#include "daemon/mountpoint.h"
+#include "daemon/requests.h"
+
+namespace hermitfs {
+namespace {
+
+constexpr int kDaemonPatienceMs = 10'000;
+
+bool becomes_readable(int fd) {
+  pollfd event{fd, POLLIN, 0};
+  return fd >= 0 && ::poll(&event, 1, kDaemonPatienceMs) > 0;
+}
+
+// Readable once the process at the other end has exited. Empty on a kernel before 5.3.
+UniqueFd watch_peer(const ControlConnection& connection) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  if (::getsockopt(connection.fd(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return {};
+  return UniqueFd(static_cast<int>(::syscall(SYS_pidfd_open, peer.pid, 0)));
+}
+
+class UnmountCommand final : public Command {
+ public:
+  void declare(Arguments& arguments) override {
+    arguments.required_operand("MOUNTPOINT", mountpoint_, "Where the sandbox is mounted");
+    arguments.flag("-z,--lazy", lazy_,
+                   "Detach it even if it is in use, and do not wait for the last sync");
+  }
+
+  Result<int> run() override {
+    const Location location = TRY(TRY(MountTable::read()).locate(mountpoint_));
+    if (!location.mount)
+      return Error{EINVAL, printable(location.path) + " is not a hermitfs mount"};
+    if (location.path != location.mount->mountpoint)
+      return Error{EINVAL, printable(location.path) + " is not the mountpoint, which is " +
+                               printable(location.mount->mountpoint)};
+    // The current folder may be in the mount, and this process should not be what keeps it busy.
+    TRY(check_call(::chdir("/"), "/"));
+    if (lazy_) return TRY(detach_mountpoint(location.path, Detach::kLazily)), 0;
+
+    const auto daemon = MountClient{*location.mount}.connect();
+    if (daemon) return unmount_and_follow(location.path, **daemon);
+    TRY(detach_mountpoint(location.path, Detach::kIfUnused));
+    console_.notice(daemon.code() == ENOTCONN
+                        ? "unmounted. Its daemon was gone, so there was no last sync"
+                        : "unmounted. Its daemon is out of reach, and finishes by itself");
+    return 0;
+  }
+
+ private:
+  Result<int> unmount_and_follow(const std::string& mountpoint, ControlConnection& daemon) {
+    const UniqueFd process = watch_peer(daemon);
+    // First, so that a daemon that ends quickly cannot miss it.
+    TRY(daemon.send(ctl::AwaitEnd{}));
+    TRY(detach_mountpoint(mountpoint, Detach::kIfUnused));
+    if (!becomes_readable(daemon.fd()))
+      return Error{EBUSY, printable(mountpoint) +
+                              " is detached here, but its daemon goes on: the mount is still in "
+                              "use through a bind mount or another mount namespace"};
+    const Result<ctl::ExitStatus> end = daemon.await_reply<ctl::ExitStatus>(console_);
+    console_.clear_bar();
+    // So that whatever comes next, such as `recreate`, finds the sandbox free.
+    becomes_readable(process.get());
+    return TRY(end).status;
+  }
+
+  std::string mountpoint_;
+  bool lazy_ = false;
+  Console console_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_unmount_command() { return std::make_unique<UnmountCommand>(); }
+
+}  // namespace hermitfs
