@@ -6,6 +6,7 @@ cli_sources = files(
   'hermitfs/exec_client.cpp',
   'hermitfs/exec_command.cpp',
   'hermitfs/main.cpp',
+  'hermitfs/mount_command.cpp',
   'hermitfs/settings_flags.cpp',
   'hermitfs/status_command.cpp',
   'hermitfs/unmount_command.cpp',

@@ -114,9 +114,13 @@ Status Daemon::connect(Audience& audience) {
   commands_ = std::make_unique<Commands>(*link_);
   if (mirrored) {
     workspace_ = TRY(PinnedTree::pin(*settings().workspace));
+#ifdef HERMITFS_MIRROR_IS_LINKED  // to go, with its #else, in the commit that defines Mirror::create
     TRY(Mirror::check_workspace(*workspace_));
     mirror_ = TRY(
         Mirror::create(*link_, {workspace_, sandbox_->state_folder() + "/mirror", sandbox_->id()}));
+#else
+    return Error{ENOTSUP, "this build has no mirror mode"};
+#endif
   }
 
   TRY(link_->open());

@@ -15,6 +15,7 @@ int main(int argc, char** argv) {
   // {"name", make_name_command, "What it does"}
   const std::vector<CommandEntry> commands = {
       // A mount
+      {"mount", make_mount_command, "Show a sandbox's workspace as a local folder"},
       {"exec", make_exec_command, "Run a command in a mount's sandbox"},
       {"status", make_status_command, "Show how a mount is doing"},
       {"unmount", make_unmount_command, "Unmount, and wait for the last sync"},
