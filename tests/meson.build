@@ -1,5 +1,11 @@
 unit_sources = files(
+  'unit/caches_test.cpp',
   'unit/codec_test.cpp',
+  'unit/link_test.cpp',
+  'unit/lying_agent_test.cpp',
+  'unit/pinned_tree_test.cpp',
+  'unit/symlink_rule_test.cpp',
+  'unit/watcher_test.cpp',
   'unit/openclaw_test.cpp',
   'unit/git_config_test.cpp',
   'unit/git_guard_test.cpp',

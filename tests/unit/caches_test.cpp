@@ -1,0 +1,91 @@
+#include <random>
+
+#include "remote/content_cache.h"
+#include "remote/disk_cache.h"
+#include "wire/protocol.h"
+#include "workbench.h"
+
+namespace hermitfs {
+namespace {
+
+TEST(ContentCache, WhateverItHoldsMatchesTheFile) {
+  std::mt19937 random(1);  // NOLINT(cert-msc51-cpp)
+  ContentCache cache(3 * kPieceSize, [](const FileId&) { return false; });
+  const FileId id{0, 1};
+  std::string file;
+  int compared = 0;
+  for (int step = 0; step < 1500; ++step) {
+    const size_t offset =
+        random() % 6 * kPieceSize + (random() % 2 == 0 ? 0 : random() % kPieceSize);
+    if (random() % 8 == 0) {
+      cache.truncate(id, offset);
+      file.resize(offset);
+    } else {
+      const std::string data(1 + random() % (2 * kPieceSize), static_cast<char>(1 + step % 255));
+      cache.write(id, {}, file.size(), offset, data);
+      file.resize(std::max(file.size(), offset));
+      file.replace(offset, data.size(), data);
+    }
+    for (size_t start = 0; start < file.size(); start += kPieceSize) {
+      const ContentCache::Piece* piece = cache.use(id, start / kPieceSize);
+      if (piece == nullptr) continue;
+      std::string held = piece->data;
+      held.resize(std::min(kPieceSize, file.size() - start));
+      ASSERT_TRUE(held == file.substr(start, kPieceSize)) << "step " << step;
+      ++compared;
+    }
+  }
+  EXPECT_GT(compared, 1000);
+}
+
+TEST(ContentCache, EvictsTheLeastRecentlyUsedButNothingPinned) {
+  ContentCache cache(4000, [](const FileId& id) { return id.inode == 1; });
+  for (uint64_t inode = 1; inode <= 9; ++inode) {
+    cache.put({0, inode}, {}, 0, {std::string(1000, 'x')});
+    cache.use({0, 2}, 0);
+  }
+  std::string kept;
+  for (uint64_t inode = 1; inode <= 9; ++inode)
+    if (cache.has({0, inode}, 0)) kept += std::to_string(inode);
+  EXPECT_EQ(kept, "129");
+}
+
+TEST(DiskCache, OutlivesAMountAndKnowsVersionsApart) {
+  const Workbench bench;
+  const DiskCache::Key kept{{0, 1}, {4, 5, 6}, 0};
+  const DiskCache::Key forgotten{{0, 2}, {4, 5, 6}, 0};
+  {
+    DiskCache cache(bench.root());
+    cache.put(kept, "kept");
+    cache.put(forgotten, "gone");
+    cache.forget(forgotten.id);
+  }
+  DiskCache cache(bench.root());
+  EXPECT_EQ(cache.get(kept), "kept");
+  EXPECT_FALSE(cache.has(forgotten));
+  EXPECT_FALSE(cache.has({kept.id, {4, 5, 7}, 0}));
+}
+
+TEST(DiskCache, StaysWithinItsCapacity) {
+  const Workbench bench;
+  for (uint64_t round = 0; round < 20; ++round) {
+    DiskCache cache(bench.root(), 4 << 20);
+    for (uint64_t piece = 0; piece < 8; ++piece)
+      cache.put({{0, round}, {}, piece}, std::string(kPieceSize, 'x'));
+  }
+  EXPECT_LT(std::filesystem::file_size(bench / "content.db"), 6U << 20);
+  DiskCache cache(bench.root());
+  EXPECT_FALSE(cache.has({{0, 0}, {}, 0}));
+  EXPECT_TRUE(cache.has({{0, 19}, {}, 7}));
+}
+
+TEST(DiskCache, ADamagedFileIsDropped) {
+  const Workbench bench;
+  bench.write("content.db", std::string(9000, 'x'));
+  EXPECT_FALSE(DiskCache(bench.root()).get({}));
+  DiskCache(bench.root()).put({}, "text");
+  EXPECT_EQ(DiskCache(bench.root()).get({}), "text");
+}
+
+}  // namespace
+}  // namespace hermitfs

@@ -1,0 +1,60 @@
+#include "tree/watcher.h"
+
+#include "workbench.h"
+
+namespace hermitfs {
+namespace {
+
+class WatcherTest : public testing::Test {
+ protected:
+  WatcherTest() {
+    bench_.write("top/root/d/file");
+    watcher_.emplace(*PinnedTree::pin(bench_ / "top/root"));
+    EXPECT_TRUE(watcher_->watch(Workbench::rel("d")));
+  }
+
+  Workbench bench_;
+  std::optional<Watcher> watcher_;
+};
+
+TEST_F(WatcherTest, TellsWritesFromNewNames) {
+  bench_.write("top/root/d/file", "text");
+  std::filesystem::create_directory(bench_ / "top/root/d/new");
+  auto hints = watcher_->take().paths;
+  ASSERT_EQ(hints.size(), 2U);
+  const Watcher::Hint file = hints[Workbench::rel("d/file")];
+  EXPECT_TRUE(file.written && file.closed && !file.renamed);
+  EXPECT_TRUE(hints[Workbench::rel("d/new")].renamed);
+  EXPECT_TRUE(watcher_->take().paths.empty());
+}
+
+TEST_F(WatcherTest, NeverReportsAMovedFolderUnderItsOldName) {
+  std::filesystem::rename(bench_ / "top/root/d", bench_ / "top/root/e");
+  bench_.write("top/root/e/file", "text");
+  const auto hints = watcher_->take().paths;
+  EXPECT_TRUE(hints.at(Workbench::rel("d")).renamed);
+  EXPECT_FALSE(hints.contains(Workbench::rel("d/file")));
+}
+
+TEST_F(WatcherTest, HearsOfALinkMadeElsewhere) {
+  watcher_->watch_links(Workbench::rel("d/file"));
+  std::filesystem::create_hard_link(bench_ / "top/root/d/file", bench_ / "twin");
+  EXPECT_TRUE(watcher_->take().paths.contains(Workbench::rel("d/file")));
+}
+
+TEST_F(WatcherTest, IsLostWhenAnAncestorMoves) {
+  std::filesystem::rename(bench_ / "top", bench_ / "away");
+  EXPECT_TRUE(watcher_->take().lost);
+}
+
+TEST_F(WatcherTest, IsLostAfterAnOverflowAndThenWorksAgain) {
+  const int limit = std::stoi(*read_file("/proc/sys/fs/inotify/max_queued_events", 100));
+  for (int i = 0; i < limit / 2 + 1; ++i) bench_.write("top/root/d/file", "x");
+  EXPECT_TRUE(watcher_->take().lost);
+  ASSERT_TRUE(watcher_->watch(Workbench::rel("d")));
+  bench_.write("top/root/d/file");
+  EXPECT_EQ(watcher_->take().paths.size(), 1U);
+}
+
+}  // namespace
+}  // namespace hermitfs
