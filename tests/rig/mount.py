@@ -29,6 +29,8 @@ class Mount:
         self.workspace = workspace or (rig.folder("workspace") if mode == "mirror" else None)
         if self.workspace:
             options += ("--workspace", self.workspace)
+        elif sandbox.backend == "ssh":  # hermitfs makes a folder on an SSH host only to seed it
+            sandbox.root.mkdir(exist_ok=True)
         self.result = rig.hermitfs("mount", sandbox.source, self.path, "--mode", mode, *sandbox.options, *options)
 
     def __truediv__(self, name: str | Path) -> Path:

@@ -13,7 +13,7 @@ from bench.results import Figure, Result
 from bench.trial import MIB, Trial, expect, spread, write_noise
 from rig import Mount, contents, populate
 
-PREFETCH_BUDGET_MIB = 32
+PREFETCH_BUDGET_MIB = 8  # Prefetcher::kLongestLead
 SETTLING = 3  # seconds; a file younger than this may change unnoticed, so no cache keeps it
 
 
