@@ -1,5 +1,6 @@
 """What remote mode costs, counted in round trips and bytes."""
 
+import concurrent.futures
 import contextlib
 import os
 import random
@@ -62,19 +63,22 @@ def test_what_was_seen_needs_no_link(mount, sandbox, tree):
     assert cost.round_trips == 0
 
 
-def test_the_kernel_answers_without_the_daemon(rig, mount, tree):
-    at, name = mount(), "lib1/mod2/f123.h"
-    with open(at / name, "rb", buffering=0) as file:
-        file.read()
-        for _ in range(2):  # a read makes the kernel ask once more for the access time
-            assert (at / name).exists() and not (at / "lib1/missing").exists()
+@pytest.mark.parametrize("question", ["stat", "read", "miss"])
+def test_the_kernel_answers_without_the_daemon(mount, sandbox, question):
+    populate(sandbox.root, {"folder/file": "text"})
+    at = mount()
+    with open(at / "folder/file", "rb", buffering=0) as file, concurrent.futures.ThreadPoolExecutor() as pool:
+        ask = {
+            "stat": lambda: (at / "folder/file").stat().st_size == 4,
+            "read": lambda: os.pread(file.fileno(), 4, 0) == b"text",
+            "miss": lambda: not (at / "folder/missing").exists(),
+        }[question]
+        assert ask() and ask()
         time.sleep(EXPIRY)
         daemon = at.status()["pid"]
         os.kill(daemon, signal.SIGSTOP)
         try:
-            assert (at / name).stat().st_size == 4000
-            assert not (at / "lib1/missing").exists()
-            assert os.pread(file.fileno(), 4000, 0) == tree[name]
+            assert pool.submit(ask).result(timeout=5)
         finally:
             os.kill(daemon, signal.SIGCONT)
 
