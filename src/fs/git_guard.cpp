@@ -12,6 +12,7 @@
 #include "fs/git_folders.h"
 #include "fs/snapshot_file.h"
 #include "tree/git_config.h"
+#include "tree/symlink_rule.h"
 
 namespace hermitfs {
 namespace {
@@ -32,6 +33,7 @@ class GitGuardTree final : public GitGuard {
     Attr attr = TRY(inner_.stat(path));
     folders_.saw(path);
     screen(path, attr);
+    note_way(path, attr);
     return attr;
   }
 
@@ -102,12 +104,25 @@ class GitGuardTree final : public GitGuard {
   Result<Space> space() override { return inner_.space(); }
 
  private:
+  using Standing = GitFolders::Standing;
   static constexpr size_t kMaxRefusals = 100;
+
+  // The kernel passes through a name only after stat(), and reads a link by stat() every time.
+  void note_way(const RelPath& path, Attr& attr) {
+    if (attr.is_folder()) return folders_.saw_way(path, path);
+    if (!attr.is_symlink()) return;
+    const auto target = contained_target(path, attr.target, options_.root_path);
+    if (!target) return;
+    if (const auto destination = link_destination(path, *target))
+      folders_.saw_way(path, *destination);
+    else
+      attr.target.clear();  // too long a path to keep track of
+  }
 
   GitRole role_of(const RelPath& path) {
     const GitRole role = git_role(path, options_);
     const bool anywhere = role == GitRole::kNone || role == GitRole::kGitFile;
-    return anywhere || folders_.holds(path) ? role : GitRole::kNone;
+    return anywhere || folders_.standing(path) != Standing::kOutside ? role : GitRole::kNone;
   }
 
   // Makes `attr` agree with what open() will do, and closes the ways around open().
@@ -138,14 +153,26 @@ class GitGuardTree final : public GitGuard {
   Result<std::string> take(const RelPath& path, File& real) {
     std::string text = TRY(real.read(0, kMaxGitConfigSize + 1));
     if (text.size() > kMaxGitConfigSize) return refuse({path, "", "it is larger than 1 MiB"});
+    // Most files named `config` are not git's, and git can do nothing with them.
+    const bool suspect = folders_.standing(path) == Standing::kSuspect;
+    if (suspect && git_role(path, options_) == GitRole::kConfig && is_malformed_git_config(text))
+      return text;
     auto checked = check_git_file(path, std::move(text), options_, [this](const RelPath& folder) {
-      const auto alternates = RelPath::parse(folder.str() + "/info/alternates");
-      return inner_.stat(folder).code() != ENOTDIR && folder.name() == "objects" && alternates &&
-             folders_.holds(*alternates);
+      return is_object_store(folder);
     });
-    if (auto* refusal = std::get_if<GitRefusal>(&checked)) return refuse(std::move(*refusal));
+    if (auto* refusal = std::get_if<GitRefusal>(&checked)) {
+      if (suspect)
+        refusal->why += "; until it is mounted again, git could reach any folder by a link";
+      return refuse(std::move(*refusal));
+    }
     forget_refusals(path);
     return std::get<std::string>(std::move(checked));
+  }
+
+  bool is_object_store(const RelPath& folder) {
+    const auto alternates = RelPath::parse(folder.str() + "/info/alternates");
+    return folder.name() == "objects" && inner_.stat(folder).code() != ENOTDIR && alternates &&
+           folders_.standing(*alternates) == Standing::kInside;
   }
 
   Error refuse_hook(const RelPath& path) {

@@ -137,6 +137,7 @@ bool has_harmless_value(const GitSetting& setting, std::string_view value) {
 }  // namespace
 
 bool is_harmless(const GitSetting& setting) {
+  if (setting.section.empty() && !setting.subsection) return true;  // git has no such key
   return std::ranges::any_of(kHarmlessKeys,
                              [&](const HarmlessKeys& keys) { return is_among(setting, keys); }) ||
          (setting.value && has_harmless_value(setting, *setting.value));

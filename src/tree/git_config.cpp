@@ -160,4 +160,9 @@ Status parse_git_config(std::string_view text,
   return GitConfigReader(text).read(visit);
 }
 
+bool is_malformed_git_config(std::string text) {
+  std::ranges::replace(text, '\0', '\1');  // to the syntax, any control byte is like another
+  return parse_git_config(text, [](const GitSetting&) { return Status(); }).code() == EINVAL;
+}
+
 }  // namespace hermitfs

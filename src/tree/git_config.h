@@ -27,4 +27,7 @@ struct GitSetting {
 Status parse_git_config(std::string_view text,
                         const std::function<Status(const GitSetting&)>& visit);
 
+// True if git stops with an error on reading this, before it acts on any of it.
+bool is_malformed_git_config(std::string text);
+
 }  // namespace hermitfs

@@ -96,6 +96,14 @@ LeftOut explain(const RelPath& path, const Verdict& verdict) {
   return left;
 }
 
+std::optional<RelPath> link_destination(const RelPath& link, std::string_view target) {
+  std::string normal =
+      (std::filesystem::path(link.parent().str()) / target / "").lexically_normal().string();
+  if (normal.ends_with('/')) normal.pop_back();
+  const auto reached = RelPath::parse(normal == "." ? "" : normal);
+  return reached ? std::optional(*reached) : std::nullopt;
+}
+
 bool GitShape::is_telling(std::string_view name) {
   GitShape shape;
   shape.see(name);
@@ -212,10 +220,7 @@ Verdict Rules::judge_link(const RelPath& path, std::string_view target,
   const Verdict refused{Crossing::kProtected, Reason::kLinkToGuarded,
                         static_cast<uint16_t>(path.depth())};
 
-  std::string normal =
-      (std::filesystem::path(path.parent().str()) / target / "").lexically_normal().string();
-  if (normal.ends_with('/')) normal.pop_back();
-  const auto reached = RelPath::parse(normal == "." ? "" : normal);
+  const auto reached = link_destination(path, target);
   if (!reached) return refused;
 
   // The defaults are asked too, since no line of .hermitignore may unguard a repository.

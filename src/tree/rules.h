@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -74,6 +75,9 @@ struct LeftOut {
 
 // Its path is the one that the rule is about, so all below one folder give the same answer.
 LeftOut explain(const RelPath& path, const Verdict& verdict);
+
+// The path that a symlink's relative target spells, other links aside; nothing if it climbs out.
+std::optional<RelPath> link_destination(const RelPath& link, std::string_view target);
 
 // Tells a folder of git metadata by its entries' names, whatever their types: `objects` with
 // `refs`, or `HEAD` with `commondir`.

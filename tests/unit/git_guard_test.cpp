@@ -116,11 +116,51 @@ TEST_F(GitGuardTest, RemembersEachNameThatItHasShown) {
   EXPECT_EQ(read("d/b/config"), "refused");
 }
 
+// Each case is what git looks at, then the sandbox's move, then the way and the file that git
+// opens.
+TEST_F(GitGuardTest, APathThatIsRedirectedLeadsToNoUncheckedConfig) {
+  const struct {
+    std::vector<std::string> seen;
+    const char *move, *way, *config;
+  } cases[] = {
+      {{"real/refs"}, "rm -r real; ln -s plain real", "real", "plain/config"},
+      {{"link", "real/refs"}, "ln -sfn plain link", "link", "plain/config"},
+      {{"link", "real/refs"}, "rm link; mv plain link", "link", "link/config"},
+      {{"a/link", "real/refs"}, "rm -r a; ln -s b a", "a", "b/link/config"},
+      {{"to_a", "a/link", "real/refs"}, "ln -sfn b to_a", "to_a", "b/link/config"},
+      {{"chain", "to_a", "a/link", "real/refs"}, "ln -sfn plain chain", "chain", "plain/config"},
+  };
+  for (const auto& [seen, move, way, config] : cases) {
+    ASSERT_EQ(bench_
+                  .run({"sh", "-ec", R"(rm -rf ./*; mkdir -p real/refs plain a b/link
+      ln -s real link; ln -s ../real a/link; ln -s a to_a; ln -s to_a/link chain)"})
+                  .status,
+              0);
+    guard_ = GitGuard::create(*sandbox_, {"/sandbox", "/mnt/box"});
+    for (const std::string& path : seen) ASSERT_TRUE(guard_->stat(rel(path)));
+    EXPECT_EQ(shown("plain/config", kPager), kPager);
+    ASSERT_EQ(bench_.run({"sh", "-ec", move}).status, 0);
+    ASSERT_TRUE(guard_->stat(rel(way)));
+    EXPECT_EQ(shown(config, kPager), "refused") << move;
+    EXPECT_EQ(shown(config, "kind: Config\n"), "kind: Config\n");
+  }
+}
+
+TEST_F(GitGuardTest, AnOrdinaryLinkMayChangeWithoutSuspicion) {
+  make_bare("bare");
+  ASSERT_TRUE(guard_->list(rel("bare")));
+  for (const char* release : {"one", "two"}) {
+    ASSERT_EQ(bench_.run({"ln", "-sfn", release, "current"}).status, 0);
+    EXPECT_EQ(guard_->stat(rel("current"))->target, release);
+  }
+  EXPECT_EQ(shown("dotfiles/config", kPager), kPager);
+}
+
 TEST_F(GitGuardTest, SuspectsEveryFolderOnceItsMemoryIsFull) {
   GitFolders folders(*sandbox_, 1000);
-  EXPECT_FALSE(folders.holds(rel("src/config")));
+  EXPECT_EQ(folders.standing(rel("src/config")), GitFolders::Standing::kOutside);
   for (int i = 0; i < 20; ++i) folders.saw(rel(std::to_string(i) + "/objects"));
-  EXPECT_TRUE(folders.holds(rel("src/config")));
+  EXPECT_EQ(folders.standing(rel("src/config")), GitFolders::Standing::kSuspect);
 }
 
 TEST_F(GitGuardTest, AnOpenConfigNeverShowsUncheckedText) {
