@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/text.h"
+#include "fs/git_guard.h"
 
 namespace hermitfs {
 namespace {
@@ -11,11 +11,7 @@ Error stale_node() { return os_error("inode", ESTALE); }
 
 // An open names a node, not a path. Where the Tree rules on an open by the name, as for git's
 // configuration, the node must not be reachable under another.
-bool needs_own_node(std::string_view name) {
-  const std::string lower = to_lower(name);
-  return lower == "config" || lower == "config.worktree" || lower == ".git" ||
-         lower == "commondir" || lower == "gitdir" || lower == "alternates";
-}
+bool needs_own_node(std::string_view name) { return GitGuard::checks_name(name); }
 
 }  // namespace
 
