@@ -13,3 +13,4 @@ cli_sources = files(
 )
 
 subdir('openclaw-plugin')
+subdir('share')

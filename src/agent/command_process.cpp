@@ -4,6 +4,7 @@
 #include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <termios.h>
 
@@ -86,7 +87,10 @@ void arm_lifeline(const PipeEnds& lifeline, pid_t group) {
 }
 
 void restore_default_signals() {
-  for (int number = 1; number < NSIG; ++number) std::signal(number, SIG_DFL);
+  // Past the C library, which hides two signals that its posix_spawn() leaves ignored.
+  const struct sigaction all_zero {};
+  for (int number = 1; number < NSIG; ++number)
+    ::syscall(SYS_rt_sigaction, number, &all_zero, nullptr, NSIG / 8);
   sigset_t none;
   ::sigemptyset(&none);
   ::sigprocmask(SIG_SETMASK, &none, nullptr);

@@ -27,8 +27,8 @@ class Arguments {
 
   // `names` is like "-f,--foreground".
   void flag(const std::string& names, bool& value, const std::string& help);
-  // Names with a '!' in front set it to false: "--gpu,!--no-gpu".
-  void flag(const std::string& names, std::optional<bool>& value, const std::string& help);
+  // --NAME sets it, and --no-NAME, which the help leaves out, clears it.
+  void toggle(const std::string& name, std::optional<bool>& value, const std::string& help);
   // One that the help leaves out.
   void hidden_flag(const std::string& name, bool& value);
 
@@ -47,6 +47,9 @@ class Arguments {
   void folder_operand(std::string& folder);
   // All that follows "--", untouched.
   void trailing(std::vector<std::string>& words, const std::string& help);
+
+  // In the help, the options that are declared next stand under this.
+  void heading(const std::string& title);
 
   // Null unless trailing() was called.
   std::vector<std::string>* trailing_words() const { return trailing_words_; }

@@ -7,6 +7,7 @@
 #include <CLI/Formatter.hpp>
 #include <algorithm>
 
+#include "backends/agent_binaries.h"
 #include "base/text.h"
 #include "console.h"
 
@@ -14,6 +15,13 @@ namespace hermitfs {
 namespace {
 
 constexpr const char* kDescription = "Mounts a remote sandbox's workspace as a local folder.";
+
+std::string version_text() {
+  std::string cpus;
+  if (const auto agents = find_agent_binaries())
+    for (const AgentBinary& agent : *agents) cpus += " " + agent.cpu;
+  return "hermitfs " HERMITFS_VERSION "\nagents:" + (cpus.empty() ? " none" : cpus);
+}
 
 CLI::Option* add_single(CLI::App& app, const std::string& names,
                         const std::function<void(const std::string&)>& store,
@@ -50,8 +58,8 @@ int run_entry(const CommandEntry& entry, std::vector<std::string> words) {
   CLI::App app(entry.summary, std::string("hermitfs ") + entry.name);
   Arguments arguments(app);
   bool verbose = false;
-  command->declare(arguments);
   arguments.flag("-v,--verbose", verbose, "Say what is going on");
+  command->declare(arguments);
 
   const auto dashes = std::ranges::find(words, "--");
   if (arguments.trailing_words() && dashes != words.end()) {
@@ -76,9 +84,11 @@ int run_without_command(const std::vector<CommandEntry>& commands,
   if (!words.empty() && !words[0].starts_with('-'))
     return complain_of_usage("there is no command '" + words[0] + "'", "hermitfs", kExitUsage);
   CLI::App app(kDescription, "hermitfs");
+  app.get_formatter()->label("SUBCOMMAND", "COMMAND");
   app.set_version_flag("-V,--version", version_text, "Print the version and exit");
-  app.footer("'hermitfs SUBCOMMAND --help' lists a command's options. See also: man hermitfs");
-  for (const CommandEntry& entry : commands) app.add_subcommand(entry.name, entry.summary);
+  app.footer("'hermitfs COMMAND --help' lists a command's options. See also: man hermitfs");
+  for (const CommandEntry& entry : commands)
+    app.add_subcommand(entry.name, entry.summary)->group("Commands");
   if (const auto status = parse_words(app, words, kExitUsage)) return *status;
   return complain_of_usage("a command must come first", "hermitfs", kExitUsage);
 }
@@ -90,10 +100,11 @@ void Arguments::flag(const std::string& names, bool& value, const std::string& h
       names, [&value](int64_t count) { value = count > 0; }, help);
 }
 
-void Arguments::flag(const std::string& names, std::optional<bool>& value,
-                     const std::string& help) {
+void Arguments::toggle(const std::string& name, std::optional<bool>& value,
+                       const std::string& help) {
   app_.add_flag_function(
-      names, [&value](int64_t count) { value = count > 0; }, help);
+      "--" + name, [&value](int64_t count) { value = count > 0; }, help);
+  app_.add_flag_callback("--no-" + name, [&value] { value = false; })->group("");
 }
 
 void Arguments::hidden_flag(const std::string& name, bool& value) {
@@ -139,6 +150,8 @@ void Arguments::trailing(std::vector<std::string>& words, const std::string& hel
   trailing_words_ = &words;
   app_.footer(help);
 }
+
+void Arguments::heading(const std::string& title) { app_.option_defaults()->group(title); }
 
 int run_command_line(const std::vector<CommandEntry>& commands, std::vector<std::string> words) {
   if (is_mount_helper_call(words)) words.insert(words.begin(), {"mount", "--from-mount-helper"});

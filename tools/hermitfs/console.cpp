@@ -63,8 +63,6 @@ void log_to_console(bool verbose) {
   spdlog::set_level(verbose ? spdlog::level::debug : spdlog::level::warn);
 }
 
-std::string version_text() { return "hermitfs " HERMITFS_VERSION; }
-
 std::string format_size(uint64_t bytes) {
   if (bytes < 1024) return fmt::format("{} B", bytes);
   constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB"};

@@ -15,8 +15,6 @@ void print_error(std::string_view message);
 // Sends spdlog's warnings to stderr, and with `verbose` all else too.
 void log_to_console(bool verbose);
 
-std::string version_text();
-
 // Such as "1.5 MiB".
 std::string format_size(uint64_t bytes);
 

@@ -12,7 +12,6 @@ int main(int argc, char** argv) {
   for (int fd = 0; fd <= 2; ++fd)
     if (::fcntl(fd, F_GETFD) < 0) ::open("/dev/null", O_RDWR);
 
-  // {"name", make_name_command, "What it does"}
   const std::vector<CommandEntry> commands = {
       // A mount
       {"mount", make_mount_command, "Show a sandbox's workspace as a local folder"},

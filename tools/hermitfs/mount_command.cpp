@@ -57,9 +57,9 @@ class MountCommand final : public Command {
     arguments.flag("--trust-git", request_.trust_git,
                    "Serve git configuration that could run programs on this machine");
     arguments.hidden_flag("--from-mount-helper", request_.from_mount_helper);
-    flags_.declare(arguments);
     arguments.option("-o", "OPTIONS", mount_options_,
                      "Mount options: ro, exec, allow_other, port=N, IdentityFile=FILE, ...");
+    flags_.declare(arguments);
   }
 
   Result<int> run() override {
