@@ -45,7 +45,8 @@ void Link::Core::run() {
     else
       recover(ended.error());
   }
-  go_down(link_closed());
+  // Why the first connection failed must still be there when open() looks.
+  if (ever_up_ || failure.message.empty()) go_down(link_closed());
 }
 
 Result<std::unique_ptr<Channel>> Link::Core::dial() {
