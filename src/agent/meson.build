@@ -7,6 +7,7 @@ agent_sources += files(
   'seed_service.cpp',
   'seedbed.cpp',
   'stage.cpp',
+  'sync_service.cpp',
   'unpacker.cpp',
   'change_feed.cpp',
   'file_service.cpp',

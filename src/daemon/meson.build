@@ -6,6 +6,7 @@ host_sources += files(
   'ending.cpp',
   'exec_session.cpp',
   'log.cpp',
+  'mirror.cpp',
   'mount_client.cpp',
   'mount_home.cpp',
   'mount_request.cpp',
@@ -14,4 +15,6 @@ host_sources += files(
   'preflight.cpp',
   'signals.cpp',
   'status_report.cpp',
+  'pull.cpp',
+  'sync_requests.cpp',
 )

@@ -20,6 +20,8 @@ struct MirrorOptions {
   std::string state_folder;
   // The backend's id for the sandbox.
   std::string sandbox_id;
+  // Nothing comes down.
+  bool read_only = false;
   // The most bytes of replaced and deleted content to keep for undo().
   uint64_t undo_quota = uint64_t{4} << 30;
 };
@@ -30,6 +32,7 @@ struct Turn {
   // changes.
   uint64_t connection = 0;
   uint64_t first_undo_step = 0;
+  Lease deletions;  // while it is held, deletions add up from one barrier to the next
 };
 
 // What a sync, or an undo, has to tell the user.
@@ -47,7 +50,7 @@ using SyncProgress = std::function<void(uint64_t files, uint64_t bytes)>;
 // it, and its waits end early under an InterruptScope.
 class Mirror {
  public:
-  // Refuses `/`, the home folder and what holds it. Call it before a sandbox is made.
+  // Refuses `/`, the home folder and what holds it.
   static Status check_workspace(const PinnedTree& workspace);
 
   // Make it before the Link is opened, with LinkOptions::accept_new_root set, and close the Link

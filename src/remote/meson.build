@@ -15,4 +15,5 @@ host_sources += files(
   'remote_file_read.cpp',
   'remote_tree.cpp',
   'sandbox_image.cpp',
+  'sync_peer.cpp',
 )

@@ -12,6 +12,7 @@
 #include "agent/command_service.h"
 #include "agent/rescue_service.h"
 #include "agent/seed_service.h"
+#include "agent/sync_service.h"
 
 int main(int argc, char** argv) {
   using namespace hermitfs;
@@ -27,6 +28,7 @@ int main(int argc, char** argv) {
   agent.add<RescueService>();
   agent.add<FileService>();
   agent.add<CommandService>();
+  agent.add<SyncService>();
   agent.run();
   return 0;
 }

@@ -1,0 +1,91 @@
+#pragma once
+
+// A sync::Peer's calls as messages. They work on a session that the agent holds, so none is
+// repeated on another connection. Without a session, or once its root is gone, they fail with
+// ESTALE.
+
+#include <optional>
+#include <vector>
+
+#include "sync/lineage.h"
+#include "sync/side.h"
+#include "sync/summary.h"
+#include "tree/rules.h"
+#include "wire/protocol.h"
+
+namespace hermitfs::msg {
+
+template <Method kNumber, class Answer>
+struct SyncRequest {
+  static constexpr Method kMethod = kSyncMethods + kNumber;
+  static constexpr Delivery kDelivery = Delivery::kUnrepeated;
+  using Reply = Answer;
+};
+
+struct SyncFacts {
+  int64_t clock_ns = 0;
+  std::optional<FileId> root;  // absent if it must be pinned anew
+  sync::Lineage lineage;
+  HERMITFS_FIELDS(clock_ns, root, lineage)
+};
+
+// Needs no session, and is answered at once.
+struct SyncSurvey : SyncRequest<1, SyncFacts> {};
+
+struct SyncOpened {
+  sync::Summary actual;
+  sync::Report report;
+  HERMITFS_FIELDS(actual, report)
+};
+
+// Starts a session, in place of any other.
+struct SyncOpen : SyncRequest<2, SyncOpened> {
+  uint64_t session = 0;
+  FileId root;
+  RuleSet rules;
+  sync::Summary believed;
+  bool mirrors = false;  // if not, the agent changes nothing and sends no events
+  HERMITFS_FIELDS(session, root, rules, believed, mirrors)
+};
+
+struct SyncClose : SyncRequest<3, Done> {};
+
+struct SyncLook : SyncRequest<4, sync::Report> {
+  sync::Depth depth = sync::Depth::kNone;
+  std::vector<RelPath> doubted;
+  HERMITFS_FIELDS(depth, doubted)
+};
+
+// Its reply has outcomes alone.
+struct SyncApply : SyncRequest<5, sync::Report> {
+  std::vector<sync::Step> steps;
+  HERMITFS_FIELDS(steps)
+};
+
+struct SyncRead : SyncRequest<6, sync::Contents> {
+  std::vector<sync::Extent> extents;
+  HERMITFS_FIELDS(extents)
+};
+
+struct SyncChunks : SyncRequest<7, sync::Chunks> {
+  RelPath path;
+  uint64_t length = 0;
+  uint64_t average = 0;
+  HERMITFS_FIELDS(path, length, average)
+};
+
+// A look would find something. It is sent once between two looks.
+struct SyncStirred {
+  static constexpr Method kMethod = kSyncMethods + 8;
+};
+
+// What a command changed, ahead of its exit.
+struct SyncNews {
+  static constexpr Method kMethod = kSyncMethods + 9;
+
+  uint64_t session = 0;
+  sync::Report report;
+  HERMITFS_FIELDS(session, report)
+};
+
+}  // namespace hermitfs::msg

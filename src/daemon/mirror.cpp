@@ -1,0 +1,219 @@
+#include "daemon/mirror.h"
+
+#include <fmt/format.h>
+#include <poll.h>
+#include <spdlog/spdlog.h>
+
+#include <array>
+#include <nlohmann/json.hpp>
+#include <thread>
+
+#include "base/io.h"
+#include "base/text.h"
+#include "base/xdg.h"
+#include "remote/sync_peer.h"
+#include "sync/engine.h"
+
+namespace hermitfs {
+namespace {
+
+// Changes gather for this long before a background pass, and a little longer for each one that is
+// pending, since a pass looks at all of those.
+constexpr auto kMirrorGatherTime = 10ms;
+constexpr auto kGatherTimePerPath = 2us;
+constexpr auto kFirstFlowRetry = 1s;
+constexpr auto kLastFlowRetry = 60s;
+constexpr size_t kMostPathsInStatus = 1000;
+
+class LiveMirror final : public Mirror {
+ public:
+  LiveMirror(Link& link, MirrorOptions options)
+      : link_(link),
+        options_(std::move(options)),
+        peer_(link, options_.sandbox_id, options_.workspace->root_path()) {
+    peer_.mirror([this] { doorbell_.ring(); });
+  }
+
+  Result<SyncReport> start(const SyncProgress& progress) override {
+    const msg::Welcome welcome = link_.welcome();
+    engine_ =
+        TRY(sync::Engine::open({.host = options_.workspace,
+                                .state_folder = options_.state_folder,
+                                .root_is_home = welcome.root && welcome.root->path == welcome.home,
+                                .read_only = options_.read_only,
+                                .undo_quota = options_.undo_quota},
+                               peer_));
+    SyncReport report = TRY(sync(false, progress));
+    background_ = std::jthread([this](const std::stop_token& stop) { keep_flowing(stop); });
+    return report;
+  }
+
+  Result<Turn> before_command() override {
+    const Lease engine = TRY(take_engine());
+    TRY(noting_failure(engine_->push()));
+    return Turn{peer_.connection(), engine_->undo_log().cut(), engine_->deletions().tally()};
+  }
+
+  Result<SyncReport> after_command(const Turn& turn, bool exited) override {
+    const Lease engine = TRY(take_engine());
+    const Status settled =
+        engine_->settle({.depth = exited ? sync::Depth::kNone : sync::Depth::kBarrier});
+    const Status joined = engine_->undo_log().join_since(turn.first_undo_step);
+    TRY(noting_failure(settled ? joined : settled));
+    return take_report();
+  }
+
+  Result<SyncReport> sync(bool accept_deletes, const SyncProgress& progress) override {
+    const Lease engine = TRY(take_engine());
+    const Status settled = engine_->settle({.accept_deletes = accept_deletes, .meter = progress});
+    engine_->undo_log().cut();
+    TRY(noting_failure(settled));
+    return take_report();
+  }
+
+  Result<SyncReport> undo() override {
+    const Lease engine = TRY(take_engine());
+    const size_t paths = TRY(engine_->undo());
+    const Status sent = engine_->deliver();
+    SyncReport report{.notices = take_report().notices};
+    report.notices.push_back(fmt::format("gave back {} path{}", paths, paths == 1 ? "" : "s"));
+    if (!sent) report.notices.push_back("the sandbox is yet to follow: " + sent.error().message);
+    return report;
+  }
+
+  nlohmann::json status() const override {
+    const auto paths = [this](sync::Remark::Topic topic) {
+      nlohmann::json list = nlohmann::json::array();
+      for (const auto& [path, reason] : engine_->remarks().list(topic, kMostPathsInStatus))
+        list.push_back({{"path", printable(path.str())}, {"reason", reason}});
+      return list;
+    };
+    using enum sync::Remark::Topic;
+    const std::lock_guard lock(mutex_);
+    return {{"pending", engine_->pending()}, {"undo_steps", engine_->undo_depth()},
+            {"problem", problem_},           {"conflicts", paths(kConflict)},
+            {"held", paths(kHeld)},          {"left_out", paths(kLeftOut)},
+            {"unreadable", paths(kFailed)},  {"left_alone", paths(kLeftAlone)}};
+  }
+
+ private:
+  // The engine is the caller's for as long as it holds the result. The background comes last.
+  Result<Lease> take_engine(bool in_background = false) {
+    std::unique_lock lock(mutex_);
+    if (!in_background) ++callers_waiting_;
+    const Status free = wait_until(engine_freed_, lock, [&] {
+      return !engine_taken_ && (!in_background || callers_waiting_ == 0);
+    });
+    if (!in_background) --callers_waiting_;
+    TRY(free);
+    engine_taken_ = true;
+    return Lease(this, [this, in_background](void*) {
+      // A caller's pass may have taken hints off the watcher, or left something to do.
+      if (!in_background) doorbell_.ring();
+      const std::lock_guard releasing(mutex_);
+      engine_taken_ = false;
+      engine_freed_.notify_all();
+    });
+  }
+
+  Status noting_failure(Status status) {
+    if (status.code() == EINTR) return status;
+    const std::string problem = status ? "" : status.error().message;
+    const std::lock_guard lock(mutex_);
+    if (!status && problem != problem_) spdlog::warn("sync failed: {}", problem);
+    problem_ = problem;
+    return status;
+  }
+
+  bool has_problem() const {
+    const std::lock_guard lock(mutex_);
+    return !problem_.empty();
+  }
+
+  SyncReport take_report() {
+    auto [settled, notices] = engine_->remarks().take_news();
+    return {settled, std::move(notices)};
+  }
+
+  void keep_flowing(const std::stop_token& stop) {
+    const InterruptScope scope([&] { return stop.stop_requested(); });
+    const std::stop_callback wake(stop, [this] { doorbell_.ring(); });
+    std::optional<Clock::time_point> due;
+    for (Clock::duration retry = kFirstFlowRetry; !stop.stop_requested();) {
+      await_work(due);
+      pause(stop, kMirrorGatherTime + kGatherTimePerPath * engine_->pending(), false);
+      doorbell_.clear();
+      Status flowed;
+      if (const Result<Lease> engine = take_engine(true)) {
+        flowed = flow_once();
+        due = engine_->due();
+      }
+      if (flowed) {
+        retry = kFirstFlowRetry;
+        continue;
+      }
+      pause(stop, retry, true);
+      retry = std::min<Clock::duration>(2 * retry, kLastFlowRetry);
+      due = Clock::now();
+    }
+  }
+
+  // A link that rests is woken only for the host's changes, and not again after a failure: it may
+  // cost money. One that is down calls when it is back.
+  Status flow_once() {
+    if (const Status watched = engine_->watch_host(); !watched) return noting_failure(watched);
+    const LinkStatus::State state = link_.status().state;
+    const bool wakes =
+        state == LinkStatus::State::kResting && engine_->has_host_news() && !has_problem();
+    return state == LinkStatus::State::kUp || wakes ? noting_failure(engine_->flow()) : Status();
+  }
+
+  void await_work(std::optional<Clock::time_point> due) const {
+    std::array<pollfd, 2> events{{{doorbell_.fd(), POLLIN, 0}, {engine_->fd(), POLLIN, 0}}};
+    const auto wait = std::chrono::ceil<std::chrono::milliseconds>(
+        due.value_or(Clock::time_point()) - Clock::now());
+    ::poll(events.data(), events.size(), due ? static_cast<int>(std::max(wait, 0ms).count()) : -1);
+  }
+
+  // With `until_mended`, it ends early once a caller's pass has succeeded.
+  void pause(const std::stop_token& stop, Clock::duration time, bool until_mended) {
+    std::unique_lock lock(mutex_);
+    for (const auto end = Clock::now() + time; Clock::now() < end;) {
+      if (stop.stop_requested() || (until_mended && problem_.empty())) return;
+      engine_freed_.wait_until(lock, std::min(end, Clock::now() + 200ms));
+    }
+  }
+
+  Link& link_;
+  const MirrorOptions options_;
+  Doorbell doorbell_;  // calls the background
+  SyncPeer peer_;
+  std::unique_ptr<sync::Engine> engine_;  // from start() on; see take_engine()
+
+  mutable std::mutex mutex_;  // guards the next three; never held during a pass
+  bool engine_taken_ = false;
+  size_t callers_waiting_ = 0;
+  std::string problem_;  // why the latest pass failed
+  std::condition_variable engine_freed_;
+
+  std::jthread background_;
+};
+
+}  // namespace
+
+Status Mirror::check_workspace(const PinnedTree& workspace) {
+  const std::string& path = workspace.root_path();
+  const auto home = PinnedTree::pin(TRY(home_folder()));
+  const bool holds_home = home && ((*home)->root_path() + '/').starts_with(path + '/');
+  if (path != "/" && !holds_home) return {};
+  return Error{EINVAL, printable(path) +
+                           " is or holds the home folder, which a sandbox must not write to; "
+                           "choose a project's folder"};
+}
+
+Result<std::unique_ptr<Mirror>> Mirror::create(Link& link, MirrorOptions options) {
+  TRY(make_private_folder(options.state_folder));
+  return std::make_unique<LiveMirror>(link, std::move(options));
+}
+
+}  // namespace hermitfs

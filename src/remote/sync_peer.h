@@ -1,0 +1,64 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "sync/lineage.h"
+#include "sync/peer.h"
+#include "wire/link.h"
+
+namespace hermitfs {
+
+// The sandbox's side of a sync, over a Link. It checks and bounds all that the agent sends. An
+// agent has one session, so a Link has one of these at a time.
+class SyncPeer final : public sync::Peer {
+ public:
+  // A root that overlaps `host_folder` is refused.
+  SyncPeer(Link& link, std::string sandbox_id, const std::string& host_folder);
+  ~SyncPeer() override { close(); }
+
+  // For mirror mode, before the Link is opened; close the Link before destroying this. The agent
+  // then tells of its changes, and a root that is gone is made anew. `wake` runs on the Link's
+  // thread whenever there may be something to do.
+  void mirror(std::function<void()> wake);
+
+  Result<Meeting> meet() override;
+  Result<sync::Summary> open(const RuleSet& rules, const sync::Summary& believed) override;
+  void close() override;
+  bool is_open() const override;
+  bool is_busy() const override;
+  bool is_stirred() const override { return stirred_; }
+  // Of the latest session.
+  uint64_t connection() const { return connection_; }
+
+  Status look(sync::Depth depth, std::vector<RelPath> doubted) override;
+  Status apply(std::vector<sync::Step> steps) override;
+  Result<std::optional<sync::Report>> next_report() override;
+  Future<sync::Contents> read(std::vector<sync::Extent> extents) override;
+  Future<sync::Chunks> chunks(const RelPath& path, uint64_t length, uint64_t average) override;
+
+ private:
+  class Inbox;
+
+  Result<std::shared_ptr<Inbox>> inbox() const;
+  template <class Request>
+  Status send_for_report(const Request& request, SendOptions options, bool awaited);
+
+  Link& link_;
+  const std::string sandbox_id_;
+  const sync::Lineage host_lineage_;
+  std::function<void()> wake_;  // null unless it mirrors
+  std::atomic<bool> stirred_ = false;
+
+  uint64_t connection_ = 0;
+  FileId root_;
+  Lease mid_file_;  // keeps a channel that rests now and then open until a file is through
+
+  mutable std::mutex mutex_;      // guards inbox_, which the Link's thread looks up
+  std::shared_ptr<Inbox> inbox_;  // of the open session
+};
+
+}  // namespace hermitfs

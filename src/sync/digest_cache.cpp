@@ -1,0 +1,68 @@
+#include "sync/digest_cache.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <span>
+
+#include "base/io.h"
+
+namespace hermitfs::sync {
+namespace {
+
+constexpr size_t kMaxCacheBytes = size_t{1} << 30;
+
+template <class T>
+std::string_view bytes_of(const T& items) {
+  return {reinterpret_cast<const char*>(items.data()), std::span(items).size_bytes()};
+}
+
+Digest cache_key(const FileId& id, const Stamp& stamp) {
+  const auto bits = [](int64_t time) { return static_cast<uint64_t>(time); };
+  return Digest::of(bytes_of(std::array{id.device, id.inode, bits(id.birth_ns), stamp.size,
+                                        bits(stamp.mtime_ns), bits(stamp.ctime_ns)}));
+}
+
+std::string cache_header(std::string_view body) {
+  return "hermitfs digests 1 " + Digest::of(body).hex() + '\n';
+}
+
+}  // namespace
+
+DigestCache DigestCache::load(const std::string& path) {
+  DigestCache cache;
+  const Result<std::string> file = read_file(path, kMaxCacheBytes);
+  if (!file) return cache;
+  const std::string_view body = std::string_view(*file).substr(file->find('\n') + 1);
+  if (!file->starts_with(cache_header(body))) return cache;
+  cache.slots_.resize(body.size() / sizeof(Slot));
+  body.copy(reinterpret_cast<char*>(cache.slots_.data()), cache.slots_.size() * sizeof(Slot));
+  return cache;
+}
+
+Status DigestCache::save(const std::string& path) {
+  std::ranges::sort(slots_, {}, &Slot::key);
+  // Rival writers may spoil the file, which its header then shows.
+  const std::string draft = path + ".new";
+  const UniqueFd file =
+      TRY(own_fd(::open(draft.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600), draft));
+  TRY(write_all(file.get(), cache_header(bytes_of(slots_))));
+  TRY(write_all(file.get(), bytes_of(slots_)));
+  return check_call(::rename(draft.c_str(), path.c_str()), path);
+}
+
+void DigestCache::add(const FileId& id, const Stamp& stamp, const Digest& digest) {
+  slots_.push_back({cache_key(id, stamp), digest});
+}
+
+std::optional<Digest> DigestCache::find(const FileId& id, const Stamp& stamp) const {
+  if (slots_.empty()) return std::nullopt;
+  const Digest key = cache_key(id, stamp);
+  const auto slot = std::ranges::lower_bound(slots_, key, {}, &Slot::key);
+  if (slot == slots_.end() || slot->key != key) return std::nullopt;
+  return slot->content;
+}
+
+}  // namespace hermitfs::sync

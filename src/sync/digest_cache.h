@@ -1,0 +1,33 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/digest.h"
+#include "base/result.h"
+#include "tree/attr.h"
+
+namespace hermitfs::sync {
+
+// Files' digests by inode, size, mtime and ctime, kept from one process to the next. Only a stamp
+// that has settled may be put in.
+class DigestCache {
+ public:
+  // Empty if the file is missing, damaged or in another format.
+  static DigestCache load(const std::string& path);
+  Status save(const std::string& path);
+
+  void add(const FileId& id, const Stamp& stamp, const Digest& digest);
+  // In a cache that was loaded.
+  std::optional<Digest> find(const FileId& id, const Stamp& stamp) const;
+
+ private:
+  struct Slot {
+    Digest key;
+    Digest content;
+  };
+  std::vector<Slot> slots_;  // sorted by key on the disk
+};
+
+}  // namespace hermitfs::sync

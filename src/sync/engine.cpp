@@ -1,0 +1,377 @@
+#include "sync/engine.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/file.h>
+
+#include "base/io.h"
+#include "base/xdg.h"
+#include "sync/undo.h"
+
+namespace hermitfs::sync {
+namespace {
+
+constexpr int kMostRestarts = 20;
+// A conflict takes three rounds, and a change that is raced as many.
+constexpr int kMostRounds = 8;
+// Plans are made in parts, to bound what is in memory and what a crash has to find again.
+constexpr size_t kLeastPlanLimit = 8192;
+constexpr size_t kPlanParts = 8;
+constexpr size_t kMostDoubts = 256;
+// An editor that saves .hermitignore leaves it empty or missing for a moment, in which nothing may
+// go up.
+constexpr auto kRulesSettleTime = 500ms;
+// What a report counts for at least, towards the end of a listing that has none.
+constexpr uint64_t kLeastReportWeight = 1 << 20;
+
+Result<UniqueFd> lock_state(const std::string& folder) {
+  TRY(make_private_folder(folder));
+  const std::string path = folder + "/lock";
+  UniqueFd lock = TRY(own_fd(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600), path));
+  if (::flock(lock.get(), LOCK_EX | LOCK_NB) == 0) return lock;
+  return Error{EBUSY, "another hermitfs is syncing with this sandbox; unmount it or let it end"};
+}
+
+Error listing_too_long() {
+  return {EFBIG,
+          "the sandbox lists more paths than the limit of about two million; delete some there, or "
+          "name their folder in .hermitignore"};
+}
+
+Meter running_totals(Meter meter) {
+  return [meter = std::move(meter), files = uint64_t{0}, bytes = uint64_t{0}](
+             uint64_t more_files, uint64_t more_bytes) mutable {
+    meter(files += more_files, bytes += more_bytes);
+  };
+}
+
+template <class T>
+void append(std::vector<T>& list, std::vector<T>& more) {
+  list.insert(list.end(), std::make_move_iterator(more.begin()),
+              std::make_move_iterator(more.end()));
+  more = std::vector<T>();
+}
+
+}  // namespace
+
+Result<std::unique_ptr<Engine>> Engine::open(EngineOptions options, Peer& peer) {
+  const std::string folder = options.state_folder;
+  UniqueFd lock = TRY(lock_state(folder));
+  auto rule_source =
+      std::make_unique<WorkspaceRules>(options.host->root_path(), options.root_is_home);
+  Rules rules = TRY(rule_source->current());
+  std::unique_ptr<UndoLog> undo_log;
+  if (!options.one_way) undo_log = TRY(UndoLog::open(folder + "/undo", options.undo_quota));
+
+  std::unique_ptr<Engine> engine(new Engine(std::move(options), peer, std::move(rule_source),
+                                            std::move(rules), std::move(undo_log)));
+  engine->state_lock_ = std::move(lock);
+  engine->baseline_ = TRY(Baseline::open(folder + "/baseline.db", engine->ledger_));
+  engine->identity_ = engine->baseline_->header().identity;
+  if (engine->baseline_->header().holding_deletions) engine->deletions_.resume_holding();
+  return engine;
+}
+
+Engine::Engine(EngineOptions options, Peer& peer, std::unique_ptr<WorkspaceRules> rule_source,
+               Rules rules, std::unique_ptr<UndoLog> undo_log)
+    : options_(std::move(options)),
+      peer_(peer),
+      rule_source_(std::move(rule_source)),
+      rules_(std::move(rules)),
+      undo_log_(std::move(undo_log)),
+      gate_(*options_.host, ledger_, rules_, undo_log_.get()),
+      host_(options_.host, rules_, options_.state_folder + "/digests", &gate_),
+      deletions_(options_.one_way),
+      courier_({&host_, &peer_}, ledger_, deletions_, remarks_),
+      clerk_(ledger_, remarks_, rules_, options_.one_way) {}
+
+Status Engine::watch_host() {
+  Status looked = look_at_host(Depth::kQuiet);
+  publish();
+  return looked;
+}
+
+Status Engine::flow() {
+  if (new_rules_) return {};
+  return run([this]() -> Status {
+    if (!peer_.is_open()) TRY(open_session());
+    if (peer_.is_stirred()) TRY(peer_.look(Depth::kQuiet, {}));
+    return rounds(Pass::kFlow, {});
+  });
+}
+
+std::optional<Clock::time_point> Engine::due() const {
+  const std::optional<Clock::time_point> scan = host_.index().due();
+  if (new_rules_) return std::min(new_rules_->second, scan.value_or(new_rules_->second));
+  return must_plan_ && peer_.is_open() && !peer_.is_busy() ? Clock::now() : scan;
+}
+
+Status Engine::push() {
+  host_news_ |= courier_.forgive(Role::kSandbox);
+  return run([this]() -> Status {
+    TRY(look_at_host(Depth::kBarrier));
+    if (!peer_.is_open()) TRY(open_session());
+    return host_news_ ? rounds(Pass::kPush, {}) : Status();
+  });
+}
+
+Status Engine::deliver() {
+  return run([this]() -> Status {
+    TRY(push());
+    return absorb(Role::kSandbox);
+  });
+}
+
+Status Engine::settle(Barrier barrier) {
+  if (barrier.meter) barrier.meter = running_totals(std::move(barrier.meter));
+  const bool thorough = barrier.depth == Depth::kThorough;
+  if (thorough)
+    courier_.forgive_all();
+  else
+    courier_.forgive(Role::kHost);
+  return run([&]() -> Status {
+    // The two sides look at the same time.
+    if (peer_.is_open() && barrier.depth != Depth::kNone) TRY(peer_.look(barrier.depth, {}));
+    TRY(look_at_host(thorough ? Depth::kThorough : Depth::kBarrier));
+    if (!peer_.is_open()) TRY(open_session());
+    return rounds(Pass::kBarrier, barrier);
+  });
+}
+
+Status Engine::preview(bool accept_deletes) {
+  baseline_.reset();
+  TRY(run([this]() -> Status {
+    TRY(host_.look(Depth::kThorough, {}));
+    TRY(absorb(Role::kHost));
+    return open_session();
+  }));
+  const Policy everything = policy(true, SIZE_MAX);
+  Plan plan = reconcile(ledger_, everything);
+  clerk_.file(plan, everything);
+  for (const Change& change : plan.additions.host) deletions_.note_arrival(change.path);
+  if (may_remove(plan.removals.host, accept_deletes))
+    append(plan.additions.host, plan.removals.host);
+  std::ranges::for_each(plan.additions.host, on_pull_);
+  return {};
+}
+
+Result<size_t> Engine::undo() {
+  TRY(look_at_host(Depth::kBarrier));
+  const Result<Undone> undone = undo_latest(*undo_log_, host_.index(), remarks_);
+  TRY(absorb(Role::kHost));
+  size_t paths = TRY(undone).paths;
+  if (undone->held_deletions && deletions_.holding()) {
+    // Without a baseline they are new on the host, and go up again.
+    for (const Change& held : reconcile(ledger_, policy(true, SIZE_MAX)).removals.host) {
+      ledger_.agree(held.path, {});
+      ++paths;
+    }
+    may_remove({}, false);
+    host_news_ = must_plan_ = true;
+  }
+  TRY(save());
+  publish();
+  return paths;
+}
+
+Status Engine::run(const std::function<Status()>& pass) {
+  Status status;
+  for (int restarts = 0; restarts <= kMostRestarts; ++restarts) {
+    status = pass();
+    if (status) break;
+    peer_.close();
+    host_.abandon();
+    if (absorb(Role::kHost)) courier_.settle_by_looking(Role::kHost);
+    std::ignore = save();
+    host_news_ = must_plan_ = true;
+    if (status.code() != ECONNRESET && status.code() != ESTALE) break;
+  }
+  publish();
+  return status;
+}
+
+void Engine::publish() {
+  pending_ = ledger_.open().size() - std::min(stuck_, ledger_.open().size());
+  if (undo_log_) undo_depth_ = undo_log_->depth();
+}
+
+Status Engine::look_at_host(Depth depth) {
+  TRY(host_.look(depth, courier_.take_doubts(Role::kHost)));
+  // Read after the scan, so that a file is judged by a line that was written before it.
+  const Rules latest = TRY(rule_source_->current());
+  if (latest.source() != rules_.source()) {
+    if (!new_rules_ || new_rules_->first != latest.source())
+      new_rules_ = {latest.source(), Clock::now() + kRulesSettleTime};
+    if (depth == Depth::kQuiet && Clock::now() < new_rules_->second) return {};
+    rules_ = latest;
+    peer_.close();
+    courier_.forgive_all();
+    host_.index().set_rules(rules_);
+    TRY(host_.look(depth, {}));
+  }
+  new_rules_.reset();
+  host_.reclaim_drafts();
+  return absorb(Role::kHost);
+}
+
+Status Engine::open_session() {
+  const Peer::Meeting meeting = TRY(peer_.meet());
+  courier_.clock_gap().measure(meeting.least_gap_ns, meeting.most_gap_ns);
+  const FileId& own = options_.host->root_id();
+  const std::string identity = fmt::format("{} {} {}", meeting.identity, own.inode, own.birth_ns);
+  if (identity != identity_) TRY(forget_sandbox());
+
+  const Summary believed = ledger_.summarise_sandbox();
+  ledger_.drop_stale(believed, TRY(peer_.open(rules_.source(), believed)));
+  TRY(absorb(Role::kSandbox));
+  courier_.settle_by_looking(Role::kSandbox);
+  host_news_ = must_plan_ = true;
+  if (identity == identity_) return {};
+
+  // The identity is stored with these marks or not at all, and before anything is sent.
+  if (!options_.one_way) {
+    for (const auto& [path, row] : ledger_.rows())
+      if (!row.now.sandbox.absent())
+        ledger_.agree(path, {.nodes = {.sandbox = row.now.sandbox}, .foreign = true});
+  }
+  identity_ = identity;
+  return save();
+}
+
+Status Engine::forget_sandbox() {
+  if (!identity_.empty() && !options_.one_way)
+    remarks_.announce(
+        "the workspace's folder is a new one, in the sandbox or on the host: the sandbox is seeded "
+        "again, and nothing that it holds now comes down");
+  identity_.clear();
+  ledger_.forget_sandbox();
+  courier_.forget();
+  deletions_.lets_through({}, true, ledger_);
+  return save();
+}
+
+Status Engine::absorb(Role role) {
+  Side& side = role == Role::kHost ? static_cast<Side&>(host_) : peer_;
+  const uint64_t limit = std::max(options_.listing_limit, ledger_.weight());
+  uint64_t heard = 0;
+  while (std::optional<Report> report = TRY(side.next_report())) {
+    uint64_t weight = 0;
+    for (const Finding& finding : report->findings) weight += Ledger::weight_of(finding.path);
+    heard += report->more ? std::max(weight, kLeastReportWeight) : weight;
+    TRY(take_in(role, std::move(*report)));
+    if (role == Role::kSandbox && (ledger_.weight() > limit || heard > 2 * limit)) {
+      ledger_.revert_sandbox();
+      return listing_too_long();
+    }
+  }
+  return {};
+}
+
+Status Engine::take_in(Role role, Report report) {
+  for (const Outcome& outcome : report.outcomes) {
+    TRY(courier_.book(role, outcome));
+    host_news_ |= role == Role::kSandbox && outcome.code == kRaced;
+  }
+  for (auto& [path, node, content] : report.findings) {
+    if (role == Role::kHost) host_news_ |= node.carried() || ledger_.at(path).now.host.carried();
+    ledger_.observe(role, path, node);
+    if (content) courier_.stock(std::move(*content));
+  }
+  must_plan_ |= !report.outcomes.empty() || !report.findings.empty();
+  return {};
+}
+
+Status Engine::rounds(Pass pass, const Barrier& barrier) {
+  for (int round = 0;;) {
+    // The reply that it waits for will call the background again.
+    if (pass == Pass::kFlow && peer_.is_busy()) return {};
+    TRY(absorb(Role::kSandbox));
+    TRY(resolve_doubts(pass == Pass::kFlow ? Depth::kQuiet : Depth::kBarrier));
+    if (pass == Pass::kFlow && !must_plan_) return {};
+
+    const Policy bounds =
+        policy(pass != Pass::kPush, std::max(kLeastPlanLimit, ledger_.open().size() / kPlanParts));
+    Plan plan = reconcile(ledger_, bounds);
+    clerk_.file(plan, bounds);
+    TRY(save());
+    const Next next = TRY(carry_out(std::move(plan), pass, barrier));
+    must_plan_ = next != Next::kNothing || pass == Pass::kPush;
+    if (pass == Pass::kFlow || next == Next::kNothing) return save();
+    if (pass == Pass::kPush && next == Next::kOutcomes) return {};
+    if (next != Next::kRestOfPlan && ++round == kMostRounds) break;
+  }
+  remarks_.announce("some paths kept changing while they were synced, and are still pending", true);
+  return {};
+}
+
+Status Engine::resolve_doubts(Depth depth) {
+  std::vector<RelPath> doubts = courier_.take_doubts(Role::kSandbox);
+  if (doubts.empty()) return {};
+  doubts.resize(std::min(doubts.size(), kMostDoubts));
+  TRY(peer_.look(depth, std::move(doubts)));
+  TRY(look_at_host(depth));
+  return absorb(Role::kSandbox);
+}
+
+Policy Engine::policy(bool pulls, size_t limit) const {
+  return {.one_way = options_.one_way,
+          .pulls = pulls,
+          .limit = limit,
+          .objection = [this](const Change& change) { return objection(change); }};
+}
+
+std::optional<Remark> Engine::objection(const Change& change) const {
+  if (change.to == Role::kHost) {
+    if (options_.read_only) return Remark{Remark::Topic::kHeld, "the mount is read-only"};
+    if (std::optional<Remark> remark = gate_.objection(change)) return remark;
+  }
+  return courier_.objection(change);
+}
+
+Result<Engine::Next> Engine::carry_out(Plan plan, Pass pass, const Barrier& barrier) {
+  std::vector<Change>& up = plan.additions.sandbox;
+  std::vector<Change>& down = plan.additions.host;
+  append(up, plan.removals.sandbox);
+  const size_t movable =
+      up.size() + down.size() + plan.removals.host.size() +
+      std::ranges::count_if(plan.objections, [](auto& entry) { return entry.second.unsettling; });
+  stuck_ = plan.partial ? 0 : ledger_.open().size() - std::min(movable, ledger_.open().size());
+  publish();
+
+  // Deletions go last, once it is known which of them are only moves.
+  const bool may_delete = pass == Pass::kBarrier && !plan.partial && down.empty();
+  if (may_delete && may_remove(plan.removals.host, barrier.accept_deletes))
+    append(down, plan.removals.host);
+  host_news_ = plan.partial;
+  if (up.empty() && down.empty()) return Next::kNothing;
+
+  const bool plain = TRY(courier_.send(Role::kSandbox, std::move(up), barrier.meter));
+  host_news_ |= !plain;
+  if (on_pull_) std::ranges::for_each(down, on_pull_);
+  TRY(courier_.send(Role::kHost, std::move(down), barrier.meter));
+  TRY(absorb(Role::kHost));
+  return plan.partial ? Next::kRestOfPlan : plain ? Next::kOutcomes : Next::kAnotherRound;
+}
+
+bool Engine::may_remove(const std::vector<Change>& removals, bool accepted) {
+  const size_t held_before = deletions_.held_files();
+  const bool was_holding = deletions_.holding();
+  const bool allowed = deletions_.lets_through(removals, accepted, ledger_);
+  clerk_.mark_held(removals, !allowed);
+  if (allowed || deletions_.held_files() == held_before) return allowed;
+
+  const char* ways_out = options_.one_way
+                             ? "pull with --accept-deletes to delete them"
+                             : "`hermitfs sync --accept-deletes` deletes them on the host too, and "
+                               "`hermitfs undo` gives them back to the sandbox";
+  remarks_.announce(fmt::format("held: the sandbox deleted {} files, most of the workspace; {}",
+                                deletions_.held_files(), ways_out));
+  if (undo_log_ && !was_holding) std::ignore = undo_log_->note_held_deletions();
+  return false;
+}
+
+Status Engine::save() {
+  return baseline_ ? baseline_->save({identity_, deletions_.holding()}, ledger_) : Status();
+}
+
+}  // namespace hermitfs::sync

@@ -1,0 +1,133 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "sync/baseline.h"
+#include "sync/clerk.h"
+#include "sync/courier.h"
+#include "sync/deletion_guard.h"
+#include "sync/gate.h"
+#include "sync/peer.h"
+#include "sync/replica.h"
+#include "sync/undo_log.h"
+#include "tree/workspace_rules.h"
+
+namespace hermitfs::sync {
+
+struct EngineOptions {
+  std::shared_ptr<PinnedTree> host;
+  // For this pair of trees alone. One engine at a time may have it.
+  std::string state_folder;
+  bool root_is_home = false;
+  // A copy of the sandbox: nothing goes up, and there is no undo.
+  bool one_way = false;
+  // Nothing comes down.
+  bool read_only = false;
+  uint64_t undo_quota = 0;
+  // The sandbox's listing is refused once the Ledger would weigh more.
+  uint64_t listing_limit = uint64_t{768} << 20;
+};
+
+// One pass is: learn what both sides have, then plan and carry out until nothing is left to do. A
+// pass that loses its connection starts again on the next. One thread at a time may use an object,
+// but for the members that say otherwise.
+class Engine {
+ public:
+  struct Barrier {
+    // How hard the sandbox is to look. kNone if it has just announced its changes by itself.
+    Depth depth = Depth::kThorough;
+    bool accept_deletes = false;
+    Meter meter;  // told the totals so far
+  };
+
+  static Result<std::unique_ptr<Engine>> open(EngineOptions options, Peer& peer);
+
+  // The background's work, in two parts, of which the first needs no link. They are called for when
+  // the Peer says so, when fd() is readable, and at due().
+  Status watch_host();
+  Status flow();
+  int fd() const { return host_.index().fd(); }
+  std::optional<Clock::time_point> due() const;
+  bool has_host_news() const { return host_news_; }
+
+  // Sends the host's changes. It waits for their outcome only where that is in doubt.
+  Status push();
+  // As push(), and always waits.
+  Status deliver();
+  // Returns once both sides agree, as far as they can. Only here do deletions come down.
+  Status settle(Barrier barrier);
+  // Tells on_pull()'s listener what settle() would do. It changes neither side, and is the last use
+  // of an object.
+  Status preview(bool accept_deletes);
+  // Returns how many paths it gave back. deliver() then takes them to the sandbox.
+  Result<size_t> undo();
+
+  UndoLog& undo_log() { return *undo_log_; }
+  DeletionGuard& deletions() { return deletions_; }
+  // Hears of each change to the host just before it is tried.
+  void on_pull(std::function<void(const Change&)> listener) { on_pull_ = std::move(listener); }
+
+  // These three are for any thread.
+  Remarks& remarks() { return remarks_; }
+  size_t pending() const { return pending_; }
+  size_t undo_depth() const { return undo_depth_; }
+
+ private:
+  enum class Pass { kFlow, kPush, kBarrier };
+  // What a round leaves to do.
+  enum class Next {
+    kNothing,
+    kOutcomes,  // to book them; what was sent needs no more
+    kAnotherRound,
+    kRestOfPlan,
+  };
+
+  Engine(EngineOptions options, Peer& peer, std::unique_ptr<WorkspaceRules> rule_source,
+         Rules rules, std::unique_ptr<UndoLog> undo_log);
+
+  Status run(const std::function<Status()>& pass);
+  void publish();
+  Status look_at_host(Depth depth);
+  Status open_session();
+  Status forget_sandbox();
+  Status absorb(Role role);
+  Status take_in(Role role, Report report);
+  Status rounds(Pass pass, const Barrier& barrier);
+  Status resolve_doubts(Depth depth);
+  Policy policy(bool pulls, size_t limit) const;
+  std::optional<Remark> objection(const Change& change) const;
+  Result<Next> carry_out(Plan plan, Pass pass, const Barrier& barrier);
+  bool may_remove(const std::vector<Change>& removals, bool accepted);
+  Status save();
+
+  const EngineOptions options_;
+  Peer& peer_;
+  UniqueFd state_lock_;
+  std::unique_ptr<WorkspaceRules> rule_source_;
+  Rules rules_;
+  Ledger ledger_;
+  std::optional<Baseline> baseline_;
+  std::unique_ptr<UndoLog> undo_log_;
+  Remarks remarks_;
+  Gate gate_;
+  Replica host_;
+  DeletionGuard deletions_;
+  Courier courier_;
+  Clerk clerk_;
+  std::function<void(const Change&)> on_pull_;
+
+  std::string identity_;  // that the Ledger's agreements belong to
+  // Rules that differ from those in force, and when the background may take them up.
+  std::optional<std::pair<RuleSet, Clock::time_point>> new_rules_;
+  bool host_news_ = true;  // the sandbox may lack something of the host's
+  bool must_plan_ = true;
+  size_t stuck_ = 0;  // open lines that only the user can settle
+  std::atomic<size_t> pending_ = 0;
+  std::atomic<size_t> undo_depth_ = 0;
+};
+
+}  // namespace hermitfs::sync

@@ -1,0 +1,147 @@
+#include "sync/gate.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "tree/symlink_rule.h"
+
+namespace hermitfs::sync {
+namespace {
+
+// Sync leaves free a twentieth of the host's disk, or this much if that is less.
+constexpr uint64_t kSpareBytes = uint64_t{256} << 20;
+constexpr uint64_t kSpareShare = 20;
+// From this size on, room is checked before a file is fetched.
+constexpr uint64_t kCostlyToFetch = 1 << 20;
+constexpr int kMostLinksFollowed = 40;
+
+Rules::Kind rule_kind(const Node& node) {
+  if (node.is_folder()) return Rules::Kind::kFolder;
+  return node.is_symlink() ? Rules::Kind::kSymlink : Rules::Kind::kFile;
+}
+
+std::string reason_for(const RelPath& path, const Verdict& verdict) {
+  const LeftOut rule = explain(path, verdict);
+  if (rule.allow.empty()) return rule.why;
+  return rule.why + "; to let it cross, add this line to .hermitignore: " + rule.allow;
+}
+
+Status enforce(const RelPath& path, const Verdict& verdict) {
+  return verdict.comes_down() ? Status() : Error{kRefused, reason_for(path, verdict)};
+}
+
+Error leads_outside() { return {kRefused, "it is a link that could lead out of the workspace"}; }
+
+std::string name_of(Role role) { return role == Role::kHost ? "on the host" : "in the sandbox"; }
+
+Remark remark_on(Role role, const RelPath& path, const Node& node, const Rules& rules) {
+  const auto left_out = [](std::string why) { return Remark{Remark::Topic::kLeftOut, why}; };
+  switch (node.kind) {
+    case Kind::kUnreadable:
+      return {.topic = Remark::Topic::kFailed,
+              .reason = os_error("it is unreadable " + name_of(role), node.error).message,
+              .unsettling = true};
+    case Kind::kSpecial:
+      return left_out("it is a FIFO, socket or device " + name_of(role));
+    case Kind::kEscapingLink:
+      return left_out(name_of(role) + ", " + leads_outside().message);
+    case Kind::kTooLarge:
+      return left_out("it is larger than 1 TiB " + name_of(role));
+    default:
+      const Verdict verdict = rules.judge(path, Rules::kind_of(node.mode));
+      return left_out(verdict.goes_up() ? "the sandbox withholds it" : reason_for(path, verdict));
+  }
+}
+
+}  // namespace
+
+std::optional<Remark> Gate::objection(const Change& change) const {
+  const auto check = [&]() -> Status {
+    if (is_draft_name(change.path.name()))
+      return Error{kRefused, "hermitfs keeps such names for its temporary files"};
+    for (const Node& node : {change.source, change.expected})
+      if (node.carried()) TRY(check_rules(change.path, node));
+    if (change.source.size < kCostlyToFetch || change.source.same_content(change.expected))
+      return {};
+    TRY(check_space(change.source));
+    return undo_ != nullptr && change.expected.is_file() ? undo_->check_room(change.expected)
+                                                         : Status();
+  };
+  const Status allowed = check();
+  if (allowed) return std::nullopt;
+  return remark_on_failure(Role::kHost, allowed.error());
+}
+
+Status Gate::admit(const Step& step) {
+  if (step.wanted.absent() || step.wanted.same_content(step.expected)) return {};
+  if (step.wanted.is_symlink() && Digest::of(step.data) == step.wanted.digest)
+    TRY(check_link(step.path, step.data));
+  return check_space(step.wanted);
+}
+
+Status Gate::keep(const RelPath& path, const Node& before, const Node& after) {
+  return undo_ != nullptr ? undo_->keep(host_, path, before, after) : Status();
+}
+
+void Gate::cancel() {
+  if (undo_ != nullptr) undo_->cancel();
+}
+
+Status Gate::check_rules(const RelPath& path, const Node& node) const {
+  return enforce(path, rules_.judge(path, rule_kind(node), git_folders()));
+}
+
+// A target that stays inside may still pass through a link that the host has, which need not.
+Status Gate::check_link(RelPath link, std::string target) const {
+  if (target.find('\0') != std::string::npos ||
+      contained_target(link, target, host_.root_path()) != target)
+    return leads_outside();
+  for (int followed = 0; followed < kMostLinksFollowed; ++followed) {
+    TRY(enforce(link, rules_.judge_link(link, target, git_folders())));
+    RelPath place = link.parent();
+    Result<Attr> found = Attr();
+    for (target += '/'; !target.empty() && !(found && found->is_symlink());) {
+      const std::string name = target.substr(0, target.find('/'));
+      target.erase(0, name.size() + 1);
+      if (name.empty() || name == ".") continue;
+      place = name == ".." ? place.parent() : TRY(place.child(name));
+      found = host_.stat(place);
+    }
+    if (!found || !found->is_symlink()) return {};
+    const std::optional<std::string> next =
+        contained_target(place, found->target, host_.root_path());
+    if (!next) return leads_outside();
+    link = place;
+    target = *next + '/' + target;
+  }
+  return {};  // a loop leads nowhere
+}
+
+Status Gate::check_space(const Node& wanted) const {
+  const Space space = TRY(host_.space());
+  if (space.blocks == 0) return {};  // this filesystem does not say
+  const uint64_t spare = std::min(kSpareBytes, space.blocks * space.block_size / kSpareShare);
+  if (wanted.size + spare <= space.available_blocks * space.block_size) return {};
+  return os_error("it would fill the disk", ENOSPC);
+}
+
+Rules::IsGitFolder Gate::git_folders() const {
+  return [this](const RelPath& folder) { return ledger_.is_git_folder(folder); };
+}
+
+Remark remark_on_failure(Role to, const Error& error) {
+  if (to == Role::kHost && (error.code == kRefused || error.code == EDQUOT))
+    return {Remark::Topic::kHeld, error.message, error.code == EDQUOT};
+  return {Remark::Topic::kFailed, "it was not stored " + name_of(to) + ": " + error.message, true};
+}
+
+std::optional<Remark> remark_on_uncarried(const Ledger::Line& line, const Rules& rules) {
+  const auto& [path, row] = line;
+  const Role role = row.now.host.stays() && row.now.sandbox.kind != Kind::kUnreadable
+                        ? Role::kHost
+                        : Role::kSandbox;
+  if (!row.now[role].stays()) return std::nullopt;
+  return remark_on(role, path, row.now[role], rules);
+}
+
+}  // namespace hermitfs::sync

@@ -1,0 +1,325 @@
+#include "sync/index.h"
+
+#include <algorithm>
+
+#include "base/interrupt.h"
+#include "sync/draft.h"
+#include "tree/symlink_rule.h"
+
+namespace hermitfs::sync {
+namespace {
+
+// How long a file that is still open must go without a write.
+constexpr auto kQuietMoment = 1s;
+// A file this young, met in a folder that had no watch, may still be open.
+constexpr std::chrono::nanoseconds kYoungFile = 200ms;
+constexpr auto kLeastPollInterval = 1s;
+// Polling takes at most one part in this many of a core.
+constexpr int kPollShare = 20;
+constexpr size_t kLeastDigestsToSave = 1000;
+
+Stamp stamp_of(const Index::Record& record) {
+  return {record.node.size, record.node.mtime_ns, record.ctime_ns};
+}
+
+uint16_t carried_mode(const Attr& attr) { return attr.mode & kCarriedModeBits; }
+
+Node symlink_node(const std::optional<std::string>& target) {
+  if (!target) return {.kind = Kind::kEscapingLink};
+  return {.kind = Kind::kSymlink, .size = target->size(), .digest = Digest::of(*target)};
+}
+
+// It went, or became something else, between two calls.
+bool means_vanished(int code) {
+  return code == ENOENT || code == ENOTDIR || code == ELOOP || code == kRaced;
+}
+
+}  // namespace
+
+Index::Index(std::shared_ptr<PinnedTree> tree, Rules rules, std::string cache_path)
+    : tree_(std::move(tree)),
+      rules_(std::move(rules)),
+      cache_path_(std::move(cache_path)),
+      watcher_(tree_),
+      cache_(DigestCache::load(cache_path_)) {}
+
+Index::~Index() {
+  listen();
+  if (unsaved_digests_ > 0) save_digests();
+}
+
+void Index::set_rules(Rules rules) {
+  rules_ = std::move(rules);
+  must_scan_all_ = true;
+}
+
+std::optional<Clock::time_point> Index::due() const {
+  if (must_scan_all_) return Clock::now();
+  std::optional<Clock::time_point> earliest;
+  if (!unwatched_folders_.empty()) earliest = next_poll_;
+  for (const auto& [path, when] : hinted_) earliest = std::min(when, earliest.value_or(when));
+  return earliest;
+}
+
+Status Index::refresh(Depth depth) {
+  if (depth == Depth::kNone) return {};
+  listen();
+  // A root that was deleted while something kept it mounted is gone too, not emptied.
+  if (TRY(tree_->stat({})).links == 0) return Error{ESTALE, "the workspace's folder was removed"};
+
+  const bool patient = depth == Depth::kQuiet;
+  const auto start = Clock::now();
+  const bool polls = !patient || start >= next_poll_;
+  std::set<RelPath> subtrees;
+  std::set<RelPath> paths;
+  if (polls) subtrees.swap(unwatched_folders_);
+  if (!patient) paths.swap(unheard_);
+  if (must_scan_all_ || depth == Depth::kThorough) subtrees = {RelPath()};
+  for (auto hint = hinted_.begin(); hint != hinted_.end();) {
+    if (patient && hint->second > start)
+      ++hint;
+    else
+      paths.insert(std::move(hinted_.extract(hint++).key()));
+  }
+
+  must_scan_all_ = true;  // if this fails, what it took is lost
+  TRY(scan_all(subtrees, {.deep = true, .patient = patient}));
+  if (polls && !subtrees.empty())
+    next_poll_ = Clock::now() +
+                 std::max<Clock::duration>(kLeastPollInterval, kPollShare * (Clock::now() - start));
+  TRY(scan_all(paths, {.patient = patient}));
+  must_scan_all_ = false;
+
+  cache_ = {};
+  if (unsaved_digests_ > std::max(kLeastDigestsToSave, records_.size() / 2)) save_digests();
+  return {};
+}
+
+void Index::doubt(const RelPath& path) {
+  hinted_[path] = {};
+  if (const auto found = records_.find(path); found != records_.end()) found->second.id = {};
+}
+
+Result<Index::Record> Index::examine(const RelPath& path) {
+  listen();
+  hinted_.erase(path);
+  if (const Status scanned = scan(path, {}); !scanned) {
+    must_scan_all_ = true;
+    return scanned.error();
+  }
+  const auto found = records_.find(path);
+  return found == records_.end() ? Record() : found->second;
+}
+
+void Index::learn(const RelPath& path, const Node& node, const Attr& attr) {
+  put(path, node) = {
+      .node = node, .id = attr.id, .ctime_ns = attr.ctime_ns, .heard = is_heard(path, attr)};
+  ++unsaved_digests_;
+}
+
+void Index::listen() {
+  const int64_t now_ns = wall_clock_ns();
+  const auto now = Clock::now();
+  const Watcher::Hints hints = watcher_.take();
+  for (const auto& [path, hint] : hints.paths) {
+    if (is_draft_name(path.name())) continue;
+    const auto found = records_.find(path);
+    if (found != records_.end()) {
+      const bool moved_folder = hint.renamed && found->second.node.is_folder();
+      if (hint.written || moved_folder) found->second.id = {};
+      if (moved_folder) stop_hearing(found, end_of(path, found));
+    }
+    if (hint.written && !hint.closed)
+      hinted_[path] = now + kQuietMoment;
+    else if (hint.closed || hint.renamed)
+      hinted_[path] = now;
+    else
+      hinted_.try_emplace(path, now);
+  }
+  if (hints.lost) {
+    stop_hearing(records_.begin(), records_.end());
+    must_scan_all_ = true;
+  }
+  heard_until_ns_ = now_ns;
+}
+
+void Index::stop_hearing(Records::iterator first, Records::iterator last) {
+  for (; first != last; ++first) {
+    Record& record = first->second;
+    if (std::exchange(record.heard, false) && stamp_of(record).is_settled(heard_until_ns_))
+      record.settled = true;
+  }
+}
+
+Status Index::scan_all(const std::set<RelPath>& paths, Scan how) {
+  const RelPath* covered = nullptr;
+  for (const RelPath& path : paths) {
+    if (covered != nullptr && covered->contains(path)) continue;
+    TRY(scan(path, how));
+    if (how.deep) covered = &path;
+  }
+  return {};
+}
+
+Status Index::scan(const RelPath& path, Scan how) {
+  if (const RelPath parent = path.parent(); !parent.is_root()) {
+    const auto found = records_.find(parent);
+    if (found == records_.end() || !found->second.node.is_folder()) return {};
+  }
+  ++scans_;
+  if (path.is_root()) {
+    if (!how.deep) return {};
+    how.folders.emplace_back();
+  } else if (const Result<Attr> attr = tree_->stat(path); !attr) {
+    TRY(note_failure(path, attr.error()));
+  } else {
+    // A file that a hint names has had its wait, unless its first write is yet to come.
+    Scan first{.deep = how.deep, .patient = how.patient && attr->size == 0};
+    TRY(visit(path, *attr, rules_.judge(path, Rules::kind_of(attr->mode)), first));
+    how.folders = std::move(first.folders);
+    if (how.folders.empty() && attr->is_folder() && records_.at(path).node.is_folder()) return {};
+  }
+  how.deep = true;
+  while (!how.folders.empty()) {
+    const auto [folder, verdict] = std::move(how.folders.back());
+    how.folders.pop_back();
+    TRY(list(folder, verdict, how));
+  }
+  sweep(path);
+  return {};
+}
+
+Status Index::list(const RelPath& folder, const Verdict& verdict, Scan& scan) {
+  if (InterruptScope::interrupted()) return Error{EINTR, "interrupted"};
+  if (watcher_.watch(folder))
+    unwatched_folders_.erase(folder);
+  else
+    unwatched_folders_.insert(folder);
+  const Status listed = tree_->for_each(folder, [&](Entry entry) -> Status {
+    const RelPath path = TRY(folder.child(entry.name));
+    if (is_draft_name(entry.name)) {
+      drafts_.insert(path);
+      return {};
+    }
+    const Rules::Kind kind = Rules::kind_of(entry.attr.mode);
+    return visit(path, entry.attr, rules_.judge_entry(verdict, path, kind), scan);
+  });
+  if (listed || folder.is_root()) return listed;
+  unwatched_folders_.erase(folder);
+  records_.at(folder).scan = 0;
+  return note_failure(folder, listed.error());
+}
+
+Status Index::visit(const RelPath& path, const Attr& attr, const Verdict& verdict, Scan& scan) {
+  if (!verdict.goes_up()) {
+    put(path, {.kind = Kind::kLeftOut, .mode = static_cast<uint16_t>(attr.mode & S_IFMT)});
+  } else if (attr.is_folder()) {
+    const Node node{.kind = Kind::kFolder, .mode = carried_mode(attr)};
+    const auto known = records_.find(path);
+    if (scan.deep || known == records_.end() || known->second.node != node ||
+        known->second.id != attr.id)
+      scan.folders.emplace_back(path, verdict);
+    put(path, node).id = attr.id;
+  } else if (attr.is_symlink()) {
+    put(path, symlink_node(contained_target(path, attr.target, tree_->root_path()))).id = attr.id;
+  } else if (!attr.is_file()) {
+    put(path, {.kind = Kind::kSpecial});
+  } else if (attr.size > kMaxFileSize) {
+    put(path, {.kind = Kind::kTooLarge});
+  } else {
+    return visit_file(path, attr, scan.patient);
+  }
+  return {};
+}
+
+Status Index::visit_file(const RelPath& path, const Attr& attr, bool patient) {
+  const int64_t now_ns = wall_clock_ns();
+  const auto known = records_.find(path);
+  const bool same = known != records_.end() && known->second.node.is_file() &&
+                    known->second.id == attr.id && stamp_of(known->second) == attr.stamp();
+  std::optional<Digest> digest;
+  if (same && (known->second.settled || known->second.heard))
+    digest = known->second.node.digest;
+  else if (known == records_.end())
+    digest = cache_.find(attr.id, attr.stamp());
+
+  if (!digest) {
+    if (patient && is_being_written(path, attr, now_ns)) {
+      if (known != records_.end()) known->second.scan = scans_;
+      return {};
+    }
+    const Result<UniqueFd> file = open_regular(*tree_, path);
+    const Result<Digest> read = file ? digest_file(file->get(), attr.size) : file.error();
+    if (!read) return note_failure(path, read.error());
+    digest = *read;
+    ++unsaved_digests_;
+  }
+  Record& record = put(path, {.kind = Kind::kFile,
+                              .mode = carried_mode(attr),
+                              .size = attr.size,
+                              .mtime_ns = attr.mtime_ns,
+                              .digest = *digest});
+  record.id = attr.id;
+  record.ctime_ns = attr.ctime_ns;
+  record.settled = attr.stamp().is_settled(now_ns);
+  record.heard = is_heard(path, attr);
+  return {};
+}
+
+bool Index::is_being_written(const RelPath& path, const Attr& attr, int64_t now_ns) {
+  if (hinted_.contains(path)) return true;
+  if (attr.ctime_ns > now_ns || attr.ctime_ns < now_ns - kYoungFile.count()) return false;
+  hinted_[path] = Clock::now() + kYoungFile;
+  return true;
+}
+
+bool Index::is_heard(const RelPath& path, const Attr& attr) {
+  if (attr.links > 1) unheard_.insert(path);
+  return attr.links == 1 && !unwatched_folders_.contains(path.parent());
+}
+
+Status Index::note_failure(const RelPath& path, const Error& error) {
+  if (error.code == ESTALE || error.code == EINTR) return error;
+  if (means_vanished(error.code)) return {};
+  put(path, {.kind = Kind::kUnreadable, .error = static_cast<uint8_t>(error.code)});
+  unheard_.insert(path);
+  return {};
+}
+
+Index::Record& Index::put(const RelPath& path, const Node& node) {
+  Record& record = records_[path];
+  if (record.node != node) changed_.insert(path);
+  record.node = node;
+  record.scan = scans_;
+  return record;
+}
+
+// Forgets what the latest scan should have seen at or below `path`, and did not.
+void Index::sweep(const RelPath& path) {
+  auto record = records_.lower_bound(path);
+  while (record != records_.end() && path.contains(record->first)) {
+    if (record->second.scan == scans_)
+      ++record;
+    else
+      changed_.insert(std::move(records_.extract(record++).key()));
+  }
+}
+
+Index::Records::iterator Index::end_of(const RelPath& folder, Records::iterator from) {
+  return std::find_if(from, records_.end(),
+                      [&](const auto& record) { return !folder.contains(record.first); });
+}
+
+void Index::save_digests() {
+  DigestCache cache;
+  for (const auto& [path, record] : records_) {
+    const Stamp stamp = stamp_of(record);
+    if (record.node.is_file() &&
+        (record.settled || (record.heard && stamp.is_settled(heard_until_ns_))))
+      cache.add(record.id, stamp, record.node.digest);
+  }
+  std::ignore = cache.save(cache_path_);  // without it, the next start only takes longer
+  unsaved_digests_ = 0;
+}
+
+}  // namespace hermitfs::sync

@@ -1,0 +1,27 @@
+#include "sync/lineage.h"
+
+#include <algorithm>
+
+#include "base/io.h"
+
+namespace hermitfs::sync {
+
+Lineage Lineage::of(const std::string& path) {
+  Lineage lineage;
+  if (auto id = read_file("/proc/sys/kernel/random/boot_id", 64)) lineage.boot_id = *id;
+  for (size_t end = path.size(); end != std::string::npos; end = path.rfind('/', end - 1)) {
+    struct stat facts {};
+    const bool found = ::stat((path.substr(0, end) + '/').c_str(), &facts) == 0;
+    lineage.folders.push_back(found ? FileId{facts.st_dev, facts.st_ino} : FileId());
+    if (end == 0) break;
+  }
+  return lineage;
+}
+
+bool Lineage::holds(const Lineage& other) const {
+  if (boot_id != other.boot_id || boot_id.empty()) return false;
+  return !folders.empty() && folders.front() != FileId() &&
+         std::ranges::find(other.folders, folders.front()) != other.folders.end();
+}
+
+}  // namespace hermitfs::sync

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/digest.h"
+#include "base/fields.h"
+
+namespace hermitfs::sync {
+
+inline constexpr uint64_t kMaxFileSize = uint64_t{1} << 40;
+// No set-id or sticky bit crosses.
+inline constexpr uint16_t kCarriedModeBits = 0777;
+
+enum class Kind : uint8_t {
+  kAbsent,
+  // Carried.
+  kFile,
+  kFolder,
+  kSymlink,
+  // There, but not carried. None of these is ever taken for a deletion.
+  kLeftOut,
+  kSpecial,  // a FIFO, socket or device
+  kEscapingLink,
+  kTooLarge,
+  kUnreadable,
+};
+
+// What one side has at one path. A symlink's content is its target.
+struct Node {
+  Kind kind = Kind::kAbsent;
+  uint8_t error = 0;  // the errno, if it is unreadable
+  uint16_t mode = 0;  // permissions; the type alone if it is left out
+  uint64_t size = 0;
+  int64_t mtime_ns = 0;  // of a file
+  Digest digest;
+  HERMITFS_FIELDS(kind, error, mode, size, mtime_ns, digest)
+  bool operator==(const Node&) const = default;
+
+  bool absent() const { return kind == Kind::kAbsent; }
+  bool is_file() const { return kind == Kind::kFile; }
+  bool is_folder() const { return kind == Kind::kFolder; }
+  bool is_symlink() const { return kind == Kind::kSymlink; }
+  bool has_content() const { return is_file() || is_symlink(); }
+  bool carried() const { return has_content() || is_folder(); }
+  bool stays() const { return !absent() && !carried(); }
+
+  // Modes and times aside.
+  bool same_content(const Node& other) const {
+    return kind == other.kind && size == other.size && digest == other.digest;
+  }
+};
+
+enum class Role : uint8_t { kHost, kSandbox };
+
+inline Role opposite(Role role) { return role == Role::kHost ? Role::kSandbox : Role::kHost; }
+
+// One for each side.
+template <class T>
+struct Both {
+  T host{};
+  T sandbox{};
+  HERMITFS_FIELDS(host, sandbox)
+  bool operator==(const Both&) const = default;
+
+  T& operator[](Role role) { return role == Role::kHost ? host : sandbox; }
+  const T& operator[](Role role) const { return role == Role::kHost ? host : sandbox; }
+};
+
+}  // namespace hermitfs::sync

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <string>
+
+#include "sync/side.h"
+#include "sync/summary.h"
+#include "tree/rules.h"
+
+namespace hermitfs::sync {
+
+// The side at the far end of a link. A session lasts for one connection at most. When it is lost,
+// calls fail with ECONNRESET or ESTALE. What it returns is well formed, but need not be true.
+class Peer : public Side {
+ public:
+  struct Meeting {
+    std::string identity;  // another one for a sandbox that was replaced
+    // Bounds on how far its clock is ahead.
+    int64_t least_gap_ns = 0;
+    int64_t most_gap_ns = 0;
+  };
+
+  // The two halves of starting a session. Given what the host takes the tree to be, open() returns
+  // what it is. The paths in the buckets that differ then come as findings.
+  virtual Result<Meeting> meet() = 0;
+  virtual Result<Summary> open(const RuleSet& rules, const Summary& believed) = 0;
+  virtual void close() = 0;
+  virtual bool is_open() const = 0;
+
+  // Whether next_report() would wait.
+  virtual bool is_busy() const = 0;
+  // Whether it has said, since the last look, that a look would find something.
+  virtual bool is_stirred() const = 0;
+};
+
+}  // namespace hermitfs::sync

@@ -1,0 +1,222 @@
+#include "sync/reconcile.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+namespace hermitfs::sync {
+namespace {
+
+using Line = Ledger::Line;
+
+constexpr std::string_view kConflictMark = ".conflict-";
+constexpr size_t kLeastTagLength = 12;
+
+// Where either side has what is not carried. The baseline is kept for as long as something may yet
+// be merged against it.
+Action decide_uncarried(const Both<Node>& now) {
+  const auto matters = [](const Node& node) {
+    return node.carried() || node.kind == Kind::kUnreadable;
+  };
+  return matters(now.host) || matters(now.sandbox) ? Action::kWait : Action::kAgree;
+}
+
+Change change_for(Role to, const Line& line) {
+  const auto& [path, row] = line;
+  const Node& source = row.now[opposite(to)];
+  const Node& earlier = row.agreed.nodes[opposite(to)];
+  return {.to = to,
+          .path = path,
+          .expected = row.now[to],
+          .source = source,
+          .keeps_mode = source.kind == earlier.kind && source.mode == earlier.mode &&
+                        source.kind == row.now[to].kind};
+}
+
+class Planner {
+ public:
+  Planner(const Ledger& ledger, const Policy& policy) : ledger_(ledger), policy_(policy) {}
+
+  Plan run() {
+    for (const Line* line : ledger_.open()) {
+      plan_.partial = plan_.additions.host.size() + plan_.additions.sandbox.size() >= policy_.limit;
+      if (plan_.partial) return std::move(plan_);
+      consider(*line);
+    }
+    for (const auto& [to, line] : std::views::reverse(leaving_)) confirm_removal(to, *line);
+    return std::move(plan_);
+  }
+
+ private:
+  // What the folders above a path mean for it.
+  struct Ancestry {
+    bool frozen = false;
+    bool foreign = false;
+    std::vector<const Line*> lines;  // from the top down; null for one that is unknown
+  };
+
+  Action action_for(const Row& row) const {
+    return policy_.one_way ? decide_one_way(row) : decide(row);
+  }
+
+  const Ancestry& ancestry_of(const RelPath& path) {
+    RelPath folder = path.parent();
+    if (folder == ancestry_folder_) return ancestry_;
+    ancestry_folder_ = folder;
+    ancestry_ = {};
+    for (; !folder.is_root(); folder = folder.parent()) {
+      const auto found = ledger_.rows().find(folder);
+      const Line* line = found == ledger_.rows().end() ? nullptr : &*found;
+      ancestry_.lines.insert(ancestry_.lines.begin(), line);
+      if (line == nullptr) continue;
+      const Row& row = line->second;
+      ancestry_.frozen |= action_for(row) == Action::kWait || refused_.contains(line);
+      ancestry_.foreign |= row.agreed.foreign && row.now.host.absent();
+    }
+    return ancestry_;
+  }
+
+  void consider(const Line& line) {
+    const Row& row = line.second;
+    const Ancestry& ancestry = ancestry_of(line.first);
+    if ((ancestry.foreign || row.agreed.foreign) && row.now.host.absent())
+      return (row.now.sandbox.absent() ? plan_.agreed : plan_.foreign).push_back(&line);
+    if (ancestry.frozen && row.now != Both<Node>()) return;
+    switch (action_for(row)) {
+      case Action::kAgree:
+        return plan_.agreed.push_back(&line);
+      case Action::kPush:
+        return propose(Role::kSandbox, line, ancestry);
+      case Action::kPull:
+        return propose(Role::kHost, line, ancestry);
+      case Action::kConflict:
+        return plan_.conflicts.push_back(&line);
+      case Action::kWait:
+        return plan_.waiting.push_back(&line);
+    }
+  }
+
+  void propose(Role to, const Line& line, const Ancestry& ancestry) {
+    if (to == Role::kHost && !policy_.pulls) return;
+    const Change change = change_for(to, line);
+    const bool removes =
+        change.source.absent() || (change.expected.is_folder() && !change.source.is_folder());
+    if (!removes && !can_hold(to, ancestry)) return;
+    if (!permits(change, line)) return;
+    if (removes) return leaving_.push_back({to, &line});
+    // An edit beats the deletion of the folders above it, too.
+    for (const Line* folder : ancestry.lines) {
+      if (!folder->second.now[to].absent() || made_.contains(folder)) continue;
+      const Change revival = change_for(to, *folder);
+      if (!permits(revival, *folder)) return;
+      add(revival, *folder);
+    }
+    add(change, line);
+  }
+
+  // False while a folder above is in dispute.
+  bool can_hold(Role to, const Ancestry& ancestry) const {
+    return std::ranges::all_of(ancestry.lines, [&](const Line* line) {
+      if (line == nullptr || !line->second.now[opposite(to)].is_folder()) return false;
+      const Node& there = line->second.now[to];
+      return there.is_folder() || there.absent() || made_.contains(line);
+    });
+  }
+
+  bool permits(const Change& change, const Line& line) {
+    std::optional<Remark> objection = policy_.objection ? policy_.objection(change) : std::nullopt;
+    if (!objection) return true;
+    plan_.objections.try_emplace(change.path, std::move(*objection));
+    if (change.source.is_folder() && !change.expected.is_folder()) refused_.insert(&line);
+    return false;
+  }
+
+  void add(const Change& change, const Line& line) {
+    plan_.additions[change.to].push_back(change);
+    if (change.source.is_folder()) made_.insert(&line);
+  }
+
+  // A folder can go only if all that it holds goes first.
+  void confirm_removal(Role to, const Line& line) {
+    if (made_.contains(&line)) return;
+    bool emptied = true;
+    bool settled = true;  // what stays is not waiting for anything
+    if (line.second.now[to].is_folder()) {
+      for (const Line& inner : ledger_.below(line.first)) {
+        if (inner.second.now[to].absent() || going_.contains(&inner)) continue;
+        emptied = false;
+        settled &= action_for(inner.second) == Action::kAgree || kept_.contains(&inner);
+      }
+    }
+    if (emptied) {
+      going_.insert(&line);
+      plan_.removals[to].push_back(change_for(to, line));
+    } else if (!line.second.now[opposite(to)].absent()) {
+      plan_.conflicts.push_back(&line);
+    } else if (settled) {
+      kept_.insert(&line);
+      plan_.kept.push_back(&line);
+    }
+  }
+
+  const Ledger& ledger_;
+  const Policy& policy_;
+  Plan plan_;
+  RelPath ancestry_folder_;  // siblings come in a row, so the last answer is kept
+  Ancestry ancestry_;
+  std::vector<std::pair<Role, const Line*>> leaving_;
+  std::unordered_set<const Line*> made_;     // folders
+  std::unordered_set<const Line*> refused_;  // folders that will not be made
+  std::unordered_set<const Line*> going_;
+  std::unordered_set<const Line*> kept_;
+};
+
+}  // namespace
+
+Action decide(const Row& row) {
+  const auto& [host, sandbox] = row.now;
+  const bool foreign = row.agreed.foreign;
+  if (foreign && host.absent()) return Action::kAgree;
+  if (host.stays() || sandbox.stays()) return decide_uncarried(row.now);
+  if (host == sandbox) return Action::kAgree;
+  if (!foreign && !row.changed(Role::kSandbox))
+    return row.changed(Role::kHost) ? Action::kPush : Action::kAgree;
+  if (!row.changed(Role::kHost)) return Action::kPull;
+
+  // An edit beats a deletion, which is cheap to repeat, and new content beats a new mode or time.
+  if (host.absent()) return Action::kPull;
+  if (sandbox.absent() || host.same_content(sandbox)) return Action::kPush;
+  if (!foreign && !row.content_changed(Role::kSandbox)) return Action::kPush;
+  return row.content_changed(Role::kHost) ? Action::kConflict : Action::kPull;
+}
+
+Action decide_one_way(const Row& row) {
+  const auto& [host, sandbox] = row.now;
+  const bool came_down =
+      host.carried() && !row.agreed.supplied && !row.content_changed(Role::kHost);
+  if (sandbox.absent()) return came_down ? Action::kPull : Action::kAgree;
+  if (host.stays() || sandbox.stays()) return decide_uncarried(row.now);
+  if (host.absent()) return Action::kPull;
+  if (!row.changed(Role::kSandbox) || host == sandbox) return Action::kAgree;
+  if (came_down) return Action::kPull;
+  const bool nothing_new = host.same_content(sandbox) || !row.content_changed(Role::kSandbox);
+  return nothing_new ? Action::kAgree : Action::kConflict;
+}
+
+Plan reconcile(const Ledger& ledger, const Policy& policy) { return Planner(ledger, policy).run(); }
+
+Result<RelPath> conflict_path(const RelPath& path, std::string_view tag) {
+  const std::string_view name = path.name();
+  size_t kept = std::min(name.size(), RelPath::kMaxName - kConflictMark.size() - tag.size());
+  const auto splits_character = [&] { return kept < name.size() && (name[kept] & 0xC0) == 0x80; };
+  while (kept > 0 && splits_character()) --kept;
+  return path.parent().child(std::string(name.substr(0, kept)).append(kConflictMark).append(tag));
+}
+
+bool is_conflict_name(std::string_view name) {
+  const size_t mark = name.rfind(kConflictMark);
+  if (mark == std::string_view::npos) return false;
+  const std::string_view tag = name.substr(mark + kConflictMark.size());
+  return tag.size() >= kLeastTagLength && tag.find_first_not_of("0123456789abcdef-") == tag.npos;
+}
+
+}  // namespace hermitfs::sync

@@ -1,0 +1,75 @@
+#pragma once
+
+// The three-way merge. Nothing here touches a disk or changes the Ledger.
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "sync/ledger.h"
+#include "sync/remarks.h"
+
+namespace hermitfs::sync {
+
+enum class Action : uint8_t {
+  kAgree,  // as the two sides stand
+  kPush,
+  kPull,
+  kConflict,
+  kWait,  // one side has something there that is not carried
+};
+
+// For one path by itself.
+Action decide(const Row& row);
+// Likewise for a copy, in which nothing goes up, and only what came down may be replaced.
+Action decide_one_way(const Row& row);
+
+// Makes one side's path like the other's.
+struct Change {
+  Role to = Role::kHost;
+  RelPath path;
+  Node expected;  // what that side has now
+  Node source;    // what the other has
+  // The mode is news on the receiving side, if on either, and so it stays.
+  bool keeps_mode = false;
+  // For a conflict: the name that the sandbox's version gets. In the sandbox it is moved there. On
+  // the host it is copied there.
+  std::optional<RelPath> aside;
+
+  bool operator==(const Change&) const = default;
+};
+
+struct Policy {
+  bool one_way = false;
+  bool pulls = true;        // if not, what would come down is left for a later plan
+  size_t limit = SIZE_MAX;  // of additions, roughly
+  // Why a change must not be made, if it must not.
+  std::function<std::optional<Remark>(const Change&)> objection;
+};
+
+struct Plan {
+  // Creations and edits, each folder before what it holds.
+  Both<std::vector<Change>> additions;
+  // Deletions, and folders that give way to something else, each folder after what it holds.
+  Both<std::vector<Change>> removals;
+  std::vector<const Ledger::Line*> conflicts;
+  std::vector<const Ledger::Line*> agreed;
+  std::vector<const Ledger::Line*> foreign;  // agreed too, as the sandbox's own
+  // Folders that one side removed, and that the other keeps for what is not synced in them.
+  std::vector<const Ledger::Line*> kept;
+  std::vector<const Ledger::Line*> waiting;
+  std::map<RelPath, Remark> objections;
+  // The limit was reached. There are then no removals, so that a renamed file is still there to be
+  // copied by the next plan.
+  bool partial = false;
+};
+
+// For the Ledger's open lines.
+Plan reconcile(const Ledger& ledger, const Policy& policy);
+
+// `path` with ".conflict-" and `tag` after it, and its name cut short if it must be.
+Result<RelPath> conflict_path(const RelPath& path, std::string_view tag);
+bool is_conflict_name(std::string_view name);
+
+}  // namespace hermitfs::sync

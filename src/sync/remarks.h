@@ -1,0 +1,59 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/rel_path.h"
+
+namespace hermitfs::sync {
+
+// Why one path is not simply the same on both sides.
+struct Remark {
+  enum class Topic : uint8_t {
+    kConflict,
+    kHeld,
+    kLeftOut,
+    kFailed,  // it could not be read, or written
+    kLeftAlone,
+  };
+
+  Topic topic = Topic::kLeftOut;
+  std::string reason;       // printable
+  bool unsettling = false;  // while it stands, a sync has not succeeded
+  bool quiet = false;       // for `status` alone
+  bool operator==(const Remark&) const = default;
+};
+
+// What there is to tell the user. Any thread may call it, and none is kept waiting.
+class Remarks {
+ public:
+  struct News {
+    bool settled = true;
+    std::vector<std::string> notices;  // printable lines
+  };
+
+  // A remark stands until it is cleared, and is a notice once.
+  void set(const RelPath& path, Remark remark);
+  void clear(const RelPath& path);
+  // Something that happened. If `unsettling`, it spoils the next News alone.
+  void announce(std::string line, bool unsettling = false);
+
+  // Of many notices of one kind, it gives the first few and a count.
+  News take_news();
+  // Paths and reasons: the first `most`.
+  std::vector<std::pair<RelPath, std::string>> list(Remark::Topic topic, size_t most) const;
+
+ private:
+  mutable std::mutex mutex_;  // guards the rest
+  std::map<RelPath, Remark> standing_;
+  std::set<RelPath> unshown_;
+  size_t unsettling_ = 0;
+  News announced_;
+  size_t more_announced_ = 0;
+};
+
+}  // namespace hermitfs::sync

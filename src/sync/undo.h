@@ -1,0 +1,19 @@
+#pragma once
+
+#include "sync/index.h"
+#include "sync/remarks.h"
+#include "sync/undo_log.h"
+
+namespace hermitfs::sync {
+
+struct Undone {
+  size_t paths = 0;
+  bool held_deletions = false;  // the step had some held back
+};
+
+// Reverses the latest command or sync in the host's tree. A path that has been edited since stays
+// as it is, and `remarks` is told where its earlier content lies. After an error the step is still
+// there, to be tried again. ENOENT if there is nothing to undo.
+Result<Undone> undo_latest(UndoLog& log, Index& host, Remarks& remarks);
+
+}  // namespace hermitfs::sync

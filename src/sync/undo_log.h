@@ -1,0 +1,90 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "base/unique_fd.h"
+#include "sync/node.h"
+#include "tree/pinned_tree.h"
+
+namespace hermitfs::sync {
+
+// What syncs changed on the host, and the content that they replaced. Changes are grouped in steps.
+// A step is a numbered folder with a log and the kept files. An entry is written before its change
+// is made, so a crash may leave an entry without a change, but never the reverse.
+class UndoLog {
+ public:
+  static constexpr size_t kMostSteps = 100;
+
+  struct Entry {
+    RelPath path;
+    Node before;
+    Node after;
+    std::string target;  // if `before` is a symlink
+    uint64_t file = 0;   // holds the content of `before`; 0 for none
+    // `before` is only what an earlier entry of this step put there.
+    bool passing = false;
+    // These two are entries by themselves.
+    uint64_t joins_step = 0;  // this step is undone together with all from that one on
+    bool held_deletions = false;
+    HERMITFS_FIELDS(path, before, after, target, file, passing, joins_step, held_deletions)
+  };
+
+  static Result<std::unique_ptr<UndoLog>> open(std::string folder, uint64_t quota);
+
+  // Whether a file of that size could be kept, with every earlier step out of the way.
+  Status check_room(const Node& before) const;
+  Status keep(PinnedTree& tree, const RelPath& path, const Node& before, const Node& after);
+  // Takes back the latest keep().
+  void cancel();
+  Status note_held_deletions();
+
+  // Later changes go into a new step, whose number is returned.
+  uint64_t cut();
+  // As cut(), and makes one undo of all the steps from `first` on.
+  Status join_since(uint64_t first);
+
+  size_t depth() const;
+  // The steps that the next undo covers, the latest first.
+  Result<std::vector<uint64_t>> latest_steps();
+  Result<std::vector<Entry>> entries(uint64_t step) const;
+  std::string file_path(uint64_t step, uint64_t file) const;
+  // After an undo. The `spared` files, in rising order, stay until they give way to the quota.
+  void retire(uint64_t step, const std::vector<uint64_t>& spared);
+
+ private:
+  struct StepInfo {
+    uint64_t bytes = 0;
+    bool undoable = true;
+  };
+
+  UndoLog(std::string folder, uint64_t quota) : folder_(std::move(folder)), quota_(quota) {}
+  std::string step_folder(uint64_t step) const;
+  std::string log_path(uint64_t step) const { return step_folder(step) + "/log"; }
+  void measure(uint64_t step);
+  Status begin_step();
+  void make_room(uint64_t bytes);
+  Status append(const Entry& entry);
+  Status store(PinnedTree& tree, const Entry& entry);
+
+  const std::string folder_;
+  const uint64_t quota_;
+  std::map<uint64_t, StepInfo> steps_;
+  uint64_t total_bytes_ = 0;
+
+  // The step that changes go into. It has no folder until the first.
+  uint64_t current_ = 1;
+  UniqueFd log_;
+  uint64_t log_size_ = 0;
+  uint64_t files_ = 0;
+  std::unordered_map<RelPath, Digest> written_;  // the files that it has put on the host
+  // For cancel().
+  Entry latest_;
+  uint64_t log_size_before_latest_ = 0;
+};
+
+}  // namespace hermitfs::sync
