@@ -9,6 +9,7 @@ cli_sources = files(
   'hermitfs/mount_command.cpp',
   'hermitfs/settings_flags.cpp',
   'hermitfs/status_command.cpp',
+  'hermitfs/sync_commands.cpp',
   'hermitfs/unmount_command.cpp',
 )
 

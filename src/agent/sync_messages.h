@@ -74,14 +74,17 @@ struct SyncChunks : SyncRequest<7, sync::Chunks> {
   HERMITFS_FIELDS(path, length, average)
 };
 
+// All that the host has for this session is on its way.
+struct SyncCaughtUp : SyncRequest<8, Done> {};
+
 // A look would find something. It is sent once between two looks.
 struct SyncStirred {
-  static constexpr Method kMethod = kSyncMethods + 8;
+  static constexpr Method kMethod = kSyncMethods + 9;
 };
 
 // What a command changed, ahead of its exit.
 struct SyncNews {
-  static constexpr Method kMethod = kSyncMethods + 9;
+  static constexpr Method kMethod = kSyncMethods + 10;
 
   uint64_t session = 0;
   sync::Report report;

@@ -11,6 +11,7 @@ namespace {
 // Changes gather for this long before the host hears of them, so a short command's go with its
 // exit.
 constexpr auto kGatherTime = 200ms;
+constexpr auto kTimeToMakeRoot = 15s;
 
 }  // namespace
 
@@ -28,6 +29,7 @@ SyncService::SyncService(Agent& agent) : agent_(agent) {
         post([=, this] { respond(open(request, *tree, cache)); });
       });
   serve(&SyncService::close);
+  serve(&SyncService::caught_up);
   serve(&SyncService::look);
   serve(&SyncService::apply);
   serve(&SyncService::read);
@@ -45,7 +47,26 @@ void SyncService::serve(Result<typename Request::Reply> (SyncService::*handler)(
 }
 
 void SyncService::finish_requests(const std::function<void()>& done) {
+  if (owes_news_ && (!held_.empty() || !has_root())) return hold_for_reseed(done);
   worker_.idle() ? done() : worker_.post(done);
+}
+
+// The host sent this command before it could know that the root is gone.
+void SyncService::hold_for_reseed(const std::function<void()>& done) {
+  held_.push_back(done);
+  agent_.server().emit(msg::SyncStirred{});
+  agent_.loop().after(kTimeToMakeRoot, [this] {
+    if (!has_root()) release_held();
+  });
+}
+
+void SyncService::release_held() {
+  for (const std::function<void()>& done : std::exchange(held_, {})) done();
+}
+
+bool SyncService::has_root() const {
+  const auto tree = agent_.tree();
+  return tree && sync::check_not_removed(**tree);
 }
 
 void SyncService::report_changes(const std::function<void()>& done) {
@@ -67,9 +88,10 @@ void SyncService::report_changes(const std::function<void()>& done) {
 
 msg::SyncFacts SyncService::survey() {
   msg::SyncFacts facts{.clock_ns = wall_clock_ns()};
-  if (const auto tree = agent_.tree(); tree && (*tree)->check_root()) {
-    facts.root = (*tree)->root_id();
-    facts.lineage = sync::Lineage::of((*tree)->root_path());
+  if (has_root()) {
+    const std::shared_ptr<PinnedTree> tree = *agent_.tree();
+    facts.root = tree->root_id();
+    facts.lineage = sync::Lineage::of(tree->root_path());
   }
   return facts;
 }
@@ -130,6 +152,12 @@ Result<msg::SyncOpened> SyncService::open(msg::SyncOpen request, std::shared_ptr
 Result<Done> SyncService::close(msg::SyncClose) {
   replica_.reset();
   agent_.loop().post([this] { listen_to(nullptr); });
+  return {};
+}
+
+Result<Done> SyncService::caught_up(msg::SyncCaughtUp) {
+  TRY(sync::check_not_removed(replica_->index().tree()));
+  agent_.loop().post([this] { release_held(); });
   return {};
 }
 

@@ -24,16 +24,20 @@ class SyncService final : public Service {
   // On the loop's thread.
   template <class Request>
   void serve(Result<typename Request::Reply> (SyncService::*handler)(Request));
+  bool has_root() const;
   msg::SyncFacts survey();
   void listen_to(std::shared_ptr<UniqueFd> watcher);
   void await_changes(std::optional<Clock::time_point> due);
   void check_at(Clock::time_point when);
+  void hold_for_reseed(const std::function<void()>& done);
+  void release_held();
   void post(std::function<void()> job);
 
   // On the worker's.
   Result<msg::SyncOpened> open(msg::SyncOpen request, std::shared_ptr<PinnedTree> tree,
                                const std::string& cache_path);
   Result<Done> close(msg::SyncClose);
+  Result<Done> caught_up(msg::SyncCaughtUp);
   Result<sync::Report> look(msg::SyncLook request);
   Result<sync::Report> apply(msg::SyncApply request);
   Result<sync::Contents> read(msg::SyncRead request);
@@ -48,6 +52,7 @@ class SyncService final : public Service {
   bool owes_news_ = false;
   std::shared_ptr<UniqueFd> watcher_;  // a duplicate, which outlives the session's own
   std::optional<Clock::time_point> next_check_;
+  std::vector<std::function<void()>> held_;  // commands that wait for a new root to be seeded
 
   // The worker's.
   std::unique_ptr<sync::Replica> replica_;  // null between sessions

@@ -20,6 +20,7 @@
 #include "daemon/preflight.h"
 #include "daemon/requests.h"
 #include "daemon/status_report.h"
+#include "daemon/sync_requests.h"
 #include "fs/mirror_view.h"
 
 namespace hermitfs {
@@ -49,12 +50,6 @@ Dialer keeping_users_umask(Dialer dial) {
 void tell_and_log(Audience& audience, const std::string& text) {
   spdlog::info("{}", text);
   audience.notice(text);
-}
-
-SyncProgress show_sync_progress(Audience& audience) {
-  return [&audience](uint64_t files, uint64_t bytes) {
-    audience.progress({fmt::format("Syncing: {} files,", files), bytes});
-  };
 }
 
 }  // namespace
@@ -114,13 +109,11 @@ Status Daemon::connect(Audience& audience) {
   commands_ = std::make_unique<Commands>(*link_);
   if (mirrored) {
     workspace_ = TRY(PinnedTree::pin(*settings().workspace));
-#ifdef HERMITFS_MIRROR_IS_LINKED  // to go, with its #else, in the commit that defines Mirror::create
-    TRY(Mirror::check_workspace(*workspace_));
-    mirror_ = TRY(
-        Mirror::create(*link_, {workspace_, sandbox_->state_folder() + "/mirror", sandbox_->id()}));
-#else
-    return Error{ENOTSUP, "this build has no mirror mode"};
-#endif
+    mirror_ = TRY(Mirror::create(*link_, {.workspace = workspace_,
+                                          .state_folder = sandbox_->state_folder() + "/mirror",
+                                          .sandbox_id = sandbox_->id(),
+                                          .read_only = *settings().read_only,
+                                          .undo_quota = request_.undo_quota}));
   }
 
   TRY(link_->open());
@@ -213,6 +206,8 @@ Status Daemon::open_control_socket() {
     return run_exec_session({*link_, *commands_, *mount_, mirror_.get()}, std::move(request.spec),
                             caller);
   });
+  serve_sync_requests(control_,
+                      {*link_, *mount_, mirror_.get(), sandbox_->state_folder(), sandbox_->id()});
   control_.handle<ctl::Describe>(
       [this](ctl::Describe, Audience&) { return ctl::StatusReport{describe()}; });
   control_.handle<ctl::AwaitEnd>(

@@ -13,8 +13,8 @@ host_sources += files(
   'mount_table.cpp',
   'mountpoint.cpp',
   'preflight.cpp',
+  'pull.cpp',
   'signals.cpp',
   'status_report.cpp',
-  'pull.cpp',
   'sync_requests.cpp',
 )

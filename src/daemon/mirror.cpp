@@ -201,16 +201,6 @@ class LiveMirror final : public Mirror {
 
 }  // namespace
 
-Status Mirror::check_workspace(const PinnedTree& workspace) {
-  const std::string& path = workspace.root_path();
-  const auto home = PinnedTree::pin(TRY(home_folder()));
-  const bool holds_home = home && ((*home)->root_path() + '/').starts_with(path + '/');
-  if (path != "/" && !holds_home) return {};
-  return Error{EINVAL, printable(path) +
-                           " is or holds the home folder, which a sandbox must not write to; "
-                           "choose a project's folder"};
-}
-
 Result<std::unique_ptr<Mirror>> Mirror::create(Link& link, MirrorOptions options) {
   TRY(make_private_folder(options.state_folder));
   return std::make_unique<LiveMirror>(link, std::move(options));

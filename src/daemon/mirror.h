@@ -14,7 +14,6 @@
 namespace hermitfs {
 
 struct MirrorOptions {
-  // It must have passed Mirror::check_workspace().
   std::shared_ptr<PinnedTree> workspace;
   // For this sandbox and root alone, and the same at every mount of them. It is made if missing.
   std::string state_folder;
@@ -23,7 +22,7 @@ struct MirrorOptions {
   // Nothing comes down.
   bool read_only = false;
   // The most bytes of replaced and deleted content to keep for undo().
-  uint64_t undo_quota = uint64_t{4} << 30;
+  uint64_t undo_quota = 0;
 };
 
 // One command's passage through the mirror.
@@ -50,9 +49,6 @@ using SyncProgress = std::function<void(uint64_t files, uint64_t bytes)>;
 // it, and its waits end early under an InterruptScope.
 class Mirror {
  public:
-  // Refuses `/`, the home folder and what holds it.
-  static Status check_workspace(const PinnedTree& workspace);
-
   // Make it before the Link is opened, with LinkOptions::accept_new_root set, and close the Link
   // before destroying it.
   static Result<std::unique_ptr<Mirror>> create(Link& link, MirrorOptions options);

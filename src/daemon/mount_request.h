@@ -14,6 +14,7 @@ struct MountRequest {
   bool trust_git = false;
   bool executable = false;
   std::vector<std::string> fuse_options;  // beyond those that the members above imply
+  uint64_t undo_quota = uint64_t{4} << 30;
   bool foreground = false;
   // mount(8) is the caller, and has added options of its own.
   bool from_mount_helper = false;

@@ -7,6 +7,7 @@
 
 #include "base/text.h"
 #include "base/xdg.h"
+#include "daemon/preflight.h"
 #include "remote/sync_peer.h"
 #include "sync/engine.h"
 
@@ -39,12 +40,19 @@ Result<std::shared_ptr<PinnedTree>> pin_destination(const PullOptions& options) 
 }
 
 Status check_destination(const std::string& path) {
-  if (const auto existing = PinnedTree::pin(path)) TRY(Mirror::check_workspace(**existing));
   std::error_code unknown;
-  const std::string state = std::filesystem::weakly_canonical(TRY(state_home_path()), unknown);
-  if (!(state + '/').starts_with(path + '/') && !(path + '/').starts_with(state + '/')) return {};
-  return Error{EINVAL, fmt::format("{} overlaps hermitfs's own state in {}; choose another folder",
-                                   printable(path), printable(state))};
+  const std::string home = std::filesystem::weakly_canonical(TRY(home_folder()), unknown);
+  if (folder_contains(path, home))
+    return Error{EINVAL, printable(path) +
+                             " is or holds the home folder, which a sandbox must not write to; "
+                             "choose a project's folder"};
+  for (const std::string& own : {TRY(state_home_path()), TRY(cache_home_path())}) {
+    const std::string real = std::filesystem::weakly_canonical(own, unknown);
+    if (folder_contains(path, real) || folder_contains(real, path))
+      return Error{EINVAL, fmt::format("{} overlaps hermitfs's own folder {}; choose another",
+                                       printable(path), printable(own))};
+  }
+  return {};
 }
 
 }  // namespace

@@ -19,10 +19,10 @@ ctl::Synced pass_on(const SyncReport& report, Audience& caller) {
 }
 
 Result<ctl::Synced> answer_sync(const SyncContext& context, ctl::Sync request, Audience& caller) {
-  context.write_back();
+  context.mount.write_back();
   if (context.mirror == nullptr) {
     TRY(context.link.call(msg::Barrier{}));
-    context.catch_up();
+    context.mount.catch_up();
     return ctl::Synced();
   }
   const SyncReport report =
@@ -35,7 +35,7 @@ Result<ctl::Synced> answer_sync(const SyncContext& context, ctl::Sync request, A
 Result<ctl::Synced> answer_undo(const SyncContext& context, Audience& caller) {
   if (context.mirror == nullptr)
     return Error{EINVAL, "there is nothing to undo: in remote mode, no command changes the host"};
-  context.write_back();
+  context.mount.write_back();
   return pass_on(TRY(context.mirror->undo()), caller);
 }
 
@@ -44,7 +44,7 @@ Result<ctl::Synced> answer_pull(const SyncContext& context, ctl::Pull request, A
     return Error{EINVAL,
                  "in mirror mode the workspace on the host is the copy; run `hermitfs sync`, and "
                  "copy from there"};
-  context.write_back();
+  context.mount.write_back();
   TRY(context.link.call(msg::Barrier{}));
   Pulled pulled = TRY(pull(context.link,
                            {.destination = std::move(request.destination),

@@ -7,6 +7,7 @@
 
 #include "daemon/audience.h"
 #include "daemon/mirror.h"
+#include "fs/mount.h"
 
 namespace hermitfs {
 
@@ -46,12 +47,10 @@ struct Pull {
 // What it refers to must outlive the server's handlers.
 struct SyncContext {
   Link& link;
+  Mount& mount;
   Mirror* mirror;  // null in remote mode
   std::string state_folder;
   std::string sandbox_id;
-  // Mount::write_back() and Mount::catch_up().
-  std::function<void()> write_back;
-  std::function<void()> catch_up;
 };
 
 void serve_sync_requests(ControlServer& server, const SyncContext& context);

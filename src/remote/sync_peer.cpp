@@ -158,8 +158,10 @@ Result<sync::Peer::Meeting> SyncPeer::meet() {
   const msg::SyncFacts facts = TRY(link_.call(msg::SyncSurvey{}, {.connection = connection_}));
   const int64_t answered_ns = wall_clock_ns();
   if (!facts.root) {
-    if (wake_) TRY(link_.pin(true));
-    return Error{ESTALE, "the sandbox's workspace was moved, replaced or removed"};
+    const Error gone{ESTALE, "the sandbox's workspace was moved, replaced or removed"};
+    // Where a bind mount still shows the deleted folder, only a new agent can see another.
+    if (wake_ && TRY(link_.pin(true)).attr.links == 0) link_.refuse(gone);
+    return gone;
   }
   if (facts.lineage.overlaps(host_lineage_))
     return Error{EINVAL,
@@ -179,6 +181,7 @@ Result<sync::Summary> SyncPeer::open(const RuleSet& rules, const sync::Summary& 
     const std::lock_guard lock(mutex_);
     inbox_ = box;
   }
+  caught_up_ = false;
   const msg::SyncOpen request{.session = box->session(),
                               .root = root_,
                               .rules = rules,
@@ -197,10 +200,19 @@ Result<sync::Summary> SyncPeer::open(const RuleSet& rules, const sync::Summary& 
   return summary;
 }
 
+void SyncPeer::caught_up() {
+  if (!std::exchange(caught_up_, true)) tell(msg::SyncCaughtUp{});
+}
+
+template <class Request>
+void SyncPeer::tell(const Request& request) {
+  // If it is lost, so is the session that it is about.
+  std::ignore = link_.send(request, [](const Status&) {},
+                           {.connection = connection_, .deadline = kScanDeadline});
+}
+
 void SyncPeer::close() {
-  if (is_open())
-    std::ignore = link_.send(msg::SyncClose{}, [](const Status&) {},
-                             {.connection = connection_, .deadline = kScanDeadline});
+  if (is_open()) tell(msg::SyncClose{});
   mid_file_.reset();
   const std::lock_guard lock(mutex_);
   inbox_.reset();

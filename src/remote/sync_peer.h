@@ -27,6 +27,7 @@ class SyncPeer final : public sync::Peer {
 
   Result<Meeting> meet() override;
   Result<sync::Summary> open(const RuleSet& rules, const sync::Summary& believed) override;
+  void caught_up() override;
   void close() override;
   bool is_open() const override;
   bool is_busy() const override;
@@ -45,6 +46,8 @@ class SyncPeer final : public sync::Peer {
 
   Result<std::shared_ptr<Inbox>> inbox() const;
   template <class Request>
+  void tell(const Request& request);
+  template <class Request>
   Status send_for_report(const Request& request, SendOptions options, bool awaited);
 
   Link& link_;
@@ -55,6 +58,7 @@ class SyncPeer final : public sync::Peer {
 
   uint64_t connection_ = 0;
   FileId root_;
+  bool caught_up_ = false;
   Lease mid_file_;  // keeps a channel that rests now and then open until a file is through
 
   mutable std::mutex mutex_;      // guards inbox_, which the Link's thread looks up

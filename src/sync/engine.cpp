@@ -186,6 +186,7 @@ Status Engine::run(const std::function<Status()>& pass) {
     host_news_ = must_plan_ = true;
     if (status.code() != ECONNRESET && status.code() != ESTALE) break;
   }
+  if (!host_news_) peer_.caught_up();
   publish();
   return status;
 }

@@ -36,6 +36,11 @@ bool means_vanished(int code) {
 
 }  // namespace
 
+Status check_not_removed(PinnedTree& tree) {
+  if (TRY(tree.stat({})).links > 0) return {};
+  return Error{ESTALE, "the workspace's folder was removed"};
+}
+
 Index::Index(std::shared_ptr<PinnedTree> tree, Rules rules, std::string cache_path)
     : tree_(std::move(tree)),
       rules_(std::move(rules)),
@@ -64,8 +69,7 @@ std::optional<Clock::time_point> Index::due() const {
 Status Index::refresh(Depth depth) {
   if (depth == Depth::kNone) return {};
   listen();
-  // A root that was deleted while something kept it mounted is gone too, not emptied.
-  if (TRY(tree_->stat({})).links == 0) return Error{ESTALE, "the workspace's folder was removed"};
+  TRY(check_not_removed(*tree_));
 
   const bool patient = depth == Depth::kQuiet;
   const auto start = Clock::now();

@@ -16,6 +16,10 @@
 
 namespace hermitfs::sync {
 
+// ESTALE also for a root that was deleted while a bind mount kept it in view: it is gone, not
+// empty.
+Status check_not_removed(PinnedTree& tree);
+
 // The scan: what one tree holds, kept current at a cost that follows the changes. A path is in it
 // only below folders that are. One thread at a time may use an object.
 class Index {

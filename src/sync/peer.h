@@ -23,6 +23,8 @@ class Peer : public Side {
   // what it is. The paths in the buckets that differ then come as findings.
   virtual Result<Meeting> meet() = 0;
   virtual Result<Summary> open(const RuleSet& rules, const Summary& believed) = 0;
+  // All that the host has is on its way. Commands that met no root wait for this.
+  virtual void caught_up() = 0;
   virtual void close() = 0;
   virtual bool is_open() const = 0;
 

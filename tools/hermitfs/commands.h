@@ -13,6 +13,9 @@ std::unique_ptr<Command> make_status_command();
 std::unique_ptr<Command> make_unmount_command();
 
 // sync_commands.cpp
+std::unique_ptr<Command> make_sync_command();
+std::unique_ptr<Command> make_pull_command();
+std::unique_ptr<Command> make_undo_command();
 
 // sandbox_commands.cpp
 

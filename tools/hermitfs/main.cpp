@@ -20,6 +20,9 @@ int main(int argc, char** argv) {
       {"unmount", make_unmount_command, "Unmount, and wait for the last sync"},
 
       // Its files
+      {"sync", make_sync_command, "Return once the host and the sandbox agree"},
+      {"pull", make_pull_command, "Copy what is new in the sandbox's workspace to a folder"},
+      {"undo", make_undo_command, "Give back what the last command or sync changed on the host"},
 
       // Sandboxes
   };

@@ -1,5 +1,6 @@
 #include <spdlog/spdlog.h>
 
+#include <charconv>
 #include <csignal>
 #include <cstdlib>
 
@@ -45,6 +46,15 @@ Result<int> run_daemon(MountRequest request) {
   return status;
 }
 
+Result<uint64_t> parse_undo_quota(const std::string& text) {
+  uint32_t mebibytes = 0;
+  const char* end = text.data() + text.size();
+  if (const auto [rest, failure] = std::from_chars(text.data(), end, mebibytes);
+      failure != std::errc() || rest != end || mebibytes == 0)
+    return Error{EINVAL, "--undo-quota takes a whole number of MiB, 1 or more"};
+  return uint64_t{mebibytes} << 20;
+}
+
 class MountCommand final : public Command {
  public:
   void declare(Arguments& arguments) override {
@@ -56,6 +66,8 @@ class MountCommand final : public Command {
     arguments.flag("-f,--foreground", request_.foreground, "Stay in front until the unmount");
     arguments.flag("--trust-git", request_.trust_git,
                    "Serve git configuration that could run programs on this machine");
+    arguments.option("--undo-quota", "MIB", undo_quota_,
+                     "How much replaced content mirror mode keeps for undo (4096)");
     arguments.hidden_flag("--from-mount-helper", request_.from_mount_helper);
     arguments.option("-o", "OPTIONS", mount_options_,
                      "Mount options: ro, exec, allow_other, port=N, IdentityFile=FILE, ...");
@@ -75,6 +87,7 @@ class MountCommand final : public Command {
   Status understand() {
     for (const std::string& text : mount_options_) TRY(apply_mount_options(request_, text));
     TRY(flags_.apply(request_.settings));
+    if (undo_quota_) request_.undo_quota = TRY(parse_undo_quota(*undo_quota_));
     if (second_ && first_->empty()) return Error{EINVAL, "SOURCE is empty"};
     return resolve_settings(request_.settings, second_ ? *first_ : "");
   }
@@ -82,6 +95,7 @@ class MountCommand final : public Command {
   // With one operand, it is the mountpoint.
   std::optional<std::string> first_;
   std::optional<std::string> second_;
+  std::optional<std::string> undo_quota_;
   std::vector<std::string> mount_options_;
   SettingsFlags flags_;
   MountRequest request_;

@@ -1,0 +1,465 @@
+"""Mirror mode: both sides' work is kept. H is the host's workspace, and R the sandbox's."""
+
+import os
+import random
+import shutil
+import stat
+
+import pytest
+
+from rig import BACKENDS, Mount, contents, populate, wait_until
+from rig.unprivileged import UnprivilegedRig
+
+# For what does not depend on the channel.
+one_backend = pytest.mark.backends("ssh")
+
+
+@pytest.fixture
+def mirror(rig, mount):
+    """Mounts a workspace that holds `files`."""
+
+    def mounted(files=None, *options):
+        return mount(*options, mode="mirror", workspace=populate(rig.folder("workspace"), files or {}))
+
+    return mounted
+
+
+def paths(at, topic):
+    return [entry["path"] for entry in at.status()["sync"][topic]]
+
+
+def start(at, script):
+    return at.rig.start(at.rig.binary, "exec", at.path, "--", "sh", "-ec", script)
+
+
+def numbered(count, folder="src"):
+    return {f"{folder}/f{n}": f"file {n}" for n in range(count)}
+
+
+def test_the_first_sync_carries_modes_times_folders_and_links(rig, mount, sandbox):
+    host = populate(rig.folder("workspace"), {"bin/run": "#!/bin/sh\n", "locked/file": "x", "nothing": ""})
+    (host / "empty").mkdir(0o750)
+    (host / "bin/alias").symlink_to("../bin/run")
+    (host / "bin/run").chmod(0o751)
+    os.utime(host / "bin/run", ns=(0, 1_600_000_000_123_456_789))
+    (host / "locked").chmod(0o555)
+    mount(mode="mirror", workspace=host)
+
+    assert contents(sandbox.root) == contents(host)
+    modes = {name: stat.S_IMODE((sandbox.root / name).stat().st_mode) for name in ("bin/run", "empty", "locked")}
+    assert modes == {"bin/run": 0o751, "empty": 0o750, "locked": 0o555}
+    assert (sandbox.root / "bin/run").stat().st_mtime_ns == 1_600_000_000_123_456_789
+    assert os.readlink(sandbox.root / "bin/alias") == "../bin/run"
+
+
+def test_a_command_brings_modes_times_folders_and_links(mirror):
+    at = mirror({"old": "old"})
+    at.shell("echo new > new; chmod 6750 new; touch -d @1600000000.123456789 new; mkdir empty; ln -s new link; rm old")
+    host = at.workspace
+    assert sorted(os.listdir(host)) == ["empty", "link", "new"]
+    assert stat.S_IMODE((host / "new").stat().st_mode) == 0o750
+    assert (host / "new").stat().st_mtime_ns == 1_600_000_000_123_456_789
+    assert (at / "link").read_text() == "new\n"
+
+
+@pytest.mark.concurrent
+def test_changes_on_both_sides_during_a_command(mirror, sandbox):
+    at = mirror({"c": "old"})
+    command = start(at, "echo a > a; while [ ! -e go ]; do sleep 0.05; done")
+    wait_until(lambda: "a" in contents(at.workspace))
+    populate(at.workspace, {"b": "b", "c": "edited"})
+    wait_until(lambda: contents(sandbox.root).get("c") == b"edited")
+    (at / "go").touch()
+    assert command.wait(30) == 0
+    assert contents(at.workspace) == contents(sandbox.root) == {"a": b"a\n", "b": b"b", "c": b"edited", "go": b""}
+
+
+@one_backend
+def test_a_file_being_written_waits_for_its_close(mirror, sandbox):
+    at = mirror({"slow": "old"})
+    with open(at.workspace / "slow", "w") as file:
+        file.write("half")
+        file.flush()
+        (at.workspace / "other").write_text("other")
+        seen = set()
+
+        def other_arrived():
+            file.write(".")
+            file.flush()
+            seen.add((sandbox.root / "slow").read_text())
+            return (sandbox.root / "other").exists()
+
+        wait_until(other_arrived)
+        assert seen == {"old"}
+    wait_until(lambda: contents(sandbox.root) == contents(at.workspace))
+
+
+@one_backend
+def test_rival_edits_keep_both(mirror, sandbox):
+    at = mirror({"file": "base", "doomed": "base", "shape": "base"})
+    at.unmount()
+    populate(at.workspace, {"file": "host", "doomed": "edited", "shape": "edited"})
+    for name in ("doomed", "shape"):
+        (sandbox.root / name).unlink()
+    populate(sandbox.root, {"file": "sandbox", "shape/inner": "inner"})
+    at = Mount(at.rig, sandbox, mode="mirror", workspace=at.workspace)
+
+    file_copy, shape_copy = paths(at, "conflicts")
+    assert file_copy.startswith("file.conflict-") and file_copy in at.result.stderr
+    wanted = {"file": b"host", file_copy: b"sandbox", "doomed": b"edited", "shape": b"edited"}
+    assert contents(at.workspace) == contents(sandbox.root) == wanted | {f"{shape_copy}/inner": b"inner"}
+    (at / file_copy).unlink()
+    at.sync()
+    assert paths(at, "conflicts") == [shape_copy]
+
+
+@one_backend
+def test_a_new_conflict_unsettles_one_sync(mirror, sandbox):
+    at = mirror({"file": "base"})
+    sandbox.relay.freeze()
+    (sandbox.root / "file").write_text("sandbox")
+    (at.workspace / "file").write_text("host")
+    sandbox.relay.thaw()
+    first = at.sync(check=False)
+    assert first.returncode == 1 and "conflict: file" in first.stderr
+    assert at.sync().stderr == ""
+
+
+@pytest.mark.backends("local", "ssh")
+@pytest.mark.parametrize("mounted", [True, False], ids=["mounted", "unmounted"])
+@pytest.mark.parametrize("files", [{}, {"other": "other"}, {"a": "older", "gone": "older"}], ids=str)
+def test_a_recreated_sandbox_is_seeded_and_never_mirrored_back(mirror, sandbox, mounted, files):
+    at = mirror({"a": "a", "d/b": "b"})
+    if not mounted:
+        at.unmount()
+    replacement = populate(sandbox.root.with_name("replacement"), files)
+    sandbox.root.rename(sandbox.root.with_name("removed"))
+    replacement.rename(sandbox.root)
+    shutil.rmtree(sandbox.root.with_name("removed"))
+    if not mounted:
+        at = Mount(at.rig, sandbox, mode="mirror", workspace=at.workspace)
+    if sandbox.backend == "local":  # its bind mount shows the new folder only to a new agent
+        wait_until(lambda: at.sync(check=False).returncode == 0)
+
+    assert at.shell("cat a d/b").stdout == "ab"
+    at.sync()
+    assert contents(at.workspace) == {"a": b"a", "d/b": b"b"}
+    extra = {name: text for name, text in contents(sandbox.root).items() if name not in ("a", "d/b")}
+    assert sorted(extra.values()) == sorted(text.encode() for text in files.values())
+    assert paths(at, "left_alone") == sorted(extra)
+
+
+@one_backend
+def test_what_the_root_held_is_left_alone_for_good(mirror, sandbox):
+    populate(sandbox.root, {".venv/lib": "lib", "src/theirs": "theirs"})
+    at = mirror({"src/ours": "ours"})
+    assert paths(at, "left_alone") == [".venv", "src/theirs"]
+    at.shell("echo more > .venv/more; echo new > src/new")
+    at.unmount()
+    at = Mount(at.rig, sandbox, mode="mirror", workspace=at.workspace)
+    assert paths(at, "left_alone") == [".venv", "src/theirs"]
+    assert contents(at.workspace) == {"src/ours": b"ours", "src/new": b"new\n"}
+    assert len(contents(sandbox.root)) == 5
+
+
+@one_backend
+def test_a_slow_wipe_is_held(mirror, sandbox):
+    files = numbered(40)
+    at = mirror(files)
+    done = at.shell("for n in $(seq 2 39); do rm src/f$n; sleep 0.02; done")
+    assert "--accept-deletes" in done.stderr
+    assert len(contents(at.workspace)) == 40 and len(paths(at, "held")) == 38
+    assert at.sync(check=False).returncode == 1
+    populate(at.workspace, numbered(100, "more"))
+    assert at.unmount(check=False).returncode == 1
+
+    at = Mount(at.rig, sandbox, mode="mirror", workspace=at.workspace)
+    assert len(contents(at.workspace)) == 140
+    at.sync("--accept-deletes")
+    assert contents(at.workspace) == contents(sandbox.root) and len(contents(at.workspace)) == 102
+    assert paths(at, "held") == []
+    at.rig.hermitfs("undo", at.path)
+    assert contents(at.workspace) == contents(sandbox.root) and len(contents(at.workspace)) == 140
+
+
+@one_backend
+def test_other_barriers_do_not_let_a_wipe_through_in_slices(mirror, sandbox):
+    at = mirror(numbered(60))
+    command = start(at, "touch started; while [ ! -e go ]; do sleep 0.05; done")
+    wait_until((sandbox.root / "started").exists)
+    for first in range(0, 60, 15):
+        at.shell(f"for n in $(seq {first} {first + 14}); do rm src/f$n; done")
+    (at / "go").touch()
+    command.wait(30)
+    assert len(contents(at.workspace / "src")) == 30
+
+
+@one_backend
+def test_undo_gives_held_files_back_to_the_sandbox(mirror, sandbox):
+    at = mirror(numbered(30))
+    at.shell("echo kept > earlier")
+    at.shell("rm -r src")
+    at.rig.hermitfs("undo", at.path)
+    assert contents(sandbox.root) == contents(at.workspace) and len(contents(at.workspace)) == 31
+    at.sync()
+
+
+@one_backend
+def test_tidying_up_and_moving_need_no_consent(mirror):
+    at = mirror(numbered(30))
+    at.shell("mkdir node_modules; for n in $(seq 200); do echo $n > node_modules/m$n; done")
+    assert at.shell("rm -r node_modules; mv src lib").stderr == ""
+    assert contents(at.workspace) == {name: text.encode() for name, text in numbered(30, "lib").items()}
+    assert "held" in at.shell("rm -r lib").stderr
+
+
+@pytest.mark.backends("ssh")
+def test_ignored_and_unreadable_are_not_deleted(watched_rigs, backend):
+    with UnprivilegedRig() as rig:
+        watched_rigs.append(rig)
+        sandbox, path = BACKENDS[backend](rig), rig.folder("mnt")
+        host = populate(rig.folder("workspace"), {"ignored/a": "a", "closed/b": "b", "theirs/c": "c", "ro/d": "d"})
+        (host / "ro").chmod(0o555)
+        rig.hand_over()
+        at = Mount(rig, sandbox, mode="mirror", workspace=host, at=path)
+        before = contents(host)
+        rig.run("sh", "-ec", 'cd "$0"; echo ignored/ > .hermitignore; chmod 0 closed', host)
+        told = at.shell("chmod 0 theirs; chmod u+w ro; echo e > ro/e; chmod u-w ro").stderr
+
+        assert "left out: ignored" in told and "closed: it is unreadable on the host" in told
+        assert at.sync(check=False).returncode == 1
+        assert paths(at, "unreadable") == ["closed", "theirs"] and paths(at, "left_out") == ["ignored"]
+        rig.run("chmod", "755", host / "closed", sandbox.root / "theirs")
+        at.sync()
+        wanted = before | {".hermitignore": b"ignored/\n", "ro/e": b"e\n"}
+        assert contents(host) == contents(sandbox.root) == wanted
+        assert stat.S_IMODE((host / "ro").stat().st_mode) == 0o555
+
+
+@one_backend
+def test_a_removed_folder_stays_for_what_is_not_synced(mirror, sandbox):
+    at = mirror({".hermitignore": "*.log\n", "d/synced": "x", "d/sub/kept.log": "log"})
+    os.mkfifo(at.workspace / "d/fifo")
+    at.sync()
+    assert at.shell("rm -r d").stderr.splitlines() == [
+        "hermitfs: d: the sandbox removed this folder, but it stays on the host for what is not synced in it"
+    ]
+    assert sorted(os.listdir(at.workspace / "d")) == ["fifo", "sub"] and (at.workspace / "d/sub/kept.log").exists()
+    assert at.sync().stderr == "" and at.status()["sync"]["pending"] == 0
+    assert not (sandbox.root / "d").exists()
+    (at / "d/sub/new").write_text("new")
+    assert at.shell("cat d/sub/new").stdout == "new"
+
+
+@one_backend
+def test_a_same_length_edit_with_its_time_put_back(mirror, sandbox):
+    def edit(path, text):
+        before = path.stat()
+        with open(path, "r+") as file:
+            file.write(text)
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    at = mirror({"up": "1111", "down": "1111"})
+    edit(at.workspace / "up", "2222")
+    edit(sandbox.root / "down", "2222")
+    assert at.shell("cat up").stdout == (at / "down").read_text() == "2222"
+    at.unmount()
+    edit(at.workspace / "up", "3333")
+    edit(sandbox.root / "down", "3333")
+    Mount(at.rig, sandbox, mode="mirror", workspace=at.workspace)
+    assert contents(at.workspace) == contents(sandbox.root) == {"up": b"3333", "down": b"3333"}
+
+
+@pytest.mark.concurrent
+def test_two_mounts_of_one_workspace(rig):
+    host = populate(rig.folder("workspace"), {"shared": "base"})
+    (alias := rig.folder("other") / "alias").symlink_to(host)
+    mounts = [Mount(rig, BACKENDS["local"](rig), mode="mirror", workspace=spelling) for spelling in (host, alias)]
+    script = "touch ready{0}; until [ -e ready0 -a -e ready1 ]; do sleep 0.02; done; echo {0} > own{0}; {1}"
+    edit = "echo {} >> shared"
+    for command in [start(at, script.format(n, edit.format(n))) for n, at in enumerate(mounts)]:
+        assert command.wait(30) == 0
+    for at in 2 * mounts:
+        at.sync(check=False)
+    found = contents(host)
+    assert found["own0"] == b"0\n" and found["own1"] == b"1\n"
+    edits = b"".join(text for name, text in found.items() if name.startswith("shared"))
+    assert b"0\n" in edits and b"1\n" in edits
+    assert all(contents(at.sandbox.root) == found for at in mounts)
+
+
+@one_backend
+def test_a_hard_link_outside_keeps_its_content_and_mode(rig, mirror):
+    at = mirror({"edited": "old", "retouched": "old", "written": "old"})
+    outside = rig.folder("outside")
+    for name in os.listdir(at.workspace):
+        (at.workspace / name).chmod(0o644)
+        os.link(at.workspace / name, outside / name)
+    at.shell("echo new > edited; chmod 600 retouched")
+    assert (at / "edited").read_text() == "new\n" and (outside / "edited").read_text() == "old"
+    assert [stat.S_IMODE((root / "retouched").stat().st_mode) for root in (at.workspace, outside)] == [0o600, 0o644]
+    at.sync()
+    (outside / "written").write_text("through the other name")
+    assert at.shell("cat written").stdout == "through the other name"
+
+
+def test_names_are_bytes(mirror, sandbox):
+    names = ["x" * 255, "new\nline", os.fsdecode(b"\xff"), "caf\u00e9", "cafe\u0301", "-rf", " "]
+    at = mirror({f"up/{name}": os.fsencode(name) for name in names})
+    at.shell("cp -a up down")
+    wanted = {f"{folder}/{name}": os.fsencode(name) for name in names for folder in ("up", "down")}
+    assert contents(at.workspace) == contents(sandbox.root) == wanted
+
+
+@one_backend
+@pytest.mark.parametrize("remote", [".", "inner", ".."])
+def test_overlapping_roots_are_refused(rig, sandbox, remote):
+    host = populate(rig.folder("outer") / "workspace", {"file": "x", "inner/other": "y"})
+    (alias := rig.folder("other") / "alias").symlink_to(host)
+    source, options = f"box:{alias}/{remote}", [*sandbox.options, "--mode", "mirror", "--workspace", host]
+    refused = rig.hermitfs("mount", source, rig.folder("mnt"), *options, check=False)
+    assert refused.returncode == 1 and "one lies in the other" in refused.stderr
+    assert contents(host.parent) == {"workspace/file": b"x", "workspace/inner/other": b"y"}
+
+
+@one_backend
+def test_the_root_and_the_home_are_refused(rig, sandbox):
+    for workspace in ("/", rig.home):
+        options = [*sandbox.options, "--mode", "mirror", "--workspace", workspace]
+        refused = rig.hermitfs("mount", sandbox.source, rig.folder("mnt"), *options, check=False)
+        assert refused.returncode == 1 and "project's folder" in refused.stderr
+    assert not sandbox.root.exists()
+
+
+@one_backend
+def test_undo_covers_a_whole_command_and_repeats(mirror, sandbox):
+    at = mirror({"edited": "0", "deleted/file": "x", "shape": "file", "newer": "0"})
+    (at.workspace / "link").symlink_to("edited")
+    original = contents(at.workspace)
+    at.shell("echo 1 > edited")
+    after_first = contents(at.workspace)
+    command = start(
+        at,
+        "echo 2 > edited; echo 2 > newer; until [ -e go ]; do sleep 0.05; done; echo 3 > edited; rm -r deleted shape;"
+        "mkdir shape; echo new > shape/new; ln -sf newer link",
+    )
+    wait_until(lambda: contents(at.workspace).get("newer") == b"2\n")
+    at.shell("touch go")
+    assert command.wait(30) == 0
+    at.shell("true")
+    (at / "newer").write_text("the host's")
+
+    told = at.rig.hermitfs("undo", at.path).stderr
+    assert contents(at.workspace) == contents(sandbox.root) == after_first | {"newer": b"the host's"}
+    assert os.readlink(at.workspace / "link") == "edited"
+    kept = told.partition("its earlier content is in ")[2].splitlines()[0]
+    assert at.rig.run("cat", kept).stdout == "0"
+
+    at.unmount()
+    at = Mount(at.rig, sandbox, mode="mirror", workspace=at.workspace)
+    at.rig.hermitfs("undo", at.path)
+    assert contents(at.workspace) == original | {"newer": b"the host's"}
+    assert "nothing to undo" in at.rig.hermitfs("undo", at.path, check=False).stderr
+
+
+@one_backend
+def test_old_steps_give_way_and_what_cannot_be_kept_is_held(mirror):
+    at = mirror({"a": "a" * 600_000, "b": "b" * 600_000, "big": "c" * 2_000_000}, "--undo-quota", 1)
+    at.shell("echo new > a")
+    at.shell("echo new > b")
+    assert at.status()["sync"]["undo_steps"] == 1
+    assert "--undo-quota" in at.shell("echo new > big").stderr
+    assert paths(at, "held") == ["big"] and (at / "big").stat().st_size == 2_000_000
+    assert at.sync(check=False).returncode == 1
+
+
+def test_the_last_sync_follows_a_bare_unmount(rig, mirror, sandbox):
+    at = mirror({"doomed": "x"})
+    at.shell("true")
+    (sandbox.root / "doomed").unlink()
+    rig.run("fusermount3", "-u", at.path)
+    wait_until(lambda: not (at.workspace / "doomed").exists())
+
+
+@one_backend
+def test_the_rules(mirror, sandbox):
+    at = mirror({".env": "secret", ".env.example": "x", "sub/.git/config": "x", "hooks/run": "host"})
+    assert sorted(contents(sandbox.root)) == [".env.example", "hooks/run"]
+    assert paths(at, "left_out") == [".env", "sub/.git"] and "!" in at.status()["sync"]["left_out"][0]["reason"]
+    before = contents(at.workspace)
+    told = at.shell("echo x | tee .env .envrc hooks/run .hermitignore").stderr
+    assert contents(at.workspace) == before
+    assert paths(at, "held") == [".envrc", ".hermitignore", "hooks/run"]
+    assert all(f"held: {name}" in told for name in paths(at, "held"))
+    assert at.sync().stderr == ""
+
+    (sandbox.root / ".hermitignore").unlink()
+    (at.workspace / ".hermitignore").write_text("!.envrc\n")
+    at.sync()
+    assert (at.workspace / ".envrc").read_text() == "x\n"
+
+
+@one_backend
+def test_no_route_brings_git_metadata_or_an_escaping_link(rig, mirror):
+    at = mirror({"half/objects/x": "x", "plain/file": "x"})
+    (at.workspace / "out").symlink_to(rig.folder("outside"))
+    at.shell("mkdir becomes; echo x > becomes/config")
+    at.shell(
+        "git init -q nested; git init -q --bare innocent; mkdir file upper; echo 'gitdir: ../innocent' > file/.git;"
+        "mkdir upper/.GIT; echo x > upper/.GIT/config; mv becomes .git; mkdir half/REFS; echo x > half/config;"
+        "mkdir work; echo x > work/HEAD; echo .. > work/commondir;"
+        "ln -s .git/hooks hooks-link; ln -s innocent/config config-link; ln -s /etc/passwd absolute;"
+        "ln -s ../.. plain/climbing; ln -s plain/../.. winding; ln -s out/file through; ln -s plain .vscode;"
+        'ln -s "$PWD/plain/file" inside'
+    )
+    assert sorted(contents(at.workspace)) == ["half/objects/x", "plain/file"]
+    links = {str(path.relative_to(at.workspace)) for path in at.workspace.rglob("*") if path.is_symlink()}
+    assert links == {"out", "inside"} and os.readlink(at.workspace / "inside") == "plain/file"
+    assert at.sync().stderr == ""
+
+
+@one_backend
+def test_a_read_only_mirror_brings_nothing_down(mirror):
+    at = mirror({"file": "host"}, "--read-only")
+    at.shell("echo x > file; echo x > new")
+    assert contents(at.workspace) == {"file": b"host"} and paths(at, "held") == ["file", "new"]
+
+
+@one_backend
+def test_only_what_changed_crosses(mirror, sandbox):
+    data = random.Random(1).randbytes(32 << 20)
+    at = mirror({"folder/big": data})
+
+    def check_cheap(change):
+        before = sandbox.relay.bytes_carried()
+        change()
+        at.sync()
+        assert contents(at.workspace) == contents(sandbox.root)
+        assert sandbox.relay.bytes_carried() - before < len(data) / 100
+
+    check_cheap(lambda: (at / "folder/big").write_bytes(data[:1000] + b"inserted" + data[1000:]))
+    check_cheap(lambda: (at / "folder").rename(at / "renamed"))
+    check_cheap(lambda: at.shell("mv renamed again; cp again/big copy"))
+    check_cheap(lambda: at.shell("(head -c 9999999 copy; printf inserted; tail -c +10000000 copy) > t; mv t copy"))
+
+
+@one_backend
+@pytest.mark.link(rtt_ms=20)
+def test_a_turn_takes_two_round_trips_at_most(mirror):
+    at = mirror(numbered(500))
+    for size in range(1, 4):
+        before = at.link()
+        (at.workspace / "input").write_text("x" * size)
+        at.shell("cp input output")
+        assert (at.workspace / "output").read_text() == "x" * size
+        after = at.link()
+        assert after["round_trips"] - before["round_trips"] <= 1  # besides the command's own
+        assert after["bytes_received"] - before["bytes_received"] < 2000
+
+
+@one_backend
+def test_a_remount_lists_nothing_again(mirror, sandbox):
+    at = mirror(numbered(2000))
+    at.unmount()
+    at = Mount(at.rig, sandbox, mode="mirror", workspace=at.workspace)
+    assert at.link()["bytes_received"] < 4000
