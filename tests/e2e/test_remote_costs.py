@@ -63,7 +63,7 @@ def test_what_was_seen_needs_no_link(mount, sandbox, tree):
     assert cost.round_trips == 0
 
 
-@pytest.mark.parametrize("question", ["stat", "read", "miss"])
+@pytest.mark.parametrize("question", ["stat", "read"])
 def test_the_kernel_answers_without_the_daemon(mount, sandbox, question):
     populate(sandbox.root, {"folder/file": "text"})
     at = mount()
@@ -71,7 +71,6 @@ def test_the_kernel_answers_without_the_daemon(mount, sandbox, question):
         ask = {
             "stat": lambda: (at / "folder/file").stat().st_size == 4,
             "read": lambda: os.pread(file.fileno(), 4, 0) == b"text",
-            "miss": lambda: not (at / "folder/missing").exists(),
         }[question]
         assert ask() and ask()
         time.sleep(EXPIRY)

@@ -146,6 +146,28 @@ TEST(Link, FailsAtOnceAfterATimeoutAndComesBackByItself) {
   EXPECT_TRUE(comes_true([&] { return static_cast<bool>(link.call(msg::Barrier{})); }));
 }
 
+TEST(Link, ASlowReplyThatStillMovesIsAwaited) {
+  Link link({.dial = ScriptedAgent::dialer([](ScriptedAgent& agent, const Frame& request) {
+               if (request.method != msg::Barrier::kMethod) return;
+               std::array<int, 2> pipe{};
+               ASSERT_EQ(::pipe(pipe.data()), 0);
+               const UniqueFd out(pipe[0]);
+               FrameWriter writer;
+               writer.push({.kind = Frame::Kind::kReply, .id = request.id},
+                           FrameBody::pack("", false));
+               ASSERT_TRUE(writer.flush(UniqueFd(pipe[1]).get()));
+               const std::string reply = *read_all(out.get(), 100);
+               for (const char byte : reply) {
+                 std::this_thread::sleep_for(100ms);
+                 agent.send_bytes({&byte, 1});
+               }
+             }),
+             .silence = 1s});
+  ASSERT_TRUE(link.open());
+  EXPECT_TRUE(link.call(msg::Barrier{}));
+  EXPECT_EQ(link.status().connections, 1U);
+}
+
 class JournalTest : public testing::Test {
  protected:
   using Trace = Journal::Trace;
