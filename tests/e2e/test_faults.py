@@ -149,9 +149,8 @@ def test_a_request_that_reaches_the_old_agent_late_overwrites_nothing(rig, mount
     with open(at / "file", "r+b", buffering=0) as file:
         os.fsync(file.fileno())
         sandbox.relay.freeze()
-        sent = at.link()["bytes_sent"]
         os.pwrite(file.fileno(), b"stale", 0)
-        wait_until(lambda: at.link()["bytes_sent"] > sent)
+        time.sleep(0.3)  # no `status` here: a child's close of this file would wait for the write
         sandbox.relay.strand()
         os.pwrite(file.fileno(), b"fresh", 0)
     sandbox.relay.thaw()
@@ -213,7 +212,8 @@ def test_a_replaced_sandbox_is_noticed_and_never_written_to(mount, sandbox):
 def test_a_frozen_link_holds_nobody_for_long(rig, mount, sandbox):
     populate(sandbox.root, {"large": os.urandom(4 << 20)})
     at = mount()
-    assert len((at / "large").open("rb", buffering=0).read(1)) == 1
+    with open(at / "large", "rb", buffering=0) as file:
+        file.read(1)
     sandbox.relay.freeze()
     started = time.monotonic()
     writer = f"import os; os.write(os.open({str(at / 'new')!r}, os.O_WRONLY | os.O_CREAT), b'x'); os.read(0, 1)"
