@@ -25,6 +25,7 @@ class GitGuardTree final : public GitGuard {
   std::vector<GitRefusal> refusals() const override {
     const std::lock_guard lock(mutex_);
     std::vector<GitRefusal> all;
+    all.reserve(refusals_.size());
     for (const auto& [path, refusal] : refusals_) all.push_back(refusal);
     return all;
   }

@@ -66,6 +66,7 @@ std::optional<IgnorePatterns::Pattern> parse_ignore_line(std::string_view line) 
 }
 
 bool glob_matches(const std::string& glob, std::string_view name) {
+  // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): a NUL follows each folded name
   return ::fnmatch(glob.c_str(), name.data(), 0) == 0;
 }
 
@@ -143,11 +144,12 @@ const IgnorePatterns::Pattern* IgnorePatterns::match(FoldedNames path, bool is_f
   const std::string_view name = path.back();
   const Pattern* last = nullptr;
   const auto search = [&](const Bucket& bucket) {
-    for (auto pattern = bucket.rbegin(); pattern != bucket.rend(); ++pattern) {
+    for (size_t left = bucket.size(); left > 0; --left) {
+      const Pattern* pattern = &bucket[left - 1];
       if (last != nullptr && last->line > pattern->line) return;
       if ((is_folder || !pattern->folders_only) && glob_matches(pattern->name, name) &&
           folders_match(pattern->folders, path.first(path.size() - 1)))
-        last = &*pattern;
+        last = pattern;
     }
   };
   if (const auto found = by_name_.find(name); found != by_name_.end()) search(found->second);
