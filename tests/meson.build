@@ -1,6 +1,9 @@
 unit_sources = files(
   'unit/caches_test.cpp',
   'unit/codec_test.cpp',
+  'unit/commands_test.cpp',
+  'unit/mount_request_test.cpp',
+  'unit/mount_table_test.cpp',
   'unit/link_test.cpp',
   'unit/lying_agent_test.cpp',
   'unit/pinned_tree_test.cpp',

@@ -1,0 +1,37 @@
+#include "daemon/mount_request.h"
+
+#include <gtest/gtest.h>
+
+namespace hermitfs {
+namespace {
+
+TEST(MountOptions, EachKindGoesToItsPlace) {
+  MountRequest request;
+  ASSERT_TRUE(apply_mount_options(request,
+                                  "ro,,rw,exec,allow_other,port=2222,trust_git,x-any=1,"
+                                  "workspace=/a\\,b\\c,remote_dir=r=s,no_auto_providers"));
+  EXPECT_TRUE(*request.settings.read_only && request.executable && request.trust_git);
+  EXPECT_EQ(request.fuse_options, std::vector<std::string>{"allow_other"});
+  EXPECT_EQ(*request.settings.ssh.port, "2222");
+  EXPECT_EQ(*request.settings.workspace, "/a,b\\c");
+  EXPECT_EQ(*request.settings.remote_dir, "r=s");
+  EXPECT_FALSE(*request.settings.openshell.auto_providers);
+}
+
+TEST(MountOptions, ABadOneIsNamed) {
+  for (const std::string option : {"nonsense", "workspace", "net=1", "suid", "dev", "uid=0"}) {
+    MountRequest request;
+    const Status status = apply_mount_options(request, "ro," + option);
+    ASSERT_EQ(status.code(), EINVAL) << option;
+    EXPECT_NE(status.error().message.find(option.substr(0, option.find('='))), std::string::npos);
+  }
+}
+
+TEST(MountOptions, WhatMountFuseAddsNeverReachesTheKernel) {
+  MountRequest request{.from_mount_helper = true};
+  EXPECT_TRUE(apply_mount_options(request, "rw,dev,suid"));
+  EXPECT_TRUE(request.fuse_options.empty());
+}
+
+}  // namespace
+}  // namespace hermitfs
