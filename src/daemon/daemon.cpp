@@ -192,6 +192,7 @@ Status Daemon::attach(MountpointState state) {
   serving_ = std::thread([this] {
     serving_status_ = mount_->serve();
     kernel_let_go_ = true;
+    ending_.progress({.label = "Finishing"});
     served_.ring();
   });
   return {};
@@ -245,7 +246,6 @@ Result<int> Daemon::serve() {
         ::strsignal(signals_.take()), printable(request_.mountpoint));
   }
 
-  ending_.progress({.label = "Finishing"});
   commands_->shut_down({ESHUTDOWN, "the mount has ended, and the command with it"});
   Result<int> outcome = do_last_work();
   if (!serving_.joinable() && !serving_status_) outcome = serving_status_.error();
@@ -279,16 +279,22 @@ std::optional<WallTime> Daemon::save_before_expiry() {
   return now + left / 2;
 }
 
+// As a warning, so that it also shows where the daemon runs in front.
+void Daemon::report_at_end(const std::string& text) {
+  spdlog::warn("{}", text);
+  ending_.notice(text);
+}
+
 Result<int> Daemon::do_last_work() {
   if (mirror_) {
     const Result<SyncReport> report = mirror_->sync(false, show_sync_progress(ending_));
     if (!report) return report.error().within("the last sync failed; mount again to finish it");
-    for (const std::string& text : report->notices) tell_and_log(ending_, text);
+    for (const std::string& text : report->notices) report_at_end(text);
     return report->settled ? 0 : 1;
   }
   const Result<std::string> saved = sandbox_->save_work(*link_);
   if (!saved) return saved.error().within("the sandbox will expire, and its work is not saved");
-  if (!saved->empty()) tell_and_log(ending_, "the sandbox's work is saved in " + printable(*saved));
+  if (!saved->empty()) report_at_end("the sandbox's work is saved in " + printable(*saved));
   return 0;
 }
 

@@ -52,6 +52,7 @@ class Daemon {
 
   void await_end();
   std::optional<WallTime> save_before_expiry();
+  void report_at_end(const std::string& text);
   Result<int> do_last_work();
 
   const MountRequest request_;

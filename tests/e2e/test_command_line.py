@@ -57,6 +57,7 @@ def test_help_and_version(rig):
         ([], "command"),
         (["mnt"], "'mnt'"),
         (["mount"], "MOUNTPOINT"),
+        (["mount", "box:/srv"], "MOUNTPOINT"),
         (["unmount"], "MOUNTPOINT"),
         (["status", "--colour"], "--colour"),
         (["mount", "a", "b", "c"], "c"),

@@ -109,6 +109,15 @@ def test_the_folder_is_dir_or_the_current_one(rig, sandbox, at):
         assert rig.hermitfs("exec", *folder, "--", "pwd", "-P", cwd=cwd).stdout == f"{sandbox.remote_root}/sub\n"
 
 
+@on_ssh
+def test_the_current_folder_is_found_after_the_kernel_forgot_its_name(rig, sandbox, at):
+    script = 'cd "$1/sub"; echo; read -r _; "$0" exec -- cat file'
+    shell = rig.start("sh", "-c", script, rig.binary, at.path, stdin=PIPE, stdout=PIPE)
+    shell.stdout.readline()
+    at.shell("mv sub away; mv away sub")
+    assert shell.communicate(b"\n")[0] == b"text\n"
+
+
 def test_only_named_variables_cross_and_never_in_an_argv(rig, at):
     secret = uuid.uuid4().hex
     script = 'echo; read -r _; printf "%s|%s|%s" "$TOKEN" "$PLAIN" "${HOME_ONLY-unset}"'
@@ -232,6 +241,20 @@ def test_ctrl_c_frees_exec_on_a_frozen_link(rig, sandbox, at):
     assert client.wait(5) == 128 + signal.SIGINT
     sandbox.relay.thaw()
     wait_until(lambda: not running(rig, child))
+
+
+@on_ssh
+def test_ctrl_c_frees_exec_while_its_input_is_stuck(at):
+    client, daemon = start(at, "echo; exec cat >/dev/null", stdin=PIPE), at.status()["pid"]
+    client.stdin.write(bytes(2_000_000))
+    client.stdin.flush()
+    time.sleep(0.3)  # for all credit to come back
+    os.kill(daemon, signal.SIGSTOP)
+    at.rig.start("cat", "/dev/zero", stdout=client.stdin)
+    time.sleep(0.3)
+    client.send_signal(signal.SIGINT)
+    assert client.wait(5) == 128 + signal.SIGINT
+    os.kill(daemon, signal.SIGCONT)
 
 
 def test_a_terminal_with_piped_input(rig, at):

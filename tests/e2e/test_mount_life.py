@@ -167,6 +167,15 @@ def test_in_front_until_a_bare_fusermount(rig, sandbox, workspace, mode):
     assert (command.wait(20), (sandbox.root / "last").read_text()) == (0, "word")
 
 
+@on_ssh
+@pytest.mark.link(rtt_ms=200)
+def test_a_mount_right_after_a_bare_fusermount(rig, mount, workspace, mode):
+    at = mount(mode=mode, workspace=workspace)
+    (at / "last").write_text("word")
+    rig.run("fusermount3", "-u", at.path)
+    assert mount(mode=mode, workspace=workspace, at=at.path).exec("cat", "last").stdout == "word"
+
+
 @pytest.mark.backends("local")
 def test_a_busy_mount_stays_unless_the_unmount_is_lazy(rig, mount, workspace):
     at = mount(workspace=workspace)

@@ -1,5 +1,6 @@
 #include "exec_client.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <sys/ioctl.h>
 #include <termios.h>
@@ -26,6 +27,13 @@ TerminalSize own_terminal_size() {
     if (winsize size{}; ::ioctl(fd, TIOCGWINSZ, &size) == 0 && size.ws_row > 0)
       return {size.ws_row, size.ws_col};
   return {};
+}
+
+// Stdin again but non-blocking, if it is our terminal. A pager further down the pipeline may take a
+// key between our poll and our read, and stdin's own flags are shared with it.
+UniqueFd reopen_keyboard() {
+  if (::tcgetsid(STDIN_FILENO) != ::getsid(0)) return {};
+  return UniqueFd(::open("/dev/tty", O_RDONLY | O_NONBLOCK | O_CLOEXEC));
 }
 
 // Passes every key on as it is typed, if stdin is a terminal and this process is in front.
@@ -105,21 +113,28 @@ class ExecClient final : public Audience {
   void send_until(const std::stop_token& stop) {
     const std::stop_callback wake(stop, [this] { doorbell_.ring(); });
     while (!stop.stop_requested()) {
-      const bool wants_input = input_open_ && input_credit_ > 0;
-      std::array<pollfd, 3> events{{{doorbell_.fd(), POLLIN, 0},
-                                    {signals_.fd(), POLLIN, 0},
-                                    {wants_input ? STDIN_FILENO : -1, POLLIN, 0}}};
+      std::array<pollfd, 3> events{
+          {{doorbell_.fd(), POLLIN, 0}, {signals_.fd(), POLLIN, 0}, input_event()}};
       ::poll(events.data(), events.size(), awaited_signal_ ? 20 : -1);
       doorbell_.clear();
       if (events[1].revents != 0) send_signal(signals_.take());
-      if (events[2].revents != 0) send_input();
+      if (events[2].revents != 0 && events[2].events == POLLIN) send_input();
       check_awaited_signal();
     }
   }
 
+  // What to wait for before more input is sent. A send that had to wait would hold up the signals.
+  pollfd input_event() const {
+    if (!input_open_ || input_credit_ == 0) return {-1, 0, 0};
+    pollfd room{daemon_.fd(), POLLOUT, 0};
+    return ::poll(&room, 1, 0) > 0 ? pollfd{input_fd(), POLLIN, 0} : room;
+  }
+
+  int input_fd() const { return keyboard_ ? keyboard_.get() : STDIN_FILENO; }
+
   void send_input() {
     std::string data(std::min(kPieceSize, input_credit_.load()), '\0');
-    const ssize_t got = ::read(STDIN_FILENO, data.data(), data.size());
+    const ssize_t got = ::read(input_fd(), data.data(), data.size());
     if (got < 0 && (errno == EAGAIN || errno == EINTR)) return;
     input_open_ = got > 0;
     data.resize(input_open_ ? got : 0);
@@ -158,6 +173,7 @@ class ExecClient final : public Audience {
 
   // The sending thread's.
   SignalQueue signals_;
+  const UniqueFd keyboard_ = reopen_keyboard();
   bool input_open_ = true;
   uint64_t signals_sent_ = 0;
   std::optional<AwaitedSignal> awaited_signal_;

@@ -21,6 +21,10 @@ Error logged(const Error& error) {
   return error;
 }
 
+bool looks_like_source(const std::string& word) {
+  return word.find(':') < word.find('/') && !resolve_mountpoint(word);
+}
+
 Result<int> run_daemon(MountRequest request) {
   // The daemon lives long, and must keep no pipe of its caller's open and no other mount busy.
   ::closefrom(STDERR_FILENO + 1);
@@ -75,7 +79,8 @@ class MountCommand final : public Command {
   }
 
   Result<int> run() override {
-    if (!first_) return usage_error("MOUNTPOINT is required");
+    if (!first_ || (!second_ && looks_like_source(*first_)))
+      return usage_error("MOUNTPOINT is required");
     const Status understood = understand();
     if (understood.code() == EINVAL) return usage_error(understood.error().message);
     TRY(understood);
