@@ -42,6 +42,18 @@ std::optional<MountEntry> parse_mount_line(std::string_view line) {
   return entry;
 }
 
+// getcwd() fails once the kernel has dropped the folder's name, as it does when the sandbox moves
+// the folder away and back, or makes it anew. The name that it had is still the one meant.
+Result<std::filesystem::path> current_folder_by_name() {
+  std::error_code failure;
+  std::filesystem::path folder = std::filesystem::current_path(failure);
+  if (!failure) return folder;
+  constexpr std::string_view kDropped = " (deleted)";
+  const std::string former = std::filesystem::read_symlink("/proc/self/cwd", failure);
+  if (!former.ends_with(kDropped)) return os_error("the current folder", ENOENT);
+  return former.substr(0, former.size() - kDropped.size());
+}
+
 // Puts the names in `path` at the front of `pending`.
 void push_names(const std::filesystem::path& path, std::deque<std::filesystem::path>& pending) {
   const std::filesystem::path names = path.relative_path();
@@ -69,11 +81,12 @@ const MountEntry* MountTable::at(std::string_view path) const {
 }
 
 Result<Location> MountTable::locate(const std::string& path) const {
-  std::error_code error;
+  if (path.empty()) return Error{ENOENT, "a folder's name is empty"};
   std::deque<std::filesystem::path> pending;
-  push_names(std::filesystem::absolute(path, error), pending);
-  if (error) return os_error(path.empty() ? "an empty path" : "the current folder", error.value());
+  push_names(path, pending);
+  if (!path.starts_with('/')) push_names(TRY(current_folder_by_name()), pending);
 
+  std::error_code error;
   std::filesystem::path reached = "/";
   const MountEntry* mount = nullptr;
   for (int links = 0; !pending.empty();) {

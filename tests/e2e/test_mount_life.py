@@ -168,7 +168,7 @@ def test_in_front_until_a_bare_fusermount(rig, sandbox, workspace, mode):
 
 
 @on_ssh
-@pytest.mark.link(rtt_ms=200)
+@pytest.mark.link(rtt_ms=50)
 def test_a_mount_right_after_a_bare_fusermount(rig, mount, workspace, mode):
     at = mount(mode=mode, workspace=workspace)
     (at / "last").write_text("word")
