@@ -107,6 +107,7 @@ void become_command(const CommandProcess::Place& place, const Stdio& stdio, bool
   if (terminal && ::ioctl(STDIN_FILENO, TIOCSCTTY, 0) != 0) return;
   ::umask(place.umask);
   restore_default_signals();
+  restore_open_file_limit();
   environ = environment;  // the program is looked up in the command's own PATH
   ::execvp(argv[0], argv);
 }

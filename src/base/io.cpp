@@ -3,10 +3,15 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/eventfd.h>
+#include <sys/resource.h>
 
 #include <array>
+#include <optional>
 
 namespace hermitfs {
+namespace {
+std::optional<rlimit> inherited_file_limit;
+}
 
 Result<UniqueFd> own_fd(long returned, std::string_view what) {
   if (returned < 0) return os_error(what);
@@ -73,6 +78,18 @@ Result<std::string> read_file(const std::string& path, size_t limit) {
 }
 
 void set_nonblocking(int fd) { ::fcntl(fd, F_SETFL, ::fcntl(fd, F_GETFL) | O_NONBLOCK); }
+
+void raise_open_file_limit() {
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  inherited_file_limit = limit;
+  limit.rlim_cur = limit.rlim_max;
+  ::setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+void restore_open_file_limit() {
+  if (inherited_file_limit) ::setrlimit(RLIMIT_NOFILE, &*inherited_file_limit);
+}
 
 std::string proc_path(int fd) { return "/proc/self/fd/" + std::to_string(fd); }
 

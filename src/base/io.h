@@ -23,6 +23,10 @@ Result<std::string> read_file(const std::string& path, size_t limit);
 
 void set_nonblocking(int fd);
 
+// To the hard limit, and back for a child that may use select(2). The second is safe after fork().
+void raise_open_file_limit();
+void restore_open_file_limit();
+
 // A path to the very inode behind `fd`, for calls that have no descriptor form.
 std::string proc_path(int fd);
 

@@ -5,7 +5,6 @@
 #include <poll.h>
 #include <sched.h>
 #include <spdlog/spdlog.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -13,6 +12,7 @@
 #include <cstring>
 
 #include "base/interrupt.h"
+#include "base/io.h"
 #include "base/text.h"
 #include "daemon/exec_session.h"
 #include "daemon/log.h"
@@ -25,14 +25,6 @@
 
 namespace hermitfs {
 namespace {
-
-// Each file that is open through a mirror mount, and each command, takes a descriptor.
-void raise_open_file_limit() {
-  rlimit limit{};
-  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = limit.rlim_max;
-  ::setrlimit(RLIMIT_NOFILE, &limit);
-}
 
 // The daemon's umask is 0, since the kernel has applied each caller's own already. The programs
 // that a dial starts, a local sandbox's commands among them, must get the user's instead. A dial

@@ -32,7 +32,8 @@ class CachedRemoteTree final : public RemoteTree {
 
   Result<Attr> stat(const RelPath& path) override {
     Lock lock(image_.mutex);
-    const Attr attr = TRY(lister_.look_up(lock, path));
+    Attr attr = TRY(lister_.look_up(lock, path));
+    if (image_.is_gaining_a_file(path)) attr.watched = false;
     if (path.is_root()) refresh_root();
     const auto file = image_.find_open(attr.id);
     if (!file || file->answered >= file->last_write) return attr;
@@ -108,22 +109,20 @@ class CachedRemoteTree final : public RemoteTree {
     const auto outcome = std::make_shared<std::optional<Status>>();
     TRY(image_.link.send(request, [this, request, outcome](Result<msg::Effects> effects) {
       const std::lock_guard held(image_.mutex);
+      const bool given_up = outcome->has_value();
       *outcome = effects ? Status() : effects.error();
       if (!effects || effects->changes.empty())  // failed, or applied by an earlier agent
         for (const RelPath& path : {request.path, request.from.value_or(request.path)})
           image_.listings.expire(path.parent());
       if (effects) {
         if (request.kind == Kind::kRename) follow_rename(*request.from, request.path, request.mode);
-        image_.apply(std::move(*effects));
+        image_.apply(std::move(*effects), given_up);
       }
       image_.changed.notify_all();
     }));
     const Status waited = image_.await(lock, [&] { return outcome->has_value(); });
-    if (waited) return **outcome;
-    // The kernel takes this for a failure, so it must look again.
-    for (const RelPath& path : {request.path, request.from.value_or(request.path)})
-      image_.observer->name_changed(path);
-    return half_done(waited.error());
+    if (!waited) *outcome = half_done(waited.error());
+    return **outcome;
   }
 
   void follow_rename(const RelPath& from, const RelPath& to, unsigned flags) {

@@ -65,7 +65,7 @@ Status SandboxImage::apply(msg::Changes event) {
   return {};
 }
 
-void SandboxImage::apply(msg::Effects effects) {
+void SandboxImage::apply(msg::Effects effects, bool given_up) {
   for (auto& [before, after] : effects.files) {
     after = shown(std::move(after));
     const auto file = find_open(after.id);
@@ -77,7 +77,7 @@ void SandboxImage::apply(msg::Effects effects) {
     if (after.links == 0 && !file) forget_alias(after.id);
   }
   for (msg::Change& change : effects.changes) {
-    TreeObserver& told = change.written ? *observer : *nobody();
+    TreeObserver& told = change.written || given_up ? *observer : *nobody();
     apply(std::move(change), told);
   }
   if (effects.made)
@@ -277,6 +277,11 @@ bool SandboxImage::is_fresh(const ListingCache::Folder& folder, const Attr& entr
 Attr SandboxImage::root() const {
   const auto* folder = listings.find({});
   return view(root_, folder != nullptr && folder->watched);
+}
+
+bool SandboxImage::is_gaining_a_file(const RelPath& folder) const {
+  const auto first = being_created.upper_bound(folder);
+  return first != being_created.end() && folder.contains(first->first);
 }
 
 Attr SandboxImage::shown(Attr attr) const {

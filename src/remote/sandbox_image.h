@@ -60,8 +60,8 @@ class SandboxImage {
   // What the agent says.
   Status apply(msg::Changes event);
   Status apply(msg::Listing page);
-  // Of a request of our own, of which the kernel knows already.
-  void apply(msg::Effects effects);
+  // Of a request of our own. The kernel knows of them already, unless the caller had `given_up`.
+  void apply(msg::Effects effects, bool given_up = false);
   void apply(const RelPath& path, const Result<Attr>& answer);
   // Returns the attributes as shown.
   Attr apply(Attr of_open_file);
@@ -79,6 +79,8 @@ class SandboxImage {
   bool is_fresh(const ListingCache::Folder& folder, const Attr& entry,
                 Clock::time_point since) const;
   Attr root() const;
+  // Such a folder's times are about to change, and the kernel would not be told.
+  bool is_gaining_a_file(const RelPath& folder) const;
 
   FileId provisional_id() { return {kProvisionalDevice, ++last_provisional_, 0}; }
   // The sandbox knows this file as `real`.

@@ -99,7 +99,7 @@ struct Goodbye {
   using Reply = Done;
 };
 
-// The agent is still receiving, on a link too slow for it to have anything to answer yet.
+// The agent has nothing to answer yet, but is still receiving or still at work.
 struct Heartbeat {
   static constexpr Method kMethod = kSessionMethods + 6;
 };

@@ -3,6 +3,9 @@
 #include <fcntl.h>
 #include <poll.h>
 
+#include <condition_variable>
+#include <thread>
+
 #include "wire/channel.h"
 
 namespace hermitfs {
@@ -35,6 +38,14 @@ void Server::run() {
   ::fcntl(output_.get(), F_SETPIPE_SZ, 2 * kPieceSize);
   loop_.watch(input_, POLLIN, [this] { receive(); });
   loop_.after(kHostCheckPeriod, [this] { check_host(); });
+  // Removing a huge file can keep the loop from answering pings for longer than the host waits.
+  const std::jthread pulse([this](const std::stop_token& stop) {
+    std::mutex mutex;
+    std::unique_lock lock(mutex);
+    std::condition_variable_any stopped;
+    while (!stopped.wait_for(lock, stop, kHostCheckPeriod, [&] { return stop.stop_requested(); }))
+      if (busy_) beat_if_quiet();
+  });
   loop_.run();
 }
 
@@ -51,11 +62,17 @@ void Server::receive() {
     const auto frame = reader_.next();
     if (!frame) return loop_.stop();
     if (!*frame) break;
+    busy_ = true;
     dispatch(**frame);
+    busy_ = false;
   }
   last_heard_ = Clock::now();
+  beat_if_quiet();
+}
+
+void Server::beat_if_quiet() {
   std::unique_lock lock(output_mutex_);
-  if (last_heard_ - last_spoke_ < kHeartbeatPeriod) return;
+  if (Clock::now() - last_spoke_ < kHeartbeatPeriod) return;
   lock.unlock();
   emit(msg::Heartbeat{});
 }

@@ -89,6 +89,7 @@ class Server {
  private:
   void receive();
   void dispatch(const Frame& frame);
+  void beat_if_quiet();
   void check_host();
   void send_reply(uint64_t id, std::string payload);
   void send_failure(uint64_t id, const Error& error);
@@ -103,6 +104,7 @@ class Server {
   FrameReader reader_;
   Clock::time_point last_heard_ = Clock::now();
   std::atomic<bool> compress_ = false;
+  std::atomic<bool> busy_ = false;  // with a request, on the loop's thread
 
   mutable std::mutex output_mutex_;  // guards the next three
   FrameWriter writer_;

@@ -8,8 +8,8 @@
 #include <cstdio>
 
 #include "agent/agent.h"
-#include "agent/file_service.h"
 #include "agent/command_service.h"
+#include "agent/file_service.h"
 #include "agent/rescue_service.h"
 #include "agent/seed_service.h"
 #include "agent/sync_service.h"
@@ -23,6 +23,7 @@ int main(int argc, char** argv) {
   }
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
+  raise_open_file_limit();
   Agent agent(STDIN_FILENO, STDOUT_FILENO, argv[1]);
   agent.add<SeedService>();
   agent.add<RescueService>();
