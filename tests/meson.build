@@ -16,6 +16,10 @@ unit_sources = files(
   'unit/rescue_test.cpp',
   'unit/rules_test.cpp',
   'unit/seed_test.cpp',
+  'unit/sync_engine_test.cpp',
+  'unit/sync_lying_agent_test.cpp',
+  'unit/sync_parts_test.cpp',
+  'unit/sync_reconcile_test.cpp',
 )
 
 unit_tests = executable(

@@ -78,7 +78,9 @@ Result<Node> Applier::finish(const Step& step) {
   }
   // Sealed first, to leave little time between the look and the change.
   const Node wanted = draft_ ? TRY(draft_->seal(step.wanted)) : step.wanted;
-  const Record old = TRY(index_.examine(step.path));
+  // For a new file, the rename that replaces nothing is guard enough.
+  const bool is_new = draft_ && step.expected.absent();
+  const Record old = is_new ? Record() : TRY(index_.examine(step.path));
   // New content beats a deletion, so there is no need to plan again for that.
   if (old.node != step.expected && !(old.node.absent() && draft_)) return changed_meanwhile();
 

@@ -1,6 +1,8 @@
 #include "sync/courier.h"
 
 #include <fmt/format.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
 
@@ -17,6 +19,10 @@ constexpr size_t kMostParcelBytes = 1 << 20;
 constexpr int kMostAttempts = 3;
 
 bool moves_aside(const Change& change) { return change.aside && change.to == Role::kSandbox; }
+
+uint16_t owners_access(const Node& node) {
+  return node.is_folder() ? S_IRUSR | S_IXUSR : node.is_file() ? S_IRUSR : 0;
+}
 
 bool needs_content(const Change& change) {
   return change.source.is_file() && change.source.size > 0 && !moves_aside(change) &&
@@ -75,6 +81,8 @@ Shipment Courier::pack(const Change& change) const {
             .expected = change.aside ? Node() : change.expected,
             .wanted = change.source};
   if (change.keeps_mode) step.wanted.mode = change.expected.mode;
+  // Or the host could neither sync nor undo it again.
+  if (change.to == Role::kHost && ::geteuid() != 0) step.wanted.mode |= owners_access(step.wanted);
   if (step.wanted.is_file()) {
     const Node& earlier = ledger_.at(change.path).agreed.nodes[opposite(change.to)];
     const bool keeps_time =

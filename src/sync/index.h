@@ -51,6 +51,8 @@ class Index {
   int fd() const { return watcher_.fd(); }
   std::optional<Clock::time_point> due() const;
 
+  // Takes the watcher's hints for the next refresh, so that a long apply does not overflow it.
+  void listen();
   // ESTALE once the root is gone. After an error, nothing that was not seen counts as absent.
   Status refresh(Depth depth);
   // The next refresh reads it again.
@@ -73,7 +75,6 @@ class Index {
     std::vector<std::pair<RelPath, Verdict>> folders;  // yet to be listed
   };
 
-  void listen();
   void stop_hearing(Records::iterator first, Records::iterator last);
   Status scan_all(const std::set<RelPath>& paths, Scan how);
   Status scan(const RelPath& path, Scan how);

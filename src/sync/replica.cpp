@@ -39,6 +39,7 @@ Status Replica::apply(std::vector<Step> steps) {
     else
       index_.changed().insert(step.path);
   }
+  index_.listen();
   return {};
 }
 

@@ -213,7 +213,7 @@ def test_tidying_up_and_moving_need_no_consent(mirror):
     assert "held" in at.shell("rm -r lib").stderr
 
 
-@pytest.mark.backends("ssh")
+@pytest.mark.backends("local")
 def test_ignored_and_unreadable_are_not_deleted(watched_rigs, backend):
     with UnprivilegedRig() as rig:
         watched_rigs.append(rig)
@@ -312,11 +312,11 @@ def test_names_are_bytes(mirror, sandbox):
 
 
 @one_backend
-@pytest.mark.parametrize("remote", [".", "inner", ".."])
+@pytest.mark.parametrize("remote", ["alias/workspace", "alias/workspace/inner", "alias"])
 def test_overlapping_roots_are_refused(rig, sandbox, remote):
     host = populate(rig.folder("outer") / "workspace", {"file": "x", "inner/other": "y"})
-    (alias := rig.folder("other") / "alias").symlink_to(host)
-    source, options = f"box:{alias}/{remote}", [*sandbox.options, "--mode", "mirror", "--workspace", host]
+    ((other := rig.folder("other")) / "alias").symlink_to(host.parent)
+    source, options = f"box:{other}/{remote}", [*sandbox.options, "--mode", "mirror", "--workspace", host]
     refused = rig.hermitfs("mount", source, rig.folder("mnt"), *options, check=False)
     assert refused.returncode == 1 and "one lies in the other" in refused.stderr
     assert contents(host.parent) == {"workspace/file": b"x", "workspace/inner/other": b"y"}

@@ -82,7 +82,8 @@ def test_bad_destinations(rig, pull, sandbox):
     (plain := rig.folder("plain") / "file").touch()
     for destination, why in [
         (rig.home, "home folder"),
-        ("/", "holds the mount"),
+        ("/", "home folder"),
+        (rig.root, "holds the mount"),
         (pull.at / "inside", "in a mount"),
         (sandbox.root / "inside", "one lies in the other"),
         (rig.state / "inside", "own folder"),

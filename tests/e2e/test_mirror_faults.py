@@ -1,0 +1,145 @@
+"""Mirror mode when the link, a process, a disk or inotify fails."""
+
+import os
+import random
+import signal
+from pathlib import Path
+
+import pytest
+
+from rig import Mount, Sandbox, SshServer, alive, contents, populate, run, wait_until
+
+pytestmark = pytest.mark.backends("ssh")
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can mount a small disk")
+
+# The limit is that of a user namespace of the session's own.
+WITHOUT_WATCHES = """#!/bin/sh
+exec unshare -Ur sh -c 'echo 0 > /proc/sys/user/max_inotify_watches && eval "$SSH_ORIGINAL_COMMAND"'
+"""
+
+
+def agents(rig):
+    return [pid for pid, argv in rig.processes().items() if argv and "agent" in Path(argv[0]).name]
+
+
+def drafts(*roots):
+    return [path for root in roots for path in root.rglob(".hermitfs-*")]
+
+
+def small_disk(folder):
+    folder.mkdir(exist_ok=True)
+    run("mount", "-t", "tmpfs", "-o", "size=4m", "small", folder)
+    return folder
+
+
+def test_cuts_and_kills_lose_nothing(rig, mount, sandbox):
+    chance, wanted = random.Random(1), {}
+    at = mount(mode="mirror")
+    for turn in range(12):
+        for side, root in (("host", at.workspace), ("box", sandbox.root)):
+            files = {f"{side}/{turn}/{n}": chance.randbytes(chance.choice([10, 400_000])) for n in range(6)}
+            populate(root, files)
+            wanted |= files
+        before, daemon = sandbox.relay.bytes_carried(), at.status()["pid"]
+        sync = rig.start(rig.binary, "sync", at.path)
+        moment = before + chance.randrange(300_000)
+        wait_until(lambda: sandbox.relay.bytes_carried() >= moment or sync.poll() is not None)  # noqa: B023
+        if turn % 3 == 0:
+            sandbox.relay.cut()
+        elif turn % 3 == 1:
+            for pid in agents(rig):
+                os.kill(pid, signal.SIGKILL)
+        else:
+            os.kill(daemon, signal.SIGKILL)
+            wait_until(lambda: not alive(daemon))  # noqa: B023
+            at = Mount(rig, sandbox, mode="mirror", workspace=at.workspace, at=at.path)
+        assert sync.wait(60) == 0 or turn % 3 == 2
+    at.sync()
+    assert contents(at.workspace) == contents(sandbox.root) == wanted
+
+
+@pytest.mark.link(mbit=40)
+def test_what_a_killed_transfer_left_is_reclaimed(rig, mount, sandbox):
+    at = mount(mode="mirror", workspace=populate(rig.folder("workspace"), {"up": "old", "down": "old"}))
+    for name, source, target in (("up", at.workspace, sandbox.root), ("down", sandbox.root, at.workspace)):
+        victims = [*agents(rig), at.status()["pid"]]
+        (source / name).write_bytes(os.urandom(4 << 20))
+        wait_until(lambda: drafts(target))  # noqa: B023
+        for pid in victims:
+            os.kill(pid, signal.SIGKILL)
+        wait_until(lambda: not any(map(alive, victims)))  # noqa: B023
+        assert drafts(target) and (target / name).read_text() == "old"
+        at = Mount(rig, sandbox, mode="mirror", workspace=at.workspace, at=at.path)
+        assert contents(at.workspace) == contents(sandbox.root) and not drafts(at.workspace, sandbox.root)
+
+
+def test_changes_wait_out_an_outage(mount, sandbox):
+    at = mount(mode="mirror")
+    sandbox.relay.refuse()
+    sandbox.relay.cut()
+    (at / "up").write_text("up")
+    (sandbox.root / "down").write_text("down")
+    wait_until(lambda: at.status()["sync"]["pending"] == 1)
+    sandbox.relay.thaw()
+    wait_until(lambda: contents(at.workspace) == contents(sandbox.root) == {"up": b"up", "down": b"down"})
+
+
+def test_a_sandbox_replaced_during_a_reconnect_is_noticed(rig, mount, sandbox):
+    at = mount(mode="mirror", workspace=populate(rig.folder("workspace"), {"a": "new", "b": "b"}))
+    sandbox.relay.refuse()
+    sandbox.relay.cut()
+    wait_until(lambda: not agents(rig))
+    sandbox.root.rename(sandbox.root.with_name("old"))
+    populate(sandbox.root, {"a": "stale"})
+    sandbox.relay.thaw()
+    assert "seeded again" in at.sync().stderr
+    assert contents(at.workspace) == {"a": b"new", "b": b"b"}
+    assert contents(at.workspace).items() < contents(sandbox.root).items()
+
+
+@needs_root
+@pytest.mark.parametrize("full", ["on the host", "in the sandbox"])
+def test_a_full_disk_damages_nothing(rig, mount, sandbox, full):
+    host = rig.folder("workspace")
+    small, roomy = (host, sandbox.root) if full == "on the host" else (sandbox.root, host)
+    small_disk(small)
+    at = mount(mode="mirror", workspace=populate(host, {"file": "old"}))
+    (small / ".env").write_bytes(bytes(3 << 20))
+    populate(roomy, {"file": os.urandom(2 << 20), "small": "fits"})
+
+    failed = at.sync(check=False)
+    assert failed.returncode == 1 and f"not stored {full}" in failed.stderr and "No space left" in failed.stderr
+    assert [entry["path"] for entry in at.status()["sync"]["unreadable"]] == ["file"]
+    (small / ".env").unlink()
+    assert contents(small) == {"file": b"old", "small": b"fits"}
+    at.sync()
+    assert contents(small) == contents(roomy) and len(contents(small)["file"]) == 2 << 20
+
+
+def test_without_watches_exec_is_still_a_barrier(rig, backend):
+    (wrapper := rig.folder("wrapper") / "run").write_text(WITHOUT_WATCHES)
+    wrapper.chmod(0o755)
+    server, root = SshServer(rig, settings=f"ForceCommand {wrapper}"), rig.folder("remote") / "workspace"
+    at = Mount(rig, Sandbox(backend, f"box:{root}", ["-F", str(server.config)], root, str(root)), mode="mirror")
+    assert at.shell("cat /proc/sys/user/max_inotify_watches").stdout == "0\n"
+    for turn in range(5):
+        at.shell(f"mkdir -p d/e; echo {turn} > d/e/file; touch -d @1 d/e/file")
+        assert contents(at.workspace) == {"d/e/file": b"%d\n" % turn}
+    (root / "d/unasked").write_text("x")
+    wait_until((at.workspace / "d/unasked").exists)
+
+
+@pytest.mark.plain_build
+def test_an_idle_mirror_sleeps(rig, mount):
+    at = mount(mode="mirror", workspace=populate(rig.folder("workspace"), {f"d{n}/f": "x" for n in range(200)}))
+    at.shell("echo x > new")
+    pids = [at.status()["pid"], *agents(rig)]
+
+    def wakeups():
+        statuses = [path.read_text() for pid in pids for path in Path(f"/proc/{pid}/task").glob("*/status")]
+        return sum(int(status.partition("\nvoluntary_ctxt_switches:")[2].split()[0]) for status in statuses)
+
+    run("sleep", 1)
+    before = wakeups()
+    run("sleep", 2)
+    assert len(pids) == 2 and wakeups() - before < 20

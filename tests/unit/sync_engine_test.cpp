@@ -1,0 +1,365 @@
+// The engine against a real agent, over a link that is cut at chosen moments.
+
+#include <gtest/gtest.h>
+
+#include <random>
+#include <set>
+
+#include "agent/sync_service.h"
+#include "agent_thread.h"
+#include "daemon/mirror.h"
+#include "remote/sync_peer.h"
+#include "sync/engine.h"
+#include "workbench.h"
+
+namespace hermitfs::sync {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Passes all on, and gives a test its turn around each call that crosses the link.
+class TamperedPeer final : public Peer {
+ public:
+  explicit TamperedPeer(Peer& real) : real_(real) {}
+
+  std::function<void()> tamper = [] {};
+  int64_t clock_gap_ns = 0;
+
+  Result<Meeting> meet() override {
+    Meeting meeting = TRY(real_.meet());
+    meeting.least_gap_ns += clock_gap_ns;
+    meeting.most_gap_ns += clock_gap_ns;
+    return meeting;
+  }
+  Result<Summary> open(const RuleSet& rules, const Summary& believed) override {
+    return tampered(real_.open(rules, believed));
+  }
+  void caught_up() override { real_.caught_up(); }
+  void close() override { real_.close(); }
+  bool is_open() const override { return real_.is_open(); }
+  bool is_busy() const override { return real_.is_busy(); }
+  bool is_stirred() const override { return true; }
+  Status look(Depth depth, std::vector<RelPath> doubted) override {
+    return tampered(real_.look(depth, std::move(doubted)));
+  }
+  Status apply(std::vector<Step> steps) override { return tampered(real_.apply(std::move(steps))); }
+  Result<std::optional<Report>> next_report() override { return tampered(real_.next_report()); }
+  Future<Contents> read(std::vector<Extent> extents) override {
+    return tampered(real_.read(std::move(extents)));
+  }
+  Future<Chunks> chunks(const RelPath& path, uint64_t length, uint64_t average) override {
+    return tampered(real_.chunks(path, length, average));
+  }
+
+ private:
+  template <class T>
+  T tampered(T result) {
+    tamper();
+    return result;
+  }
+
+  Peer& real_;
+};
+
+// A real agent whose connection can be cut from the test's thread.
+class CuttableAgent {
+ public:
+  LinkOptions link_options(const Workbench& bench) {
+    const auto dial = [this, &bench](const std::stop_token&) -> Result<std::unique_ptr<Channel>> {
+      return std::make_unique<ThreadChannel>([this, &bench](int socket) {
+        Agent agent(socket, socket, bench / "agent");
+        agent.add<SyncService>();
+        use(socket);
+        agent.run();
+        use(-1);
+      });
+    };
+    return {.dial = dial, .mount_key = "test", .root = bench / "box", .accept_new_root = true};
+  }
+
+  void cut() {
+    const std::lock_guard lock(mutex_);
+    ::shutdown(socket_, SHUT_RDWR);
+  }
+
+ private:
+  void use(int socket) {
+    const std::lock_guard lock(mutex_);
+    socket_ = socket;
+  }
+
+  std::mutex mutex_;
+  int socket_ = -1;
+};
+
+// What one mount of host/ and box/ has.
+struct Session {
+  Session(const Workbench& bench, CuttableAgent& agent)
+      : link(agent.link_options(bench)), real_peer(link, "box", bench / "host") {
+    real_peer.mirror([] {});
+    EXPECT_TRUE(link.open());
+    engine = std::move(*Engine::open({.host = *PinnedTree::pin(bench / "host"),
+                                      .state_folder = bench / "state",
+                                      .undo_quota = 1 << 30},
+                                     peer));
+  }
+  ~Session() { link.close(); }
+
+  Link link;
+  SyncPeer real_peer;
+  TamperedPeer peer{real_peer};
+  std::unique_ptr<Engine> engine;
+};
+
+class SyncEngine : public testing::Test {
+ protected:
+  SyncEngine() {
+    for (const char* folder : {"host", "box", "agent"}) fs::create_directory(bench_ / folder);
+  }
+
+  void remount() {
+    session_.reset();
+    session_.emplace(bench_, agent_);
+  }
+  Engine& engine() { return *session_->engine; }
+  void settle() {
+    const Status settled = engine().settle({.accept_deletes = true});
+    ASSERT_TRUE(settled) << settled.error().message;
+  }
+
+  UsualUmask umask_;
+  Workbench bench_;
+  CuttableAgent agent_;
+  std::optional<Session> session_;
+};
+
+TEST_F(SyncEngine, TimesCrossByTheClockOfTheSideThatGetsThem) {
+  for (const std::chrono::nanoseconds gap : {5min, -5min}) {
+    remount();
+    session_->peer.clock_gap_ns = gap.count();
+    const auto is_ahead_by_the_gap = [&](const std::string& name) {
+      const auto ahead =
+          fs::last_write_time(bench_ / "box" / name) - fs::last_write_time(bench_ / "host" / name);
+      return std::chrono::abs(ahead - gap) < 10s;
+    };
+    bench_.write("host/source", std::to_string(gap.count()));
+    settle();
+    EXPECT_TRUE(is_ahead_by_the_gap("source"));
+
+    // As `make` would, by the sandbox's clock.
+    bench_.write("box/target", std::to_string(gap.count()));
+    const auto built = fs::last_write_time(bench_ / "box/source") + 1s;
+    fs::last_write_time(bench_ / "box/target", built);
+    settle();
+    settle();
+    EXPECT_TRUE(is_ahead_by_the_gap("target"));
+    EXPECT_EQ(fs::last_write_time(bench_ / "box/target"), built);
+    for (const char* side : {"host", "box"})
+      EXPECT_EQ(
+          bench_.run({"sh", "-c", std::string("cd ") + side + " && [ target -nt source ]"}).status,
+          0);
+  }
+}
+
+TEST_F(SyncEngine, APushWhoseReplyWasLostIsNoConflict) {
+  bench_.write("host/file", "first");
+  remount();
+  settle();
+  bench_.write("host/file", "second");
+  ASSERT_TRUE(engine().push());
+  while (bench_.listing("box") != bench_.listing("host")) std::this_thread::yield();
+  session_->peer.close();
+  bench_.write("host/file", "third");
+  settle();
+  EXPECT_EQ(bench_.listing("box"), (Workbench::Listing{{"file", "third"}}));
+}
+
+TEST_F(SyncEngine, AModeFromOneSideMergesWithContentFromTheOther) {
+  bench_.write("host/file", "old");
+  remount();
+  settle();
+  fs::permissions(bench_ / "host/file", fs::perms::owner_all);
+  bench_.write("box/file", "new");
+  settle();
+  for (const char* side : {"host", "box"}) {
+    EXPECT_EQ(bench_.listing(side), (Workbench::Listing{{"file", "new"}}));
+    EXPECT_EQ(fs::status(bench_ / side / "file").permissions(), fs::perms::owner_all);
+  }
+}
+
+TEST_F(SyncEngine, NothingGoesUpWhileTheRulesAreBeingSaved) {
+  bench_.write("host/.hermitignore", "secret\n");
+  bench_.write("host/secret", "secret");
+  remount();
+  settle();
+  fs::rename(bench_ / "host/.hermitignore", bench_ / "backup");
+  ASSERT_TRUE(engine().watch_host() && engine().flow());
+  fs::rename(bench_ / "backup", bench_ / "host/.hermitignore");
+  settle();
+  EXPECT_FALSE(fs::exists(bench_ / "box/secret"));
+}
+
+TEST_F(SyncEngine, ANewHostFolderDeletesNothingInTheSandbox) {
+  bench_.write("host/file", "work");
+  remount();
+  settle();
+  fs::rename(bench_ / "host", bench_ / "moved");
+  fs::create_directory(bench_ / "host");
+  EXPECT_EQ(engine().settle({}).code(), ESTALE);
+  remount();
+  settle();
+  EXPECT_EQ(bench_.listing("box"), (Workbench::Listing{{"file", "work"}}));
+}
+
+TEST_F(SyncEngine, ALinkThatRestsIsWokenOnlyForTheHostsChanges) {
+  LinkOptions options = agent_.link_options(bench_);
+  options.linger = 300ms;
+  Link link(options);
+  const auto mirror = std::move(*Mirror::create(
+      link, {.workspace = *PinnedTree::pin(bench_ / "host"), .state_folder = bench_ / "state"}));
+  ASSERT_TRUE(link.open() && mirror->start(nullptr));
+  const auto await_rest = [&] {
+    while (link.status().state != LinkStatus::State::kResting) std::this_thread::sleep_for(10ms);
+  };
+  await_rest();
+  const uint64_t connections = link.status().connections;
+  bench_.write("host/.env", "stays home");
+  std::this_thread::sleep_for(1200ms);
+  EXPECT_EQ(link.status().connections, connections);
+  bench_.write("host/file");
+  while (!fs::exists(bench_ / "box/file")) std::this_thread::sleep_for(10ms);
+  await_rest();
+  link.close();
+}
+
+// Random edits on both sides, between passes of every kind, with cuts and remounts.
+class SyncProperty : public SyncEngine, public testing::WithParamInterface<int> {
+ protected:
+  using Contents = std::set<std::string>;
+
+  bool one_in(unsigned chances) { return random_() % chances == 0; }
+
+  fs::path any_path(const char* side) {
+    fs::path path = bench_ / side;
+    do path /= std::string(1, static_cast<char>('a' + random_() % 3));
+    while (one_in(2) && fs::is_directory(fs::symlink_status(path)));
+    return path;
+  }
+
+  void edit(const char* side) {
+    const fs::path path = any_path(side);
+    const bool is_file = fs::is_regular_file(fs::symlink_status(path));
+    std::error_code refused;
+    switch (random_() % 10) {
+      case 0:
+        fs::remove_all(path);
+        break;
+      case 1:
+      case 2:
+        if (!fs::is_directory(fs::symlink_status(path))) fs::remove(path);
+        fs::create_directory(path);
+        break;
+      case 3:
+        fs::rename(path, any_path(side), refused);
+        break;
+      case 4:
+        fs::remove_all(path);
+        fs::create_symlink(one_in(2) ? "x" : "y", path);
+        break;
+      case 5:
+        if (is_file) fs::permissions(path, one_in(2) ? fs::perms(0600) : fs::perms(0755));
+        break;
+      default:
+        if (!is_file) fs::remove_all(path);
+        bench_.write(
+            path, "edit " + std::to_string(++edits_) + std::string(one_in(8) ? 300'000 : 0, '.'));
+    }
+  }
+
+  Contents contents(const char* folder) const {
+    Contents found;
+    for (const auto& [path, content] : bench_.listing(folder))
+      if (content.starts_with("edit ")) found.insert(content.substr(0, content.find('.')));
+    return found;
+  }
+
+  // Each path with its content, mode and, for a file, time.
+  Workbench::Listing portrait(const char* side) const {
+    Workbench::Listing found = bench_.listing(side);
+    for (auto& [path, what] : found) {
+      const fs::file_status status = fs::symlink_status(bench_ / side / path);
+      what = what.substr(0, 20) + " " + std::to_string(static_cast<int>(status.permissions()));
+      if (fs::is_regular_file(status))
+        what += " " + std::to_string(
+                          fs::last_write_time(bench_ / side / path).time_since_epoch().count());
+    }
+    return found;
+  }
+
+  void pass() {
+    session_->peer.tamper = [this] {
+      if (one_in(25)) agent_.cut();
+    };
+    const unsigned kind = random_() % 3;
+    const Status passed = kind == 0   ? engine().push()
+                          : kind == 1 ? engine().settle({.depth = Depth::kBarrier})
+                                      : engine().watch_host();
+    EXPECT_TRUE(passed && engine().flow());
+    // The agent must be at rest before the test looks at its tree.
+    session_->peer.tamper = [] {};
+    EXPECT_TRUE(engine().deliver());
+  }
+
+  void check_that_nothing_is_lost(const std::function<void()>& sync) {
+    const Contents on_host = contents("host");
+    const Contents in_sandbox = contents("box");
+    ever_on_host_.merge(contents("host"));
+    engine().undo_log().cut();
+    sync();
+    ever_on_host_.merge(contents("host"));
+    Contents kept = contents("host");
+    kept.merge(contents("state/undo"));
+    for (const std::string& content : on_host) ASSERT_TRUE(kept.contains(content)) << content;
+    kept.merge(contents("box"));
+    for (const std::string& content : in_sandbox)
+      ASSERT_TRUE(kept.contains(content) || ever_on_host_.contains(content)) << content;
+  }
+
+  std::mt19937 random_{static_cast<unsigned>(GetParam())};
+  int edits_ = 0;
+  Contents ever_on_host_;
+};
+
+TEST_P(SyncProperty, TheTreesConvergeAndNothingIsLost) {
+  remount();
+  settle();
+  for (int round = 0; round < 40 && !HasFailure(); ++round) {
+    for (unsigned edits = random_() % 8; edits > 0; --edits) edit(one_in(2) ? "host" : "box");
+    if (one_in(6)) remount();
+    check_that_nothing_is_lost([this] { pass(); });
+    if (!one_in(5)) continue;
+    check_that_nothing_is_lost([this] { settle(); });
+    EXPECT_EQ(portrait("host"), portrait("box")) << "in round " << round;
+    EXPECT_EQ(engine().pending(), 0U);
+  }
+}
+
+// Without cuts, an undo takes the host back to where it was before the sync.
+TEST_P(SyncProperty, UndoReversesAnySync) {
+  remount();
+  for (int round = 0; round < 15 && !HasFailure(); ++round) {
+    settle();
+    for (unsigned edits = 2 + random_() % 10; edits > 0; --edits) edit(one_in(3) ? "host" : "box");
+    const Workbench::Listing before = portrait("host");
+    engine().undo_log().cut();
+    settle();
+    if (portrait("host") == before || one_in(2)) continue;
+    EXPECT_TRUE(engine().undo());
+    EXPECT_EQ(portrait("host"), before) << "in round " << round;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Seeds, SyncProperty, testing::Range(0, 5));
+
+}  // namespace
+}  // namespace hermitfs::sync

@@ -1,0 +1,230 @@
+// The scan, the guarded apply, chunks and the stored formats, each by itself.
+
+#include <fcntl.h>
+#include <gtest/gtest.h>
+#include <sys/resource.h>
+
+#include <random>
+#include <thread>
+
+#include "sync/baseline.h"
+#include "sync/replica.h"
+#include "sync/undo_log.h"
+#include "workbench.h"
+
+namespace hermitfs::sync {
+namespace {
+
+namespace fs = std::filesystem;
+
+class SyncReplica : public testing::Test {
+ protected:
+  using Paths = std::vector<std::string>;
+
+  // Makes its move just before a change is made.
+  struct Meddler final : Keeper {
+    std::function<void()> meddle = [] {};
+    int cancelled = 0;
+    Status admit(const Step&) override { return {}; }
+    Status keep(const RelPath&, const Node&, const Node&) override { return meddle(), Status(); }
+    void cancel() override { ++cancelled; }
+  };
+
+  SyncReplica() { fs::create_directory(bench_ / "tree"); }
+
+  void start(bool with_inotify = true) {
+    replica_.reset();
+    const auto tree = *PinnedTree::pin(bench_ / "tree");
+    rlimit usual{};
+    ::getrlimit(RLIMIT_NOFILE, &usual);
+    const rlimit starved{0, usual.rlim_max};
+    if (!with_inotify) ::setrlimit(RLIMIT_NOFILE, &starved);
+    replica_.emplace(tree, Rules(), bench_ / "digests", &meddler_);
+    ::setrlimit(RLIMIT_NOFILE, &usual);
+    ASSERT_EQ(replica_->index().fd() >= 0, with_inotify);
+    changes();
+  }
+
+  Paths changes(Depth depth = Depth::kBarrier) {
+    EXPECT_TRUE(replica_->look(depth, {}));
+    Paths found;
+    while (const std::optional<Report> report = *replica_->next_report())
+      for (const Finding& finding : report->findings) found.push_back(finding.path.str());
+    return found;
+  }
+
+  Node node(const char* path) { return replica_->index().records().at(Workbench::rel(path)).node; }
+
+  int put(const char* path, const Node& expected, const std::string& content) {
+    const Node wanted{Kind::kFile, 0, 0644, content.size(), 0, Digest::of(content)};
+    return outcome({Workbench::rel(path), expected, wanted, true, true, content});
+  }
+
+  int outcome(const Step& step) {
+    EXPECT_TRUE(replica_->apply({step}));
+    return replica_->take_outcomes().outcomes.at(0).code;
+  }
+
+  void edit_in_disguise(const char* path, const std::string& content) {
+    const auto time = fs::last_write_time(bench_ / path);
+    bench_.write(path, content);
+    fs::last_write_time(bench_ / path, time);
+  }
+
+  static uint64_t bytes_read() {
+    const std::string counts = *read_file("/proc/thread-self/io", 4096);
+    return std::stoull(counts.substr(counts.find(' ')));
+  }
+
+  Workbench bench_;
+  Meddler meddler_;
+  std::optional<Replica> replica_;
+};
+
+TEST_F(SyncReplica, SeesEditsWithinOneTickWithOrWithoutWatches) {
+  for (const bool with_inotify : {true, false}) {
+    bench_.write("tree/d/file", "aaaa");
+    start(with_inotify);
+    for (int round = 1000; round < 1050; ++round) {
+      edit_in_disguise("tree/d/file", std::to_string(round));
+      ASSERT_EQ(changes(), Paths{"d/file"}) << with_inotify;
+    }
+    EXPECT_EQ(replica_->index().due().has_value(), !with_inotify);
+  }
+}
+
+TEST_F(SyncReplica, AnOverflowFallsBackToAScan) {
+  bench_.write("tree/a");
+  bench_.write("tree/b");
+  bench_.write("tree/d/gone");
+  start();
+  const int queue = std::stoi(*read_file("/proc/sys/fs/inotify/max_queued_events", 100));
+  for (int event = 0; event <= queue; ++event)
+    fs::permissions(bench_ / (event % 2 == 0 ? "tree/a" : "tree/b"), fs::perms::none,
+                    fs::perm_options::add);
+  fs::remove(bench_ / "tree/d/gone");
+  bench_.write("tree/d/new");
+  EXPECT_EQ(changes(), (Paths{"d/gone", "d/new"}));
+  bench_.write("tree/d/later");
+  EXPECT_EQ(changes(), Paths{"d/later"});
+}
+
+TEST_F(SyncReplica, ReadsAnUnchangedFileOnceAndForAll) {
+  bench_.write("tree/large", std::string(1 << 20, 'x'));
+  std::this_thread::sleep_for(50ms);
+  start();
+  const uint64_t before = bytes_read();
+  changes(Depth::kThorough);
+  start();
+  EXPECT_LT(bytes_read() - before, 100'000U);
+  EXPECT_EQ(node("large").digest, Digest::of(std::string(1 << 20, 'x')));
+
+  replica_.reset();
+  edit_in_disguise("tree/large", std::string(1 << 20, 'y'));
+  start();
+  EXPECT_EQ(node("large").digest, Digest::of(std::string(1 << 20, 'y')));
+}
+
+TEST_F(SyncReplica, AMissingRootIsNotAnEmptyOne) {
+  bench_.write("tree/file");
+  start();
+  fs::rename(bench_ / "tree", bench_ / "moved");
+  fs::create_directory(bench_ / "tree");
+  EXPECT_EQ(replica_->look(Depth::kBarrier, {}).code(), ESTALE);
+  EXPECT_TRUE(replica_->index().changed().empty());
+}
+
+TEST_F(SyncReplica, ATargetThatChangedSinceThePlanStays) {
+  bench_.write("tree/file", "old");
+  start();
+  const Node planned = node("file");
+  edit_in_disguise("tree/file", "new");
+  bench_.write("tree/other", "new");
+  EXPECT_EQ(put("file", planned, "synced"), kRaced);
+  EXPECT_EQ(outcome({Workbench::rel("file"), planned, Node()}), kRaced);
+  EXPECT_EQ(put("other", Node(), "synced"), kRaced);
+  EXPECT_EQ(bench_.listing("tree"), (Workbench::Listing{{"file", "new"}, {"other", "new"}}));
+}
+
+TEST_F(SyncReplica, ASaveAfterTheLastLookIsPutBack) {
+  for (const char* name : {"replaced", "deleted", "created"}) {
+    const std::string path = std::string("tree/") + name;
+    const bool exists = name[0] != 'c';
+    if (exists) bench_.write(path, "old");
+    start();
+    meddler_.meddle = [&] {
+      bench_.write("saved", "saved");
+      fs::rename(bench_ / "saved", bench_ / path);
+    };
+    const Node planned = exists ? node(name) : Node();
+    EXPECT_EQ(name[0] == 'd' ? outcome({Workbench::rel(name), planned, Node()})
+                             : put(name, planned, "synced"),
+              kRaced);
+  }
+  EXPECT_EQ(meddler_.cancelled, 3);
+  EXPECT_EQ(
+      bench_.listing("tree"),
+      (Workbench::Listing{{"created", "saved"}, {"deleted", "saved"}, {"replaced", "saved"}}));
+}
+
+TEST_F(SyncReplica, OnlyDeadDraftsAreReclaimed) {
+  bench_.write("tree/d/.hermitfs-0123456789abcdef.tmp", "left over");
+  const auto tree = *PinnedTree::pin(bench_ / "tree");
+  const std::unique_ptr<Draft> live = std::move(*Draft::file_beside(*tree, Workbench::rel("file")));
+  start();
+  replica_->reclaim_drafts();
+  EXPECT_EQ(replica_->index().records().size(), 1U);
+  EXPECT_EQ(bench_.listing("tree"), (Workbench::Listing{{live->path().str(), ""}, {"d", "/"}}));
+}
+
+TEST(SyncChunks, AnInsertionLeavesTheRestToReuse) {
+  const Workbench bench;
+  std::mt19937 random(1);
+  std::string old(2 << 20, '\0');
+  for (char& byte : old) byte = static_cast<char>(random());
+  const std::string wanted = old.substr(0, 700'000) + "inserted" + old.substr(700'000);
+  const auto chunks_of = [&](const std::string& content) {
+    bench.write("file", content);
+    const UniqueFd file(::open((bench / "file").c_str(), O_RDONLY));
+    return *chunk_file(file.get(), content.size(), average_chunk_size(content.size()));
+  };
+
+  std::string built;
+  uint64_t sent = 0;
+  for (const Span& span : plan_spans(chunks_of(old), chunks_of(wanted), wanted.size())) {
+    if (!span.basis_offset) sent += span.length;
+    built += span.basis_offset ? old.substr(*span.basis_offset, span.length)
+                               : wanted.substr(built.size(), span.length);
+  }
+  EXPECT_TRUE(built == wanted);
+  EXPECT_LT(sent, 100'000U);
+}
+
+TEST(SyncChunks, AListThatDoesNotAddUpIsIgnored) {
+  const Chunks absurd{{{UINT64_MAX, {}}, {11, {}}}};
+  EXPECT_EQ(plan_spans(absurd, absurd, 10), std::vector{Span{.length = 10}});
+}
+
+TEST(SyncFormats, ABaselineOfALaterVersionIsRefused) {
+  const Workbench bench;
+  ASSERT_TRUE(Database::open(bench / "db", {"CREATE TABLE a (b)", "CREATE TABLE c (d)"}));
+  Ledger ledger;
+  EXPECT_EQ(Baseline::open(bench / "db", ledger).code(), EPROTO);
+}
+
+TEST(SyncFormats, AnUndoLogSurvivesATornEntry) {
+  const Workbench bench;
+  const auto tree = *PinnedTree::pin(bench.root());
+  {
+    const auto log = std::move(*UndoLog::open(bench / "undo", 1 << 20));
+    for (const char* path : {"first", "second"})
+      ASSERT_TRUE(log->keep(*tree, Workbench::rel(path), {}, {.kind = Kind::kFolder}));
+  }
+  fs::resize_file(bench / "undo/1/log", fs::file_size(bench / "undo/1/log") - 3);
+  const auto entries = (*UndoLog::open(bench / "undo", 1 << 20))->entries(1);
+  ASSERT_EQ(entries->size(), 1U);
+  EXPECT_EQ(entries->front().path.str(), "first");
+}
+
+}  // namespace
+}  // namespace hermitfs::sync

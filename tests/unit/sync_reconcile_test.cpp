@@ -1,0 +1,156 @@
+#include <gtest/gtest.h>
+
+#include "sync/reconcile.h"
+
+namespace hermitfs::sync {
+namespace {
+
+using enum Action;
+
+Node file_of(std::string_view content, uint16_t mode = 0644, int64_t mtime_ns = 0) {
+  return {Kind::kFile, 0, mode, content.size(), mtime_ns, Digest::of(content)};
+}
+
+const Node kNothing;
+const Node kA = file_of("a");
+const Node kB = file_of("b");
+const Node kC = file_of("c");
+const Node kTouchedA = file_of("a", 0644, 1);
+const Node kFolder{.kind = Kind::kFolder, .mode = 0755};
+const Node kIgnored{.kind = Kind::kLeftOut};
+const Node kClosed{.kind = Kind::kUnreadable};
+
+struct MergeCase {
+  const char* name;
+  Node base, host, sandbox;
+  Action want;
+};
+
+TEST(SyncReconcile, NeverDiscardsAnEdit) {
+  const MergeCase cases[] = {
+      {"no change", kA, kA, kA, kAgree},
+      {"the same edit", kA, kB, kB, kAgree},
+      {"both delete", kA, kNothing, kNothing, kAgree},
+      {"host edit", kA, kB, kA, kPush},
+      {"host delete", kA, kNothing, kA, kPush},
+      {"sandbox create", kNothing, kNothing, kA, kPull},
+      {"sandbox delete", kA, kA, kNothing, kPull},
+      {"host edit beats delete", kA, kB, kNothing, kPush},
+      {"sandbox edit beats delete", kA, kNothing, kB, kPull},
+      {"host content beats a time", kA, kB, kTouchedA, kPush},
+      {"sandbox content beats a time", kA, kTouchedA, kB, kPull},
+      {"same content, other time", kNothing, kA, kTouchedA, kPush},
+      {"rival edits", kA, kB, kC, kConflict},
+      {"rival creates", kNothing, kB, kC, kConflict},
+      {"edit against folder", kA, kB, kFolder, kConflict},
+      {"unreadable on the host", kA, kClosed, kA, kWait},
+      {"unreadable in the sandbox", kA, kA, kClosed, kWait},
+      {"unreadable against delete", kA, kClosed, kNothing, kWait},
+      {"ignored on one side", kA, kA, kIgnored, kWait},
+      {"ignored on both", kA, kIgnored, kIgnored, kAgree},
+  };
+  for (const MergeCase& c : cases)
+    EXPECT_EQ(decide({{c.host, c.sandbox}, {{c.base, c.base}}}), c.want) << c.name;
+}
+
+TEST(SyncReconcile, WhatTheSandboxHeldFirstNeverComesDown) {
+  const MergeCase cases[] = {
+      {"host lacks it", kA, kNothing, kA, kAgree},   {"edited since", kA, kNothing, kB, kAgree},
+      {"host has the same", kA, kA, kA, kAgree},     {"host has another", kA, kB, kA, kConflict},
+      {"host replaces it", kA, kB, kNothing, kPush},
+  };
+  for (const MergeCase& c : cases)
+    EXPECT_EQ(decide({{c.host, c.sandbox}, {.nodes = {{}, c.base}, .foreign = true}}), c.want)
+        << c.name;
+}
+
+TEST(SyncReconcile, ACopyReplacesOnlyWhatCameDown) {
+  const MergeCase cases[] = {
+      {"new", kNothing, kNothing, kA, kPull},
+      {"edited", kA, kA, kB, kPull},
+      {"deleted", kA, kA, kNothing, kPull},
+      {"lost from the copy", kA, kNothing, kA, kPull},
+      {"own", kNothing, kA, kNothing, kAgree},
+      {"own edit", kA, kB, kA, kAgree},
+      {"own edit, deleted", kA, kB, kNothing, kAgree},
+      {"rival", kA, kB, kC, kConflict},
+  };
+  for (const MergeCase& c : cases)
+    EXPECT_EQ(decide_one_way({{c.host, c.sandbox}, {{c.base, c.base}}}), c.want) << c.name;
+}
+
+class SyncPlan : public testing::Test {
+ protected:
+  using Paths = std::vector<std::string>;
+
+  void row(const char* path, const Node& base, const Node& host, const Node& sandbox) {
+    const RelPath at = *RelPath::parse(path);
+    ledger_.restore(at, {{base, base}});
+    ledger_.observe(Role::kHost, at, host);
+    ledger_.observe(Role::kSandbox, at, sandbox);
+  }
+  static Paths paths(const std::vector<Change>& changes) {
+    Paths found;
+    for (const Change& change : changes) found.push_back(change.path.str());
+    return found;
+  }
+
+  Ledger ledger_;
+};
+
+TEST_F(SyncPlan, AnEditRevivesItsFolders) {
+  row("d", kFolder, kFolder, kNothing);
+  row("d/e", kFolder, kFolder, kNothing);
+  row("d/e/edited", kA, kB, kNothing);
+  row("d/other", kFolder, kFolder, kNothing);
+  row("d/other/same", kA, kA, kNothing);
+  const Plan plan = reconcile(ledger_, {});
+  EXPECT_EQ(paths(plan.additions.sandbox), (Paths{"d", "d/e", "d/e/edited"}));
+  EXPECT_EQ(paths(plan.removals.host), (Paths{"d/other/same", "d/other"}));
+}
+
+TEST_F(SyncPlan, AFolderWithAnEditDoesNotGiveWayToAFile) {
+  row("d", kFolder, kFolder, kC);
+  row("d/edited", kA, kB, kNothing);
+  const Plan plan = reconcile(ledger_, {});
+  ASSERT_EQ(plan.conflicts.size(), 1U);
+  EXPECT_EQ(plan.conflicts[0]->first.str(), "d");
+  EXPECT_TRUE(plan.additions.sandbox.empty() && plan.removals.host.empty());
+}
+
+TEST_F(SyncPlan, NothingBelowAnUnreadableFolderIsDeleted) {
+  row("d", kFolder, kFolder, kClosed);
+  row("d/file", kA, kA, kNothing);
+  const Plan plan = reconcile(ledger_, {});
+  EXPECT_EQ(plan.waiting.size(), 1U);
+  EXPECT_TRUE(plan.removals.host.empty());
+}
+
+TEST_F(SyncPlan, AFileWithoutItsFolderIsNotBelieved) {
+  row("link", kNothing, kNothing, {.kind = Kind::kSymlink, .size = 1});
+  row("link/file", kNothing, kNothing, kA);
+  row("missing/file", kNothing, kNothing, kA);
+  EXPECT_EQ(paths(reconcile(ledger_, {}).additions.host), Paths{"link"});
+}
+
+TEST_F(SyncPlan, APartialPlanDeletesNothing) {
+  row("a", kA, kNothing, kA);
+  row("b", kNothing, kA, kNothing);
+  row("c", kNothing, kB, kNothing);
+  const Plan plan = reconcile(ledger_, {.limit = 1});
+  EXPECT_TRUE(plan.partial && plan.removals.sandbox.empty());
+  EXPECT_EQ(paths(plan.additions.sandbox), Paths{"b"});
+}
+
+TEST(SyncReconcile, AConflictNameFitsAndSplitsNoCharacter) {
+  std::string name;
+  while (name.size() < 254) name += "é";
+  const RelPath aside = *conflict_path(*RelPath::parse("d/" + name), "20260101-120000-2");
+  EXPECT_EQ(aside.name(), name.substr(0, 228) + ".conflict-20260101-120000-2");
+  EXPECT_EQ(conflict_path(*RelPath::parse(name), "0123456789ab")->name().size(), 254U);
+  EXPECT_TRUE(is_conflict_name(aside.name()));
+  EXPECT_FALSE(is_conflict_name("merge.conflict-resolution.md"));
+}
+
+}  // namespace
+}  // namespace hermitfs::sync
