@@ -44,6 +44,11 @@ class Backend {
   // open at once. The Link must not outlive this object.
   LinkOptions link_options(const SandboxRecord& record, const std::string& holder);
 
+  // See Sandbox::open_terminal().
+  virtual Result<std::unique_ptr<Terminal>> open_terminal(const CommandSpec& /*spec*/) {
+    return Error{ENOTSUP, "this backend leaves terminals to the agent"};
+  }
+
  protected:
   struct Attempt {
     std::stop_token stop;

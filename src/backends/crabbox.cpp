@@ -137,13 +137,8 @@ class CrabboxBackend final : public Backend {
                        printable(TRY(find_crabbox(options().binary))), provider);
   }
 
-  // Crabbox reads its configuration from its current folder, which must never be the sandbox's.
   Status admit(const std::string& mountpoint) override {
-    const std::string& repository = *options().repository;
-    if (!lies_within(repository, mountpoint) && !lies_in_a_mount(repository)) return {};
-    return Error{EINVAL, fmt::format("Crabbox would run in {}, which is inside a mount; start from "
-                                     "another folder, or give --workspace or --repository",
-                                     printable(repository))};
+    return lies_within(*options().repository, mountpoint) ? inside_a_mount() : Status();
   }
 
   Status provision(const Reservation& reservation, const Notify& notify) override {
@@ -194,8 +189,16 @@ class CrabboxBackend final : public Backend {
  private:
   const Settings::Crabbox& options() const { return settings().crabbox; }
 
+  // Crabbox reads its configuration from its current folder, which must never be a sandbox's.
+  Error inside_a_mount() const {
+    return {EINVAL, fmt::format("Crabbox would run in {}, which is inside a mount; start from "
+                                "another folder, or give --workspace or --repository",
+                                printable(*options().repository))};
+  }
+
   Result<Program> program(std::vector<std::string> words) const {
     const std::string& repository = *options().repository;
+    if (lies_in_a_mount(repository)) return inside_a_mount();
     if (::access(repository.c_str(), X_OK) != 0)
       return Error{ENOENT, fmt::format("Crabbox ties the lease to the folder {}, which cannot be "
                                        "entered; restore it",

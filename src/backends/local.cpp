@@ -10,8 +10,8 @@
 
 #include "backends/agent_binaries.h"
 #include "backends/backend.h"
-#include "backends/bootstrap.h"
 #include "backends/cli_output.h"
+#include "backends/dialogue.h"
 #include "backends/process_channel.h"
 #include "base/io.h"
 #include "base/text.h"
@@ -177,9 +177,9 @@ class LocalBackend final : public Backend {
     const Words mounts = TRY(furnish(TRY(local_folder(settings()))));
     auto channel = TRY(open_process_channel(
         TRY(confined(mounts, {kLocalAgentPath, "/run/hermitfs"}, *settings().local.net))));
-    const Status started = await_agent(*channel, {attempt.stop});
+    const Result<Remark> started = Dialogue(*channel, {attempt.stop}).await("agent");
     if (started.code() == kCarrierEnded) return confinement_failure(started.error().message);
-    TRY(started);
+    if (!started) return started.error();
     return channel;
   }
 

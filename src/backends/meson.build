@@ -4,6 +4,7 @@ host_sources += files(
   'bootstrap.cpp',
   'cli_output.cpp',
   'crabbox.cpp',
+  'dialogue.cpp',
   'duration.cpp',
   'local.cpp',
   'locks.cpp',
@@ -22,5 +23,6 @@ host_sources += files(
   'ssh.cpp',
   'ssh_config.cpp',
   'ssh_session.cpp',
+  'ssh_terminal.cpp',
   'ssh_transport.cpp',
 )

@@ -2,13 +2,15 @@
 
 #include <fmt/format.h>
 
+#include <mutex>
 #include <nlohmann/json.hpp>
 #include <thread>
 
 #include "backends/backend.h"
+#include "backends/bootstrap.h"
 #include "backends/cli_output.h"
 #include "backends/recorded_settings.h"
-#include "backends/ssh_session.h"
+#include "backends/ssh_terminal.h"
 #include "base/interrupt.h"
 #include "base/process.h"
 #include "base/text.h"
@@ -116,6 +118,15 @@ class OpenShellBackend final : public Backend {
       removed = deleted ? await_deletion(reservation.record) : deleted.error();
     }
     return removed.code() == kMachineGone ? Status() : removed;
+  }
+
+  // The default policy denies /dev/ptmx.
+  Result<std::unique_ptr<Terminal>> open_terminal(const CommandSpec& spec) override {
+    std::unique_lock lock(mutex_);
+    std::shared_ptr<SshSession> session = session_.lock();
+    lock.unlock();
+    if (!session) return Error{ECONNRESET, "the connection to the sandbox was lost"};
+    return open_ssh_terminal(std::move(session), *settings().remote_dir, spec);
   }
 
  private:
@@ -247,10 +258,14 @@ class OpenShellBackend final : public Backend {
     const std::shared_ptr<SshSession> session = TRY(SshSession::connect(*config_, patience));
     auto shell = TRY(session->open(kRemoteShell));
     TRY(start_agent(*shell, *settings().remote_dir, patience));
+    const std::lock_guard lock(mutex_);
+    session_ = session;
     return shell;
   }
 
   std::optional<SshConfig> config_;
+  std::mutex mutex_;  // for session_
+  std::weak_ptr<SshSession> session_;
 };
 
 }  // namespace

@@ -29,8 +29,8 @@ class ProcessChannel final : public Channel {
     return outcome.get();
   }
 
-  int read_fd() const override { return socket_.get(); }
-  int write_fd() const override { return socket_.get(); }
+  int read_fd() const override { return output_.get(); }
+  int write_fd() const override { return input_.get(); }
 
   // A carrier may close its output a moment before it says why.
   std::string last_words() override {
@@ -39,12 +39,15 @@ class ProcessChannel final : public Channel {
   }
 
  private:
+  // A socket each way: a child that made a shared one non-blocking would surprise its own children.
   Result<Process> launch(const Program& program) {
-    SocketPair sockets = TRY(SocketPair::open());
+    SocketPair input = TRY(SocketPair::open());
+    SocketPair output = TRY(SocketPair::open());
     Pipe errors = TRY(Pipe::open());
-    socket_ = std::move(sockets.near);
+    input_ = std::move(input.near);
+    output_ = std::move(output.near);
     errors_ = std::move(errors.read);
-    return Process::start(program, {sockets.far.get(), sockets.far.get(), errors.write.get()});
+    return Process::start(program, {input.far.get(), output.far.get(), errors.write.get()});
   }
 
   void keep(const Program& program, std::promise<Status> started) {
@@ -53,7 +56,8 @@ class ProcessChannel final : public Channel {
     if (!process) return;
     listen_until_closed();
     // A moment to end by itself, before ~Process insists.
-    ::shutdown(socket_.get(), SHUT_RDWR);
+    input_ = {};
+    output_ = {};
     process->wait(50ms);
   }
 
@@ -72,7 +76,8 @@ class ProcessChannel final : public Channel {
     }
   }
 
-  UniqueFd socket_;
+  UniqueFd input_;
+  UniqueFd output_;
   UniqueFd errors_;
   LastWords words_;
   std::promise<void> errors_ended_;

@@ -10,7 +10,7 @@
 
 namespace hermitfs {
 
-// Runs `program` with a socket as its stdin and stdout. Its parent is a thread that lasts as long
+// Runs `program` with sockets as its stdin and stdout. Its parent is a thread that lasts as long
 // as the channel, so it may ask to die with its parent.
 Result<std::unique_ptr<Channel>> open_process_channel(const Program& program);
 

@@ -11,6 +11,15 @@
 namespace hermitfs {
 namespace {
 
+Result<Settings> settings_for_removal(const SandboxRecord& record, const Settings& reach_with) {
+  Settings settings = TRY(recorded_settings(record));
+  for (const BackendOption& option : backend_options())
+    if ((option.life == BackendOption::Life::kLasting || option.name.starts_with("ssh-")) &&
+        option.read(reach_with).given())
+      option.copy(reach_with, settings);
+  return settings;
+}
+
 Result<std::string> save_before_removal(Backend& backend, const Reservation& reservation,
                                         const Notify& notify) {
   const Status found = backend.look(reservation.record);
@@ -28,7 +37,7 @@ Result<std::string> save_before_removal(Backend& backend, const Reservation& res
 Result<std::string> save_and_remove(const Reservation& reservation, const RemovalOptions& options) {
   using enum SandboxRecord::State;
   SandboxRecord& record = reservation.record;
-  const Settings settings = TRY(recorded_settings(record));
+  const Settings settings = TRY(settings_for_removal(record, options.reach_with));
   const std::unique_ptr<Backend> backend = Backend::create(settings);
   const std::string source = printable(record.source);
 
@@ -38,7 +47,7 @@ Result<std::string> save_and_remove(const Reservation& reservation, const Remova
     if (!options.discard && *settings.mode == Mode::kRemote && record.was_served())
       saved = save_before_removal(*backend, reservation, options.notify);
     if (!saved)
-      return Error{saved.code() == EBUSY ? EIO : saved.code(),
+      return Error{saved.code(),
                    fmt::format("{} was not removed, since its work could not be saved: {}. Try "
                                "again, or give --discard to lose that work",
                                source, saved.error().message)};
@@ -60,10 +69,10 @@ Result<Removal> remove_sandbox(Registry& registry, const std::string& source,
   const SandboxLock lock = TRY(SandboxLock::take(source, options.notify));
   std::optional<SandboxRecord> record = TRY(registry.find(source));
   if (!record) return Removal{kUnknown};
+  if (options.still_wanted && !options.still_wanted(*record)) return Removal{kKept};
   if (const auto mountpoints = TRY(mountpoints_of(*record)); !mountpoints.empty())
     return Error{EBUSY, fmt::format("{} is mounted at {}; unmount it first", printable(source),
                                     printable(mountpoints.front()))};
-  if (options.still_wanted && !options.still_wanted(*record)) return Removal{kKept};
 
   Removal removal{record->owned ? kRemoved : kForgotten};
   if (record->owned) removal.saved = TRY(save_and_remove({registry, *record, lock.fd()}, options));

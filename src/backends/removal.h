@@ -15,6 +15,8 @@ struct RemovalOptions {
   // Asked once the sandbox's lock is held, since it may have been used meanwhile.
   std::function<bool(const SandboxRecord&)> still_wanted;
   Notify notify;
+  // Where it names another program or ssh option than the record, that is used.
+  Settings reach_with;
 };
 
 struct Removal {
@@ -28,7 +30,7 @@ struct Removal {
   std::string saved;  // the archive of its work, if there was any
 };
 
-// EBUSY if it is mounted. After any other failure it stays on record, for a retry.
+// A mounted one is refused. After any failure it stays on record, for a retry.
 Result<Removal> remove_sandbox(Registry& registry, const std::string& source,
                                const RemovalOptions& options);
 

@@ -73,6 +73,12 @@ class RecordedSandbox final : public Sandbox {
                         notify_);
   }
 
+  bool lends_terminals() const override { return *settings_.backend == BackendKind::kOpenShell; }
+
+  Result<std::unique_ptr<Terminal>> open_terminal(const CommandSpec& spec) override {
+    return backend_->open_terminal(spec);
+  }
+
   void mark_used() override {
     const std::lock_guard lock(mutex_);
     if (Clock::now() - touched_ > 5min) touch();

@@ -15,6 +15,7 @@
 #include <string>
 
 #include "backends/settings.h"
+#include "backends/terminal.h"
 #include "wire/link.h"
 
 namespace hermitfs {
@@ -50,6 +51,11 @@ class Sandbox {
   // Leaves the root existing and pinned: seeded in remote mode, and ready for the first sync in
   // mirror mode. It also sends the agent workspace.
   virtual Status prepare(Link& link, const Progress& progress) = 0;
+
+  // True where the agent may not make terminals, so that `exec --pty` needs open_terminal().
+  virtual bool lends_terminals() const = 0;
+  // Over the Link's present connection.
+  virtual Result<std::unique_ptr<Terminal>> open_terminal(const CommandSpec& spec) = 0;
 
   // Holds off `prune` after the unmount. Cheap enough for every command.
   virtual void mark_used() = 0;

@@ -4,6 +4,7 @@
 #include <sys/socket.h>
 
 #include <array>
+#include <atomic>
 #include <list>
 #include <thread>
 
@@ -46,15 +47,20 @@ class LaneBuffer {
   size_t end_ = 0;
 };
 
-// One channel, as the session's thread sees it. Only `words` is shared with other threads.
+// One channel, as the session's thread sees it. Only the public data is shared with other threads.
 class Lane {
  public:
   Lane(std::string command, std::optional<TerminalSize> terminal, UniqueFd socket)
-      : command_(std::move(command)), terminal_(terminal), socket_(std::move(socket)) {
+      : size(terminal.value_or(TerminalSize{})),
+        command_(std::move(command)),
+        terminal_(terminal),
+        socket_(std::move(socket)) {
     set_nonblocking(socket_.get());
   }
 
   LastWords words;
+  std::atomic<TerminalSize> size;  // as it should be
+  std::atomic<int> exit_status = -1;
 
   bool is_opening() const { return stage_ == Stage::kOpening; }
   bool is_closed() const { return stage_ == Stage::kClosed; }
@@ -74,6 +80,8 @@ class Lane {
                       Stage::kRunning);
       case Stage::kRunning:
         return carry(transport);
+      case Stage::kEnding:
+        return await_exit();
       default:
         hang_up();
         if (channel_ != nullptr && ::libssh2_channel_free(channel_) == LIBSSH2_ERROR_EAGAIN)
@@ -91,7 +99,15 @@ class Lane {
   }
 
  private:
-  enum class Stage { kOpening, kAskingForTerminal, kStarting, kRunning, kClosing, kClosed };
+  enum class Stage {
+    kOpening,
+    kAskingForTerminal,
+    kStarting,
+    kRunning,
+    kEnding,
+    kClosing,
+    kClosed
+  };
 
   bool passed(const SshTransport& transport, int outcome, Stage next) {
     if (outcome == LIBSSH2_ERROR_EAGAIN) return false;
@@ -113,10 +129,28 @@ class Lane {
   }
 
   bool carry(const SshTransport& transport) {
+    follow_size();
     bool moved = collect_complaints();
     moved |= carry_down();
     if (stage_ == Stage::kRunning) moved |= carry_up(transport);
     return moved || stage_ != Stage::kRunning;
+  }
+
+  void follow_size() {
+    const TerminalSize wanted = size;
+    if (terminal_ && terminal_->fields() != wanted.fields() &&
+        ::libssh2_channel_request_pty_size(channel_, wanted.columns, wanted.rows) !=
+            LIBSSH2_ERROR_EAGAIN)
+      terminal_ = wanted;
+  }
+
+  // The status comes between the end of the output and the close. Only a terminal waits for it.
+  bool await_exit() {
+    const int outcome = terminal_ ? ::libssh2_channel_wait_closed(channel_) : -1;
+    if (outcome == LIBSSH2_ERROR_EAGAIN) return false;
+    if (outcome == 0) exit_status = ::libssh2_channel_get_exit_status(channel_) & 0xff;
+    stage_ = Stage::kClosing;
+    return true;
   }
 
   // This read also keeps the connection drained while the socket is full.
@@ -128,25 +162,25 @@ class Lane {
   }
 
   bool carry_down() {
-    if (downward_.empty() && !from_ssh(downward_.fill([&](char* data, size_t size) {
-          return ::libssh2_channel_read(channel_, data, size);
+    if (downward_.empty() && !from_ssh(downward_.fill([&](char* data, size_t room) {
+          return ::libssh2_channel_read(channel_, data, room);
         }))) {
-      if (::libssh2_channel_eof(channel_) != 0) stage_ = Stage::kClosing;
+      if (::libssh2_channel_eof(channel_) != 0) stage_ = Stage::kEnding;
       return false;
     }
-    return from_socket(downward_.drain([&](const char* data, size_t size) {
-      return ::send(socket_.get(), data, size, MSG_NOSIGNAL);
+    return from_socket(downward_.drain([&](const char* data, size_t count) {
+      return ::send(socket_.get(), data, count, MSG_NOSIGNAL);
     }));
   }
 
   bool carry_up(const SshTransport& transport) {
     if (transport.unsent() >= kMostUnsent) return false;
-    if (upward_.empty() && !from_socket(upward_.fill([&](char* data, size_t size) {
-          return ::recv(socket_.get(), data, size, 0);
+    if (upward_.empty() && !from_socket(upward_.fill([&](char* data, size_t room) {
+          return ::recv(socket_.get(), data, room, 0);
         })))
       return false;
-    return from_ssh(upward_.drain([&](const char* data, size_t size) {
-      return ::libssh2_channel_write(channel_, data, size);
+    return from_ssh(upward_.drain([&](const char* data, size_t count) {
+      return ::libssh2_channel_write(channel_, data, count);
     }));
   }
 
@@ -161,7 +195,7 @@ class Lane {
   }
 
   const std::string command_;
-  const std::optional<TerminalSize> terminal_;
+  std::optional<TerminalSize> terminal_;  // as the server knows it
   UniqueFd socket_;
   Stage stage_ = Stage::kOpening;
   LIBSSH2_CHANNEL* channel_ = nullptr;
@@ -180,8 +214,8 @@ class PumpedSession final : public SshSession, public std::enable_shared_from_th
     doorbell_.ring();
   }
 
-  Result<std::unique_ptr<Channel>> open(const std::string& command,
-                                        std::optional<TerminalSize> terminal) override {
+  Result<std::unique_ptr<SshChannel>> open(const std::string& command,
+                                           std::optional<TerminalSize> terminal) override {
     SocketPair sockets = TRY(SocketPair::open());
     auto lane = std::make_shared<Lane>(command, terminal, std::move(sockets.far));
     const std::lock_guard lock(mutex_);
@@ -194,7 +228,7 @@ class PumpedSession final : public SshSession, public std::enable_shared_from_th
  private:
   using Lanes = std::list<std::shared_ptr<Lane>>;
 
-  class LaneChannel final : public Channel {
+  class LaneChannel final : public SshChannel {
    public:
     LaneChannel(std::shared_ptr<PumpedSession> session, std::shared_ptr<Lane> lane, UniqueFd socket)
         : session_(std::move(session)), lane_(std::move(lane)), socket_(std::move(socket)) {}
@@ -204,6 +238,14 @@ class PumpedSession final : public SshSession, public std::enable_shared_from_th
     std::string last_words() override {
       const std::string words = lane_->words.text();
       return words.empty() ? session_->transport_->proxy_words() : words;
+    }
+    void resize(TerminalSize size) override {
+      lane_->size = size;
+      session_->doorbell_.ring();
+    }
+    std::optional<int> exit_status() const override {
+      const int status = lane_->exit_status;
+      return status < 0 ? std::nullopt : std::optional(status);
     }
 
    private:
@@ -247,9 +289,9 @@ class PumpedSession final : public SshSession, public std::enable_shared_from_th
   }
 
   void wait(const Lanes& lanes, std::chrono::milliseconds longest) {
-    const auto events = static_cast<short>(POLLIN | (transport_->unsent() > 0 ? POLLOUT : 0));
-    std::vector<pollfd> watched{{doorbell_.fd(), POLLIN, 0},
-                                {lanes.empty() ? -1 : transport_->fd(), events, 0}};
+    std::vector<pollfd> watched{{doorbell_.fd(), POLLIN, 0}};
+    if (!lanes.empty()) watched.push_back({transport_->read_fd(), POLLIN, 0});
+    if (transport_->unsent() > 0) watched.push_back({transport_->write_fd(), POLLOUT, 0});
     for (const auto& lane : lanes) watched.push_back(lane->interest(*transport_));
     if (!transport_->ended())
       ::poll(watched.data(), watched.size(), static_cast<int>(longest.count()));

@@ -4,15 +4,18 @@
 #include <optional>
 #include <string>
 
-#include "backends/bootstrap.h"
+#include "backends/dialogue.h"
 #include "backends/ssh_config.h"
 #include "wire/channel.h"
+#include "wire/command_messages.h"
 
 namespace hermitfs {
 
-struct TerminalSize {
-  uint16_t rows = 24;
-  uint16_t columns = 80;
+class SshChannel : public Channel {
+ public:
+  virtual void resize(TerminalSize size) = 0;
+  // Of a command on a terminal, once the channel is at its end. Nothing if it was cut off.
+  virtual std::optional<int> exit_status() const = 0;
 };
 
 // An SSH connection inside this process, with any number of channels. A thread of its own moves
@@ -26,8 +29,8 @@ class SshSession {
 
   // Runs a shell command, on a terminal of that size if one is given. It returns at once; a channel
   // that the server refuses ends, with the reason as its last words.
-  virtual Result<std::unique_ptr<Channel>> open(const std::string& command,
-                                                std::optional<TerminalSize> terminal = {}) = 0;
+  virtual Result<std::unique_ptr<SshChannel>> open(const std::string& command,
+                                                   std::optional<TerminalSize> terminal = {}) = 0;
 };
 
 }  // namespace hermitfs

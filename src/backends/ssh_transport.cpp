@@ -38,7 +38,8 @@ SshTransport::~SshTransport() {
 Status SshTransport::start(const SshConfig& config, const Patience& patience) {
   proxy_ = TRY(open_process_channel(
       {.argv = {"/bin/sh", "-c", "exec " + config.proxy_command}, .folder = "/"}));
-  set_nonblocking(fd());
+  set_nonblocking(read_fd());
+  set_nonblocking(write_fd());
   const auto allocate = [](size_t size, void** self) { return reallocate(nullptr, size, self); };
   session_ = ::libssh2_session_init_ex(allocate, release, reallocate, this);
   if (session_ == nullptr) return os_error("libssh2", ENOMEM);
@@ -48,7 +49,7 @@ Status SshTransport::start(const SshConfig& config, const Patience& patience) {
   // Replies would pile up in libssh2 unread, and the Link notices a dead peer by itself.
   ::libssh2_keepalive_config(session_, 0, config.keepalive.count());
 
-  TRY(complete(patience, [&] { return ::libssh2_session_handshake(session_, fd()); }));
+  TRY(complete(patience, [&] { return ::libssh2_session_handshake(session_, read_fd()); }));
   if (config.checks_host_key) TRY(check_host_key(config));
   // Asking for the list of methods is how libssh2 tries `none`.
   TRY(complete(patience, [&] {
@@ -71,8 +72,10 @@ Status SshTransport::complete(const Patience& patience, const std::function<int(
       const std::string words = proxy_words();
       return Error{kCarrierEnded, words.empty() ? complaint() : words};
     }
-    if (received_ == received_before)
-      TRY(patience.wait_for(fd(), unsent_.empty() ? POLLIN : POLLIN | POLLOUT, deadline));
+    if (!unsent_.empty())
+      TRY(patience.wait_for(write_fd(), POLLOUT, deadline));
+    else if (received_ == received_before)
+      TRY(patience.wait_for(read_fd(), POLLIN, deadline));
   }
 }
 
@@ -107,7 +110,7 @@ Status SshTransport::check_host_key(const SshConfig& config) const {
 
 void SshTransport::flush() {
   if (unsent_.empty()) return;
-  const ssize_t sent = ::send(fd(), unsent_.data(), unsent_.size(), MSG_NOSIGNAL);
+  const ssize_t sent = ::send(write_fd(), unsent_.data(), unsent_.size(), MSG_NOSIGNAL);
   if (sent >= 0)
     unsent_.erase(0, sent);
   else if (errno != EAGAIN && errno != EINTR)

@@ -6,7 +6,7 @@
 #include <memory>
 #include <string>
 
-#include "backends/bootstrap.h"
+#include "backends/dialogue.h"
 #include "backends/ssh_config.h"
 #include "wire/channel.h"
 
@@ -25,7 +25,8 @@ class SshTransport {
 
   // Non-blocking: its calls give LIBSSH2_ERROR_EAGAIN while they wait for the server.
   LIBSSH2_SESSION* session() const { return session_; }
-  int fd() const { return proxy_->read_fd(); }
+  int read_fd() const { return proxy_->read_fd(); }
+  int write_fd() const { return proxy_->write_fd(); }
 
   // Passes on as much of the buffer as the proxy takes.
   void flush();

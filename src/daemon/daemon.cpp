@@ -196,8 +196,8 @@ Status Daemon::open_control_socket() {
     std::vector<std::string>& environment = request.spec.environment;
     environment.insert(environment.begin(), settings().environment->begin(),
                        settings().environment->end());
-    return run_exec_session({*link_, *commands_, *mount_, mirror_.get()}, std::move(request.spec),
-                            caller);
+    return run_exec_session({*sandbox_, *link_, *commands_, *mount_, mirror_.get()},
+                            std::move(request.spec), caller);
   });
   serve_sync_requests(control_,
                       {*link_, *mount_, mirror_.get(), sandbox_->state_folder(), sandbox_->id()});

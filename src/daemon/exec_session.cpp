@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "base/interrupt.h"
+#include "daemon/terminal_session.h"
 
 namespace hermitfs {
 namespace {
@@ -52,11 +53,14 @@ Result<int> pass_on_events(RemoteCommand& command, ControlConnection& caller) {
   }
 }
 
-Result<int> follow_command(Commands& commands, CommandSpec spec, uint64_t connection,
+Result<int> follow_command(const ExecContext& context, CommandSpec spec, uint64_t connection,
                            ControlConnection& caller) {
   // A caller that gave up while the sandbox was awaited must not have its command run after all.
   if (caller.peer_left()) return Error{EINTR, "interrupted"};
-  const std::shared_ptr<RemoteCommand> command = TRY(commands.start(std::move(spec), connection));
+  if (spec.terminal && context.sandbox.lends_terminals())
+    return run_on_lent_terminal(context.sandbox, context.link, connection, spec, caller);
+  const std::shared_ptr<RemoteCommand> command =
+      TRY(context.commands.start(std::move(spec), connection));
   const std::jthread requests(pass_on_requests, std::ref(*command), std::ref(caller));
   return pass_on_events(*command, caller);
 }
@@ -64,8 +68,7 @@ Result<int> follow_command(Commands& commands, CommandSpec spec, uint64_t connec
 Result<int> follow_mirrored_command(const ExecContext& context, CommandSpec spec,
                                     ControlConnection& caller) {
   const Turn turn = TRY(context.mirror->before_command());
-  const Result<int> status =
-      follow_command(context.commands, std::move(spec), turn.connection, caller);
+  const Result<int> status = follow_command(context, std::move(spec), turn.connection, caller);
   const Result<SyncReport> report = context.mirror->after_command(turn, static_cast<bool>(status));
   if (report)
     for (const std::string& notice : report->notices) caller.notice(notice);
@@ -84,7 +87,7 @@ Result<ctl::ExitStatus> run_exec_session(const ExecContext& context, CommandSpec
   const Result<int> status =
       context.mirror
           ? follow_mirrored_command(context, std::move(spec), caller)
-          : follow_command(context.commands, std::move(spec), TRY(context.link.connect()), caller);
+          : follow_command(context, std::move(spec), TRY(context.link.connect()), caller);
   context.mount.catch_up();
   // Neither the arguments nor the environment, which may hold secrets.
   spdlog::debug("a command ended: {}", status ? std::to_string(*status) : status.error().message);

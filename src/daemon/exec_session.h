@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backends/sandbox.h"
 #include "daemon/mirror.h"
 #include "daemon/requests.h"
 #include "fs/mount.h"
@@ -9,6 +10,7 @@ namespace hermitfs {
 
 // What an `exec` works with.
 struct ExecContext {
+  Sandbox& sandbox;
   Link& link;
   Commands& commands;
   Mount& mount;

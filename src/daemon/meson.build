@@ -17,4 +17,5 @@ host_sources += files(
   'signals.cpp',
   'status_report.cpp',
   'sync_requests.cpp',
+  'terminal_session.cpp',
 )

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "backends/ssh_session.h"
+#include "backends/terminal.h"
+
+namespace hermitfs {
+
+// Runs `spec`, whose folder is below `root`, on a PTY channel of its own.
+Result<std::unique_ptr<Terminal>> open_ssh_terminal(std::shared_ptr<SshSession> session,
+                                                    const std::string& root,
+                                                    const CommandSpec& spec);
+
+}  // namespace hermitfs
