@@ -14,19 +14,6 @@
 namespace hermitfs {
 namespace {
 
-Status check_fuse() {
-  if (const UniqueFd device(::open("/dev/fuse", O_RDWR | O_CLOEXEC)); !device) {
-    const int code = errno;
-    const char* remedy = code == EACCES ? "give this user read and write access to it"
-                                        : "run `modprobe fuse`, or start the container with "
-                                          "--device /dev/fuse";
-    return Error{code, os_error("cannot open /dev/fuse", code).message + "; " + remedy};
-  }
-  if (!find_program("fusermount3"))
-    return Error{ENOENT, "fusermount3 is missing; install the fuse3 package"};
-  return {};
-}
-
 struct NamedFolder {
   std::string role;  // "the workspace"
   std::string path;  // resolved, as far as it exists
@@ -91,6 +78,19 @@ Status check_overlaps(const MountRequest& request) {
 }
 
 }  // namespace
+
+Status check_fuse() {
+  if (const UniqueFd device(::open("/dev/fuse", O_RDWR | O_CLOEXEC)); !device) {
+    const int code = errno;
+    const char* remedy = code == EACCES ? "give this user read and write access to it"
+                                        : "run `modprobe fuse`, or start the container with "
+                                          "--device /dev/fuse";
+    return Error{code, os_error("cannot open /dev/fuse", code).message + "; " + remedy};
+  }
+  if (!find_program("fusermount3"))
+    return Error{ENOENT, "fusermount3 is missing; install the fuse3 package"};
+  return {};
+}
 
 bool folder_contains(const std::string& folder, const std::string& path) {
   return folder == "/" || (path + "/").starts_with(folder + "/");

@@ -17,6 +17,11 @@ std::unique_ptr<Command> make_sync_command();
 std::unique_ptr<Command> make_pull_command();
 std::unique_ptr<Command> make_undo_command();
 
-// sandbox_commands.cpp
+// list_commands.cpp, removal_commands.cpp and doctor_command.cpp
+std::unique_ptr<Command> make_list_command();
+std::unique_ptr<Command> make_explain_command();
+std::unique_ptr<Command> make_recreate_command();
+std::unique_ptr<Command> make_prune_command();
+std::unique_ptr<Command> make_doctor_command();
 
 }  // namespace hermitfs

@@ -25,6 +25,11 @@ int main(int argc, char** argv) {
       {"undo", make_undo_command, "Give back what the last command or sync changed on the host"},
 
       // Sandboxes
+      {"list", make_list_command, "List the sandboxes on record, and the work saved from them"},
+      {"explain", make_explain_command, "Show a source's settings, and where each came from"},
+      {"recreate", make_recreate_command, "Remove a sandbox, so that the next mount starts afresh"},
+      {"prune", make_prune_command, "Remove the sandboxes that are idle or old"},
+      {"doctor", make_doctor_command, "Check this machine, and a source if one is given"},
   };
   return run_command_line(commands, {argv + 1, argv + argc});
 }

@@ -1,0 +1,232 @@
+// `list` and `explain`. Neither asks a provider anything.
+
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+
+#include "backends/backend.h"
+#include "backends/locks.h"
+#include "backends/recorded_settings.h"
+#include "base/text.h"
+#include "commands.h"
+#include "sandbox_report.h"
+
+namespace hermitfs {
+namespace {
+
+using nlohmann::ordered_json;
+
+std::string rough_span(int64_t seconds) {
+  using std::chrono::floor;
+  const std::chrono::seconds span(std::max<int64_t>(seconds, 1));
+  if (span >= 48h) return format_duration(floor<std::chrono::days>(span));
+  return format_duration(span >= 1min ? floor<std::chrono::minutes>(span) : span);
+}
+
+struct ListedSandbox {
+  SandboxRecord record;
+  Settings settings;
+  std::vector<std::string> mountpoints;  // printable
+
+  static Result<ListedSandbox> of(const SandboxRecord& record) {
+    ListedSandbox listed{record, TRY(recorded_settings(record)), TRY(mountpoints_of(record))};
+    for (std::string& path : listed.mountpoints) path = printable(path);
+    return listed;
+  }
+
+  std::string state() const {
+    const bool ready = record.state == SandboxRecord::State::kReady;
+    if (ready && record.expires_s != 0 && record.expires_s < seconds_of(wall_time_now()))
+      return "expired";
+    return ready && record.seeding ? "seeding" : std::string(name_of(record.state));
+  }
+
+  Result<ordered_json> to_json() const {
+    const auto time = [](int64_t at) {
+      return text_or_null(at ? format_time(time_from_seconds(at)) : "");
+    };
+    const bool local = *settings.backend == BackendKind::kLocal;
+    return ordered_json{
+        {"source", printable(record.source)},
+        {"backend", name_of(*settings.backend)},
+        {"id", record.id},
+        {"state", state()},
+        {"mode", name_of(*settings.mode)},
+        {"made_by_hermitfs", record.owned},
+        {"workspace",
+         text_or_null(record.seeded_from.empty() ? *settings.workspace : record.seeded_from)},
+        {"remote_dir", printable(*settings.remote_dir)},
+        {"host_folder", text_or_null(local ? TRY(local_workspace_folder(settings)) : "")},
+        {"mounted", mountpoints},
+        {"created", time(record.created_s)},
+        {"last_used", time(record.used_s)},
+        {"expires", time(record.expires_s)},
+    };
+  }
+
+  std::vector<std::string> to_row() const {
+    const int64_t now = seconds_of(wall_time_now());
+    return {printable(record.source),
+            state(),
+            std::string(name_of(*settings.mode)),
+            rough_span(now - record.created_s),
+            mountpoints.empty() ? rough_span(now - record.used_s) : "-",
+            record.expires_s > now ? rough_span(record.expires_s - now) : "-",
+            mountpoints.empty() ? "-" : fmt::format("{}", fmt::join(mountpoints, ", "))};
+  }
+};
+
+class ListCommand final : public Command {
+ public:
+  void declare(Arguments& arguments) override { arguments.flag("--json", json_, "Print JSON"); }
+
+  Result<int> run() override {
+    Registry registry = TRY(Registry::open());
+    std::vector<ListedSandbox> sandboxes;
+    for (const SandboxRecord& record : TRY(registry.all()))
+      sandboxes.push_back(TRY(ListedSandbox::of(record)));
+    const std::vector<SavedWork> archives = TRY(registry.saved_work());
+    if (json_)
+      TRY(print_json(sandboxes, archives));
+    else
+      print_text(sandboxes, archives);
+    return 0;
+  }
+
+ private:
+  static Status print_json(const std::vector<ListedSandbox>& sandboxes,
+                           const std::vector<SavedWork>& archives) {
+    ordered_json report{{"sandboxes", ordered_json::array()},
+                        {"saved_work", ordered_json::array()}};
+    for (const ListedSandbox& sandbox : sandboxes)
+      report["sandboxes"].push_back(TRY(sandbox.to_json()));
+    for (const SavedWork& work : archives)
+      report["saved_work"].push_back({{"source", printable(work.source)},
+                                      {"path", printable(work.path)},
+                                      {"saved", format_time(work.time)}});
+    print_report(std::move(report));
+    return {};
+  }
+
+  static void print_text(const std::vector<ListedSandbox>& sandboxes,
+                         const std::vector<SavedWork>& archives) {
+    std::vector<std::vector<std::string>> rows{
+        {"SOURCE", "STATE", "MODE", "AGE", "IDLE", "TIME LEFT", "MOUNTED AT"}};
+    for (const ListedSandbox& sandbox : sandboxes) rows.push_back(sandbox.to_row());
+    if (sandboxes.empty()) rows = {{"No sandboxes."}};
+    print_table(rows);
+    if (archives.empty()) return;
+
+    rows = {{"SAVED WORK OF", "SAVED AT", "ARCHIVE"}};
+    for (const SavedWork& work : archives)
+      rows.push_back({printable(work.source), format_time(work.time), printable(work.path)});
+    fmt::print("\n");
+    print_table(rows);
+  }
+
+  bool json_ = false;
+};
+
+struct ExplainedSetting {
+  std::string name;
+  BackendOption::Kind kind;
+  Settings::List setting;
+
+  std::string origin() const { return setting.given() ? printable(setting.origin) : "default"; }
+
+  ordered_json json_value() const {
+    if (kind == BackendOption::Kind::kSwitch) return setting->front() == "true";
+    if (kind == BackendOption::Kind::kValue)
+      return text_or_null(setting->empty() ? "" : setting->front());
+    ordered_json texts = ordered_json::array();
+    for (const std::string& text : *setting) texts.push_back(printable(text));
+    return texts;
+  }
+
+  std::string text_value() const {
+    return setting->empty() ? "-" : printable(fmt::format("{}", fmt::join(*setting, ", ")));
+  }
+};
+
+std::vector<ExplainedSetting> explain_settings(const Settings& settings) {
+  using enum BackendOption::Kind;
+  std::vector<ExplainedSetting> rows{
+      {"backend", kValue, {{std::string(name_of(*settings.backend))}, settings.backend.origin}}};
+  const auto add = [&](const char* name, const Settings::Text& text) {
+    if (!text->empty()) rows.push_back({name, kValue, {{*text}, text.origin}});
+  };
+  if (*settings.backend == BackendKind::kSsh) {
+    add("target", settings.ssh.target);
+    add("port", settings.ssh.port);
+  } else {
+    add("name", settings.name);
+  }
+  for (const BackendOption& option : backend_options()) {
+    const bool is_alias = option.name == "provider" && *settings.backend == BackendKind::kOpenShell;
+    if (option.suits(*settings.backend) && !is_alias)
+      rows.push_back({option.name, option.kind, option.read(settings)});
+  }
+  Settings::List names = settings.environment;
+  for (std::string& entry : names.value) entry.erase(std::min(entry.find('='), entry.size()));
+  if (names.given()) rows.push_back({"environment", kList, names});
+  return rows;
+}
+
+class ExplainCommand final : public Command {
+ public:
+  void declare(Arguments& arguments) override {
+    source_.declare(arguments, "The sandbox, as for mount");
+    arguments.flag("--json", json_, "Print JSON");
+  }
+
+  Result<int> run() override {
+    MergedSettings merged{TRY(source_.resolve())};
+    const std::string source = merged.settings.source();
+    std::optional<ListedSandbox> listed;
+    if (const auto record = TRY(TRY(Registry::open()).find(source))) {
+      merged = TRY(merge_with_record(merged.settings, *record));
+      listed = TRY(ListedSandbox::of(*record));
+    }
+    if (json_)
+      TRY(print_json(merged, listed));
+    else
+      print_text(merged, listed);
+    return 0;
+  }
+
+ private:
+  static Status print_json(const MergedSettings& merged,
+                           const std::optional<ListedSandbox>& listed) {
+    ordered_json settings;
+    for (const ExplainedSetting& row : explain_settings(merged.settings))
+      settings[row.name] = {{"value", row.json_value()}, {"origin", row.origin()}};
+    print_report({{"source", printable(merged.settings.source())},
+                  {"settings", settings},
+                  {"sandbox", listed ? TRY(listed->to_json()) : ordered_json()},
+                  {"notices", merged.notices},
+                  {"recreate_needed", text_or_null(merged.conflict)}});
+    return {};
+  }
+
+  static void print_text(const MergedSettings& merged, const std::optional<ListedSandbox>& listed) {
+    fmt::print(
+        "{}: {}\n\n", printable(merged.settings.source()),
+        listed ? fmt::format("{}, id {}", listed->state(), listed->record.id) : "not on record");
+    std::vector<std::vector<std::string>> rows{{"SETTING", "VALUE", "FROM"}};
+    for (const ExplainedSetting& row : explain_settings(merged.settings))
+      rows.push_back({row.name, row.text_value(), row.origin()});
+    print_table(rows);
+    for (const std::string& notice : merged.notices) fmt::print("\n{}\n", notice);
+    if (!merged.conflict.empty()) fmt::print("\n{}\n", merged.conflict);
+  }
+
+  SourceArguments source_;
+  bool json_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_list_command() { return std::make_unique<ListCommand>(); }
+std::unique_ptr<Command> make_explain_command() { return std::make_unique<ExplainCommand>(); }
+
+}  // namespace hermitfs

@@ -1,0 +1,168 @@
+// `recreate` and `prune`.
+
+#include <fmt/format.h>
+
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "backends/locks.h"
+#include "backends/recorded_settings.h"
+#include "backends/removal.h"
+#include "base/text.h"
+#include "commands.h"
+#include "console.h"
+#include "sandbox_report.h"
+
+namespace hermitfs {
+namespace {
+
+// Removes sandboxes one by one, and goes on after a failure.
+class RemovingCommand : public Command {
+ protected:
+  void declare_common(Arguments& arguments) {
+    arguments.flag("--discard", options_.discard, "Do not save the sandbox's work first");
+    arguments.flag("--json", json_, "Print JSON");
+  }
+
+  void remove(Registry& registry, const std::string& source, const std::string& reason) {
+    using enum Removal::Outcome;
+    options_.notify = [this](const std::string& text) { console_.notice(text); };
+    const Result<Removal> removal = remove_sandbox(registry, source, options_);
+    if (!removal) {
+      failed_ = true;
+      print_error(removal.error().message);
+      note(source, "failed", reason)["error"] = removal.error().message;
+    } else if (removal->outcome == kRemoved) {
+      say("Removed", source, reason);
+      if (!json_ && !removal->saved.empty())
+        fmt::print("Its work is saved in {}\n", printable(removal->saved));
+      note(source, "removed", reason)["saved_work"] = text_or_null(removal->saved);
+    } else if (removal->outcome == kForgotten) {
+      say("Forgot", source, "hermitfs did not make it, so its files stay");
+      note(source, "forgotten", reason);
+    }
+  }
+
+  void announce(const std::string& source, const std::string& reason) {
+    say("Would prune", source, reason);
+    note(source, "due", reason);
+  }
+
+  int finish() {
+    if (json_)
+      print_report({{"sandboxes", results_}});
+    else if (results_.empty())
+      fmt::print("Nothing to remove.\n");
+    return failed_ ? kExitFailure : 0;
+  }
+
+  RemovalOptions& options() { return options_; }
+
+ private:
+  void say(std::string_view verb, const std::string& source, const std::string& reason) const {
+    if (!json_)
+      fmt::print("{} {}{}{}\n", verb, printable(source), reason.empty() ? "" : ": ", reason);
+  }
+
+  nlohmann::ordered_json& note(const std::string& source, const char* outcome,
+                               const std::string& reason) {
+    results_.push_back({{"source", printable(source)},
+                        {"outcome", outcome},
+                        {"reason", text_or_null(reason)},
+                        {"saved_work", nullptr},
+                        {"error", nullptr}});
+    return results_.back();
+  }
+
+  RemovalOptions options_;
+  Console console_;
+  nlohmann::ordered_json results_ = nlohmann::ordered_json::array();
+  bool json_ = false;
+  bool failed_ = false;
+};
+
+class RecreateCommand final : public RemovingCommand {
+ public:
+  void declare(Arguments& arguments) override {
+    arguments.flag("--all", all_, "Every sandbox on record");
+    arguments.flag("--force", force_, "Do not ask first");
+    declare_common(arguments);
+    source_.declare(arguments, "The sandbox, as for mount");
+  }
+
+  Result<int> run() override {
+    if (all_ == source_.given()) return usage_error("give either a SOURCE or --all");
+    Registry registry = TRY(Registry::open());
+    const std::vector<std::string> sources = TRY(choose(registry));
+    if (!sources.empty() && !confirm(sources)) return Error{ECANCELED, "nothing was removed"};
+    for (const std::string& source : sources) remove(registry, source, "");
+    return finish();
+  }
+
+ private:
+  Result<std::vector<std::string>> choose(Registry& registry) {
+    std::vector<std::string> sources;
+    if (all_) {
+      for (const SandboxRecord& record : TRY(registry.all())) sources.push_back(record.source);
+      return sources;
+    }
+    options().reach_with = TRY(source_.resolve());
+    sources.push_back(options().reach_with.source());
+    if (TRY(registry.find(sources.front()))) return sources;
+    return Error{ENOENT, printable(sources.front()) + " is not on record; see `hermitfs list`"};
+  }
+
+  bool confirm(const std::vector<std::string>& sources) {
+    if (force_ || ::isatty(STDIN_FILENO) == 0) return true;
+    fmt::print(stderr, "Remove {}, {}? [y/N] ",
+               printable(fmt::format("{}", fmt::join(sources, ", "))),
+               options().discard ? "without saving any work" : "after saving remote-mode work");
+    std::string answer;
+    std::getline(std::cin, answer);
+    return to_lower(answer) == "y" || to_lower(answer) == "yes";
+  }
+
+  SourceArguments source_;
+  bool all_ = false;
+  bool force_ = false;
+};
+
+Result<std::string> why_prune(const SandboxRecord& record) {
+  if (!TRY(mountpoints_of(record)).empty()) return std::string();
+  return prune_reason(record, TRY(recorded_settings(record)), wall_time_now()).value_or("");
+}
+
+class PruneCommand final : public RemovingCommand {
+ public:
+  void declare(Arguments& arguments) override {
+    arguments.flag("--dry-run", dry_run_, "Only say what would go");
+    declare_common(arguments);
+  }
+
+  Result<int> run() override {
+    Registry registry = TRY(Registry::open());
+    options().still_wanted = [](const SandboxRecord& record) {
+      const Result<std::string> reason = why_prune(record);
+      return reason && !reason->empty();
+    };
+    for (const SandboxRecord& record : TRY(registry.all())) {
+      const std::string reason = TRY(why_prune(record));
+      if (reason.empty()) continue;
+      if (dry_run_)
+        announce(record.source, reason);
+      else
+        remove(registry, record.source, reason);
+    }
+    return finish();
+  }
+
+ private:
+  bool dry_run_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_recreate_command() { return std::make_unique<RecreateCommand>(); }
+std::unique_ptr<Command> make_prune_command() { return std::make_unique<PruneCommand>(); }
+
+}  // namespace hermitfs

@@ -1,0 +1,39 @@
+#pragma once
+
+// What `list`, `explain`, `recreate`, `prune` and `doctor` share.
+
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backends/registry.h"
+#include "settings_flags.h"
+
+namespace hermitfs {
+
+// SOURCE, and the flags that go with it in `mount`.
+class SourceArguments {
+ public:
+  void declare(Arguments& arguments, const std::string& help);
+  bool given() const { return source_.has_value(); }
+  Result<Settings> resolve() const;
+
+ private:
+  Status apply(Settings& settings) const;
+
+  std::optional<std::string> source_;
+  std::vector<std::string> ssh_options_;
+  SettingsFlags flags_;
+};
+
+// Rows of printable cells, in aligned columns.
+void print_table(const std::vector<std::vector<std::string>>& rows);
+
+// With the version of the format.
+void print_report(nlohmann::ordered_json report);
+
+// Null for an empty text, and printable otherwise.
+nlohmann::ordered_json text_or_null(const std::string& text);
+
+}  // namespace hermitfs
