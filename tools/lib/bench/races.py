@@ -168,7 +168,7 @@ MOUNTS, SYNCS = ["sshfs", "sshfs-tuned", "rclone"], ["rsync", "unison"]
 RACES = {
     race.run.__name__: race
     for race in [
-        Race(cold_find, MOUNTS, 10, lambda _: 1),
+        Race(cold_find, MOUNTS, 10, lambda _: 0),  # the listing can come with the connection
         Race(cold_grep, MOUNTS, 50, lambda _: 1),
         Race(warm_grep, MOUNTS, 10, lambda _: 0),
         Race(edit, MOUNTS, 2.5, lambda _: 3),  # exclusive create, fsync, rename
