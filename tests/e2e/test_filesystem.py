@@ -280,10 +280,18 @@ def test_times_keep_their_nanoseconds(here, stored):
         os.utime(file.fileno(), ns=times)
     (here / "ancient").touch()
     os.utime(here / "ancient", ns=(0, -1_500_000_001))
-    assert (here / "by-path").stat().st_atime_ns == times[0]
     for side in here, stored():
         found = {name: (side / name).stat().st_mtime_ns for name in os.listdir(side)}
         assert found == {"by-path": times[1], "by-handle": times[1], "ancient": -1_500_000_001}
+
+
+def test_the_access_time_can_be_set(here, mode):
+    with open(here / "file", "wb") as file:
+        if mode == "mirror":  # or the sync may read it, which is an access
+            (here / "file").unlink()
+        os.utime(file.fileno(), ns=(1_500_000_000_123_456_789, 0))
+        os.fsync(file.fileno())
+        assert os.fstat(file.fileno()).st_atime_ns == 1_500_000_000_123_456_789
 
 
 def test_a_change_moves_the_times_of_the_file_and_its_folder(here):
