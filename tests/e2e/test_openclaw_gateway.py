@@ -52,6 +52,7 @@ def openclaw(user, crabbox):
         "builtin": {"backend": "ssh", "ssh": ssh, "workspaceAccess": "none"},
         "leased": {"backend": "crabbox", "ssh": ssh},
         "mirrored": {},
+        "locked-out": {"ssh": {**ssh, "identityFile": "/missing"}},
     }
     claw = OpenClaw(user, programs, defaults, agents)
     for agent, workspace in claw.workspaces.items():
@@ -80,6 +81,11 @@ def daemon(openclaw, turn):
     at = str(mountpoint(openclaw, turn))
     (pid,) = (pid for pid, argv in openclaw.rig.processes().items() if argv[1:2] == ["mount"] and at in argv)
     return pid
+
+
+def query(openclaw, sql, *values):
+    with contextlib.closing(sqlite3.connect(openclaw.state / "state/openclaw.sqlite")) as registry, registry:
+        return registry.execute(sql, values).fetchall()
 
 
 def test_file_tools_and_commands_share_one_sandbox(openclaw, turn):
@@ -259,21 +265,21 @@ def test_source_attaches_to_openclaws_lease(openclaw, crabbox):
 
 def test_a_new_gateway_finds_its_mounts_and_prunes(openclaw):
     kept, idle = Turn(openclaw, "main", "kept"), Turn(openclaw, "main", "idle")
+    with pytest.raises(ToolFailed, match="Permission denied"):
+        Turn(openclaw, "locked-out")
     kept.write("before", "the restart")
     pid = daemon(openclaw, kept)
     openclaw.stop()
-    with contextlib.closing(sqlite3.connect(openclaw.state / "state/openclaw.sqlite")) as registry, registry:
-        registry.execute(
-            "UPDATE sandbox_registry_entries SET last_used_at_ms = 1, "
-            "entry_json = json_set(entry_json, '$.lastUsedAtMs', 1) WHERE container_name = ?",
-            [idle.name],
-        )
+    aged = "container_name = ? OR session_key LIKE 'agent:locked-out:%'"
+    ageing = "last_used_at_ms = 1, entry_json = json_set(entry_json, '$.lastUsedAtMs', 1)"
+    assert query(openclaw, f"UPDATE sandbox_registry_entries SET {ageing} WHERE {aged} RETURNING 1", idle.name)
     openclaw.start()
 
     assert Turn(openclaw, "main", "kept").read("before") == "the restart"
     assert daemon(openclaw, kept) == pid
     assert not is_mounted(mountpoint(openclaw, idle))
     assert not idle.workdir.exists()
+    assert not query(openclaw, f"SELECT container_name FROM sandbox_registry_entries WHERE {aged}", idle.name)
 
 
 def test_openshell_keys_give_a_mirror(openclaw):

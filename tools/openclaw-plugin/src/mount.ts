@@ -74,7 +74,12 @@ export class Mount {
 
   async remove(): Promise<void> {
     await this.unmount();
-    if (await this.storedScope()) await this.hermitfs("recreate", `openclaw://${this.scopeFile}`, "--force");
+    try {
+      if (await this.storedScope()) await this.hermitfs("recreate", `openclaw://${this.scopeFile}`, "--force");
+    } catch (error) {
+      // It never came up, or hermitfs has removed it already.
+      if (!String(error).includes("is not on record")) throw error;
+    }
     // Fails if anything is there, so that the recursive removal can never reach into a workspace.
     await unlessMissing(fs.rmdir(this.point));
     await fs.rm(this.folder, { recursive: true, force: true });
