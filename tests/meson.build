@@ -7,6 +7,8 @@ unit_sources = files(
   'unit/link_test.cpp',
   'unit/lying_agent_test.cpp',
   'unit/pinned_tree_test.cpp',
+  'unit/process_test.cpp',
+  'unit/settings_test.cpp',
   'unit/symlink_rule_test.cpp',
   'unit/watcher_test.cpp',
   'unit/openclaw_test.cpp',

@@ -144,7 +144,8 @@ class CrabboxBackend final : public Backend {
   Status provision(const Reservation& reservation, const Notify& notify) override {
     SandboxRecord& record = reservation.record;
     // A replay would wait behind the other mount's channel, to learn nothing new.
-    if (record.state == SandboxRecord::State::kReady && !TRY(mountpoints_of(record)).empty())
+    if (record.state == SandboxRecord::State::kReady && !record.has_expired(wall_time_now()) &&
+        !TRY(mountpoints_of(record)).empty())
       return {};
     TRY(check());
     if (*settings().attach_only) return attach(record);

@@ -169,11 +169,9 @@ class OpenShellBackend final : public Backend {
     SandboxRecord& record = reservation.record;
     const bool first_attempt = !std::exchange(record.owned, true);
     // The image fills /sandbox, so nothing but this record can tell that a seed is still due.
-    if (first_attempt && *settings().mode == Mode::kRemote && !settings().workspace->empty() &&
-        *settings().remote_dir == "/sandbox") {
-      record.seeding = true;
-      record.seeded_from = *settings().workspace;
-    }
+    record.seeding = *settings().mode == Mode::kRemote && !settings().workspace->empty() &&
+                     *settings().remote_dir == "/sandbox";
+    record.seeded_from = record.seeding ? *settings().workspace : "";
     TRY(reservation.store());
 
     const auto created = call(words, {.inherited_lock = reservation.lock}, 300s);
@@ -239,28 +237,35 @@ class OpenShellBackend final : public Backend {
 
   Result<std::unique_ptr<Channel>> dial(const SandboxRecord& record,
                                         const Attempt& attempt) override {
-    auto channel = connect(attempt.stop);
+    auto channel = connect(attempt);
     if (channel.code() != kCarrierEnded) return channel;
     // The proxy says little. The sandbox may be stopped, or its gateway restarting.
     const OpenShellFacts facts = TRY(get(record, attempt.stop));
     if (facts.phase == "Ready") return openshell_failure("ssh-proxy", channel.error().message);
     TRY(await_ready(record, facts, attempt.stop));
-    return connect(attempt.stop);
+    return connect(attempt);
   }
 
-  Result<std::unique_ptr<Channel>> connect(const std::stop_token& stop) {
+  Result<std::unique_ptr<Channel>> connect(const Attempt& attempt) {
+    const std::stop_token& stop = attempt.stop;
     if (!config_) {
       config_ =
           TRY(read_ssh_config(TRY(call({"ssh-config", *settings().name}, {.stop = stop})), stop));
       point_at_endpoint(config_->proxy_command, *options().gateway_endpoint);
     }
-    const Patience patience{stop, *options().timeout};
+    // Calls are waiting for a reconnect, so it gets no longer than a silent link would.
+    const Patience patience{stop, attempt.first ? *options().timeout : LinkOptions().silence};
     const std::shared_ptr<SshSession> session = TRY(SshSession::connect(*config_, patience));
     auto shell = TRY(session->open(kRemoteShell));
     TRY(start_agent(*shell, *settings().remote_dir, patience));
     const std::lock_guard lock(mutex_);
     session_ = session;
     return shell;
+  }
+
+  // For a stopped sandbox to start.
+  void tune(LinkOptions& link) const override {
+    link.patience = std::max<Clock::duration>(link.patience, *options().timeout);
   }
 
   std::optional<SshConfig> config_;

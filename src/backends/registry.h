@@ -64,6 +64,7 @@ struct SandboxRecord {
 
   bool removing() const { return state == State::kRemoving || state == State::kRemovingPending; }
   bool was_served() const { return !root_path.empty(); }
+  bool has_expired(WallTime now) const { return expires_s != 0 && seconds_of(now) >= expires_s; }
   // Its own folders on the host, made if missing.
   Result<std::string> state_folder() const;
   Result<std::string> cache_folder() const;

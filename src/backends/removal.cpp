@@ -86,7 +86,7 @@ std::optional<std::string> prune_reason(const SandboxRecord& record, const Setti
     return limit > 0ms && now - time_from_seconds(since_s) > limit;
   };
   if (record.removing()) return "its removal was left unfinished";
-  if (record.expires_s != 0 && now > time_from_seconds(record.expires_s)) return "it has expired";
+  if (record.has_expired(now)) return "it has expired";
   if (is_past(record.used_s, *settings.prune_idle))
     return "it was unused for over " + format_duration(*settings.prune_idle);
   if (is_past(record.created_s, *settings.prune_age))

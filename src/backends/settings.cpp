@@ -29,10 +29,16 @@ Error bad_setting(const Settings::Text& setting, std::string_view complaint) {
                               printable(*setting), complaint)};
 }
 
+std::string normal_path(const std::string& path) {
+  std::string normal = fs::path(path).lexically_normal();
+  if (normal.size() > 1 && normal.ends_with('/')) normal.pop_back();
+  return normal.empty() ? "." : normal;
+}
+
 // The daemon leaves the current folder, and `prune` runs from anywhere.
 void make_absolute(std::string& path) {
   std::error_code ignored;
-  if (!path.empty()) path = fs::absolute(path, ignored).lexically_normal();
+  if (!path.empty()) path = normal_path(fs::absolute(path, ignored));
 }
 
 void anchor_program(std::string& program) {
@@ -56,14 +62,8 @@ std::string current_folder_or_root() {
   return folder.empty() ? "/" : folder;
 }
 
-std::string normal_remote_path(const std::string& path) {
-  std::string normal = fs::path(path).lexically_normal();
-  if (normal.size() > 1 && normal.ends_with('/')) normal.pop_back();
-  return normal.empty() ? "." : normal;
-}
-
 Status settle_below(Settings::Text& folder, const std::vector<std::string>& tops) {
-  const std::string normal = normal_remote_path(*folder);
+  const std::string normal = normal_path(*folder);
   for (const std::string& top : tops) {
     if (!(normal + "/").starts_with(top + "/")) continue;
     folder.value = normal;
@@ -76,7 +76,8 @@ Status settle_below(Settings::Text& folder, const std::vector<std::string>& tops
 // Relative to the home folder unless it is absolute.
 void settle_anywhere(Settings::Text& folder) {
   if ((*folder + "/").starts_with("~/")) folder.value[0] = '.';
-  folder.value = normal_remote_path(*folder);
+  folder.value = normal_path(*folder);
+  if ((*folder + "/").starts_with("~/")) folder.value.insert(0, "./");  // a folder named ~
 }
 
 bool is_name_character(unsigned char c) {
@@ -112,12 +113,14 @@ Status settle_local(Settings& settings) {
 // ssh puts the user and the host into a ProxyCommand's shell line unquoted.
 Status check_ssh_target(const Settings::Text& target) {
   const std::string host = target->substr(target->rfind('@') + 1);
+  const std::string user = target->substr(0, target->size() - host.size());
   const auto harmless = [](unsigned char c) {
     return is_name_character(c) || c >= 0x80 || c == '@' || c == ':' || c == '%' || c == '+' ||
            c == '=' || c == '\\';
   };
   if (!host.empty() && !host.starts_with('-') && target->find_first_of("-@") != 0 &&
-      !target->ends_with('\\') && std::ranges::all_of(*target, harmless))
+      user.find(':') == std::string::npos && !target->ends_with('\\') &&
+      std::ranges::all_of(*target, harmless))
     return {};
   return bad_setting(target,
                      "is not [user@]host: neither may be empty, start with '-', or hold spaces or "

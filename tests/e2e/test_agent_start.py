@@ -173,6 +173,22 @@ def test_a_target_that_is_no_host_name_never_reaches_ssh(rig, source):
     assert not (rig.home / "ran").exists()
 
 
+def test_a_passphrase_is_asked_on_the_terminal_and_the_mount_outlives_that(rig):
+    sandbox, at = ssh(rig), rig.folder("mnt")
+    populate(sandbox.root, {"a": "text"})
+    rig.run("ssh-keygen", "-p", "-a", "1", "-N", "open sesame", "-f", sandbox.server.key)
+    keyboard, terminal = os.openpty()
+    command = ["setsid", "--ctty", "--wait", rig.binary, "mount", sandbox.source, at, *sandbox.options]
+    mounting, screen = rig.start(*command, stdin=terminal), b""
+    while b"passphrase" not in screen:
+        screen += os.read(keyboard, 1000)
+    os.write(keyboard, b"open sesame\n")
+    assert mounting.wait() == 0
+    os.close(keyboard)
+    os.close(terminal)
+    assert rig.hermitfs("exec", at, "--", "cat", "a").stdout == "text"
+
+
 def test_only_the_first_connection_may_prompt(rig):
     sandbox, log = ssh(rig), rig.folder() / "log"
     sandbox.root.mkdir()

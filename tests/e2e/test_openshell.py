@@ -129,6 +129,19 @@ def test_a_large_transfer_survives_rekeys_and_the_input_limit(rig):
     assert at.link()["connections"] == 1
 
 
+def test_a_terminal_is_a_second_channel_of_the_same_session(rig, gateway, mount):
+    at = mount()
+    assert at.shell("exec 3<>/dev/ptmx", check=False).returncode != 0
+    (at / "a folder").mkdir()
+    script = 'test -t 0; read line; echo "$line $SECRET $PWD" | tee made; kill -TERM $$'
+    argv = ["exec", at / "a folder", "--pty", "-e", "SECRET", "--", "sh", "-ec", script]
+    done = rig.hermitfs(*argv, input="typed\n", env={"SECRET": "it's $hidden"}, check=False)
+    assert (done.returncode, done.stdout) == (143, "typed\ntyped it's $hidden /sandbox/a folder\n")
+    assert (at / "a folder/made").read_text().startswith("typed")
+    assert len(gateway.calls("ssh-proxy")) == 1
+    assert "hidden" not in (gateway.folder / "server-log").read_text()
+
+
 def test_keepalives_go_out_while_idle(sandbox, gateway, mount):
     gateway.set(ssh_config=["ServerAliveInterval 2"])
     mount()

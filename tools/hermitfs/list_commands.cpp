@@ -36,8 +36,7 @@ struct ListedSandbox {
 
   std::string state() const {
     const bool ready = record.state == SandboxRecord::State::kReady;
-    if (ready && record.expires_s != 0 && record.expires_s < seconds_of(wall_time_now()))
-      return "expired";
+    if (ready && record.has_expired(wall_time_now())) return "expired";
     return ready && record.seeding ? "seeding" : std::string(name_of(record.state));
   }
 
