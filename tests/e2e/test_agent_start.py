@@ -231,6 +231,7 @@ def test_a_local_sandbox_never_runs_unconfined(rig):
     sandbox = local(rig)
     broken = program(rig, "bwrap", "echo 'bwrap: No permissions to create new namespace' >&2; exit 1")
     assert "No permissions" in refusal(rig, sandbox, env={"PATH": f"{broken.parent}:{rig.env['PATH']}"})
-    broken.with_name("fusermount3").symlink_to(shutil.which("fusermount3"))
+    for needed in ("fusermount3", "chmod", "rm"):
+        broken.with_name(needed).symlink_to(shutil.which(needed))
     broken.unlink()
     assert "needs bubblewrap" in refusal(rig, sandbox, env={"PATH": str(broken.parent)})
