@@ -14,6 +14,7 @@ namespace {
 
 // Below this size, a file is sent again sooner than its chunks are compared.
 constexpr uint64_t kLeastChunkedSize = 256 << 10;
+constexpr size_t kShipmentsAtOnce = 4096;
 constexpr size_t kMostParcelBytes = 1 << 20;
 // The last attempt at a change reuses nothing.
 constexpr int kMostAttempts = 3;
@@ -45,34 +46,34 @@ Result<bool> Courier::send(Role to, std::vector<Change> changes, const Meter& me
             (needs_content(change) && ledger_.find_copy(to, change.source)));
   });
 
-  bool plain = true;
-  std::vector<Shipment> shipments;
-  shipments.reserve(changes.size());
-  std::map<Digest, RelPath> shipped;
-  for (Change& change : changes) {
-    Shipment& shipment = shipments.emplace_back(pack(change));
-    if (needs_content(change) && attempts_at(change) < kMostAttempts - 1) {
-      const bool large = change.source.size >= kLeastChunkedSize;
-      shipment.twin = ledger_.find_copy(to, change.source);
-      if (large && !shipment.twin) {
-        const auto [first, is_first] =
-            shipped.try_emplace(change.source.digest, shipment.step.path);
-        if (!is_first) shipment.twin = first->second;
-      }
-      shipment.shares_chunks =
-          large && !shipment.twin && shipment.step.expected.size >= kLeastChunkedSize;
-    }
-    plain &= !change.aside && !shipment.twin && !shipment.shares_chunks;
-    under_way_[to].push_back(std::move(change));
-  }
-
   Parcels parcels;
   if (to == Role::kHost) {
     parcels.swap(parcels_);
     parcel_bytes_ = 0;
   }
-  TRY(transfer(*sides_[opposite(to)], *sides_[to], shipments, parcels, meter));
+  bool plain = true;
+  std::map<Digest, RelPath> shipped;
+  for (auto change = changes.begin(); change != changes.end();) {
+    std::vector<Shipment> shipments;
+    for (; change != changes.end() && shipments.size() < kShipmentsAtOnce; ++change) {
+      Shipment& shipment = shipments.emplace_back(pack(*change));
+      find_reuse(*change, shipment, shipped);
+      plain &= !change->aside && !shipment.twin && !shipment.shares_chunks;
+      under_way_[to].push_back(std::move(*change));
+    }
+    TRY(transfer(*sides_[opposite(to)], *sides_[to], shipments, parcels, meter));
+  }
   return plain;
+}
+
+void Courier::find_reuse(const Change& change, Shipment& shipment,
+                         std::map<Digest, RelPath>& shipped) const {
+  if (!needs_content(change) || attempts_at(change) == kMostAttempts - 1) return;
+  shipment.twin = ledger_.find_copy(change.to, change.source);
+  if (shipment.twin || change.source.size < kLeastChunkedSize) return;
+  const auto [first, is_first] = shipped.try_emplace(change.source.digest, shipment.step.path);
+  if (!is_first) shipment.twin = first->second;
+  shipment.shares_chunks = is_first && shipment.step.expected.size >= kLeastChunkedSize;
 }
 
 Shipment Courier::pack(const Change& change) const {

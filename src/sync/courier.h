@@ -51,6 +51,9 @@ class Courier {
   };
 
   Shipment pack(const Change& change) const;
+  // `shipped` has the large files that go ahead of this one.
+  void find_reuse(const Change& change, Shipment& shipment,
+                  std::map<Digest, RelPath>& shipped) const;
   int attempts_at(const Change& change) const;
   void land(const Change& change, const Node& landed);
   void announce_conflict(const Change& change);

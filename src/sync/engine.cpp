@@ -145,7 +145,7 @@ Status Engine::preview(bool accept_deletes) {
     TRY(absorb(Role::kHost));
     return open_session();
   }));
-  const Policy everything = policy(true, SIZE_MAX);
+  const Policy everything = policy(Pass::kBarrier);
   Plan plan = reconcile(ledger_, everything);
   clerk_.file(plan, everything);
   for (const Change& change : plan.additions.host) deletions_.note_arrival(change.path);
@@ -162,7 +162,7 @@ Result<size_t> Engine::undo() {
   size_t paths = TRY(undone).paths;
   if (undone->held_deletions && deletions_.holding()) {
     // Without a baseline they are new on the host, and go up again.
-    for (const Change& held : reconcile(ledger_, policy(true, SIZE_MAX)).removals.host) {
+    for (const Change& held : reconcile(ledger_, policy(Pass::kBarrier)).removals.host) {
       ledger_.agree(held.path, {});
       ++paths;
     }
@@ -291,7 +291,7 @@ Status Engine::rounds(Pass pass, const Barrier& barrier) {
     if (pass == Pass::kFlow && !must_plan_) return {};
 
     const Policy bounds =
-        policy(pass != Pass::kPush, std::max(kLeastPlanLimit, ledger_.open().size() / kPlanParts));
+        policy(pass, std::max(kLeastPlanLimit, ledger_.open().size() / kPlanParts));
     Plan plan = reconcile(ledger_, bounds);
     clerk_.file(plan, bounds);
     TRY(save());
@@ -314,9 +314,10 @@ Status Engine::resolve_doubts(Depth depth) {
   return absorb(Role::kSandbox);
 }
 
-Policy Engine::policy(bool pulls, size_t limit) const {
+Policy Engine::policy(Pass pass, size_t limit) const {
   return {.one_way = options_.one_way,
-          .pulls = pulls,
+          .adds_to_host = pass != Pass::kPush,
+          .removes_from_host = pass == Pass::kBarrier,
           .limit = limit,
           .objection = [this](const Change& change) { return objection(change); }};
 }
@@ -334,7 +335,7 @@ Result<Engine::Next> Engine::carry_out(Plan plan, Pass pass, const Barrier& barr
   std::vector<Change>& down = plan.additions.host;
   append(up, plan.removals.sandbox);
   const size_t movable =
-      up.size() + down.size() + plan.removals.host.size() +
+      up.size() + down.size() + plan.removals.host.size() + plan.put_off +
       std::ranges::count_if(plan.objections, [](auto& entry) { return entry.second.unsettling; });
   stuck_ = plan.partial ? 0 : ledger_.open().size() - std::min(movable, ledger_.open().size());
   publish();

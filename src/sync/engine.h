@@ -98,7 +98,7 @@ class Engine {
   Status take_in(Role role, Report report);
   Status rounds(Pass pass, const Barrier& barrier);
   Status resolve_doubts(Depth depth);
-  Policy policy(bool pulls, size_t limit) const;
+  Policy policy(Pass pass, size_t limit = SIZE_MAX) const;
   std::optional<Remark> objection(const Change& change) const;
   Result<Next> carry_out(Plan plan, Pass pass, const Barrier& barrier);
   bool may_remove(const std::vector<Change>& removals, bool accepted);

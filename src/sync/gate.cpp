@@ -59,8 +59,9 @@ std::optional<Remark> Gate::objection(const Change& change) const {
   const auto check = [&]() -> Status {
     if (is_draft_name(change.path.name()))
       return Error{kRefused, "hermitfs keeps such names for its temporary files"};
-    for (const Node& node : {change.source, change.expected})
-      if (node.carried()) TRY(check_rules(change.path, node));
+    if (change.source.carried()) TRY(check_rules(change.path, change.source));
+    if (change.expected.carried() && change.expected.kind != change.source.kind)
+      TRY(check_rules(change.path, change.expected));
     if (change.source.size < kCostlyToFetch || change.source.same_content(change.expected))
       return {};
     TRY(check_space(change.source));

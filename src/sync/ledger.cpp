@@ -126,6 +126,7 @@ std::optional<RelPath> Ledger::find_copy(Role role, const Node& file) const {
 }
 
 bool Ledger::is_git_folder(const RelPath& folder) const {
+  if (git_names_.empty()) return false;
   const std::string key = to_lower(folder.str());
   GitShape shape;
   for (auto name = git_names_.lower_bound({key, ""}); name != git_names_.end(); ++name) {

@@ -96,10 +96,14 @@ class Planner {
   }
 
   void propose(Role to, const Line& line, const Ancestry& ancestry) {
-    if (to == Role::kHost && !policy_.pulls) return;
-    const Change change = change_for(to, line);
+    const Node& source = line.second.now[opposite(to)];
     const bool removes =
-        change.source.absent() || (change.expected.is_folder() && !change.source.is_folder());
+        source.absent() || (line.second.now[to].is_folder() && !source.is_folder());
+    if (to == Role::kHost && !(removes ? policy_.removes_from_host : policy_.adds_to_host)) {
+      ++plan_.put_off;
+      return;
+    }
+    const Change change = change_for(to, line);
     if (!removes && !can_hold(to, ancestry)) return;
     if (!permits(change, line)) return;
     if (removes) return leaving_.push_back({to, &line});

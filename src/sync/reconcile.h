@@ -42,7 +42,9 @@ struct Change {
 
 struct Policy {
   bool one_way = false;
-  bool pulls = true;        // if not, what would come down is left for a later plan
+  // What is turned off here is left for a later plan.
+  bool adds_to_host = true;
+  bool removes_from_host = true;
   size_t limit = SIZE_MAX;  // of additions, roughly
   // Why a change must not be made, if it must not.
   std::function<std::optional<Remark>(const Change&)> objection;
@@ -60,6 +62,7 @@ struct Plan {
   std::vector<const Ledger::Line*> kept;
   std::vector<const Ledger::Line*> waiting;
   std::map<RelPath, Remark> objections;
+  size_t put_off = 0;  // changes to the host that the Policy leaves for later
   // The limit was reached. There are then no removals, so that a renamed file is still there to be
   // copied by the next plan.
   bool partial = false;
