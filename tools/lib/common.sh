@@ -68,12 +68,17 @@ install_cross_toolchain() {
 }
 
 # usage: configure FOLDER [MESON_OPTION]...
+# Reconfiguring finds what was installed meanwhile, but only `meson configure` changes every option.
 configure() {
-  local folder=$repository/$1 again=() log
-  shift
-  [[ ! -f $folder/build.ninja ]] || again=(--reconfigure)
-  log=$(meson setup "${again[@]}" "$folder" "$repository" -Dunity=on -Dunity_size=16 -Doptimization=2 "$@" 2>&1) ||
-    { echo "$log" >&2 && return 1; }
+  local folder=$repository/$1 options=(-Dunity=on -Dunity_size=16 -Doptimization=2 "${@:2}") log
+  log=$(
+    exec 2>&1
+    if [[ -f $folder/build.ninja ]]; then
+      meson configure "$folder" "${options[@]}" && meson setup --reconfigure "$folder" "$repository"
+    else
+      meson setup "$folder" "$repository" "${options[@]}"
+    fi
+  ) || { echo "$log" >&2 && return 1; }
 }
 
 # usage: compile FOLDER [TARGET]...
