@@ -99,10 +99,15 @@ Result<size_t> ChangeFeed::list_one(const msg::List::Wanted& wanted, std::vector
   const RelPath& folder = wanted.folder;
   msg::Listing page{.folder = folder, .watched = watcher_->watch(folder)};
   page.attr = TRY(tree_->stat(folder));
+  const auto watch = [&](Entry& entry) {
+    if (!page.watched || !entry.attr.is_folder()) return;
+    if (const auto child = folder.child(entry.name)) page.watched = watch_entry(*child, entry.attr);
+  };
   size_t count = 0;
   if (wanted.fingerprint) {
     uint64_t sum = 0;
     TRY(tree_->for_each(folder, [&](Entry entry) {
+      watch(entry);
       sum += fingerprint(std::move(entry));
       return ++count, Status();
     }));
@@ -111,6 +116,7 @@ Result<size_t> ChangeFeed::list_one(const msg::List::Wanted& wanted, std::vector
   if (!page.unchanged) {
     size_t weight = 0;
     TRY(tree_->for_each(folder, [&](Entry entry) {
+      watch(entry);
       if (is_worth_listing_ahead(entry.attr) && found.size() < kListBudget)
         if (auto child = folder.child(entry.name)) found.push_back(std::move(*child));
       weight += weight_of(entry.name, entry.attr);
@@ -134,6 +140,13 @@ std::optional<msg::Listing> ChangeFeed::list_empty(const RelPath& folder) {
   return msg::Listing{.folder = folder, .watched = watched, .attr = *attr};
 }
 
+// A folder's watch says nothing when a subfolder's entries, and so its times, change.
+bool ChangeFeed::watch_entry(const RelPath& path, Attr& attr) {
+  if (!watcher_->watch_times(path)) return false;
+  if (auto since_watched = tree_->stat(path)) attr = std::move(*since_watched);
+  return true;
+}
+
 std::vector<msg::Change> ChangeFeed::look_at(Watcher::Hints hints) {
   if (hints.lost) agent_.server().emit(msg::Changes{.lost = true});
   for (const auto& [path, hint] : hints.paths)
@@ -145,6 +158,8 @@ std::vector<msg::Change> ChangeFeed::look_at(Watcher::Hints hints) {
       start_over();  // an unreadable name is not a removed one
       return {};
     }
+    if (attr && attr->is_folder() && hint.renamed && !path.is_root() && !watch_entry(path, *attr))
+      agent_.server().emit(msg::Changes{.lost = true});
     changes.push_back({path, std::nullopt, hint.written, hint.renamed});
     if (attr) changes.back().attr = std::move(*attr);
   }

@@ -35,6 +35,8 @@ class ChangeFeed {
  private:
   // Returns the number of entries; adds the subfolders to `found`.
   Result<size_t> list_one(const msg::List::Wanted& wanted, std::vector<RelPath>& found);
+  // Makes `attr`, of an entry of a watched folder, as good as watched. False if it cannot be.
+  bool watch_entry(const RelPath& path, Attr& attr);
   std::vector<msg::Change> look_at(Watcher::Hints hints);
   void send(std::vector<msg::Change> changes);
   void listen();

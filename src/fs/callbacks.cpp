@@ -21,6 +21,8 @@ Filesystem& filesystem_of(fuse_req_t request) {
   return *static_cast<Filesystem*>(fuse_req_userdata(request));
 }
 
+pid_t caller_of(fuse_req_t request) { return fuse_req_ctx(request)->pid; }
+
 template <class T>
 T* held_by(const fuse_file_info* info) {
   return reinterpret_cast<T*>(info->fh);  // NOLINT(performance-no-int-to-ptr)
@@ -32,8 +34,7 @@ void answer(fuse_req_t request, const Work& work, const Reply& reply) {
   Filesystem& filesystem = filesystem_of(request);
   auto result = [&]() -> decltype(work(filesystem)) {
     const InterruptScope scope([request, started = Clock::now()] {
-      return Clock::now() - started > kUninterruptedTime &&
-             is_told_to_stop(fuse_req_ctx(request)->pid);
+      return Clock::now() - started > kUninterruptedTime && is_told_to_stop(caller_of(request));
     });
     try {
       return work(filesystem);
@@ -82,7 +83,9 @@ void on_init(void* filesystem, fuse_conn_info* connection) {
 }
 
 void on_lookup(fuse_req_t request, fuse_ino_t parent, const char* name) {
-  answer_entry(request, [&](Filesystem& fs) { return fs.look_up({parent, name}); });
+  answer_entry(request, [&](Filesystem& fs) {
+    return fs.look_up({parent, name}, caller_of(request));
+  });
 }
 
 void on_forget(fuse_req_t request, fuse_ino_t node, uint64_t lookups) {
@@ -92,7 +95,7 @@ void on_forget(fuse_req_t request, fuse_ino_t node, uint64_t lookups) {
 
 void on_getattr(fuse_req_t request, fuse_ino_t node, fuse_file_info* info) {
   answer_attr(request, [&](Filesystem& fs) {
-    return fs.stat(node, info != nullptr ? held_by<FileHandle>(info) : nullptr);
+    return fs.stat(node, info != nullptr ? held_by<FileHandle>(info) : nullptr, caller_of(request));
   });
 }
 
@@ -172,7 +175,7 @@ void fill(fuse_file_info& info, const Filesystem::Opened& opened) {
 
 void on_open(fuse_req_t request, fuse_ino_t node, fuse_file_info* info) {
   answer(
-      request, [&](Filesystem& fs) { return fs.open(node, info->flags); },
+      request, [&](Filesystem& fs) { return fs.open(node, info->flags, caller_of(request)); },
       [&](Filesystem& fs, const Filesystem::Opened& opened) {
         fill(*info, opened);
         if (fuse_reply_open(request, info) != 0) fs.release(node, *opened.handle);

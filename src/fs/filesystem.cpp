@@ -77,9 +77,26 @@ Result<Filesystem::NodeInfo> Filesystem::introduce(const Name& name, const RelPa
   return describe(nodes_.enter(name, *attr), path, *attr, changes);
 }
 
-Result<Filesystem::NodeInfo> Filesystem::look_up(const Name& name) {
+// Nothing if the file cannot be held, which leaves the retry to luck.
+std::optional<Filesystem::NodeInfo> Filesystem::introduce_held(const Name& name,
+                                                               const RelPath& path, pid_t caller) {
+  auto file = tree_.open(path, {.flags = O_RDONLY});
+  auto attr = file ? (*file)->stat() : file.error();
+  if (!attr) return std::nullopt;
+  attr->watched = false;  // it may have lost this name already
+  const NodeId node = nodes_.enter(name, *attr);
+  retries_.hold(caller, {node, *attr, std::move(*file)});
+  return describe(node, path, *attr, 0);
+}
+
+Result<Filesystem::NodeInfo> Filesystem::look_up(const Name& name, pid_t caller) {
   const auto pass = TRY(gate_.enter());
-  return introduce(name, TRY(path_of(name)));
+  const RelPath path = TRY(path_of(name));
+  const NodeInfo info = TRY(introduce(name, path));
+  if (!S_ISREG(info.status.st_mode) || !retries_.continues(caller)) return info;
+  const auto held = introduce_held(name, path, caller);
+  if (held) nodes_.forget(info.node, 1);
+  return held.value_or(info);
 }
 
 Result<Filesystem::NodeInfo> Filesystem::make(const Name& name, uint32_t mode) {
@@ -150,13 +167,14 @@ void Filesystem::check_after_rename(const RelPath& path) {
     invalidator_.watch_lost(path);
 }
 
-Result<Filesystem::NodeInfo> Filesystem::stat(NodeId node, FileHandle* handle) {
+Result<Filesystem::NodeInfo> Filesystem::stat(NodeId node, FileHandle* handle, pid_t caller) {
   const uint64_t changes = invalidator_.changes();
   if (node == kRootNode) return describe(node, {}, TRY(tree_.stat({})), changes);  // never waits
   if (handle != nullptr) return describe(node, {}, TRY(handle->file->stat()), changes);
 
   const auto pass = TRY(gate_.enter());
   const NodeTable::Facts facts = TRY(nodes_.facts(node));
+  const auto held = retries_.attributes(caller, node);
   const auto found = locate(node, facts);
   if (found) return describe(node, found->path, found->attr, changes);
   if (found.code() == ESTALE && !facts.handles.empty()) {
@@ -168,6 +186,9 @@ Result<Filesystem::NodeInfo> Filesystem::stat(NodeId node, FileHandle* handle) {
     return describe(node, {}, attr, changes);
   }
   if (facts.last_seen) return describe(node, {}, *facts.last_seen, changes);
+  if (found.code() != ESTALE) return found.error();
+  if (held) return describe(node, {}, *held, changes);
+  retries_.begin(caller);
   return found.error();
 }
 
@@ -233,16 +254,25 @@ Result<Filesystem::Opened> Filesystem::create(const Name& name, int flags, uint3
   return opened;
 }
 
-Result<Filesystem::Opened> Filesystem::open(NodeId node, int flags) {
+Result<Filesystem::Opened> Filesystem::open(NodeId node, int flags, pid_t caller) {
   const auto pass = TRY(gate_.enter());
+  const int access = flags & (O_ACCMODE | O_TRUNC);
+  std::unique_ptr<File> file = retries_.finish(caller, node);
+  if (!file || access != O_RDONLY) {
+    auto opened = open_by_name(node, access);
+    if (opened.code() == ESTALE && access == O_RDONLY) retries_.begin(caller);
+    file = TRY(std::move(opened));
+  }
+  const Attr attr = TRY(file->stat());
+  nodes_.set_watched(node, attr.watched);
+  return finish_open(node, std::move(file), flags, attr);
+}
+
+Result<std::unique_ptr<File>> Filesystem::open_by_name(NodeId node, int flags) {
   const NodeTable::Facts facts = TRY(nodes_.facts(node));
   for (const RelPath& path : facts.paths) {
-    auto file = tree_.open(path, {.flags = flags & (O_ACCMODE | O_TRUNC), .expected = facts.id});
-    if (is_absence(file.code()) || file.code() == ESTALE || file.code() == ELOOP) continue;
-    if (!file) return file.error();
-    const Attr attr = TRY((*file)->stat());
-    nodes_.set_watched(node, attr.watched);
-    return finish_open(node, std::move(*file), flags, attr);
+    auto file = tree_.open(path, {.flags = flags, .expected = facts.id});
+    if (!is_absence(file.code()) && file.code() != ESTALE && file.code() != ELOOP) return file;
   }
   return os_error("open", ESTALE);
 }

@@ -8,10 +8,12 @@
 #include "fs/invalidator.h"
 #include "fs/node_table.h"
 #include "fs/path_gate.h"
+#include "fs/retries.h"
 
 namespace hermitfs {
 
-// What each request from the kernel means for a Tree. Any thread may call.
+// What each request from the kernel means for a Tree. Any thread may call. A `caller` is the thread
+// that the request is for, or 0.
 class Filesystem {
  public:
   using Name = NodeTable::Name;
@@ -44,7 +46,7 @@ class Filesystem {
   Invalidator& invalidator() { return invalidator_; }
 
   // Each of these counts a lookup, which forget() takes back.
-  Result<NodeInfo> look_up(const Name& name);
+  Result<NodeInfo> look_up(const Name& name, pid_t caller = 0);
   Result<NodeInfo> make(const Name& name, uint32_t mode);
   Result<NodeInfo> symlink(const Name& name, const std::string& target);
   Result<NodeInfo> link(NodeId node, const Name& name);
@@ -54,14 +56,14 @@ class Filesystem {
   Status remove(const Name& name, bool folder);
   Status rename(const Name& from, const Name& to, unsigned flags);
   // `handle` may be null.
-  Result<NodeInfo> stat(NodeId node, FileHandle* handle);
+  Result<NodeInfo> stat(NodeId node, FileHandle* handle, pid_t caller = 0);
   Result<NodeInfo> change(NodeId node, FileHandle* handle, const AttrChange& change);
   Result<std::string> read_link(NodeId node);
   Result<std::vector<Item>> list(NodeId folder);
   Status sync_folder(NodeId folder);
   Result<Space> space() { return tree_.space(); }
 
-  Result<Opened> open(NodeId node, int flags);
+  Result<Opened> open(NodeId node, int flags, pid_t caller);
   Result<std::string> read(NodeId node, FileHandle& handle, uint64_t offset, size_t size);
   void release(NodeId node, FileHandle& handle);
 
@@ -75,8 +77,10 @@ class Filesystem {
   // A name that still leads to the node; ESTALE if there is none.
   Result<Found> locate(NodeId node, const NodeTable::Facts& facts);
   Result<NodeInfo> introduce(const Name& name, const RelPath& path);
+  std::optional<NodeInfo> introduce_held(const Name& name, const RelPath& path, pid_t caller);
   // `changes` is the invalidator's count from before `attr` was read.
   NodeInfo describe(NodeId node, const RelPath& path, const Attr& attr, uint64_t changes);
+  Result<std::unique_ptr<File>> open_by_name(NodeId node, int flags);
   Opened finish_open(NodeId node, std::unique_ptr<File> file, int flags, const Attr& attr);
   void check_after_rename(const RelPath& path);
 
@@ -86,6 +90,7 @@ class Filesystem {
   NodeTable nodes_;
   Invalidator invalidator_{nodes_};
   PathGate gate_;
+  Retries retries_;
 };
 
 }  // namespace hermitfs

@@ -5,6 +5,7 @@ host_sources += files(
   'invalidator.cpp',
   'mount.cpp',
   'node_table.cpp',
+  'retries.cpp',
   'git_checks.cpp',
   'git_folders.cpp',
   'git_guard.cpp',

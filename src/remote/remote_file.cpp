@@ -9,6 +9,12 @@ namespace {
 constexpr size_t kSmallChange = 16 << 10;
 constexpr uint64_t kMaxChangesOutOfTurn = 8;
 
+// Whether the sandbox is sure to allow what takes these of the owner's permissions. The host's
+// kernel has checked them, but not for root.
+bool is_sure_to_allow(const Attr& attr, uint32_t permissions) {
+  return attr.owned && (attr.mode & permissions) == permissions;
+}
+
 }  // namespace
 
 Result<std::unique_ptr<File>> RemoteFile::open(SandboxImage& image, Lister& lister,
@@ -24,11 +30,20 @@ Result<std::unique_ptr<File>> RemoteFile::open(SandboxImage& image, Lister& list
   }
   if (TRY(attr).id != options.expected.value_or(attr->id)) return os_error("open", ESTALE);
   if (!attr->is_file()) return os_error("open", attr->is_folder() ? EISDIR : ELOOP);
-  TRY(file->open_existing(lock, path, *attr, options.flags));
+  Status opened = file->open_existing(lock, path, *attr, options.flags);
+  if (opened.code() == ESTALE && !options.expected && options.flags == O_RDONLY) {
+    file->detach();
+    opened = file->open_latest(lock, path);
+  }
+  TRY(opened);
   return file;
 }
 
 void RemoteFile::attach(const RelPath& path, const Attr& attr, int flags) {
+  attach(path, attr, OpenHandle{++image_.last_handle, flags & O_ACCMODE});
+}
+
+void RemoteFile::attach(const RelPath& path, const Attr& attr, const OpenHandle& handle) {
   auto& shared = image_.open_files[attr.id];
   if (!shared) {
     shared = std::make_shared<OpenFile>(OpenFile{attr, attr, Clock::now()});
@@ -37,29 +52,53 @@ void RemoteFile::attach(const RelPath& path, const Attr& attr, int flags) {
   }
   file_ = shared;
   file_->path = path;
-  handle_ = std::make_shared<OpenHandle>(OpenHandle{++image_.last_handle, flags & O_ACCMODE});
+  handle_ = std::make_shared<OpenHandle>(handle);
   file_->handles.push_back(handle_);
 }
 
 Status RemoteFile::open_existing(Lock& lock, const RelPath& path, const Attr& attr, int flags) {
   attach(path, attr, flags);
   if ((flags & (O_ACCMODE | O_TRUNC)) != O_RDONLY) {
-    TRY(send_change(msg::Open{describe(image_, *file_, *handle_), flags & (O_ACCMODE | O_TRUNC)}));
+    TRY(send_change(msg::Open{image_.announce(*file_, *handle_), flags & (O_ACCMODE | O_TRUNC)}));
     if ((flags & O_TRUNC) != 0) foresee({.size = 0});
-    return attr.owned ? Status() : settle(lock);
+    const uint32_t needed = (flags & O_ACCMODE) == O_WRONLY ? S_IWUSR : S_IWUSR | S_IRUSR;
+    return is_sure_to_allow(attr, needed) ? Status() : settle(lock);
   }
   if (!attr.owned && (attr.mode & S_IROTH) == 0) TRY(refresh_by_handle(lock));
   // The first piece costs the same now as at the first read. If the file was replaced meanwhile,
   // an open can still be tried again, and a read cannot.
   std::string first_byte;
   TRY(read_piece(lock, 0, 1, first_byte));
-  if (attr.size > kPieceSize && !handle_->announced) hold_open(image_, file_);
+  if (attr.size > kPieceSize && !handle_->announced) image_.hold_open(*file_);
   return {};
+}
+
+Status RemoteFile::open_latest(Lock& lock, const RelPath& path) {
+  const OpenHandle handle{++image_.last_handle, O_RDONLY, true};
+  const auto outcome = std::make_shared<std::optional<Status>>();
+  // It attaches at once, so as to miss nothing that the agent says next.
+  const auto arrive = [this, &image = image_, path, handle, outcome](Result<Attr> attr) {
+    const std::lock_guard held(image.mutex);
+    if (attr && !attr->is_file()) attr = Error{EIO, "the agent opened what is not a file"};
+    if (attr && !outcome->has_value()) {
+      image.apply(path, attr);
+      attach(path, image.shown(*attr), handle);
+    } else {
+      image.release(handle);
+    }
+    *outcome = attr ? Status() : attr.error();
+    image.changed.notify_all();
+  };
+  TRY(image_.link.send(msg::StatHandle{{handle.number, handle.access, path}}, arrive));
+  if (Status waited = image_.await(lock, [&] { return outcome->has_value(); }); !waited)
+    *outcome = std::move(waited);  // tells `arrive` that this object is gone
+  return **outcome;
 }
 
 Status RemoteFile::create(Lock& lock, const RelPath& path, const OpenOptions& options) {
   const bool foreseeable =
-      (options.flags & O_EXCL) == 0 && TRY(lister_.look_up(lock, path.parent())).owned;
+      (options.flags & O_EXCL) == 0 &&
+      is_sure_to_allow(TRY(lister_.look_up(lock, path.parent())), S_IWUSR | S_IXUSR);
   const int64_t now = image_.link.remote_clock_ns();
   attach(path,
          {.id = image_.provisional_id(),
@@ -71,7 +110,7 @@ Status RemoteFile::create(Lock& lock, const RelPath& path, const OpenOptions& op
           .owned = true},
          options.flags);
   file_->latest.mtime_ns = file_->latest.ctime_ns = 0;  // the agent's stamp for "not there"
-  TRY(send_change(msg::Open{describe(image_, *file_, *handle_), options.flags, options.mode}));
+  TRY(send_change(msg::Open{image_.announce(*file_, *handle_), options.flags, options.mode}));
   if (foreseeable) {
     image_.being_created[path] = file_;
     return {};
@@ -80,28 +119,15 @@ Status RemoteFile::create(Lock& lock, const RelPath& path, const OpenOptions& op
   return settle(lock);
 }
 
-msg::Handle RemoteFile::describe(SandboxImage& image, const OpenFile& file, OpenHandle& handle) {
-  handle.announced = true;
-  return {handle.number, handle.access, file.path, image.real_id(file.attr.id)};
-}
-
-void RemoteFile::hold_open(SandboxImage& image, const std::shared_ptr<OpenFile>& file) {
-  const uint64_t connection = image.link.connection();
-  for (const auto& handle : file->handles) {
-    if (connection != 0 && std::exchange(handle->held_on, connection) == connection) continue;
-    // A failure shows when the handle is used.
-    std::ignore = image.link.send(msg::StatHandle{describe(image, *file, *handle)}, [](auto) {});
-  }
-}
-
 RemoteFile::~RemoteFile() {
-  if (!file_) return;
   const std::lock_guard lock(image_.mutex);
-  // An agent that has ended holds nothing, and none should be started for this.
-  if (handle_->announced && image_.link.status().state != LinkStatus::State::kResting)
-    std::ignore = image_.link.send(msg::Release{handle_->number}, [](auto) {});
+  if (file_) detach();
+}
+
+void RemoteFile::detach() {
+  image_.release(*handle_);
   std::erase(file_->handles, handle_);
-  image_.retire(*file_);
+  image_.retire(*std::exchange(file_, nullptr));
 }
 
 template <class Request>
@@ -162,7 +188,7 @@ Status RemoteFile::send_data(std::optional<uint64_t> offset, std::string_view da
 
     Attr& attr = file_->attr;
     const uint64_t at = offset ? *offset + done : attr.size;
-    TRY(send_change(msg::Modify{describe(image_, *file_, *handle_),
+    TRY(send_change(msg::Modify{image_.announce(*file_, *handle_),
                                 offset ? Kind::kWrite : Kind::kAppend, at, std::string(part)},
                     std::move(credit)));
     file_->last_write = file_->sent;
@@ -177,7 +203,7 @@ Status RemoteFile::send_data(std::optional<uint64_t> offset, std::string_view da
 Result<Attr> RemoteFile::change(const AttrChange& change) {
   Lock lock(image_.mutex);
   if (file_->unanswered() >= kMaxUnanswered / 4) TRY(settle(lock));
-  const msg::Modify request{.handle = describe(image_, *file_, *handle_),
+  const msg::Modify request{.handle = image_.announce(*file_, *handle_),
                             .kind = msg::Modify::Kind::kChange,
                             .change = change};
   if (file_->attr.owned && handle_->access != O_RDONLY) {
@@ -206,7 +232,7 @@ void RemoteFile::foresee(const AttrChange& change) {
 // Whether there is room is the very question, so this waits for the answer.
 Status RemoteFile::allocate(int mode, uint64_t offset, uint64_t length) {
   Lock lock(image_.mutex);
-  return change_and_wait(lock, {.handle = describe(image_, *file_, *handle_),
+  return change_and_wait(lock, {.handle = image_.announce(*file_, *handle_),
                                 .kind = msg::Modify::Kind::kAllocate,
                                 .offset = offset,
                                 .allocate_mode = mode,
@@ -241,7 +267,7 @@ Status RemoteFile::flush() {
 
 Status RemoteFile::sync() {
   Lock lock(image_.mutex);
-  const auto synced = image_.link.start(msg::Persist{describe(image_, *file_, *handle_)});
+  const auto synced = image_.link.start(msg::Persist{image_.announce(*file_, *handle_)});
   lock.unlock();
   const Lease waiting = image_.link.count_wait();
   const Status status = synced.take();

@@ -17,8 +17,6 @@ class RemoteFile final : public File {
   static Result<std::unique_ptr<File>> open(SandboxImage& image, Lister& lister,
                                             Prefetcher& prefetcher, const RelPath& path,
                                             const OpenOptions& options);
-  // Has the agent hold the file open, ahead of a request that takes its name away.
-  static void hold_open(SandboxImage& image, const std::shared_ptr<OpenFile>& file);
 
   RemoteFile(SandboxImage& image, Lister& lister, Prefetcher& prefetcher)
       : image_(image), lister_(lister), prefetcher_(prefetcher) {}
@@ -49,19 +47,23 @@ class RemoteFile final : public File {
 
   // remote_file.cpp: opening and changing.
   Status open_existing(Lock& lock, const RelPath& path, const Attr& attr, int flags);
+  // For reading whichever file has that name when the request arrives.
+  Status open_latest(Lock& lock, const RelPath& path);
   Status create(Lock& lock, const RelPath& path, const OpenOptions& options);
   void attach(const RelPath& path, const Attr& attr, int flags);
+  void attach(const RelPath& path, const Attr& attr, const OpenHandle& handle);
+  void detach();
   template <class Request>
   Status send_change(const Request& request, Lease credit = nullptr);
   Status send_data(std::optional<uint64_t> offset, std::string_view data);
   void foresee(const AttrChange& change);
   Status change_and_wait(Lock& lock, const msg::Modify& request);
   Status settle(Lock& lock);
-  static msg::Handle describe(SandboxImage& image, const OpenFile& file, OpenHandle& handle);
 
   // remote_file_read.cpp.
   Result<bool> refresh(Lock& lock);
   Status refresh_by_handle(Lock& lock);
+  Result<std::string> read_range(Lock& lock, uint64_t offset, size_t size);
   // False if the file ends before `size` bytes were added to `data`.
   Result<bool> read_piece(Lock& lock, uint64_t offset, size_t size, std::string& data);
   void load_from_disk(Lock& lock, uint64_t index);

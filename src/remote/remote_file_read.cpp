@@ -32,6 +32,7 @@ Result<bool> RemoteFile::refresh(Lock& lock) {
   }
   if (image_.listings.is_recent(file_->checked, since)) return false;
   const Status status = refresh_by_handle(lock);
+  if (status.code() == ESTALE) image_.fall_back(*file_);
   const Attr& attr = file_->attr;
   const bool whole_here =
       attr.size == 0 || (attr.size <= kPieceSize && image_.contents.has(attr.id, 0));
@@ -42,7 +43,7 @@ Result<bool> RemoteFile::refresh(Lock& lock) {
 
 Status RemoteFile::refresh_by_handle(Lock& lock) {
   const auto outcome = std::make_shared<std::optional<Status>>();
-  TRY(image_.link.send(msg::StatHandle{describe(image_, *file_, *handle_)},
+  TRY(image_.link.send(msg::StatHandle{image_.announce(*file_, *handle_)},
                        [&image = image_, outcome](Result<Attr> attr) {
                          const std::lock_guard held(image.mutex);
                          if (attr) image.apply(*attr);
@@ -56,6 +57,12 @@ Status RemoteFile::refresh_by_handle(Lock& lock) {
 Result<std::string> RemoteFile::read(uint64_t offset, size_t size) {
   Lock lock(image_.mutex);
   TRY(refresh(lock));
+  auto data = read_range(lock, offset, size);
+  if (data.code() == ESTALE && image_.fall_back(*file_)) return read_range(lock, offset, size);
+  return data;
+}
+
+Result<std::string> RemoteFile::read_range(Lock& lock, uint64_t offset, size_t size) {
   std::string data;
   while (data.size() < size) {
     const uint64_t at = offset + data.size();
@@ -119,7 +126,7 @@ Status RemoteFile::ask_for(uint64_t index, Lease credit,
     if (done) done(std::move(piece));
     image.changed.notify_all();
   };
-  TRY(image_.link.send(msg::Read{describe(image_, *file_, *handle_), index}, arrive,
+  TRY(image_.link.send(msg::Read{image_.announce(*file_, *handle_), index}, arrive,
                        {.credit = std::move(credit)}));
   image_.pieces_asked.insert(key);
   return {};

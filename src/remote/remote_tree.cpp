@@ -104,7 +104,7 @@ class CachedRemoteTree final : public RemoteTree {
     Lock lock(image_.mutex);
     if (request.kind == Kind::kUnlink || request.kind == Kind::kRename)
       for (const auto& [id, file] : image_.open_files)
-        if (file->path == request.path) RemoteFile::hold_open(image_, file);
+        if (file->path == request.path) image_.hold_open(*file);
 
     const auto outcome = std::make_shared<std::optional<Status>>();
     TRY(image_.link.send(request, [this, request, outcome](Result<msg::Effects> effects) {

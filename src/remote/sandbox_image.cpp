@@ -114,7 +114,8 @@ void SandboxImage::apply(msg::Change change, TreeObserver& told) {
     told.watch_lost(change.path);
   }
   if (!now) return;
-  learn(*now, false, told);
+  // What was written under another name has no `written` here.
+  learn(*now, change.renamed && &told != nobody(), told);
   if (change.written && now->is_file()) {
     spoil(now->id);
     // Under a new stamp, what the disk holds is out of reach anyway.
@@ -224,9 +225,30 @@ void SandboxImage::apply(const msg::Piece& piece, uint64_t index, bool fetched_a
 }
 
 void SandboxImage::spoil(const FileId& id) {
+  if (const auto file = find_open(id)) {
+    if (file->unanswered() > 0) file->contested = true;
+    keep_reachable(*file);
+  }
   contents.drop(id);
-  if (const auto file = find_open(id); file && file->unanswered() > 0) file->contested = true;
   observer->file_changed(id, true);
+}
+
+// Ahead of dropping the content, which may be all that a handle has of its file.
+void SandboxImage::keep_reachable(OpenFile& file) {
+  if (std::ranges::all_of(file.handles, &OpenHandle::announced)) return;
+  if (const auto* piece = contents.use(file.attr.id, 0); piece && file.attr.size <= kPieceSize)
+    file.earlier.emplace(file.attr, piece->data);
+  hold_open(file);
+}
+
+bool SandboxImage::fall_back(OpenFile& file) {
+  if (!file.earlier || file.unanswered() > 0 || contents.has(file.attr.id, 0)) return false;
+  auto [attr, data] = *std::exchange(file.earlier, std::nullopt);
+  file.attr = file.latest = attr;
+  contents.drop(attr.id);
+  contents.put(attr.id, {attr.stamp(), false}, 0, {std::move(data)});
+  observer->file_changed(attr.id, false);
+  return true;
 }
 
 // A listing that was cut off starts again from its first page.
@@ -330,6 +352,26 @@ std::optional<DiskCache::Key> SandboxImage::disk_key(const Attr& attr, uint64_t 
 std::shared_ptr<OpenFile> SandboxImage::find_open(const FileId& id) const {
   const auto file = open_files.find(id);
   return file == open_files.end() ? nullptr : file->second;
+}
+
+msg::Handle SandboxImage::announce(const OpenFile& file, OpenHandle& handle) const {
+  handle.announced = true;
+  return {handle.number, handle.access, file.path, real_id(file.attr.id)};
+}
+
+void SandboxImage::hold_open(const OpenFile& file) {
+  const uint64_t connection = link.connection();
+  for (const auto& handle : file.handles) {
+    if (connection != 0 && std::exchange(handle->held_on, connection) == connection) continue;
+    // A failure shows when the handle is used.
+    std::ignore = link.send(msg::StatHandle{announce(file, *handle)}, [](auto) {});
+  }
+}
+
+void SandboxImage::release(const OpenHandle& handle) {
+  // An agent that has ended holds nothing, and none should be started for this.
+  if (handle.announced && link.status().state != LinkStatus::State::kResting)
+    std::ignore = link.send(msg::Release{handle.number}, [](auto) {});
 }
 
 void SandboxImage::retire(const OpenFile& file) {

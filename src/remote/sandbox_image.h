@@ -38,6 +38,9 @@ struct OpenFile {
   bool unshown = false;  // it is being created, and nobody has seen its provisional id
   // Someone else changed it while our changes were under way, so their outcome cannot be foreseen.
   bool contested = false;
+  // What a small file was when it last changed under a handle that the agent did not hold. It may
+  // be gone before the agent can open it.
+  std::optional<std::pair<Attr, std::string>> earlier;
   Lease hold;  // once unlinked, since it would not survive a reconnect
 
   uint64_t unanswered() const { return sent - answered; }
@@ -91,6 +94,13 @@ class SandboxImage {
   std::optional<DiskCache::Key> disk_key(const Attr& attr, uint64_t index) const;
 
   std::shared_ptr<OpenFile> find_open(const FileId& id) const;
+  // For a request about `handle`, which makes the agent hold it.
+  msg::Handle announce(const OpenFile& file, OpenHandle& handle) const;
+  // Has the agent hold the file open, before it loses its name.
+  void hold_open(const OpenFile& file);
+  void release(const OpenHandle& handle);
+  // For a file that the sandbox no longer has: goes back to its earlier content, if that was kept.
+  bool fall_back(OpenFile& file);
   // Forgets an open file that has neither handles nor unanswered changes left.
   void retire(const OpenFile& file);
   // Drops the content here and in the kernel.
@@ -129,6 +139,7 @@ class SandboxImage {
   void compare(const RelPath& path, const Attr* old, const Attr* now, TreeObserver& told);
   // `unwatched`: it may have been written since we last knew, without our hearing of it.
   void learn(const Attr& attr, bool unwatched, TreeObserver& told);
+  void keep_reachable(OpenFile& file);
   void forget_alias(const FileId& shown);
   void lose_watches();
   void keep_within_limit();

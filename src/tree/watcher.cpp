@@ -58,23 +58,39 @@ bool Watcher::watch_root() {
 bool Watcher::watch(const RelPath& folder) {
   if (!inotify_ || !watch_root()) return false;
   // Only the parent's watch tells when this folder moves.
-  if (!folder.is_root() && !descriptors_.contains(folder.parent()) && !watch(folder.parent()))
+  if (!folder.is_root() && !watches_entries(folder.parent()) && !watch(folder.parent()))
     return false;
-  const auto opened = tree_->open_fd(folder, O_PATH | O_DIRECTORY);
-  if (!opened || is_shared_filesystem(opened->get())) return false;
-  const int descriptor =
-      ::inotify_add_watch(fd(), proc_path(opened->get()).c_str(), kFolderEvents | IN_MASK_ADD);
-  if (descriptor < 0) return false;
+  return static_cast<bool>(add(folder, true));
+}
+
+bool Watcher::watch_times(const RelPath& folder) {
+  return descriptors_.contains(folder) || add(folder, false).code() != ENOSPC;
+}
+
+bool Watcher::watches_entries(const RelPath& folder) const {
+  const auto known = descriptors_.find(folder);
+  return known != descriptors_.end() && folders_.at(known->second).entries;
+}
+
+Status Watcher::add(const RelPath& folder, bool entries) {
+  const UniqueFd opened = TRY(tree_->open_fd(folder, O_PATH | O_DIRECTORY));
+  if (is_shared_filesystem(opened.get())) return os_error("inotify", EREMOTE);
+  const int descriptor = ::inotify_add_watch(fd(), proc_path(opened.get()).c_str(),
+                                             (entries ? kFolderEvents : kNameEvents) | IN_MASK_ADD);
+  TRY(check_call(descriptor, "inotify"));
   // Known under another path: a bind mount, or a move that take() has yet to see.
-  if (const auto known = folders_.find(descriptor); known != folders_.end())
-    return known->second == folder;
+  if (const auto known = folders_.find(descriptor); known != folders_.end()) {
+    if (known->second.path != folder) return os_error("inotify", ESTALE);
+    known->second.entries |= entries;
+    return {};
+  }
   // Likewise, the folder that had this path may have left it unseen.
   if (!descriptors_.emplace(folder, descriptor).second) {
     ::inotify_rm_watch(fd(), descriptor);
-    return false;
+    return os_error("inotify", ESTALE);
   }
-  folders_.emplace(descriptor, folder);
-  return true;
+  folders_.emplace(descriptor, Folder{folder, entries});
+  return {};
 }
 
 void Watcher::watch_links(const RelPath& path) {
@@ -122,7 +138,12 @@ void Watcher::record(int descriptor, uint32_t mask, std::string_view name, Hints
   }
   const auto folder = folders_.find(descriptor);
   if (folder == folders_.end()) return;
-  const auto path = name.empty() ? folder->second : folder->second.child(name);
+  const auto& [watched, entries] = folder->second;
+  if (!entries && !name.empty()) {
+    hints.paths[watched];
+    return;
+  }
+  const auto path = name.empty() ? watched : watched.child(name);
   if (!path) return;  // too deep for anyone to have listed
   Hint& hint = hints.paths[*path];
   if ((mask & kWriteEvents) != 0) {

@@ -37,6 +37,9 @@ class Watcher {
   // Watches a folder's entries, not its subfolders'. Watch first, then list. False if changes
   // there may go unheard.
   bool watch(const RelPath& folder);
+  // For a subfolder of a watched folder: hints at it when it gains or loses an entry, which moves
+  // its times, and not at the entry. False if no watches are left.
+  bool watch_times(const RelPath& folder);
   // Hints at `path` when that file gains a hard link. Only the latest few thousand are kept.
   void watch_links(const RelPath& path);
 
@@ -44,13 +47,20 @@ class Watcher {
   Hints take();
 
  private:
+  struct Folder {
+    RelPath path;
+    bool entries = false;  // if not, only its times are watched
+  };
+
   bool watch_root();
+  bool watches_entries(const RelPath& folder) const;
+  Status add(const RelPath& folder, bool entries);
   void record(int descriptor, uint32_t mask, std::string_view name, Hints& hints);
   void drop_below(const RelPath& folder);
 
   std::shared_ptr<const PinnedTree> tree_;
   UniqueFd inotify_;
-  std::unordered_map<int, RelPath> folders_;
+  std::unordered_map<int, Folder> folders_;
   std::map<RelPath, int> descriptors_;
   std::map<int, RelPath> files_;  // descriptors only grow, so the first is the oldest
   bool root_watched_ = false;

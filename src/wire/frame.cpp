@@ -100,6 +100,7 @@ void FrameWriter::push(const FrameHeader& header, const FrameBody& body) {
       std::make_shared<const std::string>(reinterpret_cast<const char*>(&raw), sizeof raw));
   if (!body.bytes->empty()) pieces_.push_back(body.bytes);
   queued_ += sizeof raw + body.bytes->size();
+  pushed_ += sizeof raw + body.bytes->size();
 }
 
 Result<size_t> FrameWriter::flush(int fd) {

@@ -60,11 +60,15 @@ class FrameWriter {
   // Writes what `fd` takes, and returns how much that was.
   Result<size_t> flush(int fd);
   size_t queued() const { return queued_; }
+  // In all, so far.
+  uint64_t pushed() const { return pushed_; }
+  uint64_t flushed() const { return pushed_ - queued_; }
 
  private:
   std::deque<std::shared_ptr<const std::string>> pieces_;
   size_t written_ = 0;  // of the first piece
   size_t queued_ = 0;
+  uint64_t pushed_ = 0;
 };
 
 }  // namespace hermitfs

@@ -177,6 +177,9 @@ Status Link::Core::dispatch(const Frame& frame) {
   if (frame.kind == Frame::Kind::kRequest) return Error{EPROTO, "the agent made a request"};
   if (found == requests.end() || found->second.sent_on != status.connections)
     return Error{EPROTO, "a reply answers no request"};
+  // Otherwise an agent that reads nothing could open the window, and have the output pile up here.
+  if (found->second.ends_at > writer_.flushed())
+    return Error{EPROTO, "a reply came before its request was sent"};
   std::optional<msg::Failure> failed;
   if (frame.kind == Frame::Kind::kFailure) failed = TRY(decode<msg::Failure>(frame.payload));
   const Request request = std::move(requests.extract(found).mapped());
@@ -395,6 +398,7 @@ void Link::Core::put_on_wire(uint64_t id, Request& request) {
   request.sent_at = last_spoke_ = Clock::now();
   if (unanswered_++ == 0) quiet_since_ = last_spoke_;
   writer_.push({Frame::Kind::kRequest, request.method, id, request.serial}, request.body);
+  request.ends_at = writer_.pushed();
 }
 
 // A failure shows again on the Link's thread, when it polls for what is left.

@@ -29,6 +29,7 @@ class Link::Core {
     uint64_t serial = 0;
     uint64_t sent_on = 0;  // a connection's number; 0 while it waits to be sent
     Clock::time_point sent_at;
+    uint64_t ends_at = 0;  // in that connection's output
   };
 
   explicit Core(LinkOptions link_options);

@@ -2,6 +2,9 @@
 #include <gtest/gtest.h>
 #include <malloc.h>
 
+#include <future>
+#include <random>
+
 #include "base/text.h"
 #include "remote/remote_tree.h"
 #include "scripted_agent.h"
@@ -119,6 +122,23 @@ TEST_F(LyingAgentTest, WhatNobodyAskedForIsRefused) {
         agent.send({Frame::Kind::kEvent, 0x7777}, FrameBody::pack("", false));
       },
       "no known kind");
+}
+
+TEST_F(LyingAgentTest, RepliesToWhatItHasNotReadAreRefused) {
+  const auto queued = std::make_shared<std::promise<void>>();
+  connect([go = queued->get_future().share()](ScriptedAgent& agent, const Frame& request) {
+    if (request.method != msg::Barrier::kMethod) return;
+    go.wait();
+    agent.reply(request.id + 1, msg::Effects{});
+    std::this_thread::sleep_for(500ms);
+  });
+  msg::Modify write{.data = std::string(kMaxMessageSize - 1000, 0)};
+  std::ranges::generate(write.data, std::minstd_rand());
+  link_->start(msg::Barrier{});
+  const auto written = link_->start(write);
+  queued->set_value();
+  EXPECT_EQ(written.take().code(), EIO);
+  EXPECT_NE(link_->status().problem.find("before its request was sent"), std::string::npos);
 }
 
 TEST_F(LyingAgentTest, AFloodOfEventsIsNotKept) {

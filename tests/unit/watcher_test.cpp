@@ -36,6 +36,20 @@ TEST_F(WatcherTest, NeverReportsAMovedFolderUnderItsOldName) {
   EXPECT_FALSE(hints.contains(Workbench::rel("d/file")));
 }
 
+TEST_F(WatcherTest, NamesOnlyTheFolderWhoseTimesItWatches) {
+  std::filesystem::create_directory(bench_ / "top/root/d/sub");
+  watcher_->take();
+  ASSERT_TRUE(watcher_->watch_times(Workbench::rel("d/sub")));
+  bench_.write("top/root/d/sub/file", "text");
+  const auto hints = watcher_->take().paths;
+  ASSERT_EQ(hints.size(), 1U);
+  EXPECT_FALSE(hints.at(Workbench::rel("d/sub")).renamed);
+
+  ASSERT_TRUE(watcher_->watch(Workbench::rel("d/sub")));
+  bench_.write("top/root/d/sub/file", "more");
+  EXPECT_TRUE(watcher_->take().paths.at(Workbench::rel("d/sub/file")).written);
+}
+
 TEST_F(WatcherTest, HearsOfALinkMadeElsewhere) {
   watcher_->watch_links(Workbench::rel("d/file"));
   std::filesystem::create_hard_link(bench_ / "top/root/d/file", bench_ / "twin");

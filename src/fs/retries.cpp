@@ -1,0 +1,61 @@
+#include "fs/retries.h"
+
+#include <vector>
+
+namespace hermitfs {
+namespace {
+// Nothing says when a stat() is over, or that the kernel will not try again.
+constexpr auto kRetryLife = 1s;
+}  // namespace
+
+void Retries::begin(pid_t caller) {
+  if (caller != 0) hold(caller, {});  // 0 stands for all threads of other PID namespaces
+}
+
+bool Retries::continues(pid_t caller) {
+  decltype(retries_)::node_type ended;
+  const std::lock_guard lock(mutex_);
+  const auto retry = retries_.find(caller);
+  if (retry == retries_.end()) return false;
+  if (retry->second.asked) ended = retries_.extract(retry);
+  return ended.empty();
+}
+
+void Retries::hold(pid_t caller, Held held) {
+  Retry retry{Clock::now() + kRetryLife, std::move(held)};
+  const std::lock_guard lock(mutex_);
+  std::swap(retries_[caller], retry);
+  if (!std::exchange(sweeping_, true)) sweeper_.post([this] { sweep(); });
+}
+
+std::optional<Attr> Retries::attributes(pid_t caller, NodeId node) {
+  const std::lock_guard lock(mutex_);
+  const auto retry = retries_.find(caller);
+  if (retry == retries_.end() || retry->second.held.node != node) return std::nullopt;
+  retry->second.asked = true;
+  return retry->second.held.attr;
+}
+
+std::unique_ptr<File> Retries::finish(pid_t caller, NodeId node) {
+  decltype(retries_)::node_type ended;
+  const std::lock_guard lock(mutex_);
+  ended = retries_.extract(caller);
+  return ended && ended.mapped().held.node == node ? std::move(ended.mapped().held.file) : nullptr;
+}
+
+void Retries::sweep() {
+  for (bool more = true; more;) {
+    std::this_thread::sleep_for(200ms);
+    std::vector<Retry> ended;
+    const std::lock_guard lock(mutex_);
+    for (auto retry = retries_.begin(); retry != retries_.end();) {
+      if (retry->second.deadline < Clock::now())
+        ended.push_back(std::move(retries_.extract(retry++).mapped()));
+      else
+        ++retry;
+    }
+    more = sweeping_ = !retries_.empty();
+  }
+}
+
+}  // namespace hermitfs
