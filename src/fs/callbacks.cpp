@@ -199,12 +199,15 @@ void on_create(fuse_req_t request, fuse_ino_t parent, const char* name, mode_t m
 }
 
 void on_read(fuse_req_t request, fuse_ino_t node, size_t size, off_t offset, fuse_file_info* info) {
+  Invalidator& invalidator = filesystem_of(request).invalidator();
+  invalidator.begin_read(node);
   answer(
       request,
       [&](Filesystem& fs) { return fs.read(node, *held_by<FileHandle>(info), offset, size); },
       [&](Filesystem&, const std::string& data) {
         fuse_reply_buf(request, data.data(), data.size());
       });
+  invalidator.end_read(node);
 }
 
 void on_write(fuse_req_t request, fuse_ino_t, const char* data, size_t size, off_t offset,

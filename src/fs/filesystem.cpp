@@ -14,6 +14,8 @@ namespace {
 
 // Watched things are asked about this often, which lets the Tree check that no event went missing.
 constexpr double kWatchedSeconds = 60;
+// A name may be vacant just when the sandbox opens it, and taken again when we look.
+constexpr int kHoldingTries = 8;
 
 uint64_t inode_number(const FileId& id) {
   if (id.device == 0 && id.inode != 0) return id.inode;
@@ -77,26 +79,28 @@ Result<Filesystem::NodeInfo> Filesystem::introduce(const Name& name, const RelPa
   return describe(nodes_.enter(name, *attr), path, *attr, changes);
 }
 
-// Nothing if the file cannot be held, which leaves the retry to luck.
-std::optional<Filesystem::NodeInfo> Filesystem::introduce_held(const Name& name,
-                                                               const RelPath& path, pid_t caller) {
-  auto file = tree_.open(path, {.flags = O_RDONLY});
-  auto attr = file ? (*file)->stat() : file.error();
-  if (!attr) return std::nullopt;
-  attr->watched = false;  // it may have lost this name already
-  const NodeId node = nodes_.enter(name, *attr);
-  retries_.hold(caller, {node, *attr, std::move(*file)});
-  return describe(node, path, *attr, 0);
+Result<Filesystem::NodeInfo> Filesystem::introduce_held(const Name& name, const RelPath& path,
+                                                        pid_t caller) {
+  auto file = TRY(tree_.open(path, {.flags = O_RDONLY}));
+  Attr attr = TRY(file->stat());
+  attr.watched = false;  // it may have lost this name already
+  const NodeId node = nodes_.enter(name, attr);
+  retries_.hold(caller, {node, attr, std::move(file)});
+  return describe(node, path, attr, 0);
 }
 
 Result<Filesystem::NodeInfo> Filesystem::look_up(const Name& name, pid_t caller) {
   const auto pass = TRY(gate_.enter());
   const RelPath path = TRY(path_of(name));
-  const NodeInfo info = TRY(introduce(name, path));
-  if (!S_ISREG(info.status.st_mode) || !retries_.continues(caller)) return info;
-  const auto held = introduce_held(name, path, caller);
-  if (held) nodes_.forget(info.node, 1);
-  return held.value_or(info);
+  for (int tries = 1;; ++tries) {
+    const NodeInfo info = TRY(introduce(name, path));
+    if (!S_ISREG(info.status.st_mode) || !retries_.continues(caller)) return info;
+    auto held = introduce_held(name, path, caller);
+    const bool gone = is_absence(held.code()) || held.code() == ESTALE;
+    if (!held && (!gone || tries == kHoldingTries)) return info;
+    nodes_.forget(info.node, 1);
+    if (held) return held;
+  }
 }
 
 Result<Filesystem::NodeInfo> Filesystem::make(const Name& name, uint32_t mode) {

@@ -77,7 +77,7 @@ class Filesystem {
   // A name that still leads to the node; ESTALE if there is none.
   Result<Found> locate(NodeId node, const NodeTable::Facts& facts);
   Result<NodeInfo> introduce(const Name& name, const RelPath& path);
-  std::optional<NodeInfo> introduce_held(const Name& name, const RelPath& path, pid_t caller);
+  Result<NodeInfo> introduce_held(const Name& name, const RelPath& path, pid_t caller);
   // `changes` is the invalidator's count from before `attr` was read.
   NodeInfo describe(NodeId node, const RelPath& path, const Attr& attr, uint64_t changes);
   Result<std::unique_ptr<File>> open_by_name(NodeId node, int flags);

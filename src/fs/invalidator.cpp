@@ -6,6 +6,8 @@ namespace hermitfs {
 namespace {
 // The Tree's own cache may have had them for most of a second already.
 constexpr auto kUnwatchedPageLife = 200ms;
+// A file that is read without a pause must not hold up notices for good.
+constexpr auto kPatienceWithReads = 250ms;
 
 // Unlike dropping the name, this does not show an open file as "(deleted)" in /proc.
 int expire_name(fuse_session* session, const NodeTable::Name& name) {
@@ -90,6 +92,18 @@ void Invalidator::expire_pages(NodeId node) {
   expiring_.insert(node);
 }
 
+void Invalidator::begin_read(NodeId node) {
+  const std::lock_guard lock(mutex_);
+  ++reads_[node];
+}
+
+void Invalidator::end_read(NodeId node) {
+  const std::lock_guard lock(mutex_);
+  if (--reads_[node] > 0) return;
+  reads_.erase(node);
+  read_ended_.notify_all();
+}
+
 void Invalidator::write_back() {
   const std::vector<NodeId> mappable = nodes_.mappable_nodes();
   if (mappable.empty()) return;
@@ -128,6 +142,7 @@ void Invalidator::run() {
     }
     const uint64_t batch = queued_;
     Notices notices = std::exchange(waiting_, {});
+    patience_ends_ = Clock::now() + kPatienceWithReads;
     lock.unlock();
     deliver(std::move(notices));
     lock.lock();
@@ -136,7 +151,7 @@ void Invalidator::run() {
   }
 }
 
-// What never waits goes first.
+// What the kernel never holds up goes first.
 void Invalidator::deliver(Notices notices) {
   std::vector<NodeTable::Name> doubted;
   for (const NodeId top : notices.subtrees) {
@@ -153,16 +168,23 @@ void Invalidator::deliver(Notices notices) {
     if (expire_name(session_, name) == -ENOSYS) notices.names.insert(name);
   for (const auto& [parent, name] : notices.names)
     fuse_lowlevel_notify_inval_entry(session_, parent, name.c_str(), name.size());
-  for (const NodeId node : notices.pages) fuse_lowlevel_notify_inval_inode(session_, node, 0, 0);
+  for (const NodeId node : notices.pages) notify(node, 0);
 }
 
 void Invalidator::drop_attributes(NodeId node) {
-  if (fuse_lowlevel_notify_inval_inode(session_, node, -1, 0) != -ENOENT) return;
+  if (notify(node, -1) != -ENOENT) return;
   // The reply that introduces the node may still be on its way, with the old attributes. A notice
   // about its name waits for that.
   for (const auto& [parent, name] : nodes_.names(node))
     fuse_lowlevel_notify_inval_entry(session_, parent, name.c_str(), name.size());
-  fuse_lowlevel_notify_inval_inode(session_, node, -1, 0);
+  notify(node, -1);
+}
+
+int Invalidator::notify(NodeId node, off_t offset) {
+  std::unique_lock lock(mutex_);
+  read_ended_.wait_until(lock, patience_ends_, [&] { return !reads_.contains(node); });
+  lock.unlock();
+  return fuse_lowlevel_notify_inval_inode(session_, node, offset, 0);
 }
 
 }  // namespace hermitfs

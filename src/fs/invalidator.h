@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <map>
 #include <mutex>
 #include <set>
 #include <thread>
@@ -33,6 +34,10 @@ class Invalidator final : public TreeObserver {
   uint64_t changes() const { return changes_; }
   // The kernel is being given pages whose change nobody would report. They go within a second.
   void expire_pages(NodeId node);
+  // Around a read and its reply. The kernel takes a short read for the file's new end, unless a
+  // notice about the file came meanwhile: then it shows zeros up to the old end. So notices wait.
+  void begin_read(NodeId node);
+  void end_read(NodeId node);
   // Has the kernel write out what was changed through memory maps.
   void write_back();
   // Returns once the kernel has taken all notices so far, and has dropped the expiring pages.
@@ -52,6 +57,8 @@ class Invalidator final : public TreeObserver {
   void run();
   void deliver(Notices notices);
   void drop_attributes(NodeId node);
+  // Of the attributes, and of the pages from `offset` on if that is not negative.
+  int notify(NodeId node, off_t offset);
 
   NodeTable& nodes_;
   fuse_session* session_ = nullptr;
@@ -64,6 +71,9 @@ class Invalidator final : public TreeObserver {
   uint64_t delivered_ = 0;
   std::set<NodeId> expiring_;
   Clock::time_point expiry_;
+  std::map<NodeId, int> reads_;
+  std::condition_variable read_ended_;
+  Clock::time_point patience_ends_;  // with reads, for the batch being delivered
   bool stopped_ = false;
   std::thread thread_;
 };

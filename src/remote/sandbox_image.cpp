@@ -236,8 +236,9 @@ void SandboxImage::spoil(const FileId& id) {
 // Ahead of dropping the content, which may be all that a handle has of its file.
 void SandboxImage::keep_reachable(OpenFile& file) {
   if (std::ranges::all_of(file.handles, &OpenHandle::announced)) return;
-  if (const auto* piece = contents.use(file.attr.id, 0); piece && file.attr.size <= kPieceSize)
-    file.earlier.emplace(file.attr, piece->data);
+  const auto* piece = contents.use(file.attr.id, 0);
+  if (file.attr.size == 0 || (piece != nullptr && file.attr.size <= kPieceSize))
+    file.earlier.emplace(file.attr, piece != nullptr ? piece->data : "");
   hold_open(file);
 }
 

@@ -64,6 +64,20 @@ def test_a_small_open_file_outlives_its_move_and_removal_in_the_sandbox(mount, s
         assert file.read() == "first"
 
 
+def test_a_file_that_shrinks_during_a_read_shows_no_zeros(mount, sandbox):
+    populate(sandbox.root, {f"file{i}": b"x" * 600_000 for i in range(5)})
+    at = mount()
+    for i in range(5):
+        with open(at / f"file{i}", "rb", buffering=0) as file, concurrent.futures.ThreadPoolExecutor() as pool:
+            sandbox.relay.freeze()
+            reading = pool.submit(os.pread, file.fileno(), 10, 500_000)
+            time.sleep(0.2)
+            os.truncate(sandbox.root / f"file{i}", 0)
+            time.sleep(0.05)
+            sandbox.relay.thaw()
+            assert reading.result() == b""
+
+
 def test_a_folder_that_was_never_listed_shows_its_true_times(mount, sandbox):
     # More than one request lists ahead, so that the last ones stay unlisted.
     populate(sandbox.root, {f"{folder}/{file}": "" for folder in "ab" for file in range(2100)})
