@@ -140,7 +140,10 @@ def test_commands_get_workdir_environment_and_terminal(openclaw, turn):
     value = "it's $HOME `id`\nand more"
     shown = turn.exec('printf "%s|" "$VALUE" "$FROM_CONFIG" "$HOME" "$HERMITFS_EXEC_SETUP"', env={"VALUE": value})
     assert shown == f"{value}|yes|{turn.workdir}||"
-    assert turn.exec("test -t 0 && test -t 1 && echo terminal", pty=True) == "terminal"
+    spec = turn.exec_spec(command="test -t 0 && test -t 1 && echo terminal", env={}, usePty=True)
+    assert openclaw.rig.run(*spec["argv"], env=spec["env"]).stdout.strip() == "terminal"
+    with pytest.raises(ToolFailed, match="POSIX name"):
+        turn.exec_spec(command="true", env={"A;id": "x"}, usePty=False)
     assert turn.call("exec", command="test -t 1 || exit 7")["details"]["exitCode"] == 7
 
     session = turn.call("exec", command="read -r x; echo $x >got", env={"VALUE": "unseen"}, background=True)
@@ -227,6 +230,15 @@ def test_list_explain_and_recreate(openclaw, request, turn):
     with pytest.raises(ToolFailed):
         turn.read("seeded.txt")
     assert "work.txt" not in Turn(openclaw, "main", request.node.name).ls()
+
+
+def test_source_leaves_the_file_format_to_openclaw(openclaw):
+    folder = openclaw.rig.folder("config")
+    (folder / "openclaw.json").write_text('{agents: {$include: "./agents.json5"}, /* a comment */}')
+    (folder / "agents.json5").write_text('{list: [{id: "old", sandbox: {mode: "all", backend: "${KIND}"}}]}')
+    env = {"OPENCLAW_STATE_DIR": str(folder), "KIND": "podman"}
+    done = openclaw.rig.hermitfs("explain", "openclaw://old", env=env, check=False)
+    assert done.returncode and "sandbox.backend is podman" in done.stderr
 
 
 def test_source_seeds_what_openclaw_then_adopts(openclaw):

@@ -170,6 +170,9 @@ class Turn:
     def bridge(self, method: str, **args: Any) -> Any:
         return self._openclaw.drive("callBridge", turn=self._id, method=method, args=args).get("result")
 
+    def exec_spec(self, **request: Any) -> Any:
+        return self._openclaw.drive("execSpec", turn=self._id, request=request)
+
     def read(self, path: object) -> str:
         return str(self.call("read", path=str(path))["text"])
 

@@ -49,10 +49,20 @@ async function callBridge({ turn, method, args }) {
   return { result: Buffer.isBuffer(result) ? result.toString() : result };
 }
 
+// The exec tool never asks a sandbox for a terminal, though the backend's interface can.
+function execSpec({ turn, request }) {
+  return turns[turn].sandbox.backend.buildExecSpec(request);
+}
+
 export default {
   id: "driver",
   register(api) {
-    const actions = { begin: (request) => begin(api.runtime.config.current(), request), callTool, callBridge };
+    const actions = {
+      begin: (request) => begin(api.runtime.config.current(), request),
+      callTool,
+      callBridge,
+      execSpec,
+    };
     api.registerHttpRoute({
       path: "/driver",
       auth: "gateway",
