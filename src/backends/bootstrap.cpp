@@ -1,8 +1,12 @@
 #include "backends/bootstrap.h"
 
+#include <fcntl.h>
 #include <fmt/format.h>
+#include <sys/mman.h>
 
 #include <algorithm>
+#include <map>
+#include <mutex>
 
 #include "backends/agent_binaries.h"
 #include "base/crypto.h"
@@ -12,13 +16,14 @@
 namespace hermitfs {
 namespace {
 
-constexpr size_t kLargestAgent = 256 << 20;
+constexpr size_t kUploadPiece = 64 << 10;
 // The script asks once for each place that it tries.
 constexpr int kMostUploads = 5;
 
 // Follows lines that set $root, $cpu, $sum and $size. It looks in every place before it installs in
 // any, so that a reconnect finds the same state folder, and the journal in it.
 constexpr std::string_view kStartScript = R"sh(
+case $root in /*) ;; *) root=$HOME/$root ;; esac
 cd -P -- "$root" 2>/dev/null && root=$PWD
 tried=
 each_place() {
@@ -54,15 +59,45 @@ each_place install
 say "nowhere$tried"
 )sh";
 
+// An agent's file, never in memory for long, since an idle mount should be small.
+struct AgentFile {
+  UniqueFd fd;
+  size_t size = 0;
+  std::string sum;
+
+  static Result<AgentFile> open(const std::string& path) {
+    AgentFile file{TRY(own_fd(::open(path.c_str(), O_RDONLY | O_CLOEXEC), path))};
+    file.size = ::lseek(file.fd.get(), 0, SEEK_END);
+    void* bytes = ::mmap(nullptr, file.size, PROT_READ, MAP_PRIVATE, file.fd.get(), 0);
+    if (bytes == MAP_FAILED) return os_error(path);
+    file.sum = sha256_hex({static_cast<const char*>(bytes), file.size});
+    ::munmap(bytes, file.size);
+    return file;
+  }
+
+  Status upload(Dialogue& dialogue) const {
+    for (size_t offset = 0; offset < size; offset += kUploadPiece)
+      TRY(dialogue.send(TRY(read_at(fd.get(), offset, kUploadPiece))));
+    return {};
+  }
+};
+
+// Opened once, so that a mount that outlives an upgrade goes on with the agent that it knows.
+Result<const AgentFile*> file_of(const AgentBinary& agent) {
+  static std::mutex mutex;
+  static std::map<std::string, AgentFile> by_cpu;
+  const std::lock_guard lock(mutex);
+  if (!by_cpu.contains(agent.cpu)) by_cpu.emplace(agent.cpu, TRY(AgentFile::open(agent.path)));
+  return &by_cpu.at(agent.cpu);
+}
+
 Result<std::string> start_script(const std::string& root, const std::vector<AgentBinary>& agents) {
   std::string script = fmt::format("root={}\ncpu=$(uname -m)\ncase $cpu in\n", shell_quote(root));
   for (const AgentBinary& agent : agents) {
-    const std::string bytes = TRY(read_file(agent.path, kLargestAgent));
-    script += fmt::format("{}) sum={} size={} ;;\n", agent.cpu, sha256_hex(bytes), bytes.size());
+    const AgentFile* file = TRY(file_of(agent));
+    script += fmt::format("{}) sum={} size={} ;;\n", agent.cpu, file->sum, file->size);
   }
-  script += "*) say \"cpu $cpu\"; exit ;;\nesac\n";
-  script += R"(case $root in /*) ;; *) root=$HOME/$root ;; esac)";
-  return script + std::string(kStartScript);
+  return script + "*) say \"cpu $cpu\"; exit ;;\nesac" + std::string(kStartScript);
 }
 
 Error explain_refusal(const Remark& remark, const std::vector<AgentBinary>& agents) {
@@ -91,7 +126,7 @@ Status start_agent(Channel& shell, const std::string& root, const Patience& pati
     const auto wanted = std::ranges::find(agents, remark.detail, &AgentBinary::cpu);
     if (remark.verb != "send" || wanted == agents.end() || uploads == kMostUploads)
       return explain_refusal(remark, agents);
-    TRY(dialogue.send(TRY(read_file(wanted->path, kLargestAgent))));
+    TRY(TRY(file_of(*wanted))->upload(dialogue));
   }
 }
 

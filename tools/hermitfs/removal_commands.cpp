@@ -26,6 +26,7 @@ class RemovingCommand : public Command {
 
   void remove(Registry& registry, const std::string& source, const std::string& reason) {
     using enum Removal::Outcome;
+    std::fflush(stdout);  // so that a log of both streams keeps the order
     options_.notify = [this](const std::string& text) { console_.notice(text); };
     const Result<Removal> removal = remove_sandbox(registry, source, options_);
     if (!removal) {
