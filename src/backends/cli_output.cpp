@@ -24,17 +24,18 @@ std::string one_line(std::string_view output) {
 }
 
 nlohmann::json json_in_output(const std::string& output) {
-  for (size_t start = 0; start < output.size(); start = output.find('\n', start) + 1) {
-    if (output[start] == '{') {
-      try {
-        nlohmann::json object;
-        std::istringstream(output.substr(start)) >> object;
-        return object;
-      } catch (const nlohmann::json::exception&) {
-        // A warning that happens to start with a brace.
-      }
+  const std::string text = "\n" + output;
+  std::istringstream stream(text);
+  for (size_t at = text.find("\n{"); at != text.npos; at = text.find("\n{", at + 1)) {
+    stream.clear();
+    stream.seekg(static_cast<std::streamoff>(at));
+    try {
+      nlohmann::json object;
+      stream >> object;
+      return object;
+    } catch (const nlohmann::json::exception&) {
+      continue;  // a warning that happens to start with a brace
     }
-    if (output.find('\n', start) == std::string::npos) break;
   }
   return nlohmann::json::object();
 }

@@ -82,6 +82,7 @@ BackendOption option_row(std::string name, std::string placeholder, Member membe
   };
 }
 
+// NOLINTNEXTLINE(bugprone-macro-parentheses): `path` names a member
 #define MEMBER(path) \
   [](auto& settings) -> auto& { return settings.path; }
 

@@ -94,7 +94,7 @@ class Preparation {
   }
 
   Status seed_unless_filled() {
-    const Status published = seed_root(SeedOptions::Placement::kRename);
+    Status published = seed_root(SeedOptions::Placement::kRename);
     if (published.code() != EBUSY) return published;
     record_.seeding = true;
     record_.seeded_from = *settings_.workspace;

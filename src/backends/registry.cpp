@@ -113,7 +113,7 @@ Status Registry::forget(const SandboxRecord& record) {
 }
 
 Result<std::string> Registry::reserve_archive(const SandboxRecord& record) {
-  const std::string path = fmt::format("{}/{}.tar.zst", TRY(state_home("saved")), record.id);
+  std::string path = fmt::format("{}/{}.tar.zst", TRY(state_home("saved")), record.id);
   TRY(database_.run("INSERT OR REPLACE INTO archives VALUES (?, ?)", {path, record.source}));
   return path;
 }

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <charconv>
+#include <thread>
 
 #include "base/text.h"
 
@@ -38,9 +39,11 @@ class SshTerminal final : public Terminal {
   // Closing a channel kills nothing on OpenShell.
   ~SshTerminal() override {
     if (exit_status()) return;
-    std::ignore = run(fmt::format(
+    const std::string script = fmt::format(
         "kill -TERM -{0} && kill -HUP -{0} && {{ sleep 2; kill -KILL -{0}; }} >/dev/null 2>&1 &",
-        group_));
+        group_);
+    // On another thread, since this one may be here because it was interrupted.
+    std::thread([&] { std::ignore = run(script); }).join();
   }
 
   int fd() const override { return channel_->read_fd(); }

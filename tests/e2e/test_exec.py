@@ -263,14 +263,14 @@ def test_a_terminal_with_piped_input(rig, at):
     assert (done.returncode, b"is-42\r\n" in done.stdout, b"24 80\r\n" in done.stdout) == (9, True, True)
 
 
-@on_ssh
+@pytest.mark.backends("ssh", "openshell")
 @pytest.mark.parametrize("program", [["bash", "--norc"], ["sh"], ["sh", "-c", "sh; cat; cat"]])
 def test_the_end_of_piped_input_reaches_a_terminal(rig, at, program):
     done = rig.hermitfs("exec", at.path, "--pty", "--", *program, input="sleep 0.2; echo is-$((6*7))\n", timeout=20)
     assert "is-42" in done.stdout
 
 
-@on_ssh
+@pytest.mark.backends("ssh", "openshell")
 def test_an_interactive_shell(rig, at):
     master, slave = os.openpty()
 

@@ -2,6 +2,8 @@
 
 import os
 import random
+import signal
+import subprocess
 
 import pytest
 
@@ -140,6 +142,16 @@ def test_a_terminal_is_a_second_channel_of_the_same_session(rig, gateway, mount)
     assert (at / "a folder/made").read_text().startswith("typed")
     assert len(gateway.calls("ssh-proxy")) == 1
     assert "hidden" not in (gateway.folder / "server-log").read_text()
+
+
+@pytest.mark.parametrize(("cause", "status"), [("signal", 143), ("killed", -signal.SIGKILL), ("cut", 125)])
+def test_a_command_on_a_terminal_can_be_ended(rig, sandbox, mount, cause, status):
+    command = ["sleep", "600"]
+    client = rig.start(rig.binary, "exec", mount().path, "--pty", "--", *command, stdout=subprocess.DEVNULL)
+    wait_until(lambda: command in rig.processes().values())
+    {"signal": client.terminate, "killed": client.kill, "cut": sandbox.relay.cut}[cause]()
+    assert client.wait(20) == status
+    wait_until(lambda: cause == "cut" or command not in rig.processes().values())
 
 
 def test_keepalives_go_out_while_idle(sandbox, gateway, mount):
