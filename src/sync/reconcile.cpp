@@ -43,6 +43,8 @@ class Planner {
       consider(*line);
     }
     for (const auto& [to, line] : std::views::reverse(leaving_)) confirm_removal(to, *line);
+    plan_.partial = plan_.removals.sandbox.size() > policy_.limit;
+    if (plan_.partial) plan_.removals.sandbox.resize(policy_.limit);
     return std::move(plan_);
   }
 

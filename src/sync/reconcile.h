@@ -45,7 +45,7 @@ struct Policy {
   // What is turned off here is left for a later plan.
   bool adds_to_host = true;
   bool removes_from_host = true;
-  size_t limit = SIZE_MAX;  // of additions, roughly
+  size_t limit = SIZE_MAX;  // roughly, of additions and of removals from the sandbox
   // Why a change must not be made, if it must not.
   std::function<std::optional<Remark>(const Change&)> objection;
 };
@@ -63,8 +63,8 @@ struct Plan {
   std::vector<const Ledger::Line*> waiting;
   std::map<RelPath, Remark> objections;
   size_t put_off = 0;  // changes to the host that the Policy leaves for later
-  // The limit was reached. There are then no removals, so that a renamed file is still there to be
-  // copied by the next plan.
+  // The limit was reached. Removals wait until all additions fit, so that a renamed file is still
+  // there to be copied.
   bool partial = false;
 };
 

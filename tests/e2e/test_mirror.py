@@ -1,6 +1,7 @@
 """Mirror mode: both sides' work is kept. H is the host's workspace, and R the sandbox's."""
 
 import os
+import pty
 import random
 import shutil
 import stat
@@ -125,7 +126,7 @@ def test_a_new_conflict_unsettles_one_sync(mirror, sandbox):
     assert at.sync().stderr == ""
 
 
-@pytest.mark.backends("local", "ssh")
+@one_backend
 @pytest.mark.parametrize("mounted", [True, False], ids=["mounted", "unmounted"])
 @pytest.mark.parametrize("files", [{}, {"other": "other"}, {"a": "older", "gone": "older"}], ids=str)
 def test_a_recreated_sandbox_is_seeded_and_never_mirrored_back(mirror, sandbox, mounted, files):
@@ -138,8 +139,6 @@ def test_a_recreated_sandbox_is_seeded_and_never_mirrored_back(mirror, sandbox, 
     shutil.rmtree(sandbox.root.with_name("removed"))
     if not mounted:
         at = Mount(at.rig, sandbox, mode="mirror", workspace=at.workspace)
-    if sandbox.backend == "local":  # its bind mount shows the new folder only to a new agent
-        wait_until(lambda: at.sync(check=False).returncode == 0)
 
     assert at.shell("cat a d/b").stdout == "ab"
     at.sync()
@@ -147,6 +146,25 @@ def test_a_recreated_sandbox_is_seeded_and_never_mirrored_back(mirror, sandbox, 
     extra = {name: text for name, text in contents(sandbox.root).items() if name not in ("a", "d/b")}
     assert sorted(extra.values()) == sorted(text.encode() for text in files.values())
     assert paths(at, "left_alone") == sorted(extra)
+
+
+@pytest.mark.backends("local")
+def test_a_root_deleted_under_its_bind_mount_is_not_an_emptied_one(mirror, sandbox):
+    at = mirror({"a": "a"})
+    shutil.rmtree(sandbox.root)
+    wait_until(lambda: at.sync(check=False).returncode == 0)
+    assert contents(at.workspace) == contents(sandbox.root) == {"a": b"a"}
+
+
+@one_backend
+def test_a_terminal_shows_progress(rig, sandbox):
+    host = populate(rig.folder("workspace"), {"large": bytes(1 << 20)})
+    screen, terminal = pty.openpty()
+    options = [*sandbox.options, "--mode", "mirror", "--workspace", host]
+    with open(screen, "rb", buffering=0) as shown, open(terminal, "wb") as stderr:
+        rig.hermitfs("mount", sandbox.source, rig.folder("mnt"), *options, stderr=stderr, env={"TERM": "xterm"})
+        os.set_blocking(screen, False)
+        assert b"Syncing" in shown.read(65536)
 
 
 @one_backend

@@ -142,6 +142,14 @@ TEST_F(SyncPlan, APartialPlanDeletesNothing) {
   EXPECT_EQ(paths(plan.additions.sandbox), Paths{"b"});
 }
 
+TEST_F(SyncPlan, RemovalsAreCutShortAtTheTop) {
+  row("d", kFolder, kNothing, kFolder);
+  row("d/file", kA, kNothing, kA);
+  const Plan plan = reconcile(ledger_, {.limit = 1});
+  EXPECT_TRUE(plan.partial);
+  EXPECT_EQ(paths(plan.removals.sandbox), Paths{"d/file"});
+}
+
 TEST(SyncReconcile, AConflictNameFitsAndSplitsNoCharacter) {
   std::string name;
   while (name.size() < 254) name += "é";
