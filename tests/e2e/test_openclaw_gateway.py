@@ -314,10 +314,17 @@ def test_openshell_keys_give_a_mirror(openclaw):
     assert (home / ".env").read_text() == "SECRET=stays home\n"
 
 
-def test_crabbox_keys_give_a_lease(openclaw):
+def test_crabbox_keys_give_a_lease_that_outlasts_a_remount(openclaw):
     crabbox = Crabbox(openclaw.rig)
-    openclaw.reload_plugin({"binary": str(crabbox.program), "provider": "daytona", "class": "tiny", "ttl": "2h"})
+    keys = {"binary": str(crabbox.program), "provider": "daytona", "class": "tiny", "ttl": "2h"}
+    openclaw.reload_plugin(keys)
     turn = Turn(openclaw, "main", "on a lease")
     turn.write("a", "text")
     assert turn.exec("cat a seeded.txt") == "textfrom main"
     assert crabbox.calls("warmup", "--class", "tiny", "--ttl", "2h")
+
+    pid, machines = daemon(openclaw, turn), crabbox.machines()
+    openclaw.reload_plugin({**keys, "hermitfs": str(openclaw.rig.binary)})
+    assert Turn(openclaw, "main", "on a lease").read("a") == "text"
+    assert daemon(openclaw, turn) != pid
+    assert crabbox.machines() == machines

@@ -10,7 +10,12 @@ import { type Guard, isWithin, type Workspace } from "./workspace.ts";
 // OpenClaw queues the edits of one file by what this method returns.
 const FILE_IDENTITY = Symbol.for("openclaw.sandboxFileIdentity");
 
-export function createBridge(sandbox: BridgeContext, workspace: Workspace, agentDir: string, shell: FsBridge): FsBridge {
+export function createBridge(
+  sandbox: BridgeContext,
+  workspace: Workspace,
+  agentDir: string,
+  shell: FsBridge,
+): FsBridge {
   const inWorkspace = (folder: string): string => path.join(workspace.root, folder);
   const unseen = [inWorkspace(SENT_SKILLS), ...(isWithin(agentDir, workspace.root) ? [] : [agentDir])];
   const readOnly = [inWorkspace("skills"), inWorkspace(".agents/skills"), ...unseen];

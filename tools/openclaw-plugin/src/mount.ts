@@ -154,11 +154,11 @@ export class Mount {
   }
 
   private run(args: string[]): Promise<string> {
+    const missing = `Cannot find ${this.program}: set plugins.entries.hermitfs.config.hermitfs to its path.`;
     return new Promise((resolve, reject) => {
       execFile(this.program, args, (error, stdout, stderr) => {
-        if (!error) resolve((stdout + stderr).trim());
-        else if (error.code !== "ENOENT") reject(new Error(stderr.trim() || error.message));
-        else reject(new Error(`Cannot find ${this.program}: set plugins.entries.hermitfs.config.hermitfs to its path.`));
+        if (error) reject(new Error(error.code === "ENOENT" ? missing : stderr.trim() || error.message));
+        else resolve((stdout + stderr).trim());
       }).stdin?.end();
     });
   }

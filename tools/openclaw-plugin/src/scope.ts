@@ -41,7 +41,9 @@ const KEYS_OF: [BackendName, string[]][] = [
 ];
 
 function backendOf(cfg: SandboxConfig, config: PluginConfig): BackendName {
-  const implied = KEYS_OF.flatMap(([owner, keys]) => keys.filter((key) => key in config).map((key) => ({ owner, key })));
+  const implied = KEYS_OF.flatMap(([owner, keys]) =>
+    keys.filter((key) => key in config).map((key) => ({ owner, key })),
+  );
   const backend = config.backend ?? implied[0]?.owner ?? (cfg.ssh.target ? "ssh" : "local");
   const stray = implied.find(({ owner }) => owner !== backend);
   if (stray) {

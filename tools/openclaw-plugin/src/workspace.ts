@@ -45,7 +45,8 @@ export class Workspace {
     if (!stats) return null;
     // A link to a folder counts as that folder, since paths may lead through it.
     const isFolder = stats.isDirectory() || (stats.isSymbolicLink() && (await this.isFolder(file)));
-    return { type: isFolder ? "directory" : stats.isFile() ? "file" : "other", size: stats.size, mtimeMs: stats.mtimeMs };
+    const type = isFolder ? "directory" : stats.isFile() ? "file" : "other";
+    return { type, size: stats.size, mtimeMs: stats.mtimeMs };
   }
 
   isFolder(folder: string): Promise<boolean> {
@@ -141,7 +142,8 @@ export class Workspace {
     // By way of the parent, since the state folder's own path may hold links.
     const parent = await fs.realpath(path.dirname(this.mountpoint));
     const top = path.join(parent, path.basename(this.mountpoint));
-    const handle = await fs.open(path.join(top, path.relative(this.root, folder)), O_PATH | O_DIRECTORY).catch(renaming(top, this.root));
+    const onHost = path.join(top, path.relative(this.root, folder));
+    const handle = await fs.open(onHost, O_PATH | O_DIRECTORY).catch(renaming(top, this.root));
     try {
       const pinned = `/proc/self/fd/${String(handle.fd)}`;
       const [link, stats, around] = await Promise.all([fs.readlink(pinned), handle.stat(), fs.stat(parent)]);
