@@ -6,6 +6,7 @@ host_sources += files(
   'crabbox.cpp',
   'dialogue.cpp',
   'duration.cpp',
+  'left_home.cpp',
   'local.cpp',
   'locks.cpp',
   'openclaw.cpp',

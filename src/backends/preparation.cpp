@@ -4,6 +4,7 @@
 
 #include <filesystem>
 
+#include "backends/left_home.h"
 #include "backends/recorded_settings.h"
 #include "base/text.h"
 #include "base/xdg.h"
@@ -125,7 +126,7 @@ class Preparation {
     record_.seeding = false;
     if (report.seeded) record_.seeded_from = *settings_.workspace;
     if (report.seeded && with_agent) record_.agent_sent = true;
-    return {};
+    return report.seeded ? store_left_home(TRY(record_.state_folder()), report.left_out) : Status();
   }
 
   // For a root that needed no seed: an empty folder is merged into it.

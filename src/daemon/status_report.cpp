@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "backends/left_home.h"
 #include "base/text.h"
 
 namespace hermitfs {
@@ -46,6 +47,13 @@ nlohmann::json describe_git_refusals(const GitGuard* guard) {
   return refusals;
 }
 
+nlohmann::json describe_left_home(const Sandbox& sandbox) {
+  nlohmann::json paths = nlohmann::json::array();
+  for (const LeftOut& left : load_left_home(sandbox.state_folder()))
+    paths.push_back({{"path", printable(left.path.str())}, {"reason", left.reason()}});
+  return paths;
+}
+
 }  // namespace
 
 std::string status_report(const StatusSources& sources) {
@@ -69,6 +77,7 @@ std::string status_report(const StatusSources& sources) {
       {"link", describe_link(sources.link.status())},
       {"expiry", describe_expiry(sources.sandbox.expiry())},
       {"git_refusals", describe_git_refusals(sources.git_guard)},
+      {"not_seeded", describe_left_home(sources.sandbox)},
       {"sync", sources.mirror ? sources.mirror->status() : nlohmann::json()},
   };
   return report.dump(2, ' ', false, nlohmann::json::error_handler_t::replace);

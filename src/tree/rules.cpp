@@ -82,10 +82,12 @@ std::string reason_text(const Verdict& verdict) {
 
 }  // namespace
 
+std::string LeftOut::reason() const {
+  return allow.empty() ? why : why + " (to allow it, add to .hermitignore: " + allow + ")";
+}
+
 std::string LeftOut::text() const {
-  std::string line = (path.is_root() ? "." : printable(path.str())) + ": " + why;
-  if (!allow.empty()) line += " (to allow it, add to .hermitignore: " + allow + ")";
-  return line;
+  return (path.is_root() ? "." : printable(path.str())) + ": " + reason();
 }
 
 LeftOut explain(const RelPath& path, const Verdict& verdict) {

@@ -69,6 +69,8 @@ struct LeftOut {
   HERMITFS_FIELDS(path, why, allow)
   bool operator==(const LeftOut&) const = default;
 
+  // `why`, with what would allow it.
+  std::string reason() const;
   // One printable line with all three.
   std::string text() const;
 };

@@ -42,8 +42,10 @@ def test_what_stays_home_is_named_with_the_line_that_allows_it(rig, mount, sandb
     there = contents(sandbox.root)
     assert {name: there.get(name) for name in crossing} == {name: text.encode() for name, text in crossing.items()}
     assert b"stays" not in there.values()
+    at.unmount()
+    later_status = rig.hermitfs("status", mount().path).stdout
     for line in ("!/.env", "!sub/.ENV.local", "!/.git", "!sub/.ssh", "!/a.o"):
-        assert at.result.stderr.count(line) == 1
+        assert at.result.stderr.count(line) == later_status.count(line) == 1
 
 
 def test_a_workspace_is_seeded_only_once(rig, mount):

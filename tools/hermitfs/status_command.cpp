@@ -68,6 +68,7 @@ void print_status(const json& status) {
   }
   print_status_row("Commands", status.at("commands").dump() + " running");
   if (!status.at("sync").is_null()) print_sync(status.at("sync"));
+  print_paths("Not seeded", status.at("not_seeded"));
   print_paths("Git refused", status.at("git_refusals"));
   print_status_row("Daemon", "pid " + status.at("pid").dump());
   print_status_row("Log", text_at(status, "log"));

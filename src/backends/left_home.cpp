@@ -1,0 +1,35 @@
+#include "backends/left_home.h"
+
+#include "base/codec.h"
+#include "base/io.h"
+#include "remote/partial_file.h"
+
+namespace hermitfs {
+namespace {
+
+struct LeftHome {
+  static constexpr int kFormat = 1;
+  static constexpr const char* kName = "/left-home";
+  static constexpr size_t kLargest = 32 << 20;
+
+  int format = 0;
+  std::vector<LeftOut> paths;
+  HERMITFS_FIELDS(format, paths)
+};
+
+}  // namespace
+
+Status store_left_home(const std::string& state_folder, std::vector<LeftOut> paths) {
+  const auto file = TRY(PartialFile::create(state_folder + LeftHome::kName));
+  TRY(write_all(file->fd(), encode(LeftHome{LeftHome::kFormat, std::move(paths)})));
+  return file->publish();
+}
+
+std::vector<LeftOut> load_left_home(const std::string& state_folder) {
+  const auto bytes = read_file(state_folder + LeftHome::kName, LeftHome::kLargest);
+  auto stored = bytes ? decode<LeftHome>(*bytes) : bytes.error();
+  if (!stored || stored->format != LeftHome::kFormat) return {};
+  return std::move(stored->paths);
+}
+
+}  // namespace hermitfs
