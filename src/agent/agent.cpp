@@ -1,7 +1,6 @@
 #include "agent/agent.h"
 
 #include <cstdlib>
-#include <filesystem>
 
 #include "base/text.h"
 
@@ -11,16 +10,6 @@ namespace {
 std::string home_folder() {
   const char* home = std::getenv("HOME");
   return home != nullptr && *home == '/' ? home : "/";
-}
-
-Status make_folders(const std::string& path, mode_t mode) {
-  std::filesystem::path made;
-  for (const auto& name : std::filesystem::path(path)) {
-    made /= name;
-    if (::access(made.c_str(), F_OK) != 0 && ::mkdir(made.c_str(), mode) != 0 && errno != EEXIST)
-      return os_error(printable(made.string()));
-  }
-  return {};
 }
 
 }  // namespace
@@ -54,8 +43,7 @@ Result<msg::Welcome> Agent::greet(const msg::Hello& hello) {
 }
 
 Result<RootInfo> Agent::pin(bool create) {
-  if (create)
-    TRY(server_.fenced([this] { return make_folders(root_path_, 0777 & ~inherited_umask_); }));
+  if (create) TRY(server_.fenced([this] { return make_folders(root_path_); }));
   if (!tree_ || !tree_->check_root()) {
     tree_ = TRY(PinnedTree::pin(root_path_));
     for (const auto& service : services_) service->root_changed();

@@ -12,13 +12,6 @@ namespace {
 constexpr std::string_view kStagePrefix = ".hermitfs-seed-";
 constexpr std::string_view kStageSuffix = "XXXXXX";
 
-// With the agent's umask of 0, create_directories() would make them writable for all.
-Status make_stage_parents(const std::filesystem::path& folder) {
-  if (::access(folder.c_str(), F_OK) == 0 || !folder.has_relative_path()) return {};
-  TRY(make_stage_parents(folder.parent_path()));
-  return ::mkdir(folder.c_str(), 0755) == 0 || errno == EEXIST ? Status() : os_error("mkdir");
-}
-
 Status open_up_folder(PinnedTree& tree, const RelPath& folder, const Attr& attr) {
   if ((attr.mode & S_IRWXU) == S_IRWXU) return {};
   return tree.change(folder, {.mode = (attr.mode & ALLPERMS) | S_IRWXU});
@@ -50,7 +43,7 @@ bool Stage::is_stage_name(std::string_view name) {
 
 Result<std::unique_ptr<Stage>> Stage::make(const std::filesystem::path& folder) {
   const std::string what = "cannot write to " + folder.native();
-  if (const Status made = make_stage_parents(folder); !made) return os_error(what, made.code());
+  if (const Status made = make_folders(folder); !made) return os_error(what, made.code());
   const auto pinned = TRY(PinnedTree::pin(folder));
   // Another agent may reclaim a new stage in the moment before it is locked.
   for (int attempt = 0; attempt < 10; ++attempt) {

@@ -4,9 +4,13 @@
 #include <poll.h>
 #include <sys/eventfd.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 
 #include <array>
+#include <filesystem>
 #include <optional>
+
+#include "base/text.h"
 
 namespace hermitfs {
 namespace {
@@ -75,6 +79,16 @@ Result<std::string> read_file(const std::string& path, size_t limit) {
   auto data = read_all(fd.get(), limit);
   if (!data) return data.error().within(path);
   return data;
+}
+
+Status make_folders(const std::string& path) {
+  std::filesystem::path made;
+  for (const auto& name : std::filesystem::path(path)) {
+    made /= name;
+    if (::access(made.c_str(), F_OK) != 0 && ::mkdir(made.c_str(), 0700) != 0 && errno != EEXIST)
+      return os_error("cannot make " + printable(made.string()));
+  }
+  return {};
 }
 
 void set_nonblocking(int fd) { ::fcntl(fd, F_SETFL, ::fcntl(fd, F_GETFL) | O_NONBLOCK); }

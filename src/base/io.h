@@ -21,6 +21,9 @@ Result<std::string> read_at(int fd, uint64_t offset, size_t size);
 Result<std::string> read_all(int fd, size_t limit);
 Result<std::string> read_file(const std::string& path, size_t limit);
 
+// Makes `path` and its parents, as far as they are missing, for this user alone.
+Status make_folders(const std::string& path);
+
 void set_nonblocking(int fd);
 
 // To the hard limit, and back for a child that may use select(2). The second is safe after fork().

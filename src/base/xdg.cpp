@@ -7,6 +7,7 @@
 #include <array>
 #include <filesystem>
 
+#include "base/io.h"
 #include "base/text.h"
 
 namespace hermitfs {
@@ -18,16 +19,6 @@ Result<std::string> xdg_folder(const char* variable, const char* below_home) {
   std::filesystem::path base = value != nullptr ? value : "";
   if (!base.is_absolute()) base = std::filesystem::path(TRY(home_folder())) / below_home;
   return (base / "hermitfs").lexically_normal().string();
-}
-
-Status make_with_parents(const std::filesystem::path& path) {
-  if (::mkdir(path.c_str(), 0700) == 0 || errno == EEXIST) return {};
-  if (errno == ENOENT && path.has_relative_path()) {
-    TRY(make_with_parents(path.parent_path()));
-    if (::mkdir(path.c_str(), 0700) == 0 || errno == EEXIST) return {};
-  }
-  const int code = errno;
-  return os_error("cannot make " + printable(path.string()), code);
 }
 
 Result<std::string> private_folder_in(const std::string& top, const std::string& below) {
@@ -63,7 +54,7 @@ Result<std::string> cache_home(const std::string& below) {
 }
 
 Status make_private_folder(const std::string& path) {
-  TRY(make_with_parents(path));
+  TRY(make_folders(path));
   const std::string shown = printable(path);
   struct stat found {};
   TRY(check_call(::stat(path.c_str(), &found), shown));

@@ -117,9 +117,7 @@ Status Daemon::connect(Audience& audience) {
 Status Daemon::open_mirror(Audience& audience) {
   for (const std::string& text : TRY(mirror_->start(show_sync_progress(audience))).notices)
     tell_and_log(audience, text);
-  const msg::Welcome welcome = link_->welcome();
-  mirror_view_ =
-      TRY(make_mirror_view(workspace_, welcome.root && welcome.root->path == welcome.home));
+  mirror_view_ = TRY(make_mirror_view(workspace_, link_->welcome().root_is_home()));
   return {};
 }
 

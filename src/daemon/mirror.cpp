@@ -35,14 +35,12 @@ class LiveMirror final : public Mirror {
   }
 
   Result<SyncReport> start(const SyncProgress& progress) override {
-    const msg::Welcome welcome = link_.welcome();
-    engine_ =
-        TRY(sync::Engine::open({.host = options_.workspace,
-                                .state_folder = options_.state_folder,
-                                .root_is_home = welcome.root && welcome.root->path == welcome.home,
-                                .read_only = options_.read_only,
-                                .undo_quota = options_.undo_quota},
-                               peer_));
+    engine_ = TRY(sync::Engine::open({.host = options_.workspace,
+                                      .state_folder = options_.state_folder,
+                                      .root_is_home = link_.welcome().root_is_home(),
+                                      .read_only = options_.read_only,
+                                      .undo_quota = options_.undo_quota},
+                                     peer_));
     SyncReport report = TRY(sync(false, progress));
     background_ = std::jthread([this](const std::stop_token& stop) { keep_flowing(stop); });
     return report;

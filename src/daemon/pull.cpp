@@ -64,11 +64,10 @@ Result<Pulled> pull(Link& link, const PullOptions& options, const SyncProgress& 
   TRY(peer.meet());  // refuses an overlap before the destination is made
   const std::shared_ptr<PinnedTree> destination = TRY(pin_destination(options));
 
-  const msg::Welcome welcome = link.welcome();
   const std::unique_ptr<sync::Engine> engine = TRY(sync::Engine::open(
       {.host = destination,
        .state_folder = options.state_folder + '/' + Digest::of(destination->root_path()).hex(),
-       .root_is_home = welcome.root && welcome.root->path == welcome.home,
+       .root_is_home = link.welcome().root_is_home(),
        .one_way = true},
       peer));
 

@@ -184,9 +184,8 @@ class SeedUpload {
 
 Result<std::vector<SeedSource>> open_seed_sources(const SeedOptions& options,
                                                   const msg::Welcome& welcome) {
-  const bool root_is_home = welcome.root && welcome.root->path == welcome.home;
   std::vector<SeedSource> sources;
-  sources.push_back(TRY(SeedSource::open(options.workspace, root_is_home, false)));
+  sources.push_back(TRY(SeedSource::open(options.workspace, welcome.root_is_home(), false)));
   if (options.agent_workspace.empty()) return sources;
   if (options.agent_folder.empty())
     return Error{EINVAL, "the agent workspace has no folder to go to in the sandbox"};

@@ -160,7 +160,7 @@ Result<sync::Peer::Meeting> SyncPeer::meet() {
   if (!facts.root) {
     const Error gone{ESTALE, "the sandbox's workspace was moved, replaced or removed"};
     // Where a bind mount still shows the deleted folder, only a new agent can see another.
-    if (wake_ && TRY(link_.pin(true)).attr.links == 0) link_.refuse(gone);
+    if (wake_ && TRY(link_.pin(true)).attr.links == 0) link_.reconnect(gone.message);
     return gone;
   }
   if (facts.lineage.overlaps(host_lineage_))

@@ -72,9 +72,9 @@ void Link::on_disconnected(std::function<void()> listener) {
   core_->disconnect_listeners.push_back(std::move(listener));
 }
 
-void Link::refuse(const Error& violation) {
+void Link::reconnect(std::string why) {
   const std::lock_guard lock(core_->mutex);
-  if (!core_->violation) core_->violation = Error{EPROTO, violation.message};
+  core_->cut = Error{ECONNRESET, std::move(why)};
   core_->doorbell.ring();
 }
 

@@ -115,8 +115,8 @@ class Link {
   // After a connection has ended, for whatever reason.
   void on_disconnected(std::function<void()> listener);
 
-  // Drops the connection because the agent broke the protocol, and says why in status().
-  void refuse(const Error& violation);
+  // Drops the connection as if it had been cut, for a new agent, and gives `why` in status().
+  void reconnect(std::string why);
 
   // Waits for a connection and returns its number, for SendOptions::connection.
   Result<uint64_t> connect();

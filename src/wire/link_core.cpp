@@ -90,7 +90,7 @@ Status Link::Core::greet(const Channel& channel) {
   {
     const std::lock_guard lock(mutex);
     output_ = channel.write_fd();
-    violation.reset();
+    cut.reset();
     status.round_trip_time = {};
     const msg::Hello hello{options.mount_key, incarnation_,     ++status.connections,
                            options.root,      options.compress, last_serial_};
@@ -163,7 +163,6 @@ Status Link::Core::exchange(const Channel& channel, Clock::time_point until) {
 
 Status Link::Core::dispatch(const Frame& frame) {
   std::unique_lock lock(mutex);
-  if (violation) return *violation;
   if (frame.kind == Frame::Kind::kEvent) {
     if (frame.method == msg::Heartbeat::kMethod) return {};
     const auto found = handlers.find(frame.method);
@@ -202,7 +201,7 @@ Status Link::Core::dispatch(const Frame& frame) {
 Result<Clock::time_point> Link::Core::keep_time() {
   const std::lock_guard lock(mutex);
   const auto now = Clock::now();
-  if (violation) return *violation;
+  if (cut) return *cut;
   if (closing || wants_rest(now)) {
     wanted_since_ = now;
     status.state = requests.empty() ? State::kResting : State::kConnecting;

@@ -51,8 +51,8 @@ class Link::Core {
   LinkStatus status;
   Error failure;  // while kDown
   bool closing = false;
-  bool draining = false;  // before a rest: new requests wait for the next connection
-  std::optional<Error> violation;
+  bool draining = false;     // before a rest: new requests wait for the next connection
+  std::optional<Error> cut;  // by reconnect()
   msg::Welcome welcome;
   int64_t clock_offset_ns = 0;
   std::map<uint64_t, Request> requests;  // by id, which is the order of sending

@@ -52,6 +52,8 @@ struct Welcome {
   std::string home;
   int64_t clock_ns = 0;
   HERMITFS_FIELDS(root, home, clock_ns)
+
+  bool root_is_home() const { return root && root->path == home; }
 };
 
 // The first request on a connection. It fences the earlier agents of the same mount.

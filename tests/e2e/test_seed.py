@@ -121,3 +121,11 @@ def test_an_ignore_file_that_cannot_be_read_stops_the_seed(rig, mount, sandbox):
     with pytest.raises(CommandFailed, match="save it as UTF-8"):
         mount(workspace=workspace)
     assert not (sandbox.root / "secret").exists()
+
+
+@pytest.mark.backends("ssh")
+def test_folders_made_above_a_workspace_keep_other_users_out(rig, mount, sandbox, mode):
+    sandbox.source += "/scope/workspace"
+    mount(mode=mode, workspace=populate(rig.folder(), {"file": "private"}))
+    assert (sandbox.root / "scope/workspace/file").read_text() == "private"
+    assert (sandbox.root / "scope").stat().st_mode & 0o777 == 0o700
