@@ -92,6 +92,7 @@ Status Index::refresh(Depth depth) {
     next_poll_ = Clock::now() +
                  std::max<Clock::duration>(kLeastPollInterval, kPollShare * (Clock::now() - start));
   TRY(scan_all(paths, {.patient = patient}));
+  TRY(scan_other_names({.patient = patient}));
   must_scan_all_ = false;
 
   cache_ = {};
@@ -162,6 +163,20 @@ Status Index::scan_all(const std::set<RelPath>& paths, Scan how) {
     TRY(scan(path, how));
     if (how.deep) covered = &path;
   }
+  return {};
+}
+
+// A file that gains a name brings no hint for its old one, and nor does a write through the new.
+Status Index::scan_other_names(Scan how) {
+  if (linked_.empty()) return {};
+  std::set<RelPath> names;
+  for (auto& [path, record] : records_) {
+    if (!record.heard || !linked_.contains(record.id)) continue;
+    record.id = {};
+    names.insert(path);
+  }
+  TRY(scan_all(names, std::move(how)));
+  linked_.clear();
   return {};
 }
 
@@ -241,6 +256,7 @@ Status Index::visit_file(const RelPath& path, const Attr& attr, bool patient) {
   const auto known = records_.find(path);
   const bool same = known != records_.end() && known->second.node.is_file() &&
                     known->second.id == attr.id && stamp_of(known->second) == attr.stamp();
+  if (!same && attr.links > 1) linked_.insert(attr.id);
   std::optional<Digest> digest;
   if (same && (known->second.settled || known->second.heard))
     digest = known->second.node.digest;

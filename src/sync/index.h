@@ -77,6 +77,7 @@ class Index {
 
   void stop_hearing(Records::iterator first, Records::iterator last);
   Status scan_all(const std::set<RelPath>& paths, Scan how);
+  Status scan_other_names(Scan how);
   Status scan(const RelPath& path, Scan how);
   Status list(const RelPath& folder, const Verdict& verdict, Scan& scan);
   Status visit(const RelPath& path, const Attr& attr, const Verdict& verdict, Scan& scan);
@@ -107,6 +108,7 @@ class Index {
   std::set<RelPath> unwatched_folders_;          // polled
   Clock::time_point next_poll_;
   std::set<RelPath> unheard_;  // hard-linked or unreadable: looked at again at each barrier
+  std::set<FileId> linked_;    // changed files with several names, of which some may count as heard
 };
 
 }  // namespace hermitfs::sync

@@ -307,6 +307,16 @@ def test_two_mounts_of_one_workspace(rig):
 
 
 @one_backend
+def test_a_write_through_a_new_hard_link_changes_both_names(mirror):
+    at = mirror({"theirs": "a", "ours": "a"})
+    at.shell("ln theirs alias; printf b >> alias")
+    assert (at / "theirs").read_text() == "ab"
+    os.link(at.workspace / "ours", at.workspace / "twin")
+    (at.workspace / "twin").write_text("edited")
+    assert at.shell("cat ours").stdout == "edited"
+
+
+@one_backend
 def test_a_hard_link_outside_keeps_its_content_and_mode(rig, mirror):
     at = mirror({"edited": "old", "retouched": "old", "written": "old"})
     outside = rig.folder("outside")
