@@ -89,7 +89,14 @@ void Gate::cancel() {
 }
 
 Status Gate::check_rules(const RelPath& path, const Node& node) const {
-  return enforce(path, rules_.judge(path, rule_kind(node), git_folders()));
+  const Verdict verdict = rules_.judge(path, rule_kind(node), git_folders());
+  if (verdict.reason != Reason::kVersionControl) return enforce(path, verdict);
+  // An ordinary folder can have git's shape by chance, and its owner needs to hear which.
+  const RelPath folder = explain(path, verdict).path;
+  if (!ledger_.is_git_folder(folder)) return enforce(path, verdict);
+  return Error{kRefused, (folder.is_root() ? "the workspace" : printable(folder.str())) +
+                             " looks like git's metadata, which never comes to the host: it holds "
+                             "`objects` with `refs`, or `HEAD` with `commondir`"};
 }
 
 // A target that stays inside may still pass through a link that the host has, which need not.
@@ -108,7 +115,7 @@ Status Gate::check_link(RelPath link, std::string target) const {
       place = name == ".." ? place.parent() : TRY(place.child(name));
       found = host_.stat(place);
     }
-    if (!found || !found->is_symlink()) return {};
+    if (!found || !found->is_symlink()) return check_destination(place);
     const std::optional<std::string> next =
         contained_target(place, found->target, host_.root_path());
     if (!next) return leads_outside();
@@ -116,6 +123,13 @@ Status Gate::check_link(RelPath link, std::string target) const {
     target = *next + '/' + target;
   }
   return {};  // a loop leads nowhere
+}
+
+// A link that led nowhere when it came may go on through this one, to anything below `place`.
+Status Gate::check_destination(const RelPath& place) const {
+  const std::optional<RelPath> way_out = ledger_.way_out_of(place);
+  if (!way_out) return {};
+  return Error{kRefused, leads_outside().message + ", by way of " + printable(way_out->str())};
 }
 
 Status Gate::check_space(const Node& wanted) const {

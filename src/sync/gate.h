@@ -31,6 +31,7 @@ class Gate final : public Keeper {
  private:
   Status check_rules(const RelPath& path, const Node& node) const;
   Status check_link(RelPath link, std::string target) const;
+  Status check_destination(const RelPath& place) const;
   Status check_space(const Node& wanted) const;
   Rules::IsGitFolder git_folders() const;
 

@@ -43,6 +43,10 @@ void Ledger::observe(Role role, const RelPath& path, const Node& node) {
   if (now[role] == node) return;
   now[role] = node;
   open_.insert(&line);
+  if (now.host.kind == Kind::kEscapingLink)
+    ways_out_.insert(path);
+  else
+    ways_out_.erase(path);
 
   if (!GitShape::is_telling(path.name())) return;
   std::pair name{to_lower(path.parent().str()), path.str()};
@@ -134,6 +138,12 @@ bool Ledger::is_git_folder(const RelPath& folder) const {
     shape.see(std::string_view(name->second).substr(name->second.rfind('/') + 1));
   }
   return shape.is_git();
+}
+
+std::optional<RelPath> Ledger::way_out_of(const RelPath& path) const {
+  const auto first = ways_out_.lower_bound(path);
+  if (first == ways_out_.end() || !path.contains(*first)) return std::nullopt;
+  return *first;
 }
 
 uint64_t Ledger::weight_of(const RelPath& path) { return kRowOverhead + path.str().size(); }

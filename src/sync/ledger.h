@@ -68,6 +68,8 @@ class Ledger {
   std::optional<RelPath> find_copy(Role role, const Node& file) const;
   // Whether the two sides' names in `folder`, taken together, are those of git's metadata.
   bool is_git_folder(const RelPath& folder) const;
+  // A link of the host's, at or below `path`, that could lead out of the workspace.
+  std::optional<RelPath> way_out_of(const RelPath& path) const;
   size_t supplied_files() const { return supplied_files_; }
   // Roughly the memory that its lines take, and that one line does.
   uint64_t weight() const { return weight_; }
@@ -82,6 +84,7 @@ class Ledger {
   std::vector<RelPath> unsaved_;
   std::set<std::pair<uint64_t, const Line*>> by_digest_;
   std::set<std::pair<std::string, std::string>> git_names_;  // folder in lower case, and path
+  std::set<RelPath> ways_out_;
   size_t supplied_files_ = 0;
   uint64_t weight_ = 0;
 };

@@ -447,6 +447,21 @@ def test_no_route_brings_git_metadata_or_an_escaping_link(rig, mirror):
 
 
 @one_backend
+def test_a_later_link_does_not_make_an_earlier_one_escape(rig, mirror):
+    at = mirror({"tools/plain": "x", "other/plain": "x"})
+    (at.workspace / "tools/out").symlink_to(populate(rig.folder("outside"), {"private": "x"}))
+    at.shell("ln -s later/out/private early; ln -s other harmless")
+    assert "by way of tools/out" in at.shell("ln -s tools later").stderr
+    assert not (at.workspace / "early").exists() and (at.workspace / "harmless/plain").exists()
+
+
+@one_backend
+def test_a_folder_that_only_looks_like_git_is_named(mirror):
+    at = mirror({"lib/objects/a": "a", "lib/refs/b": "b"})
+    assert "held: lib/new: lib looks like git's metadata" in at.shell("echo x > lib/new").stderr
+
+
+@one_backend
 def test_a_read_only_mirror_brings_nothing_down(mirror):
     at = mirror({"file": "host"}, "--read-only")
     at.shell("echo x > file; echo x > new")
