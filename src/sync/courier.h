@@ -36,6 +36,8 @@ class Courier {
 
   // What has to be read again, on that side, because a change did not find it as expected.
   std::vector<RelPath> take_doubts(Role role) { return std::exchange(doubts_[role], {}); }
+  // The paths of the changes that were raced, until the host's doubts are taken.
+  const std::vector<RelPath>& raced() const { return doubts_.host; }
   // Why `change` is not to be tried now, if it has failed before.
   std::optional<Remark> objection(const Change& change) const;
   // Lets changes to that side be tried again, but for those that the rules refused. Returns whether

@@ -5,6 +5,7 @@
 #include <sys/file.h>
 
 #include "base/io.h"
+#include "base/text.h"
 #include "base/xdg.h"
 #include "sync/undo.h"
 
@@ -295,14 +296,20 @@ Status Engine::rounds(Pass pass, const Barrier& barrier) {
     Plan plan = reconcile(ledger_, bounds);
     clerk_.file(plan, bounds);
     TRY(save());
-    const Next next = TRY(carry_out(std::move(plan), pass, barrier));
+    const Next next = TRY(carry_out(std::move(plan), pass, barrier, round + 1 == kMostRounds));
     must_plan_ = next != Next::kNothing || pass == Pass::kPush;
     if (pass == Pass::kFlow || next == Next::kNothing) return save();
     if (pass == Pass::kPush && next == Next::kOutcomes) return {};
-    if (next != Next::kRestOfPlan && ++round == kMostRounds) break;
+    if (next != Next::kRestOfPlan && ++round == kMostRounds) return give_up();
   }
-  remarks_.announce("some paths kept changing while they were synced, and are still pending", true);
-  return {};
+}
+
+Status Engine::give_up() {
+  TRY(absorb(Role::kSandbox));
+  std::string line = "some paths kept changing while they were synced, and are still pending";
+  if (!courier_.raced().empty()) line += ", such as " + printable(courier_.raced().front().str());
+  remarks_.announce(std::move(line), true);
+  return save();
 }
 
 Status Engine::resolve_doubts(Depth depth) {
@@ -330,7 +337,8 @@ std::optional<Remark> Engine::objection(const Change& change) const {
   return courier_.objection(change);
 }
 
-Result<Engine::Next> Engine::carry_out(Plan plan, Pass pass, const Barrier& barrier) {
+Result<Engine::Next> Engine::carry_out(Plan plan, Pass pass, const Barrier& barrier,
+                                       bool last_round) {
   std::vector<Change>& up = plan.additions.sandbox;
   std::vector<Change>& down = plan.additions.host;
   append(up, plan.removals.sandbox);
@@ -340,8 +348,9 @@ Result<Engine::Next> Engine::carry_out(Plan plan, Pass pass, const Barrier& barr
   stuck_ = plan.partial ? 0 : ledger_.open().size() - std::min(movable, ledger_.open().size());
   publish();
 
-  // Deletions go last, once it is known which of them are only moves.
-  const bool may_delete = pass == Pass::kBarrier && !plan.partial && down.empty();
+  // Deletions go last, once it is known which of them are only moves. But they do not wait for
+  // ever behind a file that keeps changing.
+  const bool may_delete = pass == Pass::kBarrier && !plan.partial && (down.empty() || last_round);
   if (may_delete && may_remove(plan.removals.host, barrier.accept_deletes))
     append(down, plan.removals.host);
   host_news_ = plan.partial;

@@ -100,7 +100,8 @@ class Engine {
   Status resolve_doubts(Depth depth);
   Policy policy(Pass pass, size_t limit = SIZE_MAX) const;
   std::optional<Remark> objection(const Change& change) const;
-  Result<Next> carry_out(Plan plan, Pass pass, const Barrier& barrier);
+  Result<Next> carry_out(Plan plan, Pass pass, const Barrier& barrier, bool last_round);
+  Status give_up();
   bool may_remove(const std::vector<Change>& removals, bool accepted);
   Status save();
 

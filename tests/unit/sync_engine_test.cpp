@@ -174,6 +174,23 @@ TEST_F(SyncEngine, APushWhoseReplyWasLostIsNoConflict) {
   EXPECT_EQ(bench_.listing("box"), (Workbench::Listing{{"file", "third"}}));
 }
 
+TEST_F(SyncEngine, AFileThatKeepsChangingHoldsUpNoDeletion) {
+  bench_.write("host/doomed", "doomed");
+  remount();
+  settle();
+  fs::remove(bench_ / "box/doomed");
+  session_->peer.tamper = [this, version = 0]() mutable {
+    bench_.write("next", std::to_string(++version) + std::string(kBatchBytes, 'x'));
+    fs::rename(bench_ / "next", bench_ / "box/busy");
+  };
+  session_->peer.tamper();
+  settle();
+  EXPECT_FALSE(fs::exists(bench_ / "host/doomed"));
+  const Remarks::News news = engine().remarks().take_news();
+  EXPECT_FALSE(news.settled);
+  EXPECT_TRUE(news.notices.at(0).ends_with("such as busy"));
+}
+
 TEST_F(SyncEngine, AModeFromOneSideMergesWithContentFromTheOther) {
   bench_.write("host/file", "old");
   remount();
