@@ -179,6 +179,11 @@ std::optional<Remark> Courier::objection(const Change& change) const {
   return remark_on_failure(change.to, setbacks_.at(change.path).error);
 }
 
+void Courier::forgive_vanished() {
+  std::erase_if(setbacks_,
+                [this](const auto& setback) { return !ledger_.rows().contains(setback.first); });
+}
+
 bool Courier::forgive(Role to) {
   return std::erase_if(setbacks_, [&](const auto& setback) {
            const auto& [change, error, attempts] = setback.second;

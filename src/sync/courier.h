@@ -44,6 +44,8 @@ class Courier {
   // there were any.
   bool forgive(Role to);
   void forgive_all() { setbacks_.clear(); }
+  // For paths that are gone from the Ledger, whose failures would otherwise pile up.
+  void forgive_vanished();
 
  private:
   struct Setback {

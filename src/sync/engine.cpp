@@ -295,6 +295,7 @@ Status Engine::rounds(Pass pass, const Barrier& barrier) {
         policy(pass, std::max(kLeastPlanLimit, ledger_.open().size() / kPlanParts));
     Plan plan = reconcile(ledger_, bounds);
     clerk_.file(plan, bounds);
+    courier_.forgive_vanished();
     TRY(save());
     const Next next = TRY(carry_out(std::move(plan), pass, barrier, round + 1 == kMostRounds));
     must_plan_ = next != Next::kNothing || pass == Pass::kPush;

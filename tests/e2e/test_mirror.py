@@ -462,6 +462,17 @@ def test_a_folder_that_only_looks_like_git_is_named(mirror):
 
 
 @one_backend
+def test_a_refusal_is_forgotten_with_its_path(rig, mirror):
+    at = mirror()
+    (at.workspace / "out").symlink_to(rig.folder("outside"))
+    assert "held: link" in at.shell("ln -s out/file link").stderr
+    at.shell("rm link")
+    (at.workspace / "out").unlink()
+    at.shell("ln -s out/file link")
+    assert (at.workspace / "link").is_symlink()
+
+
+@one_backend
 def test_a_read_only_mirror_brings_nothing_down(mirror):
     at = mirror({"file": "host"}, "--read-only")
     at.shell("echo x > file; echo x > new")
