@@ -22,6 +22,8 @@ namespace fs = std::filesystem;
 // A log is this line, then entries as repeated field 1 of a Protocol Buffers message.
 constexpr std::string_view kLogHeader = "hermitfs undo 1\n";
 constexpr uint64_t kDiskBlock = 4096;
+// An undo reads a step's log whole.
+constexpr uint64_t kMostLogBytes = uint64_t{512} << 20;
 
 uint64_t on_disk(uint64_t size) { return (size / kDiskBlock + 1) * kDiskBlock; }
 
@@ -66,8 +68,7 @@ void UndoLog::measure(uint64_t step) {
   info = {.undoable = ::access(log_path(step).c_str(), F_OK) == 0};
   std::error_code error;
   for (const fs::path& name : names_in(step_folder(step)))
-    if (const uint64_t size = fs::file_size(name, error); !error && number_named(name) != 0)
-      info.bytes += on_disk(size);
+    if (const uint64_t size = fs::file_size(name, error); !error) info.bytes += on_disk(size);
   total_bytes_ += info.bytes;
 }
 
@@ -81,8 +82,16 @@ Status UndoLog::check_room(const Node& before) const {
                            quota_ >> 20)};
 }
 
+Status UndoLog::check_log_room() const {
+  if (log_size_ <= kDiskBlock || (log_size_ < kMostLogBytes && steps_.at(current_).bytes < quota_))
+    return {};
+  return Error{EDQUOT,
+               "this step of undo is full; sync again, or mount with a larger --undo-quota"};
+}
+
 Status UndoLog::keep(PinnedTree& tree, const RelPath& path, const Node& before, const Node& after) {
   TRY(begin_step());
+  TRY(check_log_room());
   Entry entry{path, before, after};
   const auto written = written_.find(path);
   entry.passing = before.is_file() && after.is_file() && written != written_.end() &&
@@ -130,7 +139,7 @@ void UndoLog::cancel() {
   }
   written_.erase(latest_.path);
   latest_ = {};
-  log_size_ = log_size_before_latest_;
+  set_log_size(log_size_before_latest_);
   std::ignore = ::ftruncate(log_.get(), static_cast<off_t>(log_size_));
 }
 
@@ -147,8 +156,9 @@ Status UndoLog::begin_step() {
       TRY(own_fd(::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600), path));
   TRY(write_all(log.get(), kLogHeader));
   log_ = std::move(log);
-  log_size_ = kLogHeader.size();
   steps_[current_] = {};
+  log_size_ = 0;
+  set_log_size(kLogHeader.size());
   make_room(0);
   return {};
 }
@@ -162,9 +172,17 @@ void UndoLog::make_room(uint64_t bytes) {
 Status UndoLog::append(const Entry& entry) {
   std::string bytes;
   protozero::pbf_writer(bytes).add_bytes(1, encode(entry));
+  make_room(bytes.size());
   TRY(write_at(log_.get(), log_size_, bytes));
-  log_size_ += bytes.size();
+  set_log_size(log_size_ + bytes.size());
   return {};
+}
+
+void UndoLog::set_log_size(uint64_t size) {
+  uint64_t& step_bytes = steps_.at(current_).bytes;
+  step_bytes = step_bytes - log_size_ + size;
+  total_bytes_ = total_bytes_ - log_size_ + size;
+  log_size_ = size;
 }
 
 uint64_t UndoLog::cut() {

@@ -58,7 +58,7 @@ class UndoLog {
 
  private:
   struct StepInfo {
-    uint64_t bytes = 0;
+    uint64_t bytes = 0;  // of its kept files and its log
     bool undoable = true;
   };
 
@@ -68,7 +68,9 @@ class UndoLog {
   void measure(uint64_t step);
   Status begin_step();
   void make_room(uint64_t bytes);
+  Status check_log_room() const;
   Status append(const Entry& entry);
+  void set_log_size(uint64_t size);
   Status store(PinnedTree& tree, const Entry& entry);
 
   const std::string folder_;

@@ -212,6 +212,22 @@ TEST(SyncFormats, ABaselineOfALaterVersionIsRefused) {
   EXPECT_EQ(Baseline::open(bench / "db", ledger).code(), EPROTO);
 }
 
+TEST(SyncUndoLog, EntriesCountAgainstTheQuota) {
+  const Workbench bench;
+  const auto tree = *PinnedTree::pin(bench.root());
+  constexpr uint64_t kQuota = 16 << 10;
+  const auto log = std::move(*UndoLog::open(bench / "undo", kQuota));
+  for (const char* step : {"undo/1/log", "undo/2/log"}) {
+    Status kept;
+    for (uint64_t count = 0; kept && count < kQuota; ++count)
+      kept = log->keep(*tree, Workbench::rel("folder"), {}, {.kind = Kind::kFolder});
+    EXPECT_EQ(kept.code(), EDQUOT);
+    EXPECT_NEAR(fs::file_size(bench / step), kQuota, 200);
+    EXPECT_EQ(log->depth(), 1U);
+    log->cut();
+  }
+}
+
 TEST(SyncFormats, AnUndoLogSurvivesATornEntry) {
   const Workbench bench;
   const auto tree = *PinnedTree::pin(bench.root());
