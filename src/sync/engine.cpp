@@ -172,6 +172,8 @@ Result<size_t> Engine::undo() {
   }
   TRY(save());
   publish();
+  // A step that only held deletions has nothing to give back once they are settled.
+  if (paths == 0 && !undone->had_changes) return undo();
   return paths;
 }
 

@@ -27,6 +27,7 @@ class Rewinder {
     for (const UndoLog::Entry& entry : std::views::reverse(entries)) {
       held_deletions_ |= entry.held_deletions;
       if (entry.path.is_root()) continue;
+      had_changes_ = true;
       synced_[entry.path].push_back(entry.after);
       if (entry.passing) continue;
       const Status given = give_back(step, entry);
@@ -42,7 +43,7 @@ class Rewinder {
     return {};
   }
 
-  Undone result() const { return {restored_.size(), held_deletions_}; }
+  Undone result() const { return {restored_.size(), had_changes_, held_deletions_}; }
 
  private:
   // kRaced if the host has changed the path since.
@@ -98,6 +99,7 @@ class Rewinder {
   // What a sync may have left at a path. A crash can come between an entry and its change.
   std::unordered_map<RelPath, std::vector<Node>> synced_;
   std::set<RelPath> restored_;
+  bool had_changes_ = false;
   bool held_deletions_ = false;
 };
 

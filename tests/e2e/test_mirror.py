@@ -213,6 +213,18 @@ def test_other_barriers_do_not_let_a_wipe_through_in_slices(mirror, sandbox):
 
 
 @one_backend
+def test_undo_skips_a_hold_that_was_accepted(mirror):
+    at = mirror(numbered(30))
+    before = contents(at.workspace)
+    at.shell("echo new > new")
+    at.shell("rm -r src")
+    at.sync("--accept-deletes")
+    for _ in range(2):
+        at.rig.hermitfs("undo", at.path)
+    assert contents(at.workspace) == before
+
+
+@one_backend
 def test_undo_gives_held_files_back_to_the_sandbox(mirror, sandbox):
     at = mirror(numbered(30))
     at.shell("echo kept > earlier")
