@@ -129,7 +129,10 @@ void Courier::land(const Change& change, const Node& landed) {
   const Role to = change.to;
   if (change.aside) {
     ledger_.observe(to, moves_aside(change) ? change.path : *change.aside, landed);
-    if (moves_aside(change)) doubts_.sandbox.push_back(*change.aside);
+    if (moves_aside(change))
+      doubts_.sandbox.push_back(*change.aside);
+    else  // so that the copy does not come again once it is merged and deleted
+      ledger_.agree(change.path, {.nodes = {change.expected, change.source}, .supplied = true});
     return announce_conflict(change);
   }
   const Agreement earlier = ledger_.at(change.path).agreed;

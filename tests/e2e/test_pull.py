@@ -60,6 +60,20 @@ def test_it_replaces_only_what_it_put_there(rig, pull, sandbox):
 
 
 @one_backend
+def test_a_merged_conflict_stays_merged(rig, pull, sandbox):
+    populate(sandbox.root, {"file": "theirs"})
+    copy = populate(rig.folder("copy"), {"file": "ours"})
+    assert pull(copy, check=False).returncode == 1
+    next(copy.glob("file.conflict-*")).unlink()
+    (copy / "file").write_text("merged")
+    assert pull(copy).stdout == ""
+
+    pull.at.shell("echo newer > file")
+    assert pull(copy, check=False).returncode == 1
+    assert sorted(contents(copy).values()) == [b"merged", b"newer\n"]
+
+
+@one_backend
 def test_the_rules_and_the_guard_apply(rig, pull, sandbox):
     files = {f"src/f{n}": str(n) for n in range(30)}
     populate(sandbox.root, files | {".git/config": "x", ".env": "x", ".envrc": "x", "build/out": "x"})
