@@ -6,6 +6,8 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "base/io.h"
+
 namespace hermitfs {
 namespace {
 
