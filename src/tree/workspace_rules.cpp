@@ -28,6 +28,12 @@ class RuleSetReader {
   Result<RuleSet> read() {
     TRY(read_ignore_file());
     read_repository();
+    for (const char* name :
+         {".envrc", ".mcp.json", ".openclaw", "hooks", "git-hooks", ".vscode/tasks.json",
+          ".claude/settings.json", ".claude/settings.local.json"})
+      guard_if_linked(name, rules_.hook_paths);
+    for (const char* name : {"crabbox.yaml", ".crabbox.yaml"})
+      guard_if_linked(name, rules_.protected_paths);
     return std::move(rules_);
   }
 
@@ -123,6 +129,21 @@ class RuleSetReader {
     for (const std::string_view hook : kGitHookNames) guard(folder / hook, rules_.hook_paths);
   }
 
+  // Where the host has made a link of a guarded name or of its folder, the target supplies it.
+  void guard_if_linked(const Path& name, std::vector<RelPath>& guarded) {
+    Path path = root_;
+    for (const Path& step : name) {
+      path /= step;
+      const auto& source = sources_.emplace_back(WorkspaceRules::Source::look(path));
+      if (source.link_inode != 0) {
+        std::error_code ignored;
+        path = path.parent_path() / std::filesystem::read_symlink(path, ignored);
+        guard(step == name.filename() ? path : path / name.filename(), guarded);
+      }
+      if (source.inode == 0) return;
+    }
+  }
+
   // Adds `path`, as spelled and as resolved, if it is inside the workspace.
   void guard(const Path& path, std::vector<RelPath>& guarded) const {
     std::error_code ignored;
@@ -148,13 +169,16 @@ class RuleSetReader {
 WorkspaceRules::Source WorkspaceRules::Source::look(std::string path) {
   const int64_t now = wall_clock_ns();
   struct stat found {};
-  if (::stat(path.c_str(), &found) != 0) return {std::move(path)};
+  if (::lstat(path.c_str(), &found) != 0) return {std::move(path)};
+  const uint64_t link = S_ISLNK(found.st_mode) ? found.st_ino : 0;
+  if (link != 0 && ::stat(path.c_str(), &found) != 0) return {std::move(path), link};
   // A repository's own folder changes with every git command, and no rule depends on its listing.
-  if (S_ISDIR(found.st_mode) && path.ends_with("/.git")) return {std::move(path), found.st_ino};
+  if (S_ISDIR(found.st_mode) && path.ends_with("/.git"))
+    return {std::move(path), link, found.st_ino};
   const Stamp stamp{static_cast<uint64_t>(found.st_size),
                     to_ns(found.st_mtim.tv_sec, found.st_mtim.tv_nsec),
                     to_ns(found.st_ctim.tv_sec, found.st_ctim.tv_nsec)};
-  return {std::move(path), found.st_ino, stamp, stamp.is_settled(now)};
+  return {std::move(path), link, found.st_ino, stamp, stamp.is_settled(now)};
 }
 
 Result<Rules> WorkspaceRules::current() { return refreshed(SIZE_MAX); }

@@ -29,6 +29,7 @@ class WorkspaceRules {
     bool operator==(const Source&) const = default;
 
     std::string path;
+    uint64_t link_inode = 0;  // if it is a symlink, which may lead nowhere yet
     uint64_t inode = 0;
     std::optional<Stamp> stamp;
     bool settled = true;  // any later change will move the stamp

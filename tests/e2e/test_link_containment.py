@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from rig import populate
+from rig import contents, populate
 
 pytestmark = pytest.mark.backends("local", "ssh")
 SECRET = "the host's own"
@@ -92,3 +92,15 @@ def test_the_seed_follows_no_link(rig, mount, sandbox):
     mount(workspace=workspace)
     assert (sandbox.root / "folder").is_symlink()
     assert (sandbox.root / "file").is_symlink()
+
+
+@pytest.mark.backends("local")
+def test_what_a_held_name_links_to_is_held_too(rig, mount):
+    workspace = populate(rig.folder(), {"env.sh": "host", "editor/notes": "host"})
+    (workspace / ".envrc").symlink_to("env.sh")
+    at = mount(mode="mirror", workspace=workspace)
+    (workspace / ".vscode").symlink_to("editor")
+    (workspace / ".mcp.json").symlink_to("not-there-yet")
+    at.shell("for name in env.sh editor/notes editor/tasks.json not-there-yet; do printf sandbox > $name; done")
+    assert contents(workspace) == {"env.sh": b"host", "editor/notes": b"sandbox"}
+    assert {held["path"] for held in at.status()["sync"]["held"]} == {"env.sh", "editor/tasks.json", "not-there-yet"}
