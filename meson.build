@@ -103,6 +103,6 @@ host_dep = declare_dependency(
 )
 hermitfs = executable('hermitfs', cli_sources, dependencies: host_dep, install: true)
 
-if dependency('gtest', main: true, required: false).found()
+if get_option('tests') and dependency('gtest', main: true, required: false).found()
   subdir('tests')
 endif
