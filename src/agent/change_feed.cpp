@@ -171,8 +171,9 @@ void ChangeFeed::send(std::vector<msg::Change> changes) {
   size_t weight = 0;
   for (msg::Change& change : changes) {
     weight += weight_of(change.path.str(), change.attr.value_or(Attr{}));
+    const bool last = &change == &changes.back();
     event.changes.push_back(std::move(change));
-    if (weight < kPieceSize && &change != &changes.back()) continue;
+    if (weight < kPieceSize && !last) continue;
     if (const auto space = tree_->space()) event.space = *space;
     agent_.server().emit(std::exchange(event, {}));
     weight = 0;

@@ -82,9 +82,10 @@ BackendOption option_row(std::string name, std::string placeholder, Member membe
   };
 }
 
-// NOLINTNEXTLINE(bugprone-macro-parentheses): `path` names a member
+// NOLINTBEGIN(bugprone-macro-parentheses): `path` names a member
 #define MEMBER(path) \
   [](auto& settings) -> auto& { return settings.path; }
+// NOLINTEND(bugprone-macro-parentheses)
 
 std::vector<BackendOption> make_option_table() {
   using enum BackendKind;

@@ -29,7 +29,8 @@ class Cutter {
     size_t start = 0;
     for (size_t at = 0; at < bytes.size(); ++at) {
       rolling_ = (rolling_ << 1) + gears_[static_cast<unsigned char>(bytes[at])];
-      if (++length_ < least_ || (rolling_ > threshold_ && length_ < most_)) continue;
+      ++length_;
+      if (length_ < least_ || (rolling_ > threshold_ && length_ < most_)) continue;
       hasher_.add(bytes.substr(start, at + 1 - start));
       start = at + 1;
       cut();

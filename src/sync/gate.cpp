@@ -120,7 +120,7 @@ Status Gate::check_link(RelPath link, std::string target) const {
         contained_target(place, found->target, host_.root_path());
     if (!next) return leads_outside();
     link = place;
-    target = *next + '/' + target;
+    target.insert(0, *next + '/');
   }
   return {};  // a loop leads nowhere
 }
