@@ -1,6 +1,7 @@
 #include "remote/disk_cache.h"
 
 #include <spdlog/spdlog.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "base/clock.h"
@@ -13,6 +14,8 @@ namespace {
 constexpr size_t kMaxQueuedBytes = 24 << 20;
 // Lets a transaction fill.
 constexpr auto kGatherTime = 30ms;
+// The reader that waits for the link comes first.
+constexpr int kWriterNiceness = 10;
 
 constexpr const char* kPiecesSchema =
     "CREATE TABLE pieces (file BLOB, piece INTEGER, stamp BLOB, data BLOB, UNIQUE (file, piece))";
@@ -78,6 +81,7 @@ void DiskCache::schedule() {
 }
 
 void DiskCache::write_out() {
+  ::setpriority(PRIO_PROCESS, ::gettid(), kWriterNiceness);
   std::this_thread::sleep_for(kGatherTime);
   std::unique_lock lock(mutex_);
   const auto pieces = std::exchange(to_put_, {});
