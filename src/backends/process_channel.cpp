@@ -55,6 +55,7 @@ class ProcessChannel final : public Channel {
     started.set_value(process ? Status() : Status(process.error()));
     if (!process) return;
     listen_until_closed();
+    closing_.clear();  // shows ThreadSanitizer that the last use of the sockets came first
     // A moment to end by itself, before ~Process insists.
     input_ = {};
     output_ = {};
