@@ -89,12 +89,14 @@ summary('Agents', ' '.join(agent_cpus))
 host_libraries = [
   dependency('fmt'),
   dependency('fuse3', version: '>=3.12'),
-  dependency('libarchive'),
+  # Only its tar writer is used. The shared library would load XML and Unicode ones at every `exec`.
+  meson.get_compiler('cpp').find_library('archive', static: true),
   dependency('libcrypto'),
   dependency('libssh2'),
   dependency('nlohmann_json'),
   dependency('spdlog'),
   dependency('sqlite3'),
+  dependency('zlib'),  # for libarchive
 ]
 host_dep = declare_dependency(
   link_with: static_library('host', host_sources, dependencies: [shared_dep, host_libraries]),
