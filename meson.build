@@ -86,17 +86,25 @@ if (find_program(cross_cpu + '-linux-gnu-g++', required: false).found()
 endif
 summary('Agents', ' '.join(agent_cpus))
 
+# Only libarchive's tar writer is used, and the linker drops the rest. The shared library would load
+# XML and Unicode ones at every `exec`, which is a twentieth of that command's time.
+libarchive = dependency('libarchive')
+if get_option('b_sanitize') == 'none'
+  libarchive = declare_dependency(
+    dependencies: [meson.get_compiler('cpp').find_library('archive', static: true), dependency('zlib')],
+    link_args: '-Wl,--gc-sections',
+  )
+endif
+
 host_libraries = [
   dependency('fmt'),
   dependency('fuse3', version: '>=3.12'),
-  # Only its tar writer is used. The shared library would load XML and Unicode ones at every `exec`.
-  meson.get_compiler('cpp').find_library('archive', static: true),
+  libarchive,
   dependency('libcrypto'),
   dependency('libssh2'),
   dependency('nlohmann_json'),
   dependency('spdlog'),
   dependency('sqlite3'),
-  dependency('zlib'),  # for libarchive
 ]
 host_dep = declare_dependency(
   link_with: static_library('host', host_sources, dependencies: [shared_dep, host_libraries]),
