@@ -28,6 +28,11 @@ TEST_F(WatcherTest, TellsWritesFromNewNames) {
   EXPECT_TRUE(watcher_->take().paths.empty());
 }
 
+TEST_F(WatcherTest, AFolderIsNeverBeingWritten) {
+  std::filesystem::last_write_time(bench_ / "top/root/d", {});
+  EXPECT_FALSE(watcher_->take().paths.at(Workbench::rel("d")).written);
+}
+
 TEST_F(WatcherTest, NeverReportsAMovedFolderUnderItsOldName) {
   std::filesystem::rename(bench_ / "top/root/d", bench_ / "top/root/e");
   bench_.write("top/root/e/file", "text");
