@@ -47,6 +47,7 @@ class Preparation {
   // The link was opened before the lock was ours, so a rival may have made the root since.
   Status find_root() {
     root_ = link_.welcome().root;
+    if (!record_.was_served() && !record_.seeding) return {};  // a rival would have said so
     if (root_ && !(record_.was_served() && root_->attr.id != record_.root_id)) return {};
     Result<RootInfo> pinned = link_.pin(false);
     if (pinned.code() == ENOENT) return root_.reset(), Status();

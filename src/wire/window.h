@@ -29,7 +29,7 @@ class Window {
   void give_back(const Share& share, Clock::time_point now, Clock::duration round_trip);
 
  private:
-  size_t size_ = 2 * kSmallest;
+  size_t size_ = 4 * kSmallest;
   size_t in_flight_ = 0;
   uint64_t delivered_ = 0;
 };
