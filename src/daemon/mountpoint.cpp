@@ -64,7 +64,10 @@ Status detach_mountpoint(const std::string& mountpoint, Detach how) {
     return Error{EBUSY, fmt::format("{} is busy: a process has a file or its current folder there. "
                                     "End that, or use `hermitfs unmount --lazy`",
                                     printable(mountpoint))};
-  return Error{EIO, printable(done->err.substr(0, done->err.find('\n')))};
+  std::string complaint = printable(done->err.substr(0, done->err.find('\n')));
+  if (::access("/etc/mtab", F_OK) != 0)
+    complaint += "; as root, run `ln -s ../proc/self/mounts /etc/mtab`";
+  return Error{EIO, complaint};
 }
 
 }  // namespace hermitfs
