@@ -18,23 +18,16 @@
 namespace hermitfs {
 namespace {
 
-using PipeEnds = std::array<UniqueFd, 2>;  // read, write
 using Stdio = std::array<UniqueFd, 3>;
-
-Result<PipeEnds> open_pipe_ends() {
-  std::array<int, 2> ends{};
-  TRY(check_call(::pipe2(ends.data(), O_CLOEXEC), "pipe"));
-  return PipeEnds{UniqueFd(ends[0]), UniqueFd(ends[1])};
-}
 
 Result<UniqueFd> duplicate_fd(const UniqueFd& fd) {
   return own_fd(::fcntl(fd.get(), F_DUPFD_CLOEXEC, 3), "dup");
 }
 
 Result<Stdio> connect_pipes(CommandProcess::Streams& streams) {
-  auto [stdin_read, stdin_write] = TRY(open_pipe_ends());
-  auto [stdout_read, stdout_write] = TRY(open_pipe_ends());
-  auto [stderr_read, stderr_write] = TRY(open_pipe_ends());
+  auto [stdin_read, stdin_write] = TRY(Pipe::open());
+  auto [stdout_read, stdout_write] = TRY(Pipe::open());
+  auto [stderr_read, stderr_write] = TRY(Pipe::open());
   streams = {std::move(stdin_write), {std::move(stdout_read), std::move(stderr_read)}};
   return Stdio{std::move(stdin_read), std::move(stdout_write), std::move(stderr_write)};
 }
@@ -75,17 +68,6 @@ std::vector<std::string> command_environment(const CommandSpec& spec, const std:
   return entries;
 }
 
-// Closing one end of a pipe makes the kernel signal the owner of the other. With both ends armed
-// and held by the agent alone, the group dies with the agent, and needs no watcher that could be
-// killed too.
-void arm_lifeline(const PipeEnds& lifeline, pid_t group) {
-  for (const UniqueFd& end : lifeline) {
-    ::fcntl(end.get(), F_SETOWN, -group);
-    ::fcntl(end.get(), F_SETSIG, SIGKILL);
-    ::fcntl(end.get(), F_SETFL, O_ASYNC);
-  }
-}
-
 void restore_default_signals() {
   // Past the C library, which hides two signals that its posix_spawn() leaves ignored.
   const struct sigaction all_zero {};
@@ -98,8 +80,8 @@ void restore_default_signals() {
 
 // In the child of a threaded process, so it must not allocate. It returns only on failure.
 void become_command(const CommandProcess::Place& place, const Stdio& stdio, bool terminal,
-                    const PipeEnds& lifeline, char** argv, char** environment) {
-  arm_lifeline(lifeline, ::setsid());
+                    const Pipe& lifeline, char** argv, char** environment) {
+  lifeline.signal_on_close(-::setsid(), SIGKILL);
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (::fchdir(place.folder) != 0) return;
   for (int target = 0; target < 3; ++target)
@@ -136,8 +118,8 @@ Result<std::unique_ptr<CommandProcess>> CommandProcess::start(const CommandSpec&
   const Stdio stdio =
       TRY(spec.terminal ? connect_terminal(*spec.terminal, streams) : connect_pipes(streams));
   std::unique_ptr<CommandProcess> process(new CommandProcess);
-  process->lifeline_ = TRY(open_pipe_ends());
-  PipeEnds report = TRY(open_pipe_ends());
+  process->lifeline_ = TRY(Pipe::open());
+  Pipe report = TRY(Pipe::open());
 
   process->pid_ = ::fork();
   TRY(check_call(process->pid_, "fork"));
@@ -145,11 +127,12 @@ Result<std::unique_ptr<CommandProcess>> CommandProcess::start(const CommandSpec&
     become_command(place, stdio, spec.terminal.has_value(), process->lifeline_, argv.data(),
                    envp.data());
     const int failure = errno;
-    ::_exit(::write(report[1].get(), &failure, sizeof failure) < 0 ? kCommandFailed : 1);
+    ::_exit(::write(report.write.get(), &failure, sizeof failure) < 0 ? kCommandFailed : 1);
   }
 
-  report[1] = {};
-  if (int failure = 0; TEMP_FAILURE_RETRY(::read(report[0].get(), &failure, sizeof failure)) > 0) {
+  report.write = {};
+  if (int failure = 0;
+      TEMP_FAILURE_RETRY(::read(report.read.get(), &failure, sizeof failure)) > 0) {
     process->release();
     return failure == ENOENT ? Error{ENOENT, spec.argv[0] + ": command not found in the sandbox"}
                              : Error{ENOEXEC, os_error(spec.argv[0], failure).message};
@@ -163,10 +146,10 @@ Result<std::unique_ptr<CommandProcess>> CommandProcess::start(const CommandSpec&
 
 // A thread does this on any kernel; pidfd_open is missing from old ones and from some sandboxes.
 Status CommandProcess::watch_for_exit() {
-  PipeEnds ends = TRY(open_pipe_ends());
-  exit_ = std::move(ends[0]);
+  Pipe ends = TRY(Pipe::open());
+  exit_ = std::move(ends.read);
   try {
-    std::thread([pid = pid_, held_until_exit = std::move(ends[1])] {
+    std::thread([pid = pid_, held_until_exit = std::move(ends.write)] {
       siginfo_t info{};
       TEMP_FAILURE_RETRY(::waitid(P_PID, pid, &info, WEXITED | WNOWAIT));
     }).detach();
@@ -183,7 +166,7 @@ void CommandProcess::signal_group(int number) const {
 }
 
 int CommandProcess::release() {
-  for (const UniqueFd& end : lifeline_) ::fcntl(end.get(), F_SETFL, 0);
+  lifeline_.signal_nobody();
   return reap_command(std::exchange(pid_, 0));
 }
 

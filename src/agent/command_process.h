@@ -5,6 +5,7 @@
 #include <array>
 #include <memory>
 
+#include "base/process.h"
 #include "base/result.h"
 #include "base/unique_fd.h"
 #include "wire/command_messages.h"
@@ -43,7 +44,7 @@ class CommandProcess {
 
   // It stays a zombie until release(), so its number cannot come to name another group.
   pid_t pid_ = 0;
-  std::array<UniqueFd, 2> lifeline_;
+  Pipe lifeline_;  // kills the group when the agent dies
   UniqueFd exit_;
 };
 

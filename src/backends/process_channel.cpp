@@ -4,6 +4,7 @@
 #include <sys/socket.h>
 
 #include <array>
+#include <csignal>
 #include <future>
 #include <thread>
 
@@ -47,7 +48,12 @@ class ProcessChannel final : public Channel {
     input_ = std::move(input.near);
     output_ = std::move(output.near);
     errors_ = std::move(errors.read);
-    return Process::start(program, {input.far.get(), output.far.get(), errors.write.get()});
+    lifeline_ = TRY(Pipe::open());
+    auto process = Process::start(program, {input.far.get(), output.far.get(), errors.write.get()});
+    // Behind a gateway that drops the end of input, a carrier would outlive a killed daemon, and
+    // hold its lease's lock.
+    if (process) lifeline_.signal_on_close(process->pid(), SIGTERM);
+    return process;
   }
 
   void keep(const Program& program, std::promise<Status> started) {
@@ -80,6 +86,7 @@ class ProcessChannel final : public Channel {
   UniqueFd input_;
   UniqueFd output_;
   UniqueFd errors_;
+  Pipe lifeline_;
   LastWords words_;
   std::promise<void> errors_ended_;
   std::shared_future<void> said_all_ = errors_ended_.get_future();

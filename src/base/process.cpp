@@ -137,6 +137,18 @@ void Process::signal(int number) const {
   if (!status_) ::kill(leads_group_ ? -pid_ : pid_, number);
 }
 
+void Pipe::signal_on_close(pid_t target, int signal) const {
+  for (const int end : {read.get(), write.get()}) {
+    ::fcntl(end, F_SETOWN, target);
+    ::fcntl(end, F_SETSIG, signal);
+    ::fcntl(end, F_SETFL, O_ASYNC);
+  }
+}
+
+void Pipe::signal_nobody() const {
+  for (const int end : {read.get(), write.get()}) ::fcntl(end, F_SETFL, 0);
+}
+
 Result<Pipe> Pipe::open() {
   std::array<int, 2> ends{};
   TRY(check_call(::pipe2(ends.data(), O_CLOEXEC), "pipe"));

@@ -43,6 +43,8 @@ class Process {
   // To its whole process group, if it has one of its own.
   void signal(int number) const;
 
+  pid_t pid() const { return pid_; }
+
  private:
   Process(pid_t pid, bool leads_group) : pid_(pid), leads_group_(leads_group) {}
 
@@ -53,6 +55,13 @@ class Process {
 
 struct Pipe {
   static Result<Pipe> open();
+
+  // Has the kernel send `signal` to `target` (a process, or minus a group) when this pipe closes,
+  // as it does when its only holder dies. That needs no watcher, which could be killed too. Both
+  // ends are armed, since closing one signals for the other. It is safe after fork().
+  void signal_on_close(pid_t target, int signal) const;
+  void signal_nobody() const;
+
   UniqueFd read;
   UniqueFd write;
 };

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import time
 
@@ -135,6 +136,13 @@ def test_a_waiting_stop_gets_its_turn_while_the_mount_is_busy(rig, provider, mou
     (lease,) = provider.machines()
     rig.run(provider.program, "stop", "--current-repo", "--id", lease, timeout=30)
     writer.wait(30)
+    assert provider.machines() == []
+
+
+def test_a_killed_daemon_leaves_no_exec_that_holds_the_lease(rig, provider, mount):
+    os.kill(mount().status()["pid"], signal.SIGKILL)
+    (lease,) = provider.machines()
+    rig.run(provider.program, "stop", "--current-repo", "--id", lease, timeout=30)
     assert provider.machines() == []
 
 
