@@ -16,7 +16,7 @@ from rig import Rig, SshServer, is_mounted, populate, wait_until
 from rig.openclaw import OpenClaw, ToolFailed, Turn, install, ssh_settings
 from rig.standins import Crabbox, OpenShell
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.timeout(600), pytest.mark.plain_build]
 
 
 @pytest.fixture(scope="module")
