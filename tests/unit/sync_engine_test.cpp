@@ -167,8 +167,10 @@ TEST_F(SyncEngine, APushWhoseReplyWasLostIsNoConflict) {
   settle();
   bench_.write("host/file", "second");
   ASSERT_TRUE(engine().push());
-  while (bench_.listing("box") != bench_.listing("host")) std::this_thread::yield();
+  // The reply has come, and is dropped unread.
+  while (session_->peer.is_busy()) std::this_thread::sleep_for(1ms);
   session_->peer.close();
+  ASSERT_EQ(bench_.listing("box"), (Workbench::Listing{{"file", "second"}}));
   bench_.write("host/file", "third");
   settle();
   EXPECT_EQ(bench_.listing("box"), (Workbench::Listing{{"file", "third"}}));

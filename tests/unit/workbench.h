@@ -42,7 +42,8 @@ class Workbench {
     std::filesystem::create_symlink(target, root_ / name);
   }
 
-  // Each path below `folder` with its content, "-> TARGET" or "/".
+  // Each path below `folder` with its content, "-> TARGET" or "/". It throws if a path goes
+  // meanwhile, so wait for an agent's reply, and never for a listing to come right.
   Listing listing(const Path& folder) const {
     Listing found;
     for (const auto& entry : std::filesystem::recursive_directory_iterator(root_ / folder)) {
