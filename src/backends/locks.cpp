@@ -1,12 +1,14 @@
 #include "backends/locks.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/file.h>
 #include <sys/vfs.h>
 
 #include <algorithm>
 #include <climits>
 #include <filesystem>
+#include <set>
 #include <thread>
 
 #include "base/digest.h"
@@ -20,9 +22,34 @@ namespace {
 
 constexpr std::string_view kMountMarkPrefix = "mounted-";
 
-bool daemon_has_died(const std::string& mountpoint) {
-  struct statfs ignored {};
-  return ::statfs(mountpoint.c_str(), &ignored) != 0 && errno == ENOTCONN;
+// A daemon takes a moment to learn that its mount is gone. One that has not said so after this long
+// still serves it, under another name or to those who were inside at a lazy unmount.
+constexpr auto kTimeToNoticeUnmount = 10s;
+
+struct FoundMark {
+  bool held;  // by a daemon that lives
+  MountStage stage;
+  std::string mountpoint;
+};
+
+// A mark's file holds the stage's letter, and then the mountpoint.
+Result<std::vector<FoundMark>> marks_of(const SandboxRecord& record) {
+  std::vector<FoundMark> marks;
+  std::error_code ignored;
+  for (const auto& file : std::filesystem::directory_iterator(TRY(record.state_path()), ignored)) {
+    if (!file.path().filename().string().starts_with(kMountMarkPrefix)) continue;
+    const UniqueFd mark(::open(file.path().c_str(), O_RDONLY | O_CLOEXEC));
+    if (!mark) continue;  // unmounted just now
+    const bool held = ::flock(mark.get(), LOCK_SH | LOCK_NB) != 0;
+    if (const std::string text = TRY(read_all(mark.get(), PATH_MAX)); !text.empty())
+      marks.push_back({held, static_cast<MountStage>(text.front()), text.substr(1)});
+  }
+  return marks;
+}
+
+bool answers_as_fuse(const std::string& mountpoint) {
+  struct statfs found {};
+  return ::statfs(mountpoint.c_str(), &found) == 0 && found.f_type == FUSE_SUPER_MAGIC;
 }
 
 }  // namespace
@@ -52,7 +79,7 @@ Result<MountMark> MountMark::make(const SandboxRecord& record, const std::string
   UniqueFd fd = TRY(own_fd(::mkostemp(path.data(), O_CLOEXEC), path));
   MountMark mark(path, std::move(fd));
   TRY(check_call(TEMP_FAILURE_RETRY(::flock(mark.fd_.get(), LOCK_EX)), path));
-  TRY(write_all(mark.fd_.get(), mountpoint));
+  TRY(write_all(mark.fd_.get(), static_cast<char>(MountStage::kStarting) + mountpoint));
   return mark;
 }
 
@@ -60,20 +87,40 @@ MountMark::~MountMark() {
   if (fd_) ::unlink(path_.c_str());
 }
 
+Status MountMark::set_stage(MountStage stage) const {
+  return write_at(fd_.get(), 0, std::string(1, static_cast<char>(stage)));
+}
+
+bool daemon_has_died(const std::string& mountpoint) {
+  struct statfs ignored {};
+  return ::statfs(mountpoint.c_str(), &ignored) != 0 &&
+         (errno == ENOTCONN || errno == ECONNABORTED);
+}
+
 Result<std::vector<std::string>> mountpoints_of(const SandboxRecord& record) {
-  std::vector<std::string> mountpoints;
-  std::error_code ignored;
-  for (const auto& file : std::filesystem::directory_iterator(TRY(record.state_path()), ignored)) {
-    if (!file.path().filename().string().starts_with(kMountMarkPrefix)) continue;
-    const UniqueFd mark(::open(file.path().c_str(), O_RDONLY | O_CLOEXEC));
-    if (!mark) continue;  // unmounted just now
-    const bool held = ::flock(mark.get(), LOCK_SH | LOCK_NB) != 0;
-    std::string mountpoint = TRY(read_all(mark.get(), PATH_MAX));
-    if ((held || daemon_has_died(mountpoint)) && std::ranges::count(mountpoints, mountpoint) == 0)
-      mountpoints.push_back(std::move(mountpoint));
+  std::set<std::string> mountpoints;
+  for (const FoundMark& mark : TRY(marks_of(record)))
+    if (mark.held || daemon_has_died(mark.mountpoint)) mountpoints.insert(mark.mountpoint);
+  return std::vector(mountpoints.begin(), mountpoints.end());
+}
+
+Status await_ending_mounts(const SandboxRecord& record, const Notify& notify,
+                           const std::optional<std::string>& only_at) {
+  const Clock::time_point start = Clock::now();
+  const auto is_ending = [&](const FoundMark& mark) {
+    if (!mark.held || (only_at && mark.mountpoint != *only_at)) return false;
+    return mark.stage == MountStage::kEnding ||
+           (mark.stage == MountStage::kServing && Clock::now() - start < kTimeToNoticeUnmount &&
+            !answers_as_fuse(mark.mountpoint));
+  };
+  for (bool told = false;; std::this_thread::sleep_for(10ms)) {
+    const std::vector<FoundMark> marks = TRY(marks_of(record));
+    const auto ending = std::ranges::find_if(marks, is_ending);
+    if (ending == marks.end()) return {};
+    if (InterruptScope::interrupted()) return Error{EINTR, "interrupted"};
+    if (Clock::now() - start > 500ms && !std::exchange(told, true))
+      notify("waiting for the earlier mount at " + printable(ending->mountpoint) + " to finish");
   }
-  std::ranges::sort(mountpoints);
-  return mountpoints;
 }
 
 }  // namespace hermitfs

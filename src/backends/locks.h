@@ -3,7 +3,7 @@
 // How processes take turns at a sandbox, and see that it is in use. Both rest on flock, which no
 // crash can leave behind.
 
-#include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -36,13 +36,23 @@ class MountMark {
   MountMark(MountMark&&) = default;
   ~MountMark();
 
+  Status set_stage(MountStage stage) const;
+
  private:
   MountMark(std::string path, UniqueFd fd) : path_(std::move(path)), fd_(std::move(fd)) {}
   std::string path_;
   UniqueFd fd_;
 };
 
+// It waits for a daemon that is starting or being killed, but never for the sandbox.
+bool daemon_has_died(const std::string& mountpoint);
+
 // Where it is mounted, counting a mount whose daemon has died.
 Result<std::vector<std::string>> mountpoints_of(const SandboxRecord& record);
+
+// Waits for the daemons that only have their last work left, as after a bare `fusermount3 -u` or a
+// signal. Call it before refusing anything because the sandbox is in use.
+Status await_ending_mounts(const SandboxRecord& record, const Notify& notify,
+                           const std::optional<std::string>& only_at = {});
 
 }  // namespace hermitfs

@@ -67,6 +67,8 @@ Result<Removal> remove_sandbox(Registry& registry, const std::string& source,
                                const RemovalOptions& options) {
   using enum Removal::Outcome;
   const SandboxLock lock = TRY(SandboxLock::take(source, options.notify));
+  if (const std::optional<SandboxRecord> in_use = TRY(registry.find(source)))
+    TRY(await_ending_mounts(*in_use, options.notify));
   std::optional<SandboxRecord> record = TRY(registry.find(source));
   if (!record) return Removal{kUnknown};
   if (options.still_wanted && !options.still_wanted(*record)) return Removal{kKept};

@@ -79,6 +79,11 @@ class RecordedSandbox final : public Sandbox {
     return backend_->open_terminal(spec);
   }
 
+  void set_stage(MountStage stage) override {
+    if (const Status stored = mark_->set_stage(stage); !stored)
+      spdlog::warn("{}", stored.error().message);
+  }
+
   void mark_used() override {
     const std::lock_guard lock(mutex_);
     if (Clock::now() - touched_ > 5min) touch();
@@ -113,6 +118,8 @@ class RecordedSandbox final : public Sandbox {
     if (found) {
       record_ = std::move(*found);
       TRY(follow_record(asked));
+      // A sandbox has one mirror at a time.
+      if (*settings_.mode == Mode::kMirror) TRY(await_ending_mounts(record_, notify_));
     } else {
       settings_ = asked;
       record_ = TRY(new_record(asked));
@@ -154,6 +161,7 @@ class RecordedSandbox final : public Sandbox {
 
   // Drops the record of a machine that is proved gone, so that a new one can take its name.
   Status bury(const Error& proof) {
+    TRY(await_ending_mounts(record_, notify_));
     if (const auto mountpoints = TRY(mountpoints_of(record_));
         std::ranges::count(mountpoints, mountpoint_) != std::ssize(mountpoints))
       return Error{proof.code, fmt::format("{}. Unmount it everywhere ({}) to get a new one",

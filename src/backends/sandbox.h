@@ -25,6 +25,8 @@ using WallTime = std::chrono::sys_seconds;
 // Takes a printable sentence for the user.
 using Notify = std::function<void(const std::string&)>;
 
+enum class MountStage : char { kStarting = 's', kServing = 'm', kEnding = 'e' };
+
 // Its waits end early in an InterruptScope. After prepare(), any thread may use it.
 class Sandbox {
  public:
@@ -57,6 +59,8 @@ class Sandbox {
   // Over the Link's present connection.
   virtual Result<std::unique_ptr<Terminal>> open_terminal(const CommandSpec& spec) = 0;
 
+  // Lets other commands tell a mount to wait for from one that is in their way.
+  virtual void set_stage(MountStage stage) = 0;
   // Holds off `prune` after the unmount. Cheap enough for every command.
   virtual void mark_used() = 0;
 

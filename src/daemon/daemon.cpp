@@ -58,6 +58,8 @@ Daemon::~Daemon() {
 
 Status Daemon::start(Audience& audience) {
   const InterruptScope scope([this] { return signals_.pending(); });
+  TRY(await_signalled_daemon(request_.mountpoint,
+                             [&audience](const std::string& text) { audience.notice(text); }));
   TRY(inspect_mountpoint(request_.mountpoint));
   TRY(check_mount_request(request_));
   TRY(check_call(::chdir("/"), "/"));
@@ -166,6 +168,7 @@ Status Daemon::attach(MountpointState state) {
   Tree& tree = mirror_      ? *mirror_view_
                : git_guard_ ? *git_guard_
                             : static_cast<Tree&>(*remote_tree_);
+  sandbox_->set_stage(MountStage::kServing);
   // As late as can be: from here to the mount, the bare folder shows.
   const bool takes_over = state == MountpointState::kDead;
   if (takes_over) TRY(detach_mountpoint(request_.mountpoint, Detach::kLazily));
@@ -226,6 +229,7 @@ std::string Daemon::describe() const {
 Result<int> Daemon::serve() {
   const InterruptScope scope([this] { return signals_.pending(); });
   await_end();
+  sandbox_->set_stage(MountStage::kEnding);
   if (kernel_let_go_) {
     serving_.join();
     spdlog::info("unmounted");

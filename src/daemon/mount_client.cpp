@@ -1,18 +1,11 @@
 #include "daemon/mount_client.h"
 
-#include <sys/vfs.h>
-
+#include "backends/locks.h"
 #include "base/text.h"
 #include "base/xdg.h"
 #include "daemon/control_socket.h"
 
 namespace hermitfs {
-
-bool is_served(const MountEntry& mount) {
-  struct statfs space {};
-  return ::statfs(mount.mountpoint.c_str(), &space) == 0 ||
-         (errno != ENOTCONN && errno != ECONNABORTED);
-}
 
 Result<std::unique_ptr<ControlConnection>> MountClient::connect() const {
   const std::string where = printable(mount.mountpoint);
@@ -20,7 +13,7 @@ Result<std::unique_ptr<ControlConnection>> MountClient::connect() const {
     return Error{EACCES, where + " is another user's mount; run this command as that user"};
   Result<UniqueFd> socket = ControlSocket::connect(mount.device);
   if (!socket) {
-    if (!is_served(mount))
+    if (daemon_has_died(mount.mountpoint))
       return Error{ENOTCONN, "the daemon of " + where + " is gone; run the same `hermitfs mount` " +
                                  "again to take the mount over, or `hermitfs unmount`"};
     // A daemon that was still starting listens by the time that it has answered the kernel.

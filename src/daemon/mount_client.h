@@ -27,7 +27,4 @@ struct MountClient {
 // The mount that `folder` lies in. It never waits for the sandbox.
 Result<MountClient> find_mount(const std::string& folder);
 
-// False if the mount's daemon is gone. It waits for one that is starting, but not for the sandbox.
-bool is_served(const MountEntry& mount);
-
 }  // namespace hermitfs

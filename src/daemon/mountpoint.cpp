@@ -5,15 +5,16 @@
 
 #include <filesystem>
 
+#include "backends/locks.h"
 #include "base/process.h"
 #include "base/text.h"
-#include "daemon/mount_client.h"
+#include "daemon/mount_table.h"
 
 namespace hermitfs {
 namespace {
 
 Result<MountpointState> inspect_mounted(const MountEntry& mount) {
-  if (mount.is_hermitfs() && mount.owner == ::getuid() && !is_served(mount))
+  if (mount.is_hermitfs() && mount.owner == ::getuid() && daemon_has_died(mount.mountpoint))
     return MountpointState::kDead;
   return Error{EBUSY, fmt::format("the mountpoint {} is busy: {} is already mounted there; unmount "
                                   "it or choose another folder",
@@ -52,6 +53,15 @@ Result<MountpointState> inspect_mountpoint(const std::string& mountpoint) {
   return std::filesystem::is_empty(mountpoint, unreadable) || unreadable
              ? MountpointState::kEmpty
              : MountpointState::kHoldsFiles;
+}
+
+Status await_signalled_daemon(const std::string& mountpoint, const Notify& notify) {
+  const MountTable table = TRY(MountTable::read());
+  const MountEntry* mount = table.at(mountpoint);
+  if (!mount || !mount->is_hermitfs() || daemon_has_died(mountpoint)) return {};
+  for (const SandboxRecord& record : TRY(TRY(Registry::open()).all()))
+    TRY(await_ending_mounts(record, notify, mountpoint));
+  return {};
 }
 
 Status detach_mountpoint(const std::string& mountpoint, Detach how) {

@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "backends/sandbox.h"
 #include "base/result.h"
 
 namespace hermitfs {
@@ -16,6 +17,8 @@ enum class MountpointState {
 };
 // Refuses a resolved path that cannot be mounted on.
 Result<MountpointState> inspect_mountpoint(const std::string& mountpoint);
+// After a signal, a daemon serves its mount until the last work is done, and then leaves it dead.
+Status await_signalled_daemon(const std::string& mountpoint, const Notify& notify);
 
 // As `fusermount3 -u`. A lazy one succeeds even while the mount is in use.
 enum class Detach { kIfUnused, kLazily };

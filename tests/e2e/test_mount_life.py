@@ -4,9 +4,11 @@ import errno
 import json
 import os
 import re
+import select
 import signal
 import stat
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -28,7 +30,7 @@ def refused(rig, *argv, prefix=(), **options):
     done = rig.run(*prefix, rig.binary, "mount", *argv, check=False, **options)
     assert (done.returncode, done.stdout, done.stderr.count("hermitfs: ")) == (1, "", 1), done.stderr
     assert rig.mounts() == mounts
-    wait_until(lambda: set(rig.processes()) <= before, 5)
+    wait_until(lambda: set(rig.processes()) <= before)
     return done.stderr
 
 
@@ -41,9 +43,10 @@ def is_dead(path):
 
 
 def kill_daemon(at, number=signal.SIGKILL):
-    pid = at.status()["pid"]
-    os.kill(pid, number)
-    wait_until(lambda: not alive(pid))
+    """Waits for its last thread, which holds the mount and the locks after the first is a zombie."""
+    with open(os.pidfd_open(at.status()["pid"])) as daemon:
+        signal.pidfd_send_signal(daemon.fileno(), number)
+        select.select([daemon], [], [])
 
 
 def test_bad_mountpoints(rig, workspace):
@@ -167,13 +170,68 @@ def test_in_front_until_a_bare_fusermount(rig, sandbox, workspace, mode):
     assert (command.wait(20), (sandbox.root / "last").read_text()) == (0, "word")
 
 
+def waiting(rig, *argv):
+    """A command that has said that it waits for an ending daemon."""
+    command = rig.start(rig.binary, *argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    assert "waiting for the earlier mount" in command.stderr.readline()
+    return command
+
+
 @on_ssh
-@pytest.mark.link(rtt_ms=50)
-def test_a_mount_right_after_a_bare_fusermount(rig, mount, workspace, mode):
-    at = mount(mode=mode, workspace=workspace)
+@pytest.mark.parametrize(("ending", "place"), [("fusermount3", "same"), ("SIGTERM", "same"), ("SIGTERM", "other")])
+def test_a_mount_waits_for_a_daemon_that_is_ending(rig, mount, sandbox, workspace, ending, place):
+    at = mount(mode="mirror", workspace=workspace)
+    status = at.status()
+    sandbox.relay.freeze()
     (at / "last").write_text("word")
-    rig.run("fusermount3", "-u", at.path)
-    assert mount(mode=mode, workspace=workspace, at=at.path).exec("cat", "last").stdout == "word"
+    if ending == "SIGTERM":
+        os.kill(status["pid"], signal.SIGTERM)
+        wait_until(lambda: ": ending." in Path(status["log"]).read_text())
+    else:
+        rig.run("fusermount3", "-u", at.path)
+    if place == "other":
+        at.path = rig.folder("mnt")
+    command = waiting(
+        rig, "mount", sandbox.source, at.path, *sandbox.options, "--mode=mirror", "--workspace", workspace
+    )
+    sandbox.relay.thaw()
+    assert (command.wait(), at.exec("cat", "last").stdout) == (0, "word")
+
+
+@pytest.mark.backends("local")
+@pytest.mark.parametrize("verb", ["recreate", "prune"])
+def test_a_removal_waits_for_a_daemon_that_has_yet_to_learn_of_its_unmount(rig, mount, sandbox, verb):
+    at = mount("--prune-age", "1ms")
+    if verb == "prune":  # a record's age counts in whole seconds
+        made = int(time.time())
+        wait_until(lambda: int(time.time()) > made)
+    with open(at / "held", "w"):
+        rig.run("fusermount3", "-uz", at.path)
+        command = waiting(rig, verb, *([sandbox.source] if verb == "recreate" else []))
+    assert (command.wait(), command.stdout.read().split()[0]) == (0, "Removed")
+
+
+@pytest.mark.backends("local")
+def test_a_second_mirror_is_refused_at_once_and_the_wait_for_an_ending_one_can_be_interrupted(rig, mount, sandbox):
+    at = mount(mode="mirror")
+    argv = [sandbox.source, rig.folder("mnt"), "--mode=mirror", "--workspace", at.workspace]
+    assert "another hermitfs is syncing" in refused(rig, *argv)
+    with open(at / "held", "w"):
+        rig.run("fusermount3", "-uz", at.path)
+        command = waiting(rig, "mount", *argv)
+        command.send_signal(signal.SIGINT)
+        assert (command.wait(), command.stderr.read()) == (1, "hermitfs: interrupted\n")
+
+
+@pytest.mark.backends("local")
+def test_an_unmount_whose_daemon_is_killed_before_it_answers(rig, mount):
+    at = mount()
+    pid = at.status()["pid"]
+    os.kill(pid, signal.SIGSTOP)
+    command = rig.start(rig.binary, "unmount", at.path, stderr=subprocess.PIPE, text=True)
+    wait_until(lambda: not is_mounted(at.path))
+    os.kill(pid, signal.SIGKILL)
+    assert (command.wait(), "daemon was gone" in command.stderr.read()) == (0, True)
 
 
 @pytest.mark.backends("local")

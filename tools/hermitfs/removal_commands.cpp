@@ -27,7 +27,6 @@ class RemovingCommand : public Command {
   void remove(Registry& registry, const std::string& source, const std::string& reason) {
     using enum Removal::Outcome;
     std::fflush(stdout);  // so that a log of both streams keeps the order
-    options_.notify = [this](const std::string& text) { console_.notice(text); };
     const Result<Removal> removal = remove_sandbox(registry, source, options_);
     if (!removal) {
       failed_ = true;
@@ -75,8 +74,8 @@ class RemovingCommand : public Command {
     return results_.back();
   }
 
-  RemovalOptions options_;
   Console console_;
+  RemovalOptions options_{.notify = [this](const std::string& text) { console_.notice(text); }};
   nlohmann::ordered_json results_ = nlohmann::ordered_json::array();
   bool json_ = false;
   bool failed_ = false;
@@ -128,9 +127,12 @@ class RecreateCommand final : public RemovingCommand {
   bool force_ = false;
 };
 
-Result<std::string> why_prune(const SandboxRecord& record) {
-  if (!TRY(mountpoints_of(record)).empty()) return std::string();
-  return prune_reason(record, TRY(recorded_settings(record)), wall_time_now()).value_or("");
+// Empty if it is to stay.
+Result<std::string> why_prune(const SandboxRecord& record, const Notify& notify) {
+  const auto reason = prune_reason(record, TRY(recorded_settings(record)), wall_time_now());
+  if (!reason) return std::string();
+  TRY(await_ending_mounts(record, notify));
+  return TRY(mountpoints_of(record)).empty() ? *reason : std::string();
 }
 
 class PruneCommand final : public RemovingCommand {
@@ -142,12 +144,12 @@ class PruneCommand final : public RemovingCommand {
 
   Result<int> run() override {
     Registry registry = TRY(Registry::open());
-    options().still_wanted = [](const SandboxRecord& record) {
-      const Result<std::string> reason = why_prune(record);
+    options().still_wanted = [this](const SandboxRecord& record) {
+      const Result<std::string> reason = why_prune(record, options().notify);
       return reason && !reason->empty();
     };
     for (const SandboxRecord& record : TRY(registry.all())) {
-      const std::string reason = TRY(why_prune(record));
+      const std::string reason = TRY(why_prune(record, options().notify));
       if (reason.empty()) continue;
       if (dry_run_)
         announce(record.source, reason);

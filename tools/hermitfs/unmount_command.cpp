@@ -13,6 +13,7 @@ namespace hermitfs {
 namespace {
 
 constexpr int kDaemonPatienceMs = 10'000;
+constexpr const char* kDaemonWasGone = "unmounted. Its daemon was gone, so there was no last sync";
 
 bool becomes_readable(int fd) {
   pollfd event{fd, POLLIN, 0};
@@ -50,7 +51,7 @@ class UnmountCommand final : public Command {
     if (daemon) return unmount_and_follow(location.path, **daemon);
     TRY(detach_mountpoint(location.path, Detach::kIfUnused));
     console_.notice(daemon.code() == ENOTCONN
-                        ? "unmounted. Its daemon was gone, so there was no last sync"
+                        ? kDaemonWasGone
                         : "unmounted. Its daemon is out of reach, and finishes by itself");
     return 0;
   }
@@ -58,13 +59,18 @@ class UnmountCommand final : public Command {
  private:
   Result<int> unmount_and_follow(const std::string& mountpoint, ControlConnection& daemon) {
     const UniqueFd process = watch_peer(daemon);
-    // First, so that a daemon that ends quickly cannot miss it.
-    TRY(daemon.send(ctl::AwaitEnd{}));
+    // First, so that a daemon that ends quickly cannot miss it. One that was killed just now may
+    // have taken the connection, and will say nothing.
+    (void)daemon.send(ctl::AwaitEnd{});
     TRY(detach_mountpoint(mountpoint, Detach::kIfUnused));
     if (!becomes_readable(daemon.fd()))
       return Error{EBUSY, printable(mountpoint) +
                               " is detached here, but its daemon goes on: the mount is still in "
                               "use through a bind mount or another mount namespace"};
+    if (char first = 0; ::recv(daemon.fd(), &first, 1, MSG_PEEK) <= 0) {
+      console_.notice(kDaemonWasGone);
+      return 0;
+    }
     const Result<ctl::ExitStatus> end = daemon.await_reply<ctl::ExitStatus>(console_);
     console_.clear_bar();
     // So that whatever comes next, such as `recreate`, finds the sandbox free.
