@@ -1,6 +1,7 @@
 """`hermitfs exec`: streams, statuses, signals, terminals, and what becomes of a command that is cut off."""
 
 import concurrent.futures
+import contextlib
 import fcntl
 import os
 import random
@@ -42,8 +43,11 @@ def running(rig, command):
     return [pid for pid, argv in rig.processes().items() if argv == command.split()]
 
 
-def agents(rig):
-    return [pid for pid, argv in rig.processes().items() if argv and "hermitfs-agent" in argv[0]]
+def kill_agents(rig):
+    for pid, argv in rig.processes().items():
+        if argv and "hermitfs-agent" in argv[0]:
+            with contextlib.suppress(ProcessLookupError):  # one's death may take another along
+                os.kill(pid, signal.SIGKILL)
 
 
 def test_streams_and_status_are_exact(at):
@@ -135,8 +139,7 @@ def test_a_command_inherits_nothing_odd_even_after_a_reconnect(rig, sandbox):
     script = "umask; grep -E '^Sig(Blk|Ign)' /proc/self/status | cut -f2; ls /proc/self/fd"
     clean = ["0027", "0" * 16, "0" * 16, "0", "1", "2", "3"]
     assert rig.hermitfs("exec", at, "--", "sh", "-c", script).stdout.split() == clean
-    for pid in agents(rig):
-        os.kill(pid, signal.SIGKILL)
+    kill_agents(rig)
     wait_until(lambda: rig.hermitfs("exec", at, "--", "true", check=False).returncode == 0)
     assert rig.hermitfs("exec", at, "--", "sh", "-c", script).stdout.split() == clean
 
@@ -222,12 +225,13 @@ def test_a_command_that_is_cut_off_is_ended_with_its_children(rig, sandbox, at, 
         sandbox.relay.cut()
     elif cause == "unmount":
         at.unmount()
+    elif cause == "agent":
+        kill_agents(rig)
     else:
-        for pid in agents(rig) if cause == "agent" else [at.status()["pid"]]:
-            os.kill(pid, signal.SIGKILL)
+        os.kill(at.status()["pid"], signal.SIGKILL)
     assert client.wait(20) == (-signal.SIGKILL if cause == "client" else 125)
     assert cause == "client" or client.stderr.read().count(b"hermitfs: ") == 1
-    wait_until(lambda: not running(rig, child), 5)
+    wait_until(lambda: not running(rig, child))
     if cause in ("client", "cut", "agent"):
         assert at.shell("cat runs").stdout == "run\n"
 
