@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 
 #include "base/text.h"
 
@@ -91,6 +92,8 @@ Status apply_mount_option(MountRequest& request, const std::string& option) {
     request.executable = option == "exec";
   } else if (option == "trust_git" || option == "trust-git") {
     request.trust_git = true;
+  } else if (option.starts_with("undo_quota=") || option.starts_with("undo-quota=")) {
+    request.undo_quota = TRY(parse_undo_quota(option.substr(option.find('=') + 1)));
   } else if (std::ranges::count(kPassedToFuse, option) > 0) {
     request.fuse_options.push_back(option);
   } else if (!is_without_effect(request, option) &&
@@ -102,6 +105,15 @@ Status apply_mount_option(MountRequest& request, const std::string& option) {
 }
 
 }  // namespace
+
+Result<uint64_t> parse_undo_quota(const std::string& text) {
+  uint32_t mebibytes = 0;
+  const char* end = text.data() + text.size();
+  if (const auto [rest, failure] = std::from_chars(text.data(), end, mebibytes);
+      failure != std::errc() || rest != end || mebibytes == 0)
+    return Error{EINVAL, "--undo-quota takes a whole number of MiB, 1 or more"};
+  return uint64_t{mebibytes} << 20;
+}
 
 Status apply_mount_options(MountRequest& request, const std::string& text) {
   for (const std::string& option : split_mount_options(text))

@@ -20,6 +20,9 @@ struct MountRequest {
   bool from_mount_helper = false;
 };
 
+// From mebibytes as text, to bytes.
+Result<uint64_t> parse_undo_quota(const std::string& text);
+
 // Applies the text of one -o: options as mount(8) and sshfs know them, and our own flags without
 // their dashes. Commas separate them, and "\," is a comma within one. EINVAL names a bad one.
 Status apply_mount_options(MountRequest& request, const std::string& text);

@@ -7,11 +7,13 @@ namespace {
 
 TEST(MountOptions, EachKindGoesToItsPlace) {
   MountRequest request;
-  ASSERT_TRUE(apply_mount_options(request,
-                                  "ro,,rw,exec,allow_other,port=2222,trust_git,x-any=1,"
-                                  "workspace=/a\\,b\\c,remote_dir=r=s,no_auto_providers"));
+  ASSERT_TRUE(
+      apply_mount_options(request,
+                          "ro,,rw,exec,allow_other,port=2222,trust_git,x-any=1,undo_quota=2,"
+                          "workspace=/a\\,b\\c,remote_dir=r=s,no_auto_providers"));
   EXPECT_TRUE(*request.settings.read_only && request.executable && request.trust_git);
   EXPECT_EQ(request.fuse_options, std::vector<std::string>{"allow_other"});
+  EXPECT_EQ(request.undo_quota, 2U << 20);
   EXPECT_EQ(*request.settings.ssh.port, "2222");
   EXPECT_EQ(*request.settings.workspace, "/a,b\\c");
   EXPECT_EQ(*request.settings.remote_dir, "r=s");

@@ -1,6 +1,5 @@
 #include <spdlog/spdlog.h>
 
-#include <charconv>
 #include <csignal>
 #include <cstdlib>
 
@@ -48,15 +47,6 @@ Result<int> run_daemon(MountRequest request) {
   const int status = outcome ? *outcome : kExitFailure;
   if (daemon.still_mounted()) std::_Exit(status);
   return status;
-}
-
-Result<uint64_t> parse_undo_quota(const std::string& text) {
-  uint32_t mebibytes = 0;
-  const char* end = text.data() + text.size();
-  if (const auto [rest, failure] = std::from_chars(text.data(), end, mebibytes);
-      failure != std::errc() || rest != end || mebibytes == 0)
-    return Error{EINVAL, "--undo-quota takes a whole number of MiB, 1 or more"};
-  return uint64_t{mebibytes} << 20;
 }
 
 class MountCommand final : public Command {
