@@ -23,7 +23,6 @@ class ControlSocket {
   Result<UniqueFd> listen(const std::string& device);
   // While the listener is still open, since that keeps its inode number from being used again.
   void remove();
-  const std::string& path() const { return path_; }
 
   // ENOENT or ECONNREFUSED if no daemon listens.
   static Result<UniqueFd> connect(const std::string& device);

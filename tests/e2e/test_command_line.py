@@ -31,8 +31,8 @@ def on_a_terminal(rig, *argv, **variables):
     master, slave = os.openpty()
     command = rig.start(rig.binary, *argv, stderr=slave, env={"TERM": "xterm", "NO_COLOR": "", **variables})
     seen = b""
-    while select.select([master], [], [], 0.05)[0] or command.poll() is None:
-        if select.select([master], [], [], 0)[0]:
+    while command.poll() is None or select.select([master], [], [], 0)[0]:
+        if select.select([master], [], [], 0.05)[0]:
             seen += os.read(master, 4096)
     os.close(master)
     os.close(slave)
@@ -138,6 +138,16 @@ def test_status_for_people_and_programs(rig):
     }
     assert [refusal["key"] for refusal in status["git_refusals"]] == ["core.fsmonitor"]
     assert all(part in text for part in ("local://box", status["log"], f"pid {status['pid']}", "core.fsmonitor"))
+
+
+def test_long_output_that_cannot_be_written_is_a_failure_and_no_crash(rig):
+    argv = ["explain", "box:/" + "folder/" * 500, "--json"]
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open("/dev/full", "w") as full, open(writer, "w") as unread:
+        for stdout, complaint in (full, "hermitfs: stdout: No space left on device\n"), (unread, ""):
+            done = rig.hermitfs(*argv, stdout=stdout, check=False)
+            assert (done.returncode, done.stderr) == (1, complaint)
 
 
 def test_verbose_says_more_on_stderr_and_in_the_log(rig):

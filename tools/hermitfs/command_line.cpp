@@ -6,6 +6,7 @@
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
 #include <algorithm>
+#include <system_error>
 
 #include "backends/agent_binaries.h"
 #include "base/text.h"
@@ -53,6 +54,22 @@ std::optional<int> parse_words(CLI::App& app, std::vector<std::string> words, in
   }
 }
 
+// A reader that has left, as `head` does, is no failure to tell of.
+Result<int> stdout_failed(const Command& command, int code) {
+  if (code == EPIPE) return command.failure_status();
+  return os_error("stdout", code);
+}
+
+Result<int> run_and_flush(Command& command) {
+  try {
+    const int status = TRY(command.run());
+    return std::fflush(stdout) == 0 ? status : stdout_failed(command, errno);
+  } catch (const std::system_error& error) {  // from fmt::print, once its buffer is full
+    if (std::ferror(stdout) == 0) throw;
+    return stdout_failed(command, error.code().value());
+  }
+}
+
 int run_entry(const CommandEntry& entry, std::vector<std::string> words) {
   const std::unique_ptr<Command> command = entry.make();
   CLI::App app(entry.summary, std::string("hermitfs ") + entry.name);
@@ -70,9 +87,8 @@ int run_entry(const CommandEntry& entry, std::vector<std::string> words) {
     return *status;
 
   log_to_console(verbose);
-  const Result<int> status = command->run();
-  if (status && std::fflush(stdout) == 0) return *status;
-  if (status) return print_error(os_error("stdout").message), command->failure_status();
+  const Result<int> status = run_and_flush(*command);
+  if (status) return *status;
   if (status.code() == kUsageErrorCode)
     return complain_of_usage(status.error().message, app.get_name(), command->usage_status());
   print_error(status.error().message);

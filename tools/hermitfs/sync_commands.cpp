@@ -6,6 +6,7 @@
 #include "commands.h"
 #include "console.h"
 #include "daemon/mount_client.h"
+#include "daemon/preflight.h"
 #include "daemon/sync_requests.h"
 
 namespace hermitfs {
@@ -57,7 +58,7 @@ class PullCommand final : public Command {
     if (destination_.empty()) return usage_error("--to is empty");
     const MountClient client = TRY(find_mount(folder_));
     request_.destination = TRY(resolve_destination());
-    if ((client.mount.mountpoint + '/').starts_with(request_.destination + '/'))
+    if (folder_contains(request_.destination, client.mount.mountpoint))
       return Error{EINVAL, printable(destination_) + " holds the mount; choose another folder"};
     return ask_for_sync(client, request_);
   }
