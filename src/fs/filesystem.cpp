@@ -35,7 +35,7 @@ Result<RelPath> Filesystem::path_of(const Name& name) const {
 Result<Filesystem::Found> Filesystem::locate(NodeId node, const NodeTable::Facts& facts) {
   for (const RelPath& path : facts.paths) {
     auto attr = tree_.stat(path);
-    if (attr && (node == kRootNode || is_same_node(facts.id, facts.type, *attr)))
+    if (attr && (node == kRootNode || attr->is_same(facts.id, facts.type)))
       return Found{path, std::move(*attr)};
     if (!attr && !is_absence(attr.code())) return attr.error();
   }
@@ -165,7 +165,7 @@ void Filesystem::check_after_rename(const RelPath& path) {
   if (!node) return;
   const auto facts = nodes_.facts(*node);
   const auto attr = tree_.stat(path);
-  if (!facts || !attr || !is_same_node(facts->id, facts->type, *attr))
+  if (!facts || !attr || !attr->is_same(facts->id, facts->type))
     invalidator_.name_changed(path);
   else if (!attr->is_file())
     invalidator_.watch_lost(path);

@@ -143,7 +143,7 @@ CheckedText check_git_config(const RelPath& path, std::string text,
 
 }  // namespace
 
-bool GitGuard::checks_name(std::string_view name) {
+bool is_checked_git_name(std::string_view name) {
   const GitRole role = role_of_name(name);
   return role != GitRole::kNone && role != GitRole::kWay;
 }

@@ -8,7 +8,6 @@
 #include <mutex>
 
 #include "base/text.h"
-#include "fs/git_checks.h"
 #include "fs/git_folders.h"
 #include "fs/snapshot_file.h"
 #include "tree/git_config.h"
@@ -42,7 +41,7 @@ class GitGuardTree final : public GitGuard {
     std::vector<Entry> entries = TRY(inner_.list(folder));
     folders_.saw(folder, GitShape::of(entries));
     for (Entry& entry : entries)
-      if (entry.attr.is_symlink() || checks_name(entry.name))
+      if (entry.attr.is_symlink() || is_checked_git_name(entry.name))
         if (const auto path = folder.child(entry.name)) screen(*path, entry.attr);
     return entries;
   }

@@ -2,23 +2,14 @@
 
 #include <algorithm>
 
-#include "fs/git_guard.h"
+#include "fs/git_checks.h"
 
 namespace hermitfs {
 namespace {
 
 Error stale_node() { return os_error("inode", ESTALE); }
 
-// An open names a node, not a path. Where the Tree rules on an open by the name, as for git's
-// configuration, the node must not be reachable under another.
-bool needs_own_node(std::string_view name) { return GitGuard::checks_name(name); }
-
 }  // namespace
-
-bool is_same_node(const FileId& id, uint32_t type, const Attr& attr) {
-  return type == (attr.mode & S_IFMT) && id.device == attr.id.device && id.inode == attr.id.inode &&
-         (attr.is_folder() || id.birth_ns == attr.id.birth_ns);
-}
 
 NodeTable::NodeTable() { nodes_[kRootNode] = {.type = S_IFDIR, .lookups = 1}; }
 
@@ -83,14 +74,14 @@ std::vector<NodeId> NodeTable::find(const FileId& id) const {
 
 NodeId NodeTable::enter(const Name& name, const Attr& attr) {
   const std::lock_guard lock(mutex_);
-  const auto fits = [&](NodeId id) { return is_same_node(nodes_[id].id, nodes_[id].type, attr); };
+  const auto fits = [&](NodeId id) { return attr.is_same(nodes_[id].id, nodes_[id].type); };
   NodeId id = 0;
   if (const auto known = by_name_.find(name); known != by_name_.end() && fits(known->second)) {
     id = known->second;
   } else {
     detach(name);
     const bool linkable = !attr.is_folder() && !attr.is_symlink();
-    if (linkable && !needs_own_node(name.name))
+    if (linkable && !is_checked_git_name(name.name))
       for (auto [at, end] = by_id_.equal_range(attr.id); at != end; ++at)
         if (nodes_[at->second].shared && fits(at->second)) id = at->second;
     if (id == 0) {
@@ -106,7 +97,7 @@ NodeId NodeTable::enter(const Name& name, const Attr& attr) {
 
 void NodeTable::attach(const Name& name, NodeId id) {
   Node& node = nodes_[id];
-  if (needs_own_node(name.name)) {
+  if (is_checked_git_name(name.name)) {
     while (!node.names.empty()) detach(Name(node.names.back()));
     node.shared = false;
   }

@@ -17,10 +17,6 @@ namespace hermitfs {
 using NodeId = uint64_t;
 inline constexpr NodeId kRootNode = 1;
 
-// Whether two looks found the same thing. An overlay gives a folder a new birth time when it copies
-// it up, so for folders that does not count.
-bool is_same_node(const FileId& id, uint32_t type, const Attr& attr);
-
 // One open(2) through the mount.
 struct FileHandle {
   std::unique_ptr<File> file;

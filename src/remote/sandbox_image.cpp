@@ -17,12 +17,6 @@ class Nobody final : public TreeObserver {
   void watch_lost(const RelPath&) override {}
 };
 
-// An overlay gives a folder a new birth time when it copies it up.
-bool is_same_thing(const Attr& a, const Attr& b) {
-  return (a.mode & S_IFMT) == (b.mode & S_IFMT) && a.id.device == b.id.device &&
-         a.id.inode == b.id.inode && (a.is_folder() || a.id.birth_ns == b.id.birth_ns);
-}
-
 bool looks_alike(const Attr& a, const Attr& b) {
   return a.stamp() == b.stamp() && a.mode == b.mode && a.links == b.links;
 }
@@ -178,7 +172,7 @@ void SandboxImage::end_listing() {
 // Draws the consequences of an entry's change, other than for the file itself.
 void SandboxImage::compare(const RelPath& path, const Attr* old, const Attr* now,
                            TreeObserver& told) {
-  if (old != nullptr && (now == nullptr || !is_same_thing(*old, *now))) {
+  if (old != nullptr && (now == nullptr || !now->is_same(old->id, old->mode))) {
     told.name_changed(path);
     if (old->is_folder()) listings.erase_below(path);
     if (const auto file = find_open(old->id); file && file->path == path) {

@@ -54,6 +54,12 @@ struct Attr {
   bool is_folder() const { return S_ISDIR(mode); }
   bool is_symlink() const { return S_ISLNK(mode); }
   Stamp stamp() const { return {size, mtime_ns, ctime_ns}; }
+  // Whether an earlier look found this very thing. An overlay gives a folder a new birth time when
+  // it copies it up, so for folders that does not count.
+  bool is_same(const FileId& seen, uint32_t seen_mode) const {
+    return (seen_mode & S_IFMT) == (mode & S_IFMT) && seen.device == id.device &&
+           seen.inode == id.inode && (is_folder() || seen.birth_ns == id.birth_ns);
+  }
 };
 
 struct Entry {
