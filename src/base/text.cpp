@@ -1,5 +1,6 @@
 #include "base/text.h"
 
+#include <cerrno>
 #include <clocale>
 #include <cwchar>
 
@@ -14,6 +15,7 @@ bool steers_a_terminal(wchar_t c) {
 }  // namespace
 
 std::string printable(std::string_view bytes) {
+  const int outer_errno = errno;
   static const locale_t kUtf8 = ::newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr);
   const locale_t outer = ::uselocale(kUtf8);
   std::string text;
@@ -30,6 +32,7 @@ std::string printable(std::string_view bytes) {
     bytes.remove_prefix(size);
   }
   ::uselocale(outer);
+  errno = outer_errno;
   return text;
 }
 

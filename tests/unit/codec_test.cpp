@@ -64,5 +64,11 @@ TEST(Printable, KeepsTextAndEscapesTheRest) {
   EXPECT_EQ(printable("caf\u00e9 \x1b[2J\n\xff\xc2\x9b"), "caf\u00e9 \\x1b[2J\\x0a\\xff\\xc2\\x9b");
 }
 
+TEST(Printable, KeepsTheErrorOfTheCallBefore) {
+  errno = ENOSPC;
+  const std::string name = printable("\xff");
+  EXPECT_EQ(os_error(name).code, ENOSPC);
+}
+
 }  // namespace
 }  // namespace hermitfs
