@@ -1,5 +1,6 @@
 unit_sources = files(
   'unit/caches_test.cpp',
+  'unit/caller_test.cpp',
   'unit/codec_test.cpp',
   'unit/commands_test.cpp',
   'unit/mount_request_test.cpp',
