@@ -21,7 +21,7 @@ constexpr HarmlessKeys kHarmlessKeys[] = {
     {"apply", "ignorewhitespace whitespace"},
     {"author", "email name"},
     {"blame", "blankboundary coloring date showemail showroot"},
-    {"branch", "autosetupmerge autosetuprebase sort"},
+    {"branch", "autosetupmerge autosetuprebase"},
     {"branch.*",
      "description gh-merge-base github-pr-base-branch github-pr-owner-number gk-last-accessed "
      "gk-last-modified gk-merge-base merge rebase vscode-merge-base"},
@@ -47,7 +47,7 @@ constexpr HarmlessKeys kHarmlessKeys[] = {
      "worktreeconfig"},
     {"feature", "experimental manyfiles"},
     {"fetch", "fsckobjects prune prunetags recursesubmodules unpacklimit writecommitgraph"},
-    {"format", "pretty signoff subjectprefix"},
+    {"format", "signoff subjectprefix"},
     {"gc",
      "aggressivedepth aggressivewindow auto autodetach autopacklimit cruftpacks packrefs "
      "pruneexpire reflogexpire reflogexpireunreachable worktreepruneexpire writecommitgraph"},
@@ -83,7 +83,7 @@ constexpr HarmlessKeys kHarmlessKeys[] = {
      "submodulesummary"},
     {"submodule", "active fetchjobs recurse"},
     {"submodule.*", "active branch fetchrecursesubmodules ignore shallow"},
-    {"tag", "gpgsign sort"},
+    {"tag", "gpgsign"},
     {"transfer", "fsckobjects unpacklimit"},
     {"uploadpack", "allowanysha1inwant allowfilter allowreachablesha1inwant allowtipsha1inwant"},
     {"user", "email name signingkey useconfigonly"},
@@ -130,6 +130,9 @@ bool has_harmless_value(const GitSetting& setting, std::string_view value) {
   if (is("extensions", "refstorage")) return among_words(value, "files reftable");
   if (is("core", "fsmonitor") || is("log", "showsignature"))
     return value.empty() || among_words(to_lower(value), "0 false no off");
+  // Like log.showSignature, these can have git run gpg on what the sandbox wrote.
+  if (is("format", "pretty")) return value.find('G') == value.npos;
+  if (is("branch", "sort") || is("tag", "sort")) return value.find("signature") == value.npos;
   if (is("core", "hookspath")) return value == "/dev/null";
   return false;
 }

@@ -69,6 +69,8 @@ TEST_F(GitGuardTest, NamesTheKeyThatItRefuses) {
       {"[filter \"a\"]clean=x", "filter.a.clean"},
       {"[diff \"a\"]textconv=x", "diff.a.textconv"},
       {"[alias]st=!x", "alias.st"},
+      {"[format]pretty=%h%+G?", "format.pretty"},
+      {"[tag]sort=-signature:grade", "tag.sort"},
       {"[gc]recentObjectsHook=x", "gc.recentobjectshook"},
       {"[remote \"o\"]url=ext::x", "remote.o.url"},
       {"[remote \"o\"]url=evil://x", "remote.o.url"},
@@ -85,7 +87,8 @@ TEST_F(GitGuardTest, NamesTheKeyThatItRefuses) {
     EXPECT_EQ(guard_->refusals()[0].key, key);
   }
   EXPECT_EQ(shown(".git/config", std::string(2 << 20, '\n')), "refused");
-  EXPECT_EQ(shown(".git/config", "[core]fsmonitor=false"), "[core]fsmonitor=false");
+  for (const char* text : {"[core]fsmonitor=false", "[format]pretty=%h %s", "[tag]sort=v:refname"})
+    EXPECT_EQ(shown(".git/config", text), text);
   EXPECT_TRUE(guard_->refusals().empty());
 }
 
