@@ -15,7 +15,10 @@ import threading
 
 import pytest
 
-from rig import BACKENDS, Mount, Rig
+from rig import BACKENDS, Mount, Rig, SshServer
+
+# OpenSSH's first choices cost more than most tests do. The benchmark keeps them, as users do.
+SshServer.common_settings = "KexAlgorithms curve25519-sha256\nCiphers aes128-gcm@openssh.com,aes128-ctr"
 
 
 def pytest_addoption(parser):
@@ -33,6 +36,11 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize(
             "backend", ([name for name in mark.args if name in wanted] or mark.args) if mark else wanted
         )
+
+
+def pytest_collection_modifyitems(items):
+    """The tests of the slow Gateway go first, so that one worker gets them all, and nobody waits for it at the end."""
+    items.sort(key=lambda item: item.path.name != "test_openclaw_gateway.py")
 
 
 @pytest.hookimpl(hookwrapper=True)
@@ -67,7 +75,10 @@ def rig(watched_rigs):
 @pytest.fixture
 def sandbox(request, rig, backend):
     mark = request.node.get_closest_marker("link")
-    return BACKENDS[backend](rig, **(mark.kwargs if mark else {}))
+    sandbox = BACKENDS[backend](rig, **(mark.kwargs if mark else {}))
+    if backend == "ssh":  # test_agent_start.py covers the upload
+        sandbox.server.install_agent()
+    return sandbox
 
 
 @pytest.fixture(params=["remote", "mirror"])

@@ -36,6 +36,12 @@ def test_a_frozen_relay_delivers_after_the_thaw(rig, server):
     assert client.wait() == 0
 
 
+@pytest.mark.backends("ssh")
+def test_the_usual_ssh_sandbox_needs_no_upload(mount, sandbox):
+    mount()
+    assert sandbox.relay.bytes_up() < 20_000
+
+
 def test_closing_a_rig_ends_its_daemons_and_no_others(rig):
     script = "setsid sleep 600 >/dev/null 2>&1 & echo $!"
     outer = int(rig.run("sh", "-c", script).stdout)

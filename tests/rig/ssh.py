@@ -1,13 +1,17 @@
 """A private sshd behind a relay that can be slow or fail."""
 
+import functools
+import hashlib
 import os
+import platform
 import pwd
 import socket
 import subprocess
 
-from rig.host import REPOSITORY, Rig
+from rig.host import HERMITFS, REPOSITORY, Rig
 from rig.processes import run, wait_until
 
+AGENT = HERMITFS.with_name(f"hermitfs-agent-{platform.machine()}")
 RELAY = REPOSITORY / "build/tests/relay"
 
 
@@ -68,13 +72,16 @@ class SshServer:
     `settings` are lines for sshd_config; they win over the rig's own.
     """
 
+    common_settings = ""  # likewise, for every server
+
     def __init__(self, rig: Rig, rtt_ms: float = 0, mbit: float = 0, settings: str = "") -> None:
         self.folder, self.home = rig.folder("sshd"), rig.folder("remote-home")
         self.key, self.known_hosts, self.config = (self.folder / name for name in ("client", "known_hosts", "config"))
         for key in (self.folder / "host", self.key):
             run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key)
         (self.folder / "sshd_config").write_text(
-            f"{settings}\nHostKey {self.folder}/host\nAuthorizedKeysFile {self.key}.pub\nPidFile none\n"
+            f"{settings}\n{self.common_settings}\n"
+            f"HostKey {self.folder}/host\nAuthorizedKeysFile {self.key}.pub\nPidFile none\n"
             "StrictModes no\nUsePAM no\nPasswordAuthentication no\nMaxStartups 200\nSubsystem sftp internal-sftp\n"
             f"SetEnv HOME={self.home} {_sanitizer_settings()}\n"
         )
@@ -85,6 +92,12 @@ class SshServer:
             f"Host box\n  HostName 127.0.0.1\n  Port {self.port}\n  User {pwd.getpwuid(os.geteuid()).pw_name}\n"
             f"  IdentityFile {self.key}\n  IdentitiesOnly yes\n  UserKnownHostsFile {self.known_hosts}\n"
         )
+
+    def install_agent(self) -> None:
+        """Leaves `home` as an earlier mount would have, which spares the next one the upload."""
+        folder = self.home / ".cache/hermitfs-agent"
+        (folder / "state").mkdir(parents=True)
+        (folder / f"agent-{_agent_digest()}").symlink_to(AGENT)
 
     def _listen(self, rig: Rig) -> int:
         """sshd cannot choose a port itself, and another test may take ours first: hence the retries."""
@@ -102,6 +115,11 @@ class SshServer:
             if self.process.poll() is None:
                 return port
         raise RuntimeError(f"sshd does not start: {log.read_text()}")
+
+
+@functools.cache
+def _agent_digest() -> str:
+    return hashlib.sha256(AGENT.read_bytes()).hexdigest()
 
 
 def _sanitizer_settings() -> str:
