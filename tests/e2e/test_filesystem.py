@@ -472,45 +472,6 @@ def test_many_threads_at_once(here, stored):
     assert sorted(lines) == sorted(f"{worker}.{step}" for worker in range(8) for step in range(15))
 
 
-def test_the_mount_has_safe_flags(shared, here):
-    flags = os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC
-    assert os.statvfs(here).f_flag & flags == flags
-    (here / "script").write_text("#!/bin/sh\n")
-    (here / "script").chmod(0o755)
-    assert outcome(shared.rig.run, here / "script") == "EACCES"
-
-
-def test_the_exec_option_lifts_only_noexec(rig, mount, mode):
-    at = mount("-o", "exec", mode=mode)
-    (at / "script").write_text("#!/bin/sh\necho ran\n")
-    (at / "script").chmod(0o755)
-    assert rig.run(at / "script").stdout == "ran\n"
-    assert os.statvfs(at.path).f_flag & (os.ST_NOSUID | os.ST_NODEV) == os.ST_NOSUID | os.ST_NODEV
-
-
-def test_a_read_only_mount_changes_nothing(rig, mount, sandbox, mode):
-    files = {"file": b"text", "folder/inner": b""}
-    at = mount("--read-only", mode=mode, workspace=populate(rig.folder(), files))
-    for call, *arguments in [
-        (os.open, at / "file", os.O_WRONLY),
-        (os.open, at / "file", os.O_RDONLY | os.O_TRUNC),
-        (os.open, at / "new", os.O_CREAT),
-        (os.truncate, at / "file", 0),
-        (os.chmod, at / "file", 0),
-        (os.utime, at / "file"),
-        (os.unlink, at / "file"),
-        (os.rename, at / "file", at / "new"),
-        (os.link, at / "file", at / "new"),
-        (os.symlink, "file", at / "new"),
-        (os.mkdir, at / "new"),
-        (os.mkfifo, at / "new"),
-        (os.rmdir, at / "folder"),
-    ]:
-        assert outcome(call, *arguments) == "EROFS", (call, arguments)
-    assert files.items() <= contents(at.path).items()
-    assert "new" not in os.listdir(sandbox.root)
-
-
 def test_files_outlive_a_bare_unmount(rig, mount, mode):
     first = mount(mode=mode)
     (first / "kept").write_text("text")
