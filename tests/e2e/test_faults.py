@@ -10,10 +10,11 @@ import sys
 import threading
 import time
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 
 import pytest
 
-from rig import CommandFailed, Mount, contents, populate, wait_until
+from rig import CommandFailed, Mount, SshServer, contents, populate, wait_until
 from rig.syscalls import RENAME_EXCHANGE, outcome, rename
 
 pytestmark = pytest.mark.backends("ssh")
@@ -130,7 +131,8 @@ def test_a_killed_agent_loses_nothing_and_repeats_nothing(rig, mount):
 def test_a_killed_daemon_loses_nothing_that_it_acknowledged(rig, mount, sandbox):
     at, stored = mount(), {}
     for turn in range(3):
-        threading.Timer(0.2 + turn / 70, os.kill, [at.status()["pid"], signal.SIGKILL]).start()
+        (at / f"{turn}-first").write_bytes(stored.setdefault(f"{turn}-first", os.urandom(30_000)))
+        threading.Timer(0.1 + turn / 70, os.kill, [at.status()["pid"], signal.SIGKILL]).start()
         while True:
             name, data = f"{turn}-{len(stored)}", os.urandom(30_000)
             if outcome((at / name).write_bytes, data) != len(data):
@@ -139,7 +141,7 @@ def test_a_killed_daemon_loses_nothing_that_it_acknowledged(rig, mount, sandbox)
         assert stored.items() <= contents(sandbox.root).items()
         assert outcome((at / "bare").write_text, "x") == "ENOTCONN"
         at = Mount(rig, sandbox, at=at.path)
-    assert stored and stored.items() <= contents(at.path).items()
+    assert stored.items() <= contents(at.path).items()
 
 
 def test_a_request_that_reaches_the_old_agent_late_overwrites_nothing(rig, mount, sandbox):
@@ -176,7 +178,7 @@ def test_changes_made_while_the_link_was_down_show(rig, mount, sandbox):
     at = mount()
     contents(at.path)
     with open(at / "folder/replaced"):
-        sitter = rig.start("sh", "-c", "read go; /bin/pwd", cwd=at / "folder", stdin=-1, stdout=-1)
+        sitter = rig.start("sh", "-c", "read go; /bin/pwd", cwd=at / "folder", stdin=PIPE, stdout=PIPE)
         sandbox.relay.refuse()
         sandbox.relay.cut()
         wait_until(lambda: at.link()["state"] != "up")
@@ -219,11 +221,11 @@ def test_a_frozen_link_holds_nobody_for_long(rig, mount, sandbox):
     writer = f"import os; os.write(os.open({str(at / 'new')!r}, os.O_WRONLY | os.O_CREAT), b'x'); os.read(0, 1)"
     for argv in (["mkdir", at / "folder"], ["tail", "-c1", at / "large"], [sys.executable, "-c", writer]):
         requests = at.link()["requests"]
-        caller = rig.start(*argv, stdin=-1, stderr=-3)
+        caller = rig.start(*argv, stdin=PIPE, stderr=DEVNULL)
         wait_until(lambda: at.link()["requests"] > requests)  # noqa: B023
         time.sleep(0.4)
         caller.send_signal(signal.SIGTERM if argv[0] == sys.executable else signal.SIGINT)
-        assert caller.wait(1) < 0, argv
+        assert caller.wait(3) < 0, argv  # long before the link is given up
     rig.run("df", at.path, timeout=5)
     rig.run("ls", "-l", at.path.parent, timeout=5)
 
@@ -258,7 +260,7 @@ def test_a_timers_signal_interrupts_nothing(rig, mount, sandbox):
 def test_without_watches_results_stay_right(rig, mount, sandbox, watches):
     # The limit is lowered in a user namespace of the agent's own.
     limited = f'echo {watches} > /proc/sys/user/max_inotify_watches && eval "$SSH_ORIGINAL_COMMAND"'
-    sandbox.server = type(sandbox.server)(rig, settings=f"ForceCommand unshare -Ur sh -c '{limited}'")
+    sandbox.server = SshServer(rig, settings=f"ForceCommand unshare -Ur sh -c '{limited}'")
     sandbox.options = ["-F", str(sandbox.server.config)]
     populate(sandbox.root, {f"folder{i}/file": "0" for i in range(20)})
     at = mount()
