@@ -20,14 +20,8 @@ Rules::Kind rule_kind(const Node& node) {
   return node.is_symlink() ? Rules::Kind::kSymlink : Rules::Kind::kFile;
 }
 
-std::string reason_for(const RelPath& path, const Verdict& verdict) {
-  const LeftOut rule = explain(path, verdict);
-  if (rule.allow.empty()) return rule.why;
-  return rule.why + "; to let it cross, add this line to .hermitignore: " + rule.allow;
-}
-
 Status enforce(const RelPath& path, const Verdict& verdict) {
-  return verdict.comes_down() ? Status() : Error{kRefused, reason_for(path, verdict)};
+  return verdict.comes_down() ? Status() : Error{kRefused, explain(path, verdict).reason()};
 }
 
 Error leads_outside() { return {kRefused, "it is a link that could lead out of the workspace"}; }
@@ -49,7 +43,8 @@ Remark remark_on(Role role, const RelPath& path, const Node& node, const Rules& 
       return left_out("it is larger than 1 TiB " + name_of(role));
     default:
       const Verdict verdict = rules.judge(path, Rules::kind_of(node.mode));
-      return left_out(verdict.goes_up() ? "the sandbox withholds it" : reason_for(path, verdict));
+      return left_out(verdict.goes_up() ? "the sandbox withholds it"
+                                        : explain(path, verdict).reason());
   }
 }
 
