@@ -15,7 +15,7 @@ import threading
 
 import pytest
 
-from rig import BACKENDS, Mount, Rig, SshServer
+from rig import BACKENDS, Mount, Rig, SshServer, populate
 
 # OpenSSH's first choices cost more than most tests do. The benchmark keeps them, as users do.
 SshServer.common_settings = "KexAlgorithms curve25519-sha256\nCiphers aes128-gcm@openssh.com,aes128-ctr"
@@ -90,3 +90,13 @@ def mode(request):
 def mount(rig, sandbox):
     """Mounts `sandbox`; takes Mount's arguments."""
     return functools.partial(Mount, rig, sandbox)
+
+
+@pytest.fixture
+def mirror(rig, mount):
+    """Mounts, in mirror mode, a workspace that holds `files`."""
+
+    def mounted(files=None, *options):
+        return mount(*options, mode="mirror", workspace=populate(rig.folder("workspace"), files or {}))
+
+    return mounted

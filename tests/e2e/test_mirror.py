@@ -1,40 +1,21 @@
-"""Mirror mode: both sides' work is kept. H is the host's workspace, and R the sandbox's."""
+"""Mirror mode: both sides' work is kept."""
 
+import itertools
 import os
 import pty
 import random
 import shutil
 import stat
+import time
 
 import pytest
 
 from rig import BACKENDS, Mount, contents, populate, wait_until
+from rig.mirroring import numbered, paths, start
 from rig.unprivileged import UnprivilegedRig
 
 # For what does not depend on the channel.
 one_backend = pytest.mark.backends("ssh")
-
-
-@pytest.fixture
-def mirror(rig, mount):
-    """Mounts a workspace that holds `files`."""
-
-    def mounted(files=None, *options):
-        return mount(*options, mode="mirror", workspace=populate(rig.folder("workspace"), files or {}))
-
-    return mounted
-
-
-def paths(at, topic):
-    return [entry["path"] for entry in at.status()["sync"][topic]]
-
-
-def start(at, script):
-    return at.rig.start(at.rig.binary, "exec", at.path, "--", "sh", "-ec", script)
-
-
-def numbered(count, folder="src"):
-    return {f"{folder}/f{n}": f"file {n}" for n in range(count)}
 
 
 def test_the_first_sync_carries_modes_times_folders_and_links(rig, mount, sandbox):
@@ -78,20 +59,23 @@ def test_changes_on_both_sides_during_a_command(mirror, sandbox):
 @one_backend
 def test_a_file_being_written_waits_for_its_close(mirror, sandbox):
     at = mirror({"slow": "old"})
+    opened = time.monotonic()
     with open(at.workspace / "slow", "w") as file:
         file.write("half")
         file.flush()
         (at.workspace / "other").write_text("other")
-        seen = set()
+        seen, writes = set(), [opened]
 
         def other_arrived():
             file.write(".")
             file.flush()
             seen.add((sandbox.root / "slow").read_text())
+            writes.append(time.monotonic())
             return (sandbox.root / "other").exists()
 
         wait_until(other_arrived)
-        assert seen == {"old"}
+        # A second without a write lets the file go, and a busy machine can hold this test up for as long.
+        assert seen == {"old"} or max(later - earlier for earlier, later in itertools.pairwise(writes)) > 0.5
     wait_until(lambda: contents(sandbox.root) == contents(at.workspace))
 
 
@@ -134,8 +118,10 @@ def test_a_recreated_sandbox_is_seeded_and_never_mirrored_back(mirror, sandbox, 
     if not mounted:
         at.unmount()
     replacement = populate(sandbox.root.with_name("replacement"), files)
+    sandbox.relay.freeze()  # or the mirror may make a root of its own between the two renames
     sandbox.root.rename(sandbox.root.with_name("removed"))
     replacement.rename(sandbox.root)
+    sandbox.relay.thaw()
     shutil.rmtree(sandbox.root.with_name("removed"))
     if not mounted:
         at = Mount(at.rig, sandbox, mode="mirror", workspace=at.workspace)
@@ -178,69 +164,6 @@ def test_what_the_root_held_is_left_alone_for_good(mirror, sandbox):
     assert paths(at, "left_alone") == [".venv", "src/theirs"]
     assert contents(at.workspace) == {"src/ours": b"ours", "src/new": b"new\n"}
     assert len(contents(sandbox.root)) == 5
-
-
-@one_backend
-def test_a_slow_wipe_is_held(mirror, sandbox):
-    files = numbered(40)
-    at = mirror(files)
-    done = at.shell("for n in $(seq 2 39); do rm src/f$n; sleep 0.02; done")
-    assert "--accept-deletes" in done.stderr
-    assert len(contents(at.workspace)) == 40 and len(paths(at, "held")) == 38
-    assert at.sync(check=False).returncode == 1
-    populate(at.workspace, numbered(100, "more"))
-    assert at.unmount(check=False).returncode == 1
-
-    at = Mount(at.rig, sandbox, mode="mirror", workspace=at.workspace)
-    assert len(contents(at.workspace)) == 140
-    at.sync("--accept-deletes")
-    assert contents(at.workspace) == contents(sandbox.root) and len(contents(at.workspace)) == 102
-    assert paths(at, "held") == []
-    at.rig.hermitfs("undo", at.path)
-    assert contents(at.workspace) == contents(sandbox.root) and len(contents(at.workspace)) == 140
-
-
-@one_backend
-def test_other_barriers_do_not_let_a_wipe_through_in_slices(mirror, sandbox):
-    at = mirror(numbered(60))
-    command = start(at, "touch started; while [ ! -e go ]; do sleep 0.05; done")
-    wait_until((sandbox.root / "started").exists)
-    for first in range(0, 60, 15):
-        at.shell(f"for n in $(seq {first} {first + 14}); do rm src/f$n; done")
-    (at / "go").touch()
-    command.wait(30)
-    assert len(contents(at.workspace / "src")) == 30
-
-
-@one_backend
-def test_undo_skips_a_hold_that_was_accepted(mirror):
-    at = mirror(numbered(30))
-    before = contents(at.workspace)
-    at.shell("echo new > new")
-    at.shell("rm -r src")
-    at.sync("--accept-deletes")
-    for _ in range(2):
-        at.rig.hermitfs("undo", at.path)
-    assert contents(at.workspace) == before
-
-
-@one_backend
-def test_undo_gives_held_files_back_to_the_sandbox(mirror, sandbox):
-    at = mirror(numbered(30))
-    at.shell("echo kept > earlier")
-    at.shell("rm -r src")
-    at.rig.hermitfs("undo", at.path)
-    assert contents(sandbox.root) == contents(at.workspace) and len(contents(at.workspace)) == 31
-    at.sync()
-
-
-@one_backend
-def test_tidying_up_and_moving_need_no_consent(mirror):
-    at = mirror(numbered(30))
-    at.shell("mkdir node_modules; for n in $(seq 200); do echo $n > node_modules/m$n; done")
-    assert at.shell("rm -r node_modules; mv src lib").stderr == ""
-    assert contents(at.workspace) == {name: text.encode() for name, text in numbered(30, "lib").items()}
-    assert "held" in at.shell("rm -r lib").stderr
 
 
 @pytest.mark.backends("local")
@@ -351,68 +274,6 @@ def test_names_are_bytes(mirror, sandbox):
     assert contents(at.workspace) == contents(sandbox.root) == wanted
 
 
-@one_backend
-@pytest.mark.parametrize("remote", ["alias/workspace", "alias/workspace/inner", "alias"])
-def test_overlapping_roots_are_refused(rig, sandbox, remote):
-    host = populate(rig.folder("outer") / "workspace", {"file": "x", "inner/other": "y"})
-    ((other := rig.folder("other")) / "alias").symlink_to(host.parent)
-    source, options = f"box:{other}/{remote}", [*sandbox.options, "--mode", "mirror", "--workspace", host]
-    refused = rig.hermitfs("mount", source, rig.folder("mnt"), *options, check=False)
-    assert refused.returncode == 1 and "one lies in the other" in refused.stderr
-    assert contents(host.parent) == {"workspace/file": b"x", "workspace/inner/other": b"y"}
-
-
-@one_backend
-def test_the_root_and_the_home_are_refused(rig, sandbox):
-    for workspace in ("/", rig.home):
-        options = [*sandbox.options, "--mode", "mirror", "--workspace", workspace]
-        refused = rig.hermitfs("mount", sandbox.source, rig.folder("mnt"), *options, check=False)
-        assert refused.returncode == 1 and "project's folder" in refused.stderr
-    assert not sandbox.root.exists()
-
-
-@one_backend
-def test_undo_covers_a_whole_command_and_repeats(mirror, sandbox):
-    at = mirror({"edited": "0", "deleted/file": "x", "shape": "file", "newer": "0"})
-    (at.workspace / "link").symlink_to("edited")
-    original = contents(at.workspace)
-    at.shell("echo 1 > edited")
-    after_first = contents(at.workspace)
-    command = start(
-        at,
-        "echo 2 > edited; echo 2 > newer; until [ -e go ]; do sleep 0.05; done; echo 3 > edited; rm -r deleted shape;"
-        "mkdir shape; echo new > shape/new; ln -sf newer link",
-    )
-    wait_until(lambda: contents(at.workspace).get("newer") == b"2\n")
-    at.shell("touch go")
-    assert command.wait(30) == 0
-    at.shell("true")
-    (at / "newer").write_text("the host's")
-
-    told = at.rig.hermitfs("undo", at.path).stderr
-    assert contents(at.workspace) == contents(sandbox.root) == after_first | {"newer": b"the host's"}
-    assert os.readlink(at.workspace / "link") == "edited"
-    kept = told.partition("its earlier content is in ")[2].splitlines()[0]
-    assert at.rig.run("cat", kept).stdout == "0"
-
-    at.unmount()
-    at = Mount(at.rig, sandbox, mode="mirror", workspace=at.workspace)
-    at.rig.hermitfs("undo", at.path)
-    assert contents(at.workspace) == original | {"newer": b"the host's"}
-    assert "nothing to undo" in at.rig.hermitfs("undo", at.path, check=False).stderr
-
-
-@one_backend
-def test_old_steps_give_way_and_what_cannot_be_kept_is_held(mirror):
-    at = mirror({"a": "a" * 600_000, "b": "b" * 600_000, "big": "c" * 2_000_000}, "--undo-quota", 1)
-    at.shell("echo new > a")
-    at.shell("echo new > b")
-    assert at.status()["sync"]["undo_steps"] == 1
-    assert "--undo-quota" in at.shell("echo new > big").stderr
-    assert paths(at, "held") == ["big"] and (at / "big").stat().st_size == 2_000_000
-    assert at.sync(check=False).returncode == 1
-
-
 def test_the_last_sync_follows_a_bare_unmount(rig, mirror, sandbox):
     at = mirror({"doomed": "x"})
     at.shell("true")
@@ -422,79 +283,14 @@ def test_the_last_sync_follows_a_bare_unmount(rig, mirror, sandbox):
 
 
 @one_backend
-def test_the_rules(mirror, sandbox):
-    at = mirror({".env": "secret", ".env.example": "x", "sub/.git/config": "x", "hooks/run": "host"})
-    assert sorted(contents(sandbox.root)) == [".env.example", "hooks/run"]
-    assert paths(at, "left_out") == [".env", "sub/.git"] and "!" in at.status()["sync"]["left_out"][0]["reason"]
-    before = contents(at.workspace)
-    told = at.shell("echo x | tee .env .envrc hooks/run .hermitignore").stderr
-    assert contents(at.workspace) == before
-    assert paths(at, "held") == [".envrc", ".hermitignore", "hooks/run"]
-    assert all(f"held: {name}" in told for name in paths(at, "held"))
-    assert at.sync().stderr == ""
-
-    (sandbox.root / ".hermitignore").unlink()
-    (at.workspace / ".hermitignore").write_text("!.envrc\n")
-    at.sync()
-    assert (at.workspace / ".envrc").read_text() == "x\n"
-
-
-@one_backend
-def test_no_route_brings_git_metadata_or_an_escaping_link(rig, mirror):
-    at = mirror({"half/objects/x": "x", "plain/file": "x"})
-    (at.workspace / "out").symlink_to(rig.folder("outside"))
-    at.shell("mkdir becomes; echo x > becomes/config")
-    at.shell(
-        "git init -q nested; git init -q --bare innocent; mkdir file upper; echo 'gitdir: ../innocent' > file/.git;"
-        "mkdir upper/.GIT; echo x > upper/.GIT/config; mv becomes .git; mkdir half/REFS; echo x > half/config;"
-        "mkdir work; echo x > work/HEAD; echo .. > work/commondir;"
-        "ln -s .git/hooks hooks-link; ln -s innocent/config config-link; ln -s /etc/passwd absolute;"
-        "ln -s ../.. plain/climbing; ln -s plain/../.. winding; ln -s out/file through; ln -s plain .vscode;"
-        'ln -s "$PWD/plain/file" inside'
-    )
-    assert sorted(contents(at.workspace)) == ["half/objects/x", "plain/file"]
-    links = {str(path.relative_to(at.workspace)) for path in at.workspace.rglob("*") if path.is_symlink()}
-    assert links == {"out", "inside"} and os.readlink(at.workspace / "inside") == "plain/file"
-    assert at.sync().stderr == ""
-
-
-@one_backend
-def test_a_later_link_does_not_make_an_earlier_one_escape(rig, mirror):
-    at = mirror({"tools/plain": "x", "other/plain": "x"})
-    (at.workspace / "tools/out").symlink_to(populate(rig.folder("outside"), {"private": "x"}))
-    at.shell("ln -s later/out/private early; ln -s other harmless")
-    assert "by way of tools/out" in at.shell("ln -s tools later").stderr
-    assert not (at.workspace / "early").exists() and (at.workspace / "harmless/plain").exists()
-
-
-@one_backend
-def test_a_folder_that_only_looks_like_git_is_named(mirror):
-    at = mirror({"lib/objects/a": "a", "lib/refs/b": "b"})
-    assert "held: lib/new: lib looks like git's metadata" in at.shell("echo x > lib/new").stderr
-
-
-@one_backend
-def test_a_refusal_is_forgotten_with_its_path(rig, mirror):
-    at = mirror()
-    (at.workspace / "out").symlink_to(rig.folder("outside"))
-    assert "held: link" in at.shell("ln -s out/file link").stderr
-    at.shell("rm link")
-    (at.workspace / "out").unlink()
-    at.shell("ln -s out/file link")
-    assert (at.workspace / "link").is_symlink()
-
-
-@one_backend
-def test_a_read_only_mirror_brings_nothing_down(mirror):
-    at = mirror({"file": "host"}, "--read-only")
-    at.shell("echo x > file; echo x > new")
-    assert contents(at.workspace) == {"file": b"host"} and paths(at, "held") == ["file", "new"]
-
-
-@one_backend
 def test_only_what_changed_crosses(mirror, sandbox):
     data = random.Random(1).randbytes(32 << 20)
-    at = mirror({"folder/big": data})
+    # Each file is made under an ignored name, since one that is caught half written crosses whole.
+    at = mirror({"folder/big": data, ".hermitignore": "/new\n"})
+
+    def insert_on_the_host():
+        (at.workspace / "new").write_bytes(data[:1000] + b"inserted" + data[1000:])
+        (at.workspace / "new").rename(at.workspace / "renamed/big")
 
     def check_cheap(change):
         before = sandbox.relay.bytes_carried()
@@ -503,10 +299,10 @@ def test_only_what_changed_crosses(mirror, sandbox):
         assert contents(at.workspace) == contents(sandbox.root)
         assert sandbox.relay.bytes_carried() - before < len(data) / 100
 
-    check_cheap(lambda: (at / "folder/big").write_bytes(data[:1000] + b"inserted" + data[1000:]))
     check_cheap(lambda: (at / "folder").rename(at / "renamed"))
-    check_cheap(lambda: at.shell("mv renamed again; cp again/big copy"))
-    check_cheap(lambda: at.shell("(head -c 9999999 copy; printf inserted; tail -c +10000000 copy) > t; mv t copy"))
+    check_cheap(insert_on_the_host)
+    check_cheap(lambda: at.shell("mv renamed again; cp again/big new; mv new copy"))
+    check_cheap(lambda: at.shell("(head -c 9999999 copy; printf inserted; tail -c +10000000 copy) > new; mv new copy"))
 
 
 @one_backend

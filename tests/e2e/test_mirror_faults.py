@@ -59,10 +59,12 @@ def test_cuts_and_kills_lose_nothing(rig, mount, sandbox):
 
 
 @pytest.mark.link(mbit=40)
-def test_what_a_killed_transfer_left_is_reclaimed(rig, mount, sandbox):
-    at = mount(mode="mirror", workspace=populate(rig.folder("workspace"), {"up": "old", "down": "old"}))
+def test_what_a_killed_transfer_left_is_reclaimed(rig, mirror, sandbox):
+    at = mirror({"up": "old", "down": "old"})
     for name, source, target in (("up", at.workspace, sandbox.root), ("down", sandbox.root, at.workspace)):
         victims = [*agents(rig), at.status()["pid"]]
+        if name == "down":
+            victims.reverse()  # a receiver that outlived its sender would tidy up
         (source / name).write_bytes(os.urandom(4 << 20))
         wait_until(lambda: drafts(target))  # noqa: B023
         for pid in victims:
@@ -84,8 +86,8 @@ def test_changes_wait_out_an_outage(mount, sandbox):
     wait_until(lambda: contents(at.workspace) == contents(sandbox.root) == {"up": b"up", "down": b"down"})
 
 
-def test_a_sandbox_replaced_during_a_reconnect_is_noticed(rig, mount, sandbox):
-    at = mount(mode="mirror", workspace=populate(rig.folder("workspace"), {"a": "new", "b": "b"}))
+def test_a_sandbox_replaced_during_a_reconnect_is_noticed(rig, mirror, sandbox):
+    at = mirror({"a": "new", "b": "b"})
     sandbox.relay.refuse()
     sandbox.relay.cut()
     wait_until(lambda: not agents(rig))
@@ -130,8 +132,8 @@ def test_without_watches_exec_is_still_a_barrier(rig, backend):
 
 
 @pytest.mark.plain_build
-def test_an_idle_mirror_sleeps(rig, mount):
-    at = mount(mode="mirror", workspace=populate(rig.folder("workspace"), {f"d{n}/f": "x" for n in range(200)}))
+def test_an_idle_mirror_sleeps(rig, mirror):
+    at = mirror({f"d{n}/f": "x" for n in range(200)})
     at.shell("echo x > new")
     pids = [at.status()["pid"], *agents(rig)]
 

@@ -96,7 +96,7 @@ def test_bad_destinations(rig, pull, sandbox):
     (plain := rig.folder("plain") / "file").touch()
     for destination, why in [
         (rig.home, "home folder"),
-        ("/", "home folder"),
+        ("/", "holds the mount"),
         (rig.root, "holds the mount"),
         (pull.at / "inside", "in a mount"),
         (sandbox.root / "inside", "one lies in the other"),

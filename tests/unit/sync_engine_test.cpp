@@ -134,6 +134,7 @@ class SyncEngine : public testing::Test {
 };
 
 TEST_F(SyncEngine, TimesCrossByTheClockOfTheSideThatGetsThem) {
+  bench_.write("Makefile", "target: source; false\n");
   for (const std::chrono::nanoseconds gap : {5min, -5min}) {
     remount();
     session_->peer.clock_gap_ns = gap.count();
@@ -155,9 +156,7 @@ TEST_F(SyncEngine, TimesCrossByTheClockOfTheSideThatGetsThem) {
     EXPECT_TRUE(is_ahead_by_the_gap("target"));
     EXPECT_EQ(fs::last_write_time(bench_ / "box/target"), built);
     for (const char* side : {"host", "box"})
-      EXPECT_EQ(
-          bench_.run({"sh", "-c", std::string("cd ") + side + " && [ target -nt source ]"}).status,
-          0);
+      EXPECT_EQ(bench_.run({"make", "-C", side, "-f", "../Makefile"}).status, 0) << side;
   }
 }
 

@@ -1,0 +1,108 @@
+"""Mirror mode: a wipe is held, and what came down can be taken back."""
+
+import os
+
+import pytest
+
+from rig import Mount, contents, populate, wait_until
+from rig.mirroring import numbered, paths, start
+
+pytestmark = pytest.mark.backends("ssh")
+
+
+def test_a_slow_wipe_is_held(mirror, sandbox):
+    files = numbered(40)
+    at = mirror(files)
+    done = at.shell("for n in $(seq 2 39); do rm src/f$n; sleep 0.02; done")
+    assert "--accept-deletes" in done.stderr
+    assert len(contents(at.workspace)) == 40 and len(paths(at, "held")) == 38
+    assert at.sync(check=False).returncode == 1
+    populate(at.workspace, numbered(100, "more"))
+    assert at.unmount(check=False).returncode == 1
+
+    at = Mount(at.rig, sandbox, mode="mirror", workspace=at.workspace)
+    assert len(contents(at.workspace)) == 140
+    at.sync("--accept-deletes")
+    assert contents(at.workspace) == contents(sandbox.root) and len(contents(at.workspace)) == 102
+    assert paths(at, "held") == []
+    at.rig.hermitfs("undo", at.path)
+    assert contents(at.workspace) == contents(sandbox.root) and len(contents(at.workspace)) == 140
+
+
+def test_other_barriers_do_not_let_a_wipe_through_in_slices(mirror, sandbox):
+    at = mirror(numbered(60))
+    command = start(at, "touch started; while [ ! -e go ]; do sleep 0.05; done")
+    wait_until((sandbox.root / "started").exists)
+    for first in range(0, 60, 15):
+        at.shell(f"for n in $(seq {first} {first + 14}); do rm src/f$n; done")
+    (at / "go").touch()
+    command.wait(30)
+    assert len(contents(at.workspace / "src")) == 30
+
+
+def test_undo_skips_a_hold_that_was_accepted(mirror):
+    at = mirror(numbered(30))
+    before = contents(at.workspace)
+    at.shell("echo new > new")
+    at.shell("rm -r src")
+    at.sync("--accept-deletes")
+    for _ in range(2):
+        at.rig.hermitfs("undo", at.path)
+    assert contents(at.workspace) == before
+
+
+def test_undo_gives_held_files_back_to_the_sandbox(mirror, sandbox):
+    at = mirror(numbered(30))
+    at.shell("echo kept > earlier")
+    at.shell("rm -r src")
+    at.rig.hermitfs("undo", at.path)
+    assert contents(sandbox.root) == contents(at.workspace) and len(contents(at.workspace)) == 31
+    at.sync()
+
+
+def test_tidying_up_and_moving_need_no_consent(mirror):
+    at = mirror(numbered(30))
+    at.shell("mkdir node_modules; for n in $(seq 200); do echo $n > node_modules/m$n; done")
+    assert at.shell("rm -r node_modules; mv src lib").stderr == ""
+    assert contents(at.workspace) == {name: text.encode() for name, text in numbered(30, "lib").items()}
+    assert "held" in at.shell("rm -r lib").stderr
+
+
+def test_undo_covers_a_whole_command_and_repeats(mirror, sandbox):
+    at = mirror({"edited": "0", "deleted/file": "x", "shape": "file", "newer": "0"})
+    (at.workspace / "link").symlink_to("edited")
+    original = contents(at.workspace)
+    at.shell("echo 1 > edited")
+    after_first = contents(at.workspace)
+    command = start(
+        at,
+        "echo 2 > edited; echo 2 > newer; until [ -e go ]; do sleep 0.05; done; echo 3 > edited; rm -r deleted shape;"
+        "mkdir shape; echo new > shape/new; ln -sf newer link",
+    )
+    wait_until(lambda: contents(at.workspace).get("newer") == b"2\n")
+    at.shell("touch go")
+    assert command.wait(30) == 0
+    at.shell("true")
+    (at / "newer").write_text("the host's")
+
+    told = at.rig.hermitfs("undo", at.path).stderr
+    assert contents(at.workspace) == contents(sandbox.root) == after_first | {"newer": b"the host's"}
+    assert os.readlink(at.workspace / "link") == "edited"
+    kept = told.partition("its earlier content is in ")[2].splitlines()[0]
+    assert at.rig.run("cat", kept).stdout == "0"
+
+    at.unmount()
+    at = Mount(at.rig, sandbox, mode="mirror", workspace=at.workspace)
+    at.rig.hermitfs("undo", at.path)
+    assert contents(at.workspace) == original | {"newer": b"the host's"}
+    assert "nothing to undo" in at.rig.hermitfs("undo", at.path, check=False).stderr
+
+
+def test_old_steps_give_way_and_what_cannot_be_kept_is_held(mirror):
+    at = mirror({"a": "a" * 600_000, "b": "b" * 600_000, "big": "c" * 2_000_000}, "--undo-quota", 1)
+    at.shell("echo new > a")
+    at.shell("echo new > b")
+    assert at.status()["sync"]["undo_steps"] == 1
+    assert "--undo-quota" in at.shell("echo new > big").stderr
+    assert paths(at, "held") == ["big"] and (at / "big").stat().st_size == 2_000_000
+    assert at.sync(check=False).returncode == 1
