@@ -2,6 +2,8 @@
 
 #include <cstdio>
 
+#include "sync/conflict_name.h"
+
 namespace hermitfs::sync {
 namespace {
 
@@ -151,12 +153,20 @@ Status Applier::put_draft_at(const RelPath& path, const Record& old) {
     draft_->was_moved();
     return {};
   }
+  const Attr own = TRY(tree_.stat(draft_->path()));
   // An exchange lets a save that came after the last look be noticed, and put back.
   const Status exchanged = tree_.rename(draft_->path(), path, RENAME_EXCHANGE);
   if (exchanged.code() == EINVAL || exchanged.code() == ENOSYS)
     return tree_.rename(draft_->path(), path, 0);
   if (!exchanged || is_untouched(draft_->path(), old)) return exchanged;
+  // The save has a draft's name until here, so another mirror that is reclaiming drafts at this
+  // very moment could remove it.
+  displaced_ = true;
   TRY(tree_.rename(draft_->path(), path, RENAME_EXCHANGE));
+  displaced_ = false;
+  // A second save, or another mirror, may have come between the two exchanges.
+  if (!is_untouched(draft_->path(), {{.size = own.size, .mtime_ns = own.mtime_ns}, own.id}))
+    TRY(keep_as_conflict(draft_->path(), path));
   return changed_meanwhile();
 }
 
@@ -166,8 +176,12 @@ Status Applier::remove(const RelPath& path, const Record& old) {
   const RelPath displaced = TRY(draft_path_beside(path));
   if (!tree_.rename(path, displaced, 0)) return tree_.unlink(path);
   if (is_untouched(displaced, old)) return tree_.unlink(displaced);
-  TRY(move_to_free_name(displaced, path));
+  if (!move_to_free_name(displaced, path)) TRY(keep_as_conflict(displaced, path));
   return changed_meanwhile();
+}
+
+Status Applier::keep_as_conflict(const RelPath& displaced, const RelPath& path) {
+  return move_to_free_name(displaced, TRY(conflict_path(path, Digest::of(displaced.str()).hex())));
 }
 
 Status Applier::move_to_free_name(const RelPath& from, const RelPath& to) {

@@ -48,6 +48,7 @@ class Applier {
   Result<Node> install_symlink(const Step& step, const Record& old);
   Status put_draft_at(const RelPath& path, const Record& old);
   Status remove(const RelPath& path, const Record& old);
+  Status keep_as_conflict(const RelPath& displaced, const RelPath& path);
   Status move_to_free_name(const RelPath& from, const RelPath& to);
   bool is_untouched(const RelPath& displaced, const Record& old);
 

@@ -3,6 +3,7 @@
 #include <fmt/chrono.h>
 
 #include "base/text.h"
+#include "sync/conflict_name.h"
 #include "sync/gate.h"
 
 namespace hermitfs::sync {
@@ -26,16 +27,17 @@ void Clerk::file(Plan& plan, const Policy& policy) {
   for (const Ledger::Line* line : std::exchange(plan.foreign, {})) close_foreign(*line);
 }
 
-void Clerk::mark_held(const std::vector<Change>& removals, bool held) {
-  for (const Change& removal : removals) {
-    if (held && has_parent(Role::kSandbox, removal.path))
-      remarks_.set(removal.path, {.topic = Remark::Topic::kHeld,
-                                  .reason = "the sandbox deleted it; `hermitfs sync "
-                                            "--accept-deletes` deletes it on the host too",
-                                  .unsettling = true,
-                                  .quiet = true});
+void Clerk::mark_held(const Ledger::Lines& removals, bool held) {
+  for (const Ledger::Line* removal : removals) {
+    const RelPath& path = removal->first;
+    if (held && has_parent(Role::kSandbox, path))
+      remarks_.set(path, {.topic = Remark::Topic::kHeld,
+                          .reason = "the sandbox deleted it; `hermitfs sync "
+                                    "--accept-deletes` deletes it on the host too",
+                          .unsettling = true,
+                          .quiet = true});
     else
-      remarks_.clear(removal.path);
+      remarks_.clear(path);
   }
 }
 
@@ -87,7 +89,7 @@ void Clerk::set_aside(const Ledger::Line& line, Plan& plan, const Policy& policy
   if (!aside) return remarks_.set(path, remark_on_failure(Role::kSandbox, aside.error()));
   Change change{.to = Role::kSandbox, .path = path, .expected = row.now.sandbox, .aside = *aside};
   if (auto objection = policy.objection(change)) return remarks_.set(path, std::move(*objection));
-  plan.removals.sandbox.push_back(std::move(change));
+  plan.sandbox_removals.push_back(std::move(change));
   // Without a baseline, the gap that the rename leaves cannot be taken for a deletion.
   if (row.agreed.foreign)
     ledger_.agree(*aside, {.foreign = true});

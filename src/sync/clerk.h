@@ -1,6 +1,6 @@
 #pragma once
 
-#include <vector>
+#include <optional>
 
 #include "sync/ledger.h"
 #include "sync/reconcile.h"
@@ -20,7 +20,7 @@ class Clerk {
   // conflicts. `policy` is the one that it was made under.
   void file(Plan& plan, const Policy& policy);
   // Says of each of `removals`, which are from the host, whether it is held.
-  void mark_held(const std::vector<Change>& removals, bool held);
+  void mark_held(const Ledger::Lines& removals, bool held);
 
  private:
   void close(const Ledger::Line& line, const Agreement& agreement, std::optional<Remark> remark);

@@ -149,7 +149,7 @@ void Courier::land(const Change& change, const Node& landed) {
   ledger_.observe(to, change.path, landed);
   ledger_.agree(change.path, agreement);
   if (to == Role::kHost && landed.has_content() && !landed.same_content(change.expected))
-    deletions_.note_arrival(change.path);
+    ledger_.note_arrival(change.path);
 }
 
 void Courier::announce_conflict(const Change& change) {

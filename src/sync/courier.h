@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "sync/clock_gap.h"
-#include "sync/deletion_guard.h"
 #include "sync/ledger.h"
 #include "sync/reconcile.h"
 #include "sync/remarks.h"
@@ -17,8 +16,8 @@ namespace hermitfs::sync {
 // Sends planned changes on their way, and books what came of them in the Ledger.
 class Courier {
  public:
-  Courier(Both<Side*> sides, Ledger& ledger, DeletionGuard& deletions, Remarks& remarks)
-      : sides_(sides), ledger_(ledger), deletions_(deletions), remarks_(remarks) {}
+  Courier(Both<Side*> sides, Ledger& ledger, Remarks& remarks)
+      : sides_(sides), ledger_(ledger), remarks_(remarks) {}
 
   ClockGap& clock_gap() { return clock_gap_; }
   // Content that came with a finding.
@@ -64,7 +63,6 @@ class Courier {
 
   Both<Side*> sides_;
   Ledger& ledger_;
-  DeletionGuard& deletions_;
   Remarks& remarks_;
   ClockGap clock_gap_;
   Parcels parcels_;

@@ -1,9 +1,23 @@
 #include "sync/deletion_guard.h"
 
 #include <algorithm>
-#include <map>
 
 namespace hermitfs::sync {
+namespace {
+
+// Those of `lines` that have content on that side, in the order of its digest.
+template <class Range>
+Ledger::Lines by_content(const Range& lines, Role role) {
+  Ledger::Lines sorted;
+  for (const Ledger::Line* line : lines)
+    if (line->second.now[role].has_content()) sorted.push_back(line);
+  std::stable_sort(sorted.begin(), sorted.end(), [role](const auto* a, const auto* b) {
+    return a->second.now[role].digest < b->second.now[role].digest;
+  });
+  return sorted;
+}
+
+}  // namespace
 
 std::shared_ptr<DeletionGuard::Tally> DeletionGuard::tally() {
   std::shared_ptr<Tally> tally = tally_.lock();
@@ -11,19 +25,19 @@ std::shared_ptr<DeletionGuard::Tally> DeletionGuard::tally() {
   return tally;
 }
 
-bool DeletionGuard::lets_through(const std::vector<Change>& removals, bool accepted,
-                                 Ledger& ledger) {
+bool DeletionGuard::lets_through(const Ledger::Lines& removals, bool accepted, Ledger& ledger) {
+  const Ledger::Lines arrived =
+      removals.empty() ? Ledger::Lines() : by_content(ledger.arrivals(), Role::kSandbox);
+  auto arrival = arrived.begin();
+  Ledger::Lines heirs;
   Tally wanted;
-  std::multimap<Digest, const RelPath*> arrived;
-  for (const RelPath& path : arrivals_)
-    if (const Node& node = ledger.at(path).now.sandbox; node.has_content() && !removals.empty())
-      arrived.emplace(node.digest, &path);
-  std::vector<RelPath> heirs;
-  for (const Change& removal : removals) {
-    if (!removal.expected.has_content()) continue;
-    const bool supplied = guards_all_ || ledger.at(removal.path).agreed.supplied;
-    if (const auto moved = arrived.extract(removal.expected.digest)) {
-      if (supplied && !guards_all_) heirs.push_back(*moved.mapped());
+  for (const Ledger::Line* removal : by_content(removals, Role::kHost)) {
+    const Digest& digest = removal->second.now.host.digest;
+    const bool supplied = guards_all_ || removal->second.agreed.supplied;
+    while (arrival != arrived.end() && (*arrival)->second.now.sandbox.digest < digest) ++arrival;
+    if (arrival != arrived.end() && (*arrival)->second.now.sandbox.digest == digest) {
+      if (supplied && !guards_all_) heirs.push_back(*arrival);
+      ++arrival;
       continue;
     }
     ++wanted.files;
@@ -39,9 +53,9 @@ bool DeletionGuard::lets_through(const std::vector<Change>& removals, bool accep
   if (holding_) return false;
 
   *earlier = accepted ? Tally() : all;
-  arrivals_.clear();
-  for (const RelPath& heir : heirs)
-    ledger.agree(heir, {.nodes = ledger.at(heir).agreed.nodes, .supplied = true});
+  ledger.arrivals().clear();
+  for (const Ledger::Line* heir : heirs)
+    ledger.agree(heir->first, {.nodes = heir->second.agreed.nodes, .supplied = true});
   return true;
 }
 

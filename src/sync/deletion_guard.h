@@ -1,11 +1,8 @@
 #pragma once
 
 #include <memory>
-#include <set>
-#include <vector>
 
 #include "sync/ledger.h"
-#include "sync/reconcile.h"
 
 namespace hermitfs::sync {
 
@@ -27,12 +24,10 @@ class DeletionGuard {
   // While a command holds this, deletions add up from one barrier to the next, so that those of
   // other commands do not let a slow wipe through in slices.
   std::shared_ptr<Tally> tally();
-  // New content has come down. One deletion of the same content is then only a move.
-  void note_arrival(const RelPath& path) { arrivals_.insert(path); }
 
   // At a barrier: whether `removals`, all of them from the host, may be made. A file that was moved
   // hands its `supplied` on, in `ledger`.
-  bool lets_through(const std::vector<Change>& removals, bool accepted, Ledger& ledger);
+  bool lets_through(const Ledger::Lines& removals, bool accepted, Ledger& ledger);
   bool holding() const { return holding_; }
   size_t held_files() const { return held_files_; }
 
@@ -43,7 +38,6 @@ class DeletionGuard {
   bool holding_ = false;
   size_t held_files_ = 0;
   std::weak_ptr<Tally> tally_;
-  std::set<RelPath> arrivals_;
 };
 
 }  // namespace hermitfs::sync

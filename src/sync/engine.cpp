@@ -17,7 +17,7 @@ constexpr int kMostRestarts = 20;
 constexpr int kMostRounds = 8;
 // Plans are made in parts, to bound what is in memory and what a crash has to find again.
 constexpr size_t kLeastPlanLimit = 8192;
-constexpr size_t kPlanParts = 8;
+constexpr size_t kPlanParts = 16;
 constexpr size_t kMostDoubts = 256;
 // An editor that saves .hermitignore leaves it empty or missing for a moment, in which nothing may
 // go up.
@@ -44,13 +44,6 @@ Meter running_totals(Meter meter) {
              uint64_t more_files, uint64_t more_bytes) mutable {
     meter(files += more_files, bytes += more_bytes);
   };
-}
-
-template <class T>
-void append(std::vector<T>& list, std::vector<T>& more) {
-  list.insert(list.end(), std::make_move_iterator(more.begin()),
-              std::make_move_iterator(more.end()));
-  more = std::vector<T>();
 }
 
 }  // namespace
@@ -83,7 +76,7 @@ Engine::Engine(EngineOptions options, Peer& peer, std::unique_ptr<WorkspaceRules
       gate_(*options_.host, ledger_, rules_, undo_log_.get()),
       host_(options_.host, rules_, options_.state_folder + "/digests", &gate_),
       deletions_(options_.one_way),
-      courier_({&host_, &peer_}, ledger_, deletions_, remarks_),
+      courier_({&host_, &peer_}, ledger_, remarks_),
       clerk_(ledger_, remarks_, rules_, options_.one_way) {}
 
 Status Engine::watch_host() {
@@ -149,10 +142,10 @@ Status Engine::preview(bool accept_deletes) {
   const Policy everything = policy(Pass::kBarrier);
   Plan plan = reconcile(ledger_, everything);
   clerk_.file(plan, everything);
-  for (const Change& change : plan.additions.host) deletions_.note_arrival(change.path);
-  if (may_remove(plan.removals.host, accept_deletes))
-    append(plan.additions.host, plan.removals.host);
+  for (const Change& change : plan.additions.host) ledger_.note_arrival(change.path);
   std::ranges::for_each(plan.additions.host, on_pull_);
+  if (may_remove(plan.host_removals, accept_deletes))
+    std::ranges::for_each(removals_from_host(plan.host_removals, options_.one_way), on_pull_);
   return {};
 }
 
@@ -163,8 +156,8 @@ Result<size_t> Engine::undo() {
   size_t paths = TRY(undone).paths;
   if (undone->held_deletions && deletions_.holding()) {
     // Without a baseline they are new on the host, and go up again.
-    for (const Change& held : reconcile(ledger_, policy(Pass::kBarrier)).removals.host) {
-      ledger_.agree(held.path, {});
+    for (const Ledger::Line* held : reconcile(ledger_, policy(Pass::kBarrier)).host_removals) {
+      ledger_.agree(held->first, {});
       ++paths;
     }
     may_remove({}, false);
@@ -344,9 +337,9 @@ Result<Engine::Next> Engine::carry_out(Plan plan, Pass pass, const Barrier& barr
                                        bool last_round) {
   std::vector<Change>& up = plan.additions.sandbox;
   std::vector<Change>& down = plan.additions.host;
-  append(up, plan.removals.sandbox);
+  std::ranges::move(std::exchange(plan.sandbox_removals, {}), std::back_inserter(up));
   const size_t movable =
-      up.size() + down.size() + plan.removals.host.size() + plan.put_off +
+      up.size() + down.size() + plan.host_removals.size() + plan.put_off +
       std::ranges::count_if(plan.objections, [](auto& entry) { return entry.second.unsettling; });
   stuck_ = plan.partial ? 0 : ledger_.open().size() - std::min(movable, ledger_.open().size());
   publish();
@@ -354,20 +347,31 @@ Result<Engine::Next> Engine::carry_out(Plan plan, Pass pass, const Barrier& barr
   // Deletions go last, once it is known which of them are only moves. But they do not wait for
   // ever behind a file that keeps changing.
   const bool may_delete = pass == Pass::kBarrier && !plan.partial && (down.empty() || last_round);
-  if (may_delete && may_remove(plan.removals.host, barrier.accept_deletes))
-    append(down, plan.removals.host);
+  std::span<const Ledger::Line* const> removals;
+  if (may_delete && may_remove(plan.host_removals, barrier.accept_deletes))
+    removals = plan.host_removals;
   host_news_ = plan.partial;
-  if (up.empty() && down.empty()) return Next::kNothing;
+  if (up.empty() && down.empty() && removals.empty()) return Next::kNothing;
 
   const bool plain = TRY(courier_.send(Role::kSandbox, std::move(up), barrier.meter));
   host_news_ |= !plain;
-  if (on_pull_) std::ranges::for_each(down, on_pull_);
-  TRY(courier_.send(Role::kHost, std::move(down), barrier.meter));
-  TRY(absorb(Role::kHost));
+  TRY(bring_down(std::move(down), barrier.meter));
+  while (!removals.empty()) {
+    const auto part = removals.first(std::min(removals.size(), kLeastPlanLimit));
+    removals = removals.subspan(part.size());
+    TRY(save());
+    TRY(bring_down(removals_from_host(part, options_.one_way), barrier.meter));
+  }
   return plan.partial ? Next::kRestOfPlan : plain ? Next::kOutcomes : Next::kAnotherRound;
 }
 
-bool Engine::may_remove(const std::vector<Change>& removals, bool accepted) {
+Status Engine::bring_down(std::vector<Change> changes, const Meter& meter) {
+  if (on_pull_) std::ranges::for_each(changes, on_pull_);
+  TRY(courier_.send(Role::kHost, std::move(changes), meter));
+  return absorb(Role::kHost);
+}
+
+bool Engine::may_remove(const Ledger::Lines& removals, bool accepted) {
   const size_t held_before = deletions_.held_files();
   const bool was_holding = deletions_.holding();
   const bool allowed = deletions_.lets_through(removals, accepted, ledger_);

@@ -101,8 +101,9 @@ class Engine {
   Policy policy(Pass pass, size_t limit = SIZE_MAX) const;
   std::optional<Remark> objection(const Change& change) const;
   Result<Next> carry_out(Plan plan, Pass pass, const Barrier& barrier, bool last_round);
+  Status bring_down(std::vector<Change> changes, const Meter& meter);
   Status give_up();
-  bool may_remove(const std::vector<Change>& removals, bool accepted);
+  bool may_remove(const Ledger::Lines& removals, bool accepted);
   Status save();
 
   const EngineOptions options_;

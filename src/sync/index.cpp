@@ -87,6 +87,7 @@ Status Index::refresh(Depth depth) {
   }
 
   must_scan_all_ = true;  // if this fails, what it took is lost
+  TRY(forget_moved_folders(paths));
   TRY(scan_all(subtrees, {.deep = true, .patient = patient}));
   if (polls && !subtrees.empty())
     next_poll_ = Clock::now() +
@@ -154,6 +155,17 @@ void Index::stop_hearing(Records::iterator first, Records::iterator last) {
     if (std::exchange(record.heard, false) && stamp_of(record).is_settled(heard_until_ns_))
       record.settled = true;
   }
+}
+
+// Ahead of the scans, so that a renamed tree is never in memory under both of its names.
+Status Index::forget_moved_folders(const std::set<RelPath>& paths) {
+  for (const RelPath& path : paths) {
+    const auto found = records_.find(path);
+    if (found != records_.end() && found->second.node.is_folder() &&
+        tree_->stat(path).code() == ENOENT)
+      TRY(scan(path, {}));
+  }
+  return {};
 }
 
 Status Index::scan_all(const std::set<RelPath>& paths, Scan how) {

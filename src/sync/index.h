@@ -76,6 +76,7 @@ class Index {
   };
 
   void stop_hearing(Records::iterator first, Records::iterator last);
+  Status forget_moved_folders(const std::set<RelPath>& paths);
   Status scan_all(const std::set<RelPath>& paths, Scan how);
   Status scan_other_names(Scan how);
   Status scan(const RelPath& path, Scan how);

@@ -86,6 +86,7 @@ void Ledger::set_agreement(Line& line, const Agreement& agreement) {
 void Ledger::close(const Line& line) {
   open_.erase(&line);
   if (line.second.now != Both<Node>() || line.second.agreed != Agreement()) return;
+  arrivals_.erase(&line);
   weight_ -= weight_of(line.first);
   rows_.erase(rows_.find(line.first));
 }

@@ -37,6 +37,7 @@ class Ledger {
  public:
   using Rows = std::map<RelPath, Row>;
   using Line = Rows::value_type;
+  using Lines = std::vector<const Line*>;
   struct ByPath {
     bool operator()(const Line* a, const Line* b) const { return a->first < b->first; }
   };
@@ -55,6 +56,11 @@ class Ledger {
   void close(const Line& line);
   // Those whose agreements have changed. The caller empties it once they are stored.
   std::vector<RelPath>& unsaved() { return unsaved_; }
+
+  // New content has come down. One deletion of the same content is then only a move.
+  void note_arrival(const RelPath& path) { arrivals_.insert(&line_for(path)); }
+  // The caller empties it once the deletions are through.
+  std::set<const Line*, ByPath>& arrivals() { return arrivals_; }
 
   // Forgets what the sandbox has said since the last agreements.
   void revert_sandbox();
@@ -81,6 +87,7 @@ class Ledger {
 
   Rows rows_;
   std::set<const Line*, ByPath> open_;
+  std::set<const Line*, ByPath> arrivals_;
   std::vector<RelPath> unsaved_;
   std::set<std::pair<uint64_t, const Line*>> by_digest_;
   std::set<std::pair<std::string, std::string>> git_names_;  // folder in lower case, and path

@@ -1,6 +1,7 @@
 shared_sources += files(
   'apply.cpp',
   'chunks.cpp',
+  'conflict_name.cpp',
   'digest_cache.cpp',
   'draft.cpp',
   'index.cpp',

@@ -8,9 +8,6 @@ namespace {
 
 using Line = Ledger::Line;
 
-constexpr std::string_view kConflictMark = ".conflict-";
-constexpr size_t kLeastTagLength = 12;
-
 // Where either side has what is not carried. The baseline is kept for as long as something may yet
 // be merged against it.
 Action decide_uncarried(const Both<Node>& now) {
@@ -42,9 +39,11 @@ class Planner {
       if (plan_.partial) return std::move(plan_);
       consider(*line);
     }
-    for (const auto& [to, line] : std::views::reverse(leaving_)) confirm_removal(to, *line);
-    plan_.partial = plan_.removals.sandbox.size() > policy_.limit;
-    if (plan_.partial) plan_.removals.sandbox.resize(policy_.limit);
+    for (const auto& [to, line] : std::views::reverse(leaving_)) {
+      plan_.partial = to == Role::kSandbox && plan_.sandbox_removals.size() >= policy_.limit;
+      if (plan_.partial) break;
+      confirm_removal(to, *line);
+    }
     return std::move(plan_);
   }
 
@@ -155,7 +154,10 @@ class Planner {
     }
     if (emptied) {
       going_.insert(&line);
-      plan_.removals[to].push_back(change_for(to, line));
+      if (to == Role::kHost)
+        plan_.host_removals.push_back(&line);
+      else
+        plan_.sandbox_removals.push_back(change_for(to, line));
     } else if (!line.second.now[opposite(to)].absent()) {
       plan_.conflicts.push_back(&line);
     } else if (settled) {
@@ -210,19 +212,12 @@ Action decide_one_way(const Row& row) {
 
 Plan reconcile(const Ledger& ledger, const Policy& policy) { return Planner(ledger, policy).run(); }
 
-Result<RelPath> conflict_path(const RelPath& path, std::string_view tag) {
-  const std::string_view name = path.name();
-  size_t kept = std::min(name.size(), RelPath::kMaxName - kConflictMark.size() - tag.size());
-  const auto splits_character = [&] { return kept < name.size() && (name[kept] & 0xC0) == 0x80; };
-  while (kept > 0 && splits_character()) --kept;
-  return path.parent().child(std::string(name.substr(0, kept)).append(kConflictMark).append(tag));
-}
-
-bool is_conflict_name(std::string_view name) {
-  const size_t mark = name.rfind(kConflictMark);
-  if (mark == std::string_view::npos) return false;
-  const std::string_view tag = name.substr(mark + kConflictMark.size());
-  return tag.size() >= kLeastTagLength && tag.find_first_not_of("0123456789abcdef-") == tag.npos;
+std::vector<Change> removals_from_host(std::span<const Line* const> lines, bool one_way) {
+  std::vector<Change> changes;
+  for (const Line* line : lines)
+    if ((one_way ? decide_one_way : decide)(line->second) == Action::kPull)
+      changes.push_back(change_for(Role::kHost, *line));
+  return changes;
 }
 
 }  // namespace hermitfs::sync

@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "sync/ledger.h"
@@ -54,13 +55,15 @@ struct Plan {
   // Creations and edits, each folder before what it holds.
   Both<std::vector<Change>> additions;
   // Deletions, and folders that give way to something else, each folder after what it holds.
-  Both<std::vector<Change>> removals;
-  std::vector<const Ledger::Line*> conflicts;
-  std::vector<const Ledger::Line*> agreed;
-  std::vector<const Ledger::Line*> foreign;  // agreed too, as the sandbox's own
+  std::vector<Change> sandbox_removals;
+  // All of them, whatever the limit, since they are judged together. See removals_from_host().
+  Ledger::Lines host_removals;
+  Ledger::Lines conflicts;
+  Ledger::Lines agreed;
+  Ledger::Lines foreign;  // agreed too, as the sandbox's own
   // Folders that one side removed, and that the other keeps for what is not synced in them.
-  std::vector<const Ledger::Line*> kept;
-  std::vector<const Ledger::Line*> waiting;
+  Ledger::Lines kept;
+  Ledger::Lines waiting;
   std::map<RelPath, Remark> objections;
   size_t put_off = 0;  // changes to the host that the Policy leaves for later
   // The limit was reached. Removals wait until all additions fit, so that a renamed file is still
@@ -70,9 +73,7 @@ struct Plan {
 
 // For the Ledger's open lines.
 Plan reconcile(const Ledger& ledger, const Policy& policy);
-
-// `path` with ".conflict-" and `tag` after it, and its name cut short if it must be.
-Result<RelPath> conflict_path(const RelPath& path, std::string_view tag);
-bool is_conflict_name(std::string_view name);
+// For some of a Plan's host_removals. A path that the host has edited since is passed over.
+std::vector<Change> removals_from_host(std::span<const Ledger::Line* const> lines, bool one_way);
 
 }  // namespace hermitfs::sync

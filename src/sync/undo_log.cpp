@@ -24,6 +24,8 @@ constexpr std::string_view kLogHeader = "hermitfs undo 1\n";
 constexpr uint64_t kDiskBlock = 4096;
 // An undo reads a step's log whole.
 constexpr uint64_t kMostLogBytes = uint64_t{512} << 20;
+// Forgetting what a step wrote only means that one more version of a file may be kept.
+constexpr size_t kMostWrittenRemembered = 16384;
 
 uint64_t on_disk(uint64_t size) { return (size / kDiskBlock + 1) * kDiskBlock; }
 
@@ -112,6 +114,7 @@ Status UndoLog::keep(PinnedTree& tree, const RelPath& path, const Node& before, 
     cancel();
     return kept.error().within("its present content cannot be kept for undo");
   }
+  if (written_.size() >= kMostWrittenRemembered) written_.clear();
   if (after.is_file() && (entry.passing || !before.same_content(after)))
     written_[path] = after.digest;
   else

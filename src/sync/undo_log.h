@@ -83,7 +83,7 @@ class UndoLog {
   UniqueFd log_;
   uint64_t log_size_ = 0;
   uint64_t files_ = 0;
-  std::unordered_map<RelPath, Digest> written_;  // the files that it has put on the host
+  std::unordered_map<RelPath, Digest> written_;  // the latest files that it has put on the host
   // For cancel().
   Entry latest_;
   uint64_t log_size_before_latest_ = 0;

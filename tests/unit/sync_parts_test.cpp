@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 #include <sys/resource.h>
 
+#include <atomic>
 #include <random>
 #include <thread>
 
@@ -165,6 +166,36 @@ TEST_F(SyncReplica, ASaveAfterTheLastLookIsPutBack) {
   EXPECT_EQ(
       bench_.listing("tree"),
       (Workbench::Listing{{"created", "saved"}, {"deleted", "saved"}, {"replaced", "saved"}}));
+}
+
+// The second save aims at the moment in which the first is out of its place. It need not hit it.
+TEST_F(SyncReplica, ASaveWhileAnotherIsPutBackIsKept) {
+  start();
+  for (int round = 0; round < 50; ++round) {
+    const std::string name = std::to_string(round);
+    const fs::path target = bench_ / "tree" / name;
+    bench_.write(target, "old");
+    bench_.write("first", "first");
+    bench_.write("second", "second " + name);
+    changes();
+    std::atomic<bool> aiming = false;
+    std::jthread saver;
+    meddler_.meddle = [&] {
+      fs::rename(bench_ / "first", target);
+      saver = std::jthread([&](const std::stop_token& stop) {
+        const fs::path second = bench_ / "second";
+        aiming = true;
+        while (!stop.stop_requested() && fs::file_size(target) > 0) continue;
+        fs::rename(second, target);
+      });
+      while (!aiming) std::this_thread::yield();
+    };
+    EXPECT_EQ(put(name.c_str(), node(name.c_str()), ""), kRaced);
+  }
+  EXPECT_EQ(
+      std::ranges::count_if(bench_.listing("tree"),
+                            [](const auto& file) { return file.second.starts_with("second"); }),
+      50);
 }
 
 TEST_F(SyncReplica, OnlyDeadDraftsAreReclaimed) {

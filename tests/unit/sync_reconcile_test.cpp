@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include "sync/conflict_name.h"
 #include "sync/reconcile.h"
 
 namespace hermitfs::sync {
@@ -106,7 +107,8 @@ TEST_F(SyncPlan, AnEditRevivesItsFolders) {
   row("d/other/same", kA, kA, kNothing);
   const Plan plan = reconcile(ledger_, {});
   EXPECT_EQ(paths(plan.additions.sandbox), (Paths{"d", "d/e", "d/e/edited"}));
-  EXPECT_EQ(paths(plan.removals.host), (Paths{"d/other/same", "d/other"}));
+  EXPECT_EQ(paths(removals_from_host(plan.host_removals, false)),
+            (Paths{"d/other/same", "d/other"}));
 }
 
 TEST_F(SyncPlan, AFolderWithAnEditDoesNotGiveWayToAFile) {
@@ -115,7 +117,7 @@ TEST_F(SyncPlan, AFolderWithAnEditDoesNotGiveWayToAFile) {
   const Plan plan = reconcile(ledger_, {});
   ASSERT_EQ(plan.conflicts.size(), 1U);
   EXPECT_EQ(plan.conflicts[0]->first.str(), "d");
-  EXPECT_TRUE(plan.additions.sandbox.empty() && plan.removals.host.empty());
+  EXPECT_TRUE(plan.additions.sandbox.empty() && plan.host_removals.empty());
 }
 
 TEST_F(SyncPlan, NothingBelowAnUnreadableFolderIsDeleted) {
@@ -123,7 +125,7 @@ TEST_F(SyncPlan, NothingBelowAnUnreadableFolderIsDeleted) {
   row("d/file", kA, kA, kNothing);
   const Plan plan = reconcile(ledger_, {});
   EXPECT_EQ(plan.waiting.size(), 1U);
-  EXPECT_TRUE(plan.removals.host.empty());
+  EXPECT_TRUE(plan.host_removals.empty());
 }
 
 TEST_F(SyncPlan, AFileWithoutItsFolderIsNotBelieved) {
@@ -138,7 +140,7 @@ TEST_F(SyncPlan, APartialPlanDeletesNothing) {
   row("b", kNothing, kA, kNothing);
   row("c", kNothing, kB, kNothing);
   const Plan plan = reconcile(ledger_, {.limit = 1});
-  EXPECT_TRUE(plan.partial && plan.removals.sandbox.empty());
+  EXPECT_TRUE(plan.partial && plan.sandbox_removals.empty());
   EXPECT_EQ(paths(plan.additions.sandbox), Paths{"b"});
 }
 
@@ -147,7 +149,16 @@ TEST_F(SyncPlan, RemovalsAreCutShortAtTheTop) {
   row("d/file", kA, kNothing, kA);
   const Plan plan = reconcile(ledger_, {.limit = 1});
   EXPECT_TRUE(plan.partial);
-  EXPECT_EQ(paths(plan.removals.sandbox), Paths{"d/file"});
+  EXPECT_EQ(paths(plan.sandbox_removals), Paths{"d/file"});
+}
+
+TEST_F(SyncPlan, AnEditSinceThePlanIsNotRemoved) {
+  row("edited", kA, kA, kNothing);
+  row("same", kA, kA, kNothing);
+  const Plan plan = reconcile(ledger_, {});
+  ledger_.observe(Role::kHost, *RelPath::parse("edited"), kB);
+  for (const bool one_way : {false, true})
+    EXPECT_EQ(paths(removals_from_host(plan.host_removals, one_way)), Paths{"same"});
 }
 
 TEST(SyncReconcile, AConflictNameFitsAndSplitsNoCharacter) {

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string_view>
+
+#include "base/rel_path.h"
+
+namespace hermitfs::sync {
+
+// `path` with ".conflict-" and `tag` after it, and its name cut short if it must be. A tag is 12 or
+// more hexadecimal digits and dashes.
+Result<RelPath> conflict_path(const RelPath& path, std::string_view tag);
+bool is_conflict_name(std::string_view name);
+
+}  // namespace hermitfs::sync
