@@ -133,9 +133,10 @@ def killed_at_each_step(provider, run):
     """Yields after each run that the stand-in cut short with kill -9, a step later each time."""
     for step in itertools.count():
         provider.set(kill_at_step=step)
-        run()
+        done = run()
         with provider.change() as state:
             if state.pop("kill_at_step", None) is not None:
+                assert done.returncode == 0, done.stderr
                 assert step >= 4
                 return
         yield
@@ -167,7 +168,7 @@ def test_kill_9_while_removing_leaks_and_loses_nothing(rig, sandbox, mount):
         for saved in report(rig, "list")["saved_work"]:
             os.unlink(saved["path"])
         sandbox.provider.set(kill_at_step=step)
-        rig.hermitfs("recreate", sandbox.source, check=False)
+        return rig.hermitfs("recreate", sandbox.source, check=False)
 
     for _ in killed_at_each_step(sandbox.provider, work_and_recreate):
         rig.hermitfs("recreate", "--all")

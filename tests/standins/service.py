@@ -39,16 +39,17 @@ class Service:
 
     def _kill_caller_if_due(self, caller: int) -> None:
         """Each call has two steps, before and after its effect; `kill_at_step` counts down through them."""
-        if "kill_at_step" not in self.read():
-            return
+        if os.getppid() != caller or "kill_at_step" not in self.read():
+            return  # what an orphan does is no step of a later run
         with self.change() as state:
             if "kill_at_step" not in state:
                 return
             state["kill_at_step"] -= 1
-            if state["kill_at_step"] < 0:
-                del state["kill_at_step"]
-                if os.getppid() == caller:
-                    os.kill(caller, signal.SIGKILL)
+            if state["kill_at_step"] >= 0:
+                return
+            del state["kill_at_step"]
+        # Only once that is stored, since a channel's carrier is ended by its caller's death.
+        os.kill(caller, signal.SIGKILL)
 
     def serve(self, argv: list[str], command: Callable[[list[str]], int]) -> NoReturn:
         caller = os.getppid()
