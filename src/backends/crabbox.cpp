@@ -148,7 +148,9 @@ class CrabboxBackend final : public Backend {
         !TRY(mountpoints_of(record)).empty())
       return {};
     TRY(check());
-    if (*settings().attach_only) return attach(record);
+    // A lease that was attached stays someone else's, also for a mount without the flag.
+    if (*settings().attach_only || (record.state == SandboxRecord::State::kReady && !record.owned))
+      return attach(record);
 
     const bool first_attempt = !std::exchange(record.owned, true);
     TRY(reservation.store());

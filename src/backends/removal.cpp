@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "backends/backend.h"
 #include "backends/locks.h"
 #include "backends/recorded_settings.h"
@@ -94,6 +96,11 @@ std::optional<std::string> prune_reason(const SandboxRecord& record, const Setti
   if (is_past(record.created_s, *settings.prune_age))
     return "it is older than " + format_duration(*settings.prune_age);
   return std::nullopt;
+}
+
+WallTime time_to_save(const SandboxRecord& record) {
+  const std::chrono::seconds lifetime(record.expires_s - record.created_s);
+  return time_from_seconds(record.expires_s) - std::min<std::chrono::seconds>(lifetime / 4, 5min);
 }
 
 Result<std::string> archive_work(Link& link, const SandboxRecord& record, const std::string& path) {

@@ -38,6 +38,9 @@ Result<Removal> remove_sandbox(Registry& registry, const std::string& source,
 std::optional<std::string> prune_reason(const SandboxRecord& record, const Settings& settings,
                                         WallTime now);
 
+// Shortly before the sandbox expires.
+WallTime time_to_save(const SandboxRecord& record);
+
 // Saves what differs from the seed, and returns the archive's path; empty if nothing does.
 Result<std::string> archive_work(Link& link, const SandboxRecord& record, const std::string& path);
 

@@ -96,8 +96,7 @@ class RecordedSandbox final : public Sandbox {
 
   std::optional<WallTime> save_time() const override {
     if (!saves_work()) return std::nullopt;
-    const std::chrono::seconds lifetime(record_.expires_s - record_.created_s);
-    return *expiry() - std::min<std::chrono::seconds>(lifetime / 4, 5min);
+    return time_to_save(record_);
   }
 
   Result<std::string> save_work(Link& link) override {

@@ -117,11 +117,13 @@ def test_reading_a_thousand_files_costs_one_exec(sandbox, provider, mount):
     assert len(provider.calls("exec", "--id")) == 1
 
 
-def test_an_idle_channel_closes_and_a_stopped_machine_resumes(sandbox, provider, mount):
+def test_an_idle_channel_closes_and_a_stopped_machine_resumes(rig, sandbox, provider, mount):
     at = mount("--linger", "300ms")
     (at / "a").write_text("before")
     assert (at / "a").read_text() == "before"
     wait_until(lambda: at.link()["state"] == "resting")
+    # That state is shown from the goodbye on, and the gap begins only with the carrier's end.
+    wait_until(lambda: not any("--id" in argv for argv in rig.processes().values()))
     with provider.lease() as lease:
         lease["state"] = "stopped"
     (sandbox.root / "a").write_text("during")
@@ -184,24 +186,24 @@ def test_an_expired_lease_is_replaced_only_once_it_is_proved_gone(rig, provider,
     at = mount()
     (at / "work").write_text("text")
     at.unmount()
-    with provider.lease() as lease:
-        lease.update(expires=time.time() - 1, grace=3600)
+    provider.set(grace=3600)
+    expire(provider)
     with pytest.raises(CommandFailed, match="has expired"):
         mount()
     assert len(provider.read()["leases"]) == 1
 
-    with provider.lease() as lease:
-        lease["grace"] = 0
+    provider.set(grace=0)
     at = mount()
     assert "making a new one. The old one's work is in" in at.result.stderr
     assert (os.listdir(at.path), len(provider.machines())) == ([], 1)
     assert "work" in saved_files(rig)
 
 
-def test_work_is_saved_shortly_before_the_lease_ends(rig, mount):
-    at = mount("--ttl", "8s")
+def test_work_is_saved_while_mounted_when_the_lease_is_about_to_end(rig, sandbox, provider, mount):
+    provider.set(grace=3600)
+    populate(sandbox.root, {"work": "text"})
+    at = mount("--ttl", "1s")
     assert "expires" in at.result.stdout + at.result.stderr
-    (at / "work").write_text("text")
     wait_until(lambda: json.loads(rig.hermitfs("list", "--json").stdout)["saved_work"])
     assert "work" in saved_files(rig)
 
@@ -231,5 +233,6 @@ def test_an_attached_lease_is_neither_warmed_up_nor_stopped(rig, sandbox, provid
     at = mount("--attach-only")
     assert os.listdir(at.path) == ["theirs"]
     at.unmount()
+    mount().unmount()  # the record remembers whose it is
     rig.hermitfs("recreate", "--all")
     assert (provider.machines(), len(provider.calls("warmup"))) == ([lease], 1)

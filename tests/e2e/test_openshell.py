@@ -66,7 +66,8 @@ def test_a_sandbox_is_awaited_started_or_explained(gateway, mount):
     assert len(gateway.calls("start")) == 1
 
     change_sandbox(gateway, phase="Provisioning")
-    with pytest.raises(CommandFailed, match="still Provisioning after 1s"):
+    # That second bounds each call too, and a busy machine may spend it on one.
+    with pytest.raises(CommandFailed, match="still Provisioning after 1s|did not finish within 1 s"):
         mount("--timeout", "1")
     change_sandbox(gateway, phase="Error")
     with pytest.raises(CommandFailed, match="phase Error.*hermitfs recreate"):

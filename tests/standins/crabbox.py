@@ -6,6 +6,7 @@ of stdin, nor exit codes. The state's keys that a test may set:
     version      one below 0.77 has no `exec`
     outage       the provider's API is down
     deny         the policy refuses direct leases
+    grace        for how many seconds an expired machine is not yet deleted
     fail         {"warmup" or "stop": how many calls fail half way}
 """
 
@@ -63,8 +64,8 @@ def claim_fence(identity: str, kind: int) -> Iterator[None]:
         yield
 
 
-def is_deleted(lease: Lease) -> bool:
-    return bool(lease["state"] != "released" and time.time() > lease["expires"] + lease.get("grace", 0))
+def is_deleted(state: dict[str, Any], lease: Lease) -> bool:
+    return bool(lease["state"] != "released" and time.time() > lease["expires"] + state.get("grace", 0))
 
 
 def fails_half_way(state: dict[str, Any], call: str) -> bool:
@@ -93,7 +94,7 @@ def check(argv: list[str]) -> int:
 def check_replay(state: dict[str, Any], lease: Lease, identity: str, intent: dict[str, Any]) -> None:
     if lease["state"] == "released":
         raise Failure(4, f"lease_id_conflict: {identity} is terminal and cannot be replayed")
-    if state.get("outage") or is_deleted(lease):
+    if state.get("outage") or is_deleted(state, lease):
         raise Failure(1, UNRESOLVED.format(identity))
     if time.time() > lease["expires"]:
         raise Failure(4, f"lease_id_conflict: {identity} has expired")
@@ -154,7 +155,7 @@ def inspect(argv: list[str]) -> int:
             raise Failure(1, "daytona: connection refused")
         if not (lease := state["leases"].get(identity)):
             raise Failure(4, "daytona sandbox not found")
-        if is_deleted(lease):
+        if is_deleted(state, lease):
             release(lease)
     expires = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(lease["expires"]))
     print(json.dumps({"id": identity, "provider": "daytona", "state": lease["state"], "expiresAt": expires}))
@@ -189,7 +190,7 @@ def admit(state: dict[str, Any], identity: str) -> Lease:
         raise Failure(2, "exec requires an existing, resource-bound repository claim")
     if lease["repository"] != os.getcwd():
         raise Failure(2, f"lease {identity} is claimed by repo {lease['repository']}")
-    if state.get("outage") or is_deleted(lease):
+    if state.get("outage") or is_deleted(state, lease):
         raise Failure(1, UNRESOLVED.format(identity))
     if lease["state"] == "creating":
         raise Failure(4, "exec requires a completed fixed-ID Daytona lease")

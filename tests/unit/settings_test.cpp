@@ -131,6 +131,11 @@ TEST(Settings, PruningWaitsForADayUnusedOrAWeekOfAge) {
   EXPECT_TRUE(is_due(169h, 0h));
 }
 
+TEST(Expiry, WorkIsSavedFiveMinutesBeforeOrAQuarterOfAShorterLife) {
+  EXPECT_EQ(seconds_of(time_to_save({.created_s = 1000, .expires_s = 4600})), 4300);
+  EXPECT_EQ(seconds_of(time_to_save({.created_s = 1000, .expires_s = 1400})), 1300);
+}
+
 TEST(CliOutput, AComplaintBecomesOneHarmlessLine) {
   EXPECT_EQ(one_line("Error:   × message: \"sandbox not\n  │ \x1b[1mfound\x1b[0m\"\n\n"),
             "message: \"sandbox not found\"");
