@@ -146,7 +146,10 @@ def test_commands_get_workdir_environment_and_terminal(openclaw, turn):
         turn.exec_spec(command="true", env={"A;id": "x"}, usePty=False)
     assert turn.call("exec", command="test -t 1 || exit 7")["details"]["exitCode"] == 7
 
-    session = turn.call("exec", command="read -r x; echo $x >got", env={"VALUE": "unseen"}, background=True)
+    session = turn.call(
+        "exec", command="touch begun; read -r x; echo $x >got", env={"VALUE": "unseen"}, background=True
+    )
+    wait_until((turn.workdir / "begun").exists)
     client = next(pid for pid, argv in openclaw.rig.processes().items() if argv[1:2] == ["exec"] and "read" in argv[-1])
     assert b"\0VALUE=" not in Path(f"/proc/{client}/environ").read_bytes()
     assert "unseen" not in str(openclaw.rig.processes())
@@ -156,10 +159,14 @@ def test_commands_get_workdir_environment_and_terminal(openclaw, turn):
 
 def test_timeout_and_cancel_end_the_command(openclaw, turn):
     turn.exec("true")
-    for marker, ending in (("timed", {"timeoutSeconds": 2}), ("cancelled", {"cancel_after_ms": 2000})):
-        with contextlib.suppress(ToolFailed):
-            turn.exec(f"touch {marker}; sleep 987 & wait", **ending)
-        assert (turn.workdir / marker).exists()
+    for limit, second in (("timeoutSeconds", 1), ("cancel_after_ms", 1000)):
+        # On a busy machine, a short limit may pass before the command has begun.
+        for seconds in (1, 4, 16):
+            with contextlib.suppress(ToolFailed):
+                turn.exec(f"touch {limit}; sleep 987 & wait", **{limit: seconds * second})
+            if (turn.workdir / limit).exists():
+                break
+        assert (turn.workdir / limit).exists()
         wait_until(lambda: ["sleep", "987"] not in openclaw.rig.processes().values())
 
 
