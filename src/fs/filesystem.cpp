@@ -14,6 +14,8 @@ namespace {
 
 // Watched things are asked about this often, which lets the Tree check that no event went missing.
 constexpr double kWatchedSeconds = 60;
+// A folder's name, where nobody would report its loss.
+constexpr double kUnobservedSeconds = 1;
 // A name may be vacant just when the sandbox opens it, and taken again when we look.
 constexpr int kHoldingTries = 8;
 
@@ -67,7 +69,9 @@ Filesystem::NodeInfo Filesystem::describe(NodeId node, const RelPath& path, cons
   nodes_.set_watched(node, attr.watched);
   if (attr.watched && invalidator_.changes() == changes) info.attribute_seconds = kWatchedSeconds;
   // The kernel asks for a folder's attributes whenever it passes through, which checks the name.
-  info.name_seconds = attr.is_folder() ? kWatchedSeconds : info.attribute_seconds;
+  // At the end of a path it may answer EISDIR without asking.
+  const double folder_seconds = observed_ ? kWatchedSeconds : kUnobservedSeconds;
+  info.name_seconds = attr.is_folder() ? folder_seconds : info.attribute_seconds;
   return info;
 }
 
@@ -125,7 +129,7 @@ Result<Filesystem::NodeInfo> Filesystem::link(NodeId node, const Name& name) {
   const RelPath path = TRY(path_of(name));
   const Found existing = TRY(locate(node, TRY(nodes_.facts(node))));
   TRY(tree_.link(existing.path, path));
-  invalidator_.attributes_changed(existing.path);  // the new name may get another node
+  invalidator_.drop_attributes_now(node);  // the new name may get another node
   return introduce(name, path);
 }
 

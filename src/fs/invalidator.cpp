@@ -83,6 +83,11 @@ void Invalidator::watch_lost(const RelPath& folder) {
     queue([&](Notices& notices) { notices.subtrees.insert(*node); });
 }
 
+void Invalidator::drop_attributes_now(NodeId node) {
+  ++changes_;
+  notify(node, -1);
+}
+
 void Invalidator::expire_pages(NodeId node) {
   const std::lock_guard lock(mutex_);
   if (expiring_.empty()) {

@@ -30,6 +30,9 @@ class Invalidator final : public TreeObserver {
   void file_changed(const FileId& id, bool content) override;
   void watch_lost(const RelPath& folder) override;
 
+  // For a handler, whose caller must not see the old ones. The kernel never holds this notice up.
+  void drop_attributes_now(NodeId node);
+
   // Moves with each of the above. What was looked up while it moved must not be cached.
   uint64_t changes() const { return changes_; }
   // The kernel is being given pages whose change nobody would report. They go within a second.

@@ -87,7 +87,7 @@ NodeId NodeTable::enter(const Name& name, const Attr& attr) {
     if (id == 0) {
       id = ++last_id_;
       nodes_[id] = {.id = attr.id, .type = attr.mode & S_IFMT, .shared = linkable};
-      if (linkable) by_id_.emplace(attr.id, id);
+      if (!attr.is_folder()) by_id_.emplace(attr.id, id);
     }
     attach(name, id);
   }

@@ -100,7 +100,7 @@ class NodeTable {
   mutable std::mutex mutex_;
   std::unordered_map<NodeId, Node> nodes_;
   std::map<Name, NodeId> by_name_;
-  std::unordered_multimap<FileId, NodeId> by_id_;  // neither folders nor symlinks
+  std::unordered_multimap<FileId, NodeId> by_id_;  // all but folders
   std::set<NodeId> open_;
   NodeId last_id_ = kRootNode;
 };

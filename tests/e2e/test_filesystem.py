@@ -11,7 +11,7 @@ import sys
 
 import pytest
 
-from rig import BACKENDS, Mount, Rig, contents, is_mounted, populate
+from rig import BACKENDS, Mount, Rig, contents, is_mounted, populate, wait_until
 from rig.syscalls import (
     FALLOC_FL_KEEP_SIZE,
     FALLOC_FL_PUNCH_HOLE,
@@ -250,6 +250,30 @@ def test_hard_links_share_content_and_have_true_counts(here, stored):
     (here / "folder/other").rename(names[2])
     assert names[1].stat().st_nlink == 1
     assert contents(stored()) == {"second": b"longer", "folder/third": b""}
+
+
+def test_a_hard_linked_symlink_has_a_true_count_at_once(here):
+    for i in range(30):
+        (here / str(i)).symlink_to("target")
+        os.link(here / str(i), here / f"twin{i}", follow_symlinks=False)
+        assert (here / str(i)).lstat().st_nlink == 2
+
+
+@pytest.mark.backends("ssh")
+def test_a_symlink_that_the_sandbox_hard_links_has_a_true_count(mount):
+    at = mount()
+    at.shell("ln -s target link")
+    assert (at / "link").lstat().st_nlink == 1
+    at.shell("ln -P link twin")
+    assert (at / "link").lstat().st_nlink == 2
+
+
+@pytest.mark.backends("local")
+def test_a_file_can_take_the_name_of_a_folder_that_went_behind_a_mirrors_back(mount):
+    at = mount(mode="mirror")
+    (at / "name").mkdir()
+    (at.workspace / "name").rmdir()
+    wait_until(lambda: outcome((at / "name").write_text, "x") == 1)
 
 
 def test_a_fifo_connects_two_of_the_hosts_processes(shared, here):

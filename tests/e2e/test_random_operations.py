@@ -179,7 +179,12 @@ def test_a_mount_matches_a_plain_folder(rig, mount, sandbox, backend, mode):
         assert behind.snapshot() == model.snapshot()
         assert mounted.snapshot() == model.snapshot()
 
+        changed = set()
         for _ in range(8):
-            apply(choose.change(), model, behind)
+            apply(change := choose.change(), model, behind)
+            changed.add(change[0])
         barrier()
+        if "link" in changed:  # a name in a new folder may count only once that folder is listed
+            list(os.walk(mounted.root))
+            barrier()
         assert mounted.snapshot() == model.snapshot()
