@@ -65,10 +65,10 @@ Result<std::string> SandboxRecord::manifest_path() const {
 }
 
 Result<Registry> Registry::open(Durability durability) {
-  Database database = TRY(Database::open(TRY(state_home()) + "/registry.db", {kRegistryFormat1}));
-  TRY(database.run(durability == Durability::kCrash ? "PRAGMA synchronous = NORMAL"
-                                                    : "PRAGMA synchronous = FULL"));
-  return Registry(std::move(database));
+  const char* pragma = durability == Durability::kCrash ? "PRAGMA synchronous = NORMAL"
+                                                        : "PRAGMA synchronous = FULL";
+  return Registry(
+      TRY(Database::open(TRY(state_home()) + "/registry.db", {kRegistryFormat1}, pragma)));
 }
 
 Result<std::vector<SandboxRecord>> Registry::select(std::string_view sql, Database::Values values) {

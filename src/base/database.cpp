@@ -16,7 +16,8 @@ std::string_view Database::Row::bytes(int column) const {
 }
 
 Result<Database> Database::open(const std::string& path,
-                                std::initializer_list<const char*> migrations) {
+                                std::initializer_list<const char*> migrations,
+                                const char* pragmas) {
   // SQLite does not wait for a rival while it turns a new file to WAL mode, so openers take turns.
   const std::string turn_path = path + "-opening";
   const UniqueFd turn =
@@ -30,6 +31,7 @@ Result<Database> Database::open(const std::string& path,
   database.handle_.reset(handle, sqlite3_close_v2);
   if (opened != SQLITE_OK) return database.last_error();
   sqlite3_busy_timeout(handle, 60'000);
+  TRY(database.run_script(pragmas));
   TRY(database.run("PRAGMA journal_mode = WAL"));
   TRY(database.migrate(migrations));
   return database;
@@ -46,10 +48,14 @@ Status Database::migrate(std::initializer_list<const char*> migrations) {
   if (format == migrations.size()) return {};
   return transact([&]() -> Status {
     for (const auto* step = migrations.begin() + format; step != migrations.end(); ++step)
-      if (sqlite3_exec(handle_.get(), *step, nullptr, nullptr, nullptr) != SQLITE_OK)
-        return last_error();
+      TRY(run_script(*step));
     return run("PRAGMA user_version = " + std::to_string(migrations.size()));
   });
+}
+
+Status Database::run_script(const char* sql) {
+  if (sqlite3_exec(handle_.get(), sql, nullptr, nullptr, nullptr) != SQLITE_OK) return last_error();
+  return {};
 }
 
 Error Database::last_error() const {

@@ -35,9 +35,10 @@ class Database {
   };
 
   // `migrations[n]` is the SQL that turns format n into format n + 1, and an empty file is format
-  // 0. A file in a later format than the last is refused.
+  // 0. A file in a later format than the last is refused. `pragmas` run before the file is touched.
   static Result<Database> open(const std::string& path,
-                               std::initializer_list<const char*> migrations);
+                               std::initializer_list<const char*> migrations,
+                               const char* pragmas = "");
 
   // One statement, prepared once and kept.
   Status run(std::string_view sql, Values values = {});
@@ -47,6 +48,7 @@ class Database {
 
  private:
   Error last_error() const;
+  Status run_script(const char* sql);
   Status migrate(std::initializer_list<const char*> migrations);
 
   std::string path_;

@@ -19,6 +19,10 @@ constexpr int kWriterNiceness = 10;
 
 constexpr const char* kPiecesSchema =
     "CREATE TABLE pieces (file BLOB, piece INTEGER, stamp BLOB, data BLOB, UNIQUE (file, piece))";
+// Large pages take an eighth of the system calls. The log is folded in at 16 MiB.
+constexpr const char* kCachePragmas =
+    "PRAGMA page_size = 32768; PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 512;"
+    "PRAGMA journal_size_limit = 16777216; PRAGMA secure_delete = FAST";
 
 }  // namespace
 
@@ -30,9 +34,8 @@ DiskCache::DiskCache(const std::string& folder, uint64_t capacity)
 
 Status DiskCache::connect(std::optional<Database>& database) const {
   if (database) return {};
-  database = TRY(Database::open(path_, {kPiecesSchema}));
-  TRY(database->run("PRAGMA journal_size_limit = 8388608"));
-  return database->run("PRAGMA synchronous = NORMAL");
+  database = TRY(Database::open(path_, {kPiecesSchema}, kCachePragmas));
+  return {};
 }
 
 bool DiskCache::has(const Key& key) {

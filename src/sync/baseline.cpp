@@ -5,13 +5,13 @@
 namespace hermitfs::sync {
 
 Result<Baseline> Baseline::open(const std::string& path, Ledger& ledger) {
+  // A command's turn must not wait for the disk. A power cut may lose the latest transactions.
   Baseline baseline(TRY(Database::open(
       path,
       {"CREATE TABLE header (id INTEGER PRIMARY KEY, record BLOB NOT NULL);"
-       "CREATE TABLE agreements (path BLOB PRIMARY KEY, record BLOB NOT NULL) WITHOUT ROWID"})));
+       "CREATE TABLE agreements (path BLOB PRIMARY KEY, record BLOB NOT NULL) WITHOUT ROWID"},
+      "PRAGMA synchronous = NORMAL")));
   Database& database = baseline.database_;
-  // A command's turn must not wait for the disk. A power cut may lose the latest transactions.
-  TRY(database.run("PRAGMA synchronous = NORMAL"));
   TRY(database.query("SELECT record FROM header", {}, [&](const Database::Row& row) -> Status {
     baseline.header_ = TRY(decode<Header>(row.bytes(0)));
     return {};
