@@ -85,15 +85,10 @@ Status Lister::ask(const RelPath& path, const std::function<void(Status)>& done)
 }
 
 Result<Attr> Lister::stat_alone(Lock& lock, const RelPath& path) {
-  const auto outcome = std::make_shared<std::optional<Result<Attr>>>();
-  TRY(image_.link.send(msg::Stat{path}, [this, path, outcome](Result<Attr> answer) {
-    const std::lock_guard lock(image_.mutex);
+  return image_.ask(lock, msg::Stat{path}, [this, path](Result<Attr> answer, bool) -> Result<Attr> {
     image_.apply(path, answer);
-    *outcome = answer ? image_.view(image_.apply(*answer), false) : std::move(answer);
-    image_.changed.notify_all();
-  }));
-  TRY(image_.await(lock, [&] { return outcome->has_value(); }));
-  return **outcome;
+    return image_.view(image_.apply(TRY(std::move(answer))), false);
+  });
 }
 
 // `first`, and the listed folders after it that are in doubt too, each with its fingerprint.

@@ -75,24 +75,19 @@ Status RemoteFile::open_existing(Lock& lock, const RelPath& path, const Attr& at
 
 Status RemoteFile::open_latest(Lock& lock, const RelPath& path) {
   const OpenHandle handle{++image_.last_handle, O_RDONLY, true};
-  const auto outcome = std::make_shared<std::optional<Status>>();
-  // It attaches at once, so as to miss nothing that the agent says next.
-  const auto arrive = [this, &image = image_, path, handle, outcome](Result<Attr> attr) {
-    const std::lock_guard held(image.mutex);
+  // It attaches at once, so as to miss nothing that the agent says next. Once the caller has given
+  // up, this object is gone.
+  const auto take = [this, &image = image_, path, handle](Result<Attr> attr, bool given_up) {
     if (attr && !attr->is_file()) attr = Error{EIO, "the agent opened what is not a file"};
-    if (attr && !outcome->has_value()) {
+    if (attr && !given_up) {
       image.apply(path, attr);
       attach(path, image.shown(*attr), handle);
     } else {
       image.release(handle);
     }
-    *outcome = attr ? Status() : attr.error();
-    image.changed.notify_all();
+    return attr ? Status() : attr.error();
   };
-  TRY(image_.link.send(msg::StatHandle{{handle.number, handle.access, path}}, arrive));
-  if (Status waited = image_.await(lock, [&] { return outcome->has_value(); }); !waited)
-    *outcome = std::move(waited);  // tells `arrive` that this object is gone
-  return **outcome;
+  return image_.ask(lock, msg::StatHandle{{handle.number, handle.access, path}}, take);
 }
 
 Status RemoteFile::create(Lock& lock, const RelPath& path, const OpenOptions& options) {

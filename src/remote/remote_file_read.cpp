@@ -42,16 +42,11 @@ Result<bool> RemoteFile::refresh(Lock& lock) {
 }
 
 Status RemoteFile::refresh_by_handle(Lock& lock) {
-  const auto outcome = std::make_shared<std::optional<Status>>();
-  TRY(image_.link.send(msg::StatHandle{image_.announce(*file_, *handle_)},
-                       [&image = image_, outcome](Result<Attr> attr) {
-                         const std::lock_guard held(image.mutex);
-                         if (attr) image.apply(*attr);
-                         *outcome = attr ? Status() : attr.error();
-                         image.changed.notify_all();
-                       }));
-  TRY(image_.await(lock, [&] { return outcome->has_value(); }));
-  return **outcome;
+  return image_.ask(lock, msg::StatHandle{image_.announce(*file_, *handle_)},
+                    [&image = image_](Result<Attr> attr, bool) -> Status {
+                      image.apply(TRY(std::move(attr)));
+                      return {};
+                    });
 }
 
 Result<std::string> RemoteFile::read(uint64_t offset, size_t size) {

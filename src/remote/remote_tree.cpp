@@ -106,23 +106,17 @@ class CachedRemoteTree final : public RemoteTree {
       for (const auto& [id, file] : image_.open_files)
         if (file->path == request.path) image_.hold_open(*file);
 
-    const auto outcome = std::make_shared<std::optional<Status>>();
-    TRY(image_.link.send(request, [this, request, outcome](Result<msg::Effects> effects) {
-      const std::lock_guard held(image_.mutex);
-      const bool given_up = outcome->has_value();
-      *outcome = effects ? Status() : effects.error();
+    const auto take = [this, request](Result<msg::Effects> effects, bool given_up) -> Status {
       if (!effects || effects->changes.empty())  // failed, or applied by an earlier agent
         for (const RelPath& path : {request.path, request.from.value_or(request.path)})
           image_.listings.expire(path.parent());
-      if (effects) {
-        if (request.kind == Kind::kRename) follow_rename(*request.from, request.path, request.mode);
-        image_.apply(std::move(*effects), given_up);
-      }
-      image_.changed.notify_all();
-    }));
-    const Status waited = image_.await(lock, [&] { return outcome->has_value(); });
-    if (!waited) *outcome = half_done(waited.error());
-    return **outcome;
+      if (!effects) return effects.error();
+      if (request.kind == Kind::kRename) follow_rename(*request.from, request.path, request.mode);
+      image_.apply(std::move(*effects), given_up);
+      return {};
+    };
+    const Status altered = image_.ask(lock, request, take);
+    return altered.code() == EINTR ? half_done(altered.error()) : altered;
   }
 
   void follow_rename(const RelPath& from, const RelPath& to, unsigned flags) {

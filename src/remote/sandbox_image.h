@@ -109,6 +109,22 @@ class SandboxImage {
   Status await_writes(std::unique_lock<std::mutex>& lock, const OpenFile& file);
   // As wait_until(), counted as a round trip.
   Status await(std::unique_lock<std::mutex>& lock, const std::function<bool()>& ready);
+  // Sends `request`, and waits for what `take(reply, given_up)` makes of the reply. That runs on
+  // the Link's thread, with the lock held, even if the caller has given up by then and got EINTR.
+  template <class Request, class Take>
+  auto ask(std::unique_lock<std::mutex>& lock, const Request& request, Take take) {
+    using Reply = Result<typename Request::Reply>;
+    using Outcome = std::invoke_result_t<Take, Reply, bool>;
+    const auto outcome = std::make_shared<std::optional<Outcome>>();
+    Status status = link.send(request, [this, outcome, take](Reply reply) {
+      const std::lock_guard held(mutex);
+      *outcome = take(std::move(reply), outcome->has_value());
+      changed.notify_all();
+    });
+    if (status) status = await(lock, [&] { return outcome->has_value(); });
+    if (!status) *outcome = status.error();
+    return Outcome(**outcome);
+  }
 
   Link& link;
   DiskCache disk;  // has its own lock
