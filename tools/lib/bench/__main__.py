@@ -5,20 +5,18 @@ $HERMITFS names another binary than build/hermitfs.
 """
 
 import argparse
-import contextlib
 import itertools
-import subprocess
 import sys
 from pathlib import Path
 
-from bench import report
+from bench import report, schedule
 from bench.limits import LIMITS
 from bench.races import RACES
-from bench.results import Key, Result, Results, Setting, load, save, this_machine
-from bench.trial import CHANNELS, Trial
-from rig import REPOSITORY, Rig
+from bench.results import Key, Results, Setting, load, save, this_machine
+from bench.schedule import WORKLOADS
+from bench.trial import CHANNELS
+from rig import REPOSITORY
 
-WORKLOADS = {name: (race.run, race.systems()) for name, race in RACES.items()} | LIMITS
 GROUPS: dict[str, list[str]] = {"races": [*RACES], "limits": [*LIMITS], "none": []}
 
 
@@ -42,14 +40,15 @@ def parse_arguments() -> tuple[argparse.Namespace, str, Results]:
     add("--link", type=link, action="append", metavar="MS/MBIT", help="repeatable; MBIT 0 is unlimited (20/1000)")
     add("--files", type=int, action="append", help="in the source tree; repeatable (1000)")
     add("--size", type=float, default=1, help="a factor on every other size, for a quick try (1)")
+    add("--runs", type=int, default=5, help="of each quick race, of which the median counts (5)")
     add("--systems", type=lambda text: text.split(","), default=report.SYSTEMS, help=f"of {', '.join(report.SYSTEMS)}")
     add("--reuse", type=Path, metavar="JSON", help="add to a saved run, and do not measure its peers again")
     add("--out", type=Path, default=REPOSITORY / "build/bench", metavar="FOLDER", help="(build/bench)")
     arguments = parser.parse_args()
     if unknown := {*arguments.workloads} - {*WORKLOADS, *GROUPS} | {*arguments.systems} - {*report.SYSTEMS}:
         parser.error(f"no such workload or system: {' '.join(unknown)}")
-    if not all(amount > 0 for amount in [arguments.size, *(arguments.files or [])]):
-        parser.error("--files and --size must be above 0")
+    if not all(amount > 0 for amount in [arguments.size, arguments.runs, *(arguments.files or [])]):
+        parser.error("--files, --size and --runs must be above 0")
     try:
         machine, saved = load(arguments.reuse) if arguments.reuse else (this_machine(), {})
     except (OSError, ValueError, KeyError, TypeError) as error:
@@ -71,23 +70,15 @@ def plan(arguments: argparse.Namespace) -> list[Key]:
     ]
 
 
-def measure(key: Key) -> Result:
-    try:
-        with contextlib.closing(Rig()) as rig:
-            return WORKLOADS[key.workload][0](Trial(rig, key.system, key.setting))
-    except (RuntimeError, OSError, subprocess.TimeoutExpired) as error:
-        return Result(error=" ".join(str(error).split())[-300:])
-
-
 def main() -> int:
     arguments, machine, results = parse_arguments()
     arguments.out.mkdir(parents=True, exist_ok=True)
-    for key in plan(arguments):
-        if key.system in CHANNELS or key not in results or results[key].error:
-            result = results[key] = measure(key)
-            outcome = result.error or (f"{report.number(result.seconds)} s" if result.seconds else "done")
-            print(f"{key.setting}: {key.workload} on {key.system}: {outcome}", file=sys.stderr)
-            save(arguments.out / "results.json", machine, results)  # a long run may be cut short
+    wanted = [key for key in plan(arguments) if key.system in CHANNELS or key not in results or results[key].error]
+    for key, result in schedule.measure_all(wanted, arguments.runs):
+        results[key] = result
+        outcome = result.error or (f"{report.number(result.seconds)} s" if result.seconds else "done")
+        print(f"{key.setting}: {key.workload} on {key.system}: {outcome}", file=sys.stderr)
+        save(arguments.out / "results.json", machine, results)  # a long run may be cut short
     text = report.markdown(machine, results)
     (arguments.out / "results.md").write_text(text)
     report.draw(results, arguments.out / "chart.svg")
