@@ -1,6 +1,7 @@
 #include "base/rel_path.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace hermitfs {
 namespace {
@@ -68,6 +69,10 @@ Result<RelPath> RelPath::moved(const RelPath& from, const RelPath& to) const {
 std::strong_ordering RelPath::operator<=>(const RelPath& other) const {
   const char* mine = text_.c_str();
   const char* theirs = other.text_.c_str();
+  constexpr size_t kWord = 8;  // neighbours in a map share most of their text
+  for (size_t left = std::min(text_.size(), other.text_.size());
+       left >= kWord && std::memcmp(mine, theirs, kWord) == 0; left -= kWord)
+    mine += kWord, theirs += kWord;
   while (*mine != '\0' && *mine == *theirs) ++mine, ++theirs;
   const auto rank = [](unsigned char byte) { return byte == 0 ? 0 : byte == '/' ? 1 : byte + 1; };
   return rank(*mine) <=> rank(*theirs);

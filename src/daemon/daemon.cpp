@@ -110,7 +110,9 @@ Status Daemon::connect(Audience& audience) {
                                           .undo_quota = request_.undo_quota}));
   }
 
-  TRY(link_->open());
+  TRY(link_->open([this] {
+    if (mirror_) mirror_->warm_up();
+  }));
   return sandbox_->prepare(*link_, [&audience](uint64_t done, uint64_t total) {
     audience.progress({"Seeding", done, total});
   });

@@ -34,13 +34,13 @@ class LiveMirror final : public Mirror {
     peer_.mirror([this] { doorbell_.ring(); });
   }
 
+  void warm_up() override {
+    if (open_engine()) std::ignore = engine_->watch_host();
+  }
+
   Result<SyncReport> start(const SyncProgress& progress) override {
-    engine_ = TRY(sync::Engine::open({.host = options_.workspace,
-                                      .state_folder = options_.state_folder,
-                                      .root_is_home = link_.welcome().root_is_home(),
-                                      .read_only = options_.read_only,
-                                      .undo_quota = options_.undo_quota},
-                                     peer_));
+    if (!engine_) TRY(open_engine());
+    engine_->set_root_is_home(link_.welcome().root_is_home());
     SyncReport report = TRY(sync(false, progress));
     background_ = std::jthread([this](const std::stop_token& stop) { keep_flowing(stop); });
     return report;
@@ -95,6 +95,15 @@ class LiveMirror final : public Mirror {
   }
 
  private:
+  Status open_engine() {
+    engine_ = TRY(sync::Engine::open({.host = options_.workspace,
+                                      .state_folder = options_.state_folder,
+                                      .read_only = options_.read_only,
+                                      .undo_quota = options_.undo_quota},
+                                     peer_));
+    return {};
+  }
+
   // The engine is the caller's for as long as it holds the result. The background comes last.
   Result<Lease> take_engine(bool in_background = false) {
     std::unique_lock lock(mutex_);

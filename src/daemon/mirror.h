@@ -54,6 +54,9 @@ class Mirror {
   static Result<std::unique_ptr<Mirror>> create(Link& link, MirrorOptions options);
   virtual ~Mirror() = default;
 
+  // Gets ahead with the host's scan while the Link connects. What fails here fails again in
+  // start().
+  virtual void warm_up() = 0;
   // The first sync, once the Link is open. It makes the sandbox's root if that is missing, and
   // refuses one that overlaps the workspace. From then on, changes flow by themselves.
   virtual Result<SyncReport> start(const SyncProgress& progress) = 0;

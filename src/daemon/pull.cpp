@@ -61,7 +61,7 @@ Result<Pulled> pull(Link& link, const PullOptions& options, const SyncProgress& 
   TRY(check_destination(options.destination));
   SyncPeer peer(link, options.sandbox_id, options.destination);
   const Lease open_channel = link.hold();
-  TRY(peer.meet());  // refuses an overlap before the destination is made
+  TRY(peer.check_apart());
   const std::shared_ptr<PinnedTree> destination = TRY(pin_destination(options));
 
   const std::unique_ptr<sync::Engine> engine = TRY(sync::Engine::open(

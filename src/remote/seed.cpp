@@ -143,15 +143,13 @@ class SeedUpload {
   Status send(const msg::SeedPieces& batch) {
     if (InterruptScope::interrupted()) return Error{EINTR, "interrupted"};
     Sent sent;
-    size_t weight = 0;
     for (const Piece& piece : batch.pieces) {
-      weight += Packer::weight(piece);
       if (!S_ISREG(piece.mode)) continue;
       sent.files += piece.is_last() ? 1 : 0;
       sent.bytes += piece.data.size();
     }
     SendOptions sending = sending_;
-    sending.credit = TRY(link_.reserve(weight));
+    sending.bulk = true;
     sent.stored = link_.start(batch, std::move(sending));
     in_flight_.push_back(std::move(sent));
     while (!in_flight_.empty() && in_flight_.front().stored.ready()) TRY(settle_oldest());

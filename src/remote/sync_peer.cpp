@@ -96,11 +96,12 @@ class SyncPeer::Inbox {
     return awaited_ > 0 && health_;
   }
 
-  // Nothing once no more is awaited.
-  Result<std::optional<sync::Report>> take(Link& link) {
-    const Lease waiting = is_busy() ? link.count_wait() : nullptr;
+  // Nothing once no more is awaited. Reports are handed out as they come, so that the engine books
+  // them while the agent works on.
+  Result<std::optional<sync::Report>> take() {
     std::unique_lock lock(mutex_);
-    TRY(wait_until(changed_, lock, [this] { return awaited_ == 0 || !health_ || crowded(); }));
+    TRY(wait_until(changed_, lock,
+                   [this] { return awaited_ == 0 || !health_ || !reports_.empty(); }));
     if (reports_.empty()) {
       TRY(health_);
       return std::nullopt;
@@ -118,8 +119,6 @@ class SyncPeer::Inbox {
   }
 
  private:
-  bool crowded() const { return bytes_ > kMaxMessageSize; }
-
   const uint64_t session_;
   mutable std::mutex mutex_;  // guards the rest
   std::condition_variable changed_;
@@ -151,30 +150,58 @@ void SyncPeer::mirror(std::function<void()> wake) {
   link_.on_connected(wake_);
 }
 
-Result<sync::Peer::Meeting> SyncPeer::meet() {
+// The root is the one that was pinned last. If that is gone, open() finds out.
+Result<std::string> SyncPeer::meet() {
   close();
   connection_ = TRY(link_.connect());
-  const int64_t asked_ns = wall_clock_ns();
-  const msg::SyncFacts facts = TRY(link_.call(msg::SyncSurvey{}, {.connection = connection_}));
-  const int64_t answered_ns = wall_clock_ns();
-  if (!facts.root) {
-    const Error gone{ESTALE, "the sandbox's workspace was moved, replaced or removed"};
-    // Where a bind mount still shows the deleted folder, only a new agent can see another.
-    if (wake_ && TRY(link_.pin(true)).attr.links == 0) link_.reconnect(gone.message);
-    return gone;
-  }
+  const std::optional<RootInfo> root = link_.welcome().root;
+  if (!root) return replace_root();
+  root_ = root->attr.id;
+  return fmt::format("{} {} {}", sandbox_id_, root_.inode, root_.birth_ns);
+}
+
+Error SyncPeer::replace_root() {
+  Error gone{ESTALE, "the sandbox's workspace was moved, replaced or removed"};
+  if (!wake_) return gone;
+  // Where a bind mount still shows the deleted folder, only a new agent can see another.
+  if (TRY(link_.pin(true)).attr.links == 0) link_.reconnect(gone.message);
+  return gone;
+}
+
+struct SyncPeer::Survey {
+  msg::SyncFacts facts;
+  int64_t asked_ns = 0;
+  int64_t answered_ns = 0;
+};
+
+Future<SyncPeer::Survey> SyncPeer::start_survey() {
+  Future<Survey> survey;
+  const auto deliver = [survey, asked_ns = wall_clock_ns()](Result<msg::SyncFacts> facts) {
+    if (!facts) return survey.set(facts.error());
+    survey.set(Survey{std::move(*facts), asked_ns, wall_clock_ns()});
+  };
+  if (Status sent = link_.send(msg::SyncSurvey{}, deliver, {.connection = connection_}); !sent)
+    survey.set(sent.error());
+  return survey;
+}
+
+Status SyncPeer::check(const Survey& survey) {
+  const msg::SyncFacts& facts = survey.facts;
+  if (facts.root != root_) return replace_root();
   if (facts.lineage.overlaps(host_lineage_))
     return Error{EINVAL,
                  "the folders on the host and in the sandbox are the same one, or one lies in the "
                  "other; choose folders that are apart"};
-  if (facts.clock_ns < 0) return malformed("a time before 1970");
-  root_ = *facts.root;
-  return Meeting{.identity = fmt::format("{} {} {}", sandbox_id_, root_.inode, root_.birth_ns),
-                 .least_gap_ns = facts.clock_ns - answered_ns,
-                 .most_gap_ns = facts.clock_ns - asked_ns};
+  return facts.clock_ns < 0 ? malformed("a time before 1970") : Status();
 }
 
-Result<sync::Summary> SyncPeer::open(const RuleSet& rules, const sync::Summary& believed) {
+Status SyncPeer::check_apart() {
+  TRY(meet());
+  const Lease waiting = link_.count_wait();
+  return check(TRY(start_survey().take()));
+}
+
+Result<sync::Peer::Opening> SyncPeer::open(const RuleSet& rules, const sync::Summary& believed) {
   static std::atomic<uint64_t> sessions = 0;
   const auto box = std::make_shared<Inbox>(++sessions);
   {
@@ -193,11 +220,16 @@ Result<sync::Summary> SyncPeer::open(const RuleSet& rules, const sync::Summary& 
     box->deliver(std::move(reply->report), false, true);
     actual.set(std::move(reply->actual));
   };
+  const Future<Survey> surveyed = start_survey();
   TRY(link_.send(request, opened, {.connection = connection_, .deadline = kScanDeadline}));
   const Lease waiting = link_.count_wait();
+  const Survey survey = TRY(surveyed.take());
+  TRY(check(survey));
   sync::Summary summary = TRY(actual.take());
   if (summary.sums.size() != believed.sums.size()) return malformed("a summary of the wrong size");
-  return summary;
+  return Opening{.actual = std::move(summary),
+                 .least_gap_ns = survey.facts.clock_ns - survey.answered_ns,
+                 .most_gap_ns = survey.facts.clock_ns - survey.asked_ns};
 }
 
 void SyncPeer::caught_up() {
@@ -214,6 +246,7 @@ void SyncPeer::tell(const Request& request) {
 void SyncPeer::close() {
   if (is_open()) tell(msg::SyncClose{});
   mid_file_.reset();
+  waiting_.reset();
   const std::lock_guard lock(mutex_);
   inbox_.reset();
 }
@@ -252,12 +285,9 @@ Status SyncPeer::look(sync::Depth depth, std::vector<RelPath> doubted) {
 }
 
 Status SyncPeer::apply(std::vector<sync::Step> steps) {
-  size_t bytes = 0;
-  for (const sync::Step& step : steps) bytes += step.path.str().size() + step.data.size();
   const bool ends_file = steps.back().last;
   if (!ends_file && !mid_file_) mid_file_ = link_.hold();
-  Lease credit = TRY(link_.reserve(bytes));
-  TRY(send_for_report(msg::SyncApply{.steps = std::move(steps)}, {std::move(credit)}, true));
+  TRY(send_for_report(msg::SyncApply{.steps = std::move(steps)}, {.bulk = true}, true));
   if (ends_file) mid_file_.reset();
   return {};
 }
@@ -266,7 +296,10 @@ Result<std::optional<sync::Report>> SyncPeer::next_report() {
   mid_file_.reset();
   const std::shared_ptr<Inbox> box = TRY(inbox());
   for (;;) {
-    std::optional<sync::Report> report = TRY(box->take(link_));
+    if (!waiting_ && box->is_busy()) waiting_ = link_.count_wait();
+    Result<std::optional<sync::Report>> taken = box->take();
+    if (!taken || !box->is_busy()) waiting_.reset();
+    std::optional<sync::Report> report = TRY(std::move(taken));
     if (report || !box->has_more()) return report;
     TRY(look(sync::Depth::kNone, {}));
   }

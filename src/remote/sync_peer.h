@@ -25,8 +25,11 @@ class SyncPeer final : public sync::Peer {
   // thread whenever there may be something to do.
   void mirror(std::function<void()> wake);
 
-  Result<Meeting> meet() override;
-  Result<sync::Summary> open(const RuleSet& rules, const sync::Summary& believed) override;
+  // For a caller that must know before it makes `host_folder`. open() checks the same.
+  Status check_apart();
+
+  Result<std::string> meet() override;
+  Result<Opening> open(const RuleSet& rules, const sync::Summary& believed) override;
   void caught_up() override;
   void close() override;
   bool is_open() const override;
@@ -43,7 +46,11 @@ class SyncPeer final : public sync::Peer {
 
  private:
   class Inbox;
+  struct Survey;
 
+  Future<Survey> start_survey();
+  Status check(const Survey& survey);
+  Error replace_root();
   Result<std::shared_ptr<Inbox>> inbox() const;
   template <class Request>
   void tell(const Request& request);
@@ -60,6 +67,7 @@ class SyncPeer final : public sync::Peer {
   FileId root_;
   bool caught_up_ = false;
   Lease mid_file_;  // keeps a channel that rests now and then open until a file is through
+  Lease waiting_;   // so that the replies to one pipelined run count as one round trip
 
   mutable std::mutex mutex_;      // guards inbox_, which the Link's thread looks up
   std::shared_ptr<Inbox> inbox_;  // of the open session

@@ -60,7 +60,7 @@ std::optional<Result<Node>> Applier::apply(const Step& step) {
 
 Status Applier::add_piece(const Step& step) {
   if (!step.wanted.is_file() || only_retouches(step)) return {};
-  if (step.first) draft_ = TRY(Draft::file_beside(tree_, step.path));
+  if (step.first) draft_ = TRY(Draft::file_beside(tree_, step.path, step.wanted.mode));
   if (!draft_) return changed_meanwhile();
   return step.reuse ? copy_in(*step.reuse) : draft_->append(step.data);
 }
@@ -98,7 +98,7 @@ Result<Node> Applier::change(const Step& step, const Record& old) {
     const Attr attr = TRY(tree_.stat(step.path));
     if (!attr.is_file() || attr.links == 1) return retouch(step);
     // The file's other names keep their mode and time.
-    draft_ = TRY(Draft::file_beside(tree_, step.path));
+    draft_ = TRY(Draft::file_beside(tree_, step.path, step.wanted.mode));
     TRY(copy_in({.path = step.path, .length = step.wanted.size}));
     return install_file(step.path, TRY(draft_->seal(step.wanted)), old);
   }

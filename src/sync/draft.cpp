@@ -49,9 +49,10 @@ Result<UniqueFd> open_regular(const PinnedTree& tree, const RelPath& path) {
   return file;
 }
 
-Result<std::unique_ptr<Draft>> Draft::file_beside(PinnedTree& tree, const RelPath& target) {
+Result<std::unique_ptr<Draft>> Draft::file_beside(PinnedTree& tree, const RelPath& target,
+                                                  uint32_t mode) {
   RelPath path = TRY(draft_path_beside(target));
-  UniqueFd file = TRY(tree.open_fd(path, O_WRONLY | O_CREAT | O_EXCL, 0600));
+  UniqueFd file = TRY(tree.open_fd(path, O_WRONLY | O_CREAT | O_EXCL, mode | S_IRUSR));
   ::flock(file.get(), LOCK_EX | LOCK_NB);  // see reclaim_draft()
   std::unique_ptr<Draft> draft(new Draft(tree, std::move(path)));
   draft->file_ = std::move(file);
@@ -84,10 +85,11 @@ Result<Node> Draft::seal(const Node& wanted) {
   const int file = file_.get();
   if (ends_in_hole_) TRY(check_call(::ftruncate(file, static_cast<off_t>(size_)), "truncate"));
   // A filesystem may keep neither modes nor times. What it does keep is read back.
-  ::fchmod(file, wanted.mode);
   const std::array times{timespec{0, UTIME_OMIT}, to_timespec(wanted.mtime_ns)};
   ::futimens(file, times.data());
-  const Attr attr = TRY(tree_.stat_fd(file));
+  Attr attr = TRY(tree_.stat_fd(file));
+  if ((attr.mode & kCarriedModeBits) != wanted.mode && ::fchmod(file, wanted.mode) == 0)
+    attr = TRY(tree_.stat_fd(file));
   Node sealed = wanted;
   sealed.mode = attr.mode & kCarriedModeBits;
   sealed.mtime_ns = attr.mtime_ns;

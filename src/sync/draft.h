@@ -21,7 +21,8 @@ Result<UniqueFd> open_regular(const PinnedTree& tree, const RelPath& path);
 // A file being put together beside its target. Whatever has its name goes when the object does.
 class Draft {
  public:
-  static Result<std::unique_ptr<Draft>> file_beside(PinnedTree& tree, const RelPath& target);
+  static Result<std::unique_ptr<Draft>> file_beside(PinnedTree& tree, const RelPath& target,
+                                                    uint32_t mode);
   static Result<std::unique_ptr<Draft>> symlink_beside(PinnedTree& tree, const RelPath& target,
                                                        const std::string& content);
   Draft(const Draft&) = delete;

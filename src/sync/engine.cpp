@@ -79,6 +79,10 @@ Engine::Engine(EngineOptions options, Peer& peer, std::unique_ptr<WorkspaceRules
       courier_({&host_, &peer_}, ledger_, remarks_),
       clerk_(ledger_, remarks_, rules_, options_.one_way) {}
 
+void Engine::set_root_is_home(bool is_home) {
+  rule_source_ = std::make_unique<WorkspaceRules>(options_.host->root_path(), is_home);
+}
+
 Status Engine::watch_host() {
   Status looked = look_at_host(Depth::kQuiet);
   publish();
@@ -212,14 +216,14 @@ Status Engine::look_at_host(Depth depth) {
 }
 
 Status Engine::open_session() {
-  const Peer::Meeting meeting = TRY(peer_.meet());
-  courier_.clock_gap().measure(meeting.least_gap_ns, meeting.most_gap_ns);
   const FileId& own = options_.host->root_id();
-  const std::string identity = fmt::format("{} {} {}", meeting.identity, own.inode, own.birth_ns);
+  const std::string identity = fmt::format("{} {} {}", TRY(peer_.meet()), own.inode, own.birth_ns);
   if (identity != identity_) TRY(forget_sandbox());
 
   const Summary believed = ledger_.summarise_sandbox();
-  ledger_.drop_stale(believed, TRY(peer_.open(rules_.source(), believed)));
+  const Peer::Opening opening = TRY(peer_.open(rules_.source(), believed));
+  courier_.clock_gap().measure(opening.least_gap_ns, opening.most_gap_ns);
+  ledger_.drop_stale(believed, opening.actual);
   TRY(absorb(Role::kSandbox));
   courier_.settle_by_looking(Role::kSandbox);
   host_news_ = must_plan_ = true;

@@ -46,6 +46,9 @@ class Engine {
 
   static Result<std::unique_ptr<Engine>> open(EngineOptions options, Peer& peer);
 
+  // For an engine that was opened before this was known. It holds from the next barrier on.
+  void set_root_is_home(bool is_home);
+
   // The background's work, in two parts, of which the first needs no link. They are called for when
   // the Peer says so, when fd() is readable, and at due().
   Status watch_host();

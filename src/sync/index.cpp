@@ -118,8 +118,9 @@ Result<Index::Record> Index::examine(const RelPath& path) {
 }
 
 void Index::learn(const RelPath& path, const Node& node, const Attr& attr) {
-  put(path, node) = {
-      .node = node, .id = attr.id, .ctime_ns = attr.ctime_ns, .heard = is_heard(path, attr)};
+  const bool heard = is_heard(path, attr);
+  put(path, node) = {.node = node, .id = attr.id, .ctime_ns = attr.ctime_ns, .heard = heard};
+  if (heard) just_placed_.insert(path.str());
   ++unsaved_digests_;
 }
 
@@ -127,8 +128,10 @@ void Index::listen() {
   const int64_t now_ns = wall_clock_ns();
   const auto now = Clock::now();
   const Watcher::Hints hints = watcher_.take();
+  const auto placed = std::exchange(just_placed_, {});
   for (const auto& [path, hint] : hints.paths) {
     if (is_draft_name(path.name())) continue;
+    if (hint.events == 1 && placed.contains(path.str())) continue;  // that rename was ours
     const auto found = records_.find(path);
     if (found != records_.end()) {
       const bool moved_folder = hint.renamed && found->second.node.is_folder();
@@ -170,6 +173,8 @@ Status Index::forget_moved_folders(const std::set<RelPath>& paths) {
 
 Status Index::scan_all(const std::set<RelPath>& paths, Scan how) {
   const RelPath* covered = nullptr;
+  // A folder that moves meanwhile brings a hint, or is polled, and so is scanned again.
+  const PinnedTree::Burst burst(*tree_);
   for (const RelPath& path : paths) {
     if (covered != nullptr && covered->contains(path)) continue;
     TRY(scan(path, how));

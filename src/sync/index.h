@@ -5,6 +5,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <unordered_set>
 #include <vector>
 
 #include "base/clock.h"
@@ -59,7 +60,7 @@ class Index {
   void doubt(const RelPath& path);
   // One path, as it is at this moment.
   Result<Record> examine(const RelPath& path);
-  // For a file that was just put at `path`, so that it need not be read back.
+  // For a file that was just renamed to `path`, so that it need not be read back.
   void learn(const RelPath& path, const Node& node, const Attr& attr);
 
   // The paths whose nodes have changed. The caller removes those that it has passed on.
@@ -105,6 +106,7 @@ class Index {
 
   bool must_scan_all_ = true;
   std::map<RelPath, Clock::time_point> hinted_;  // with when to look
+  std::unordered_set<std::string> just_placed_;  // learnt since hints were last taken
   int64_t heard_until_ns_ = 0;                   // no hint from before then was lost
   std::set<RelPath> unwatched_folders_;          // polled
   Clock::time_point next_poll_;

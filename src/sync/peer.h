@@ -12,17 +12,18 @@ namespace hermitfs::sync {
 // calls fail with ECONNRESET or ESTALE. What it returns is well formed, but need not be true.
 class Peer : public Side {
  public:
-  struct Meeting {
-    std::string identity;  // another one for a sandbox that was replaced
+  struct Opening {
+    Summary actual;
     // Bounds on how far its clock is ahead.
     int64_t least_gap_ns = 0;
     int64_t most_gap_ns = 0;
   };
 
-  // The two halves of starting a session. Given what the host takes the tree to be, open() returns
-  // what it is. The paths in the buckets that differ then come as findings.
-  virtual Result<Meeting> meet() = 0;
-  virtual Result<Summary> open(const RuleSet& rules, const Summary& believed) = 0;
+  // The two halves of starting a session. meet() returns the sandbox's identity, which is another
+  // one once it is replaced. Given what the host takes the tree to be, open() returns what it is.
+  // The paths in the buckets that differ then come as findings.
+  virtual Result<std::string> meet() = 0;
+  virtual Result<Opening> open(const RuleSet& rules, const Summary& believed) = 0;
   // All that the host has is on its way. Commands that met no root wait for this.
   virtual void caught_up() = 0;
   virtual void close() = 0;

@@ -25,7 +25,13 @@ Status Replica::look(Depth depth, std::vector<RelPath> doubted) {
 }
 
 Status Replica::apply(std::vector<Step> steps) {
+  // Only for what replaces nothing and takes no time. A seed is all of this kind.
+  std::optional<PinnedTree::Burst> burst;
   for (const Step& step : steps) {
+    if (!step.expected.absent() || step.reuse || step.aside)
+      burst.reset();
+    else if (!burst)
+      burst.emplace(index_.tree());
     const std::optional<Result<Node>> landed = applier_.apply(step);
     if (!landed) continue;
     if (!*landed) {
@@ -77,6 +83,7 @@ void Replica::enclose_contents(Report& report) {
 
 Future<Contents> Replica::read(std::vector<Extent> extents) {
   Contents contents;
+  const PinnedTree::Burst burst(index_.tree());
   for (const Extent& extent : extents) {
     // A piece that is missing fails its file's digest, and the next look finds out why.
     Result<std::string> piece = read_extent(extent);

@@ -37,7 +37,26 @@ Status checked(long returned, const RelPath& path) {
   return returned < 0 ? Status(error_at(path, errno)) : Status();
 }
 
+Result<UniqueFd> open_entry(int folder, const RelPath& path, int flags, uint32_t mode) {
+  const int fd = TEMP_FAILURE_RETRY(
+      ::openat(folder, leaf(path).c_str(), flags | O_NOFOLLOW | O_CLOEXEC, mode & ALLPERMS));
+  TRY(checked(fd, path));
+  return UniqueFd(fd);
+}
+
 }  // namespace
+
+thread_local PinnedTree::Burst* PinnedTree::Burst::innermost_ = nullptr;
+
+PinnedTree::Burst::Burst(const PinnedTree& tree)
+    : tree_(tree), outer_(std::exchange(innermost_, this)) {}
+
+PinnedTree::Burst::~Burst() { innermost_ = outer_; }
+
+PinnedTree::Burst* PinnedTree::burst() const {
+  Burst* const innermost = Burst::innermost_;
+  return innermost != nullptr && &innermost->tree_ == this ? innermost : nullptr;
+}
 
 Result<std::shared_ptr<PinnedTree>> PinnedTree::pin(const std::string& root, Resolver resolver) {
   const std::string shown = printable(root);
@@ -74,6 +93,11 @@ Status PinnedTree::check_root() const {
 }
 
 Result<UniqueFd> PinnedTree::open_fd(const RelPath& path, int flags, uint32_t mode) const {
+  if (burst() == nullptr || path.is_root()) return resolve(path, flags, mode);
+  return open_entry(TRY(open_parent(path))->get(), path, flags, mode);
+}
+
+Result<UniqueFd> PinnedTree::resolve(const RelPath& path, int flags, uint32_t mode) const {
   TRY(check_root());
   flags |= O_NOFOLLOW | O_CLOEXEC;
   if (resolver_ == Resolver::kOpenat2) {
@@ -95,13 +119,20 @@ Result<UniqueFd> PinnedTree::walk(const RelPath& path, int flags, uint32_t mode)
     TRY(checked(next, path));
     folder = UniqueFd(next);
   }
-  const int fd = TEMP_FAILURE_RETRY(::openat(here(), leaf(path).c_str(), flags, mode & ALLPERMS));
-  TRY(checked(fd, path));
-  return UniqueFd(fd);
+  return open_entry(here(), path, flags, mode);
 }
 
-Result<UniqueFd> PinnedTree::open_parent(const RelPath& path) const {
-  return open_fd(path.parent(), O_PATH | O_DIRECTORY);
+// A burst holds the parent of the latest path, so no call of its own can move the held folder.
+Result<std::shared_ptr<UniqueFd>> PinnedTree::open_parent(const RelPath& path) const {
+  RelPath folder = path.parent();
+  Burst* const current = burst();
+  if (current != nullptr && current->held_ && current->folder_ == folder) return current->held_;
+  auto parent = std::make_shared<UniqueFd>(TRY(resolve(folder, O_PATH | O_DIRECTORY, 0)));
+  if (current != nullptr) {
+    current->folder_ = std::move(folder);
+    current->held_ = parent;
+  }
+  return parent;
 }
 
 Result<Attr> PinnedTree::stat_fd(int fd, const std::string& name) const {
@@ -109,7 +140,10 @@ Result<Attr> PinnedTree::stat_fd(int fd, const std::string& name) const {
 }
 
 Result<Attr> PinnedTree::stat(const RelPath& path) {
-  return stat_fd(TRY(open_fd(path, O_PATH)).get());
+  if (burst() == nullptr || path.is_root()) return stat_fd(TRY(resolve(path, O_PATH, 0)).get());
+  Result<Attr> attr = stat_fd(TRY(open_parent(path))->get(), leaf(path));
+  if (!attr) return error_at(path, attr.code());
+  return attr;
 }
 
 Status PinnedTree::for_each(const RelPath& folder,
@@ -171,48 +205,48 @@ Result<std::unique_ptr<File>> PinnedTree::open(const RelPath& path, const OpenOp
 
 Status PinnedTree::make(const RelPath& path, uint32_t mode) {
   if (!S_ISDIR(mode) && !S_ISFIFO(mode) && !S_ISSOCK(mode)) return error_at(path, EPERM);
-  const UniqueFd parent = TRY(open_parent(path));
-  return checked(S_ISDIR(mode) ? ::mkdirat(parent.get(), leaf(path).c_str(), mode & ALLPERMS)
-                               : ::mknodat(parent.get(), leaf(path).c_str(), mode, 0),
+  const auto parent = TRY(open_parent(path));
+  return checked(S_ISDIR(mode) ? ::mkdirat(parent->get(), leaf(path).c_str(), mode & ALLPERMS)
+                               : ::mknodat(parent->get(), leaf(path).c_str(), mode, 0),
                  path);
 }
 
 Status PinnedTree::symlink(const RelPath& path, const std::string& target) {
-  const UniqueFd parent = TRY(open_parent(path));
-  return checked(::symlinkat(target.c_str(), parent.get(), leaf(path).c_str()), path);
+  const auto parent = TRY(open_parent(path));
+  return checked(::symlinkat(target.c_str(), parent->get(), leaf(path).c_str()), path);
 }
 
 Status PinnedTree::link(const RelPath& existing, const RelPath& path) {
-  const UniqueFd from = TRY(open_parent(existing));
-  const UniqueFd to = TRY(open_parent(path));
-  return checked(::linkat(from.get(), leaf(existing).c_str(), to.get(), leaf(path).c_str(), 0),
+  const auto from = TRY(open_parent(existing));
+  const auto to = TRY(open_parent(path));
+  return checked(::linkat(from->get(), leaf(existing).c_str(), to->get(), leaf(path).c_str(), 0),
                  path);
 }
 
 Status PinnedTree::unlink(const RelPath& path) {
-  const UniqueFd parent = TRY(open_parent(path));
-  return checked(::unlinkat(parent.get(), leaf(path).c_str(), 0), path);
+  const auto parent = TRY(open_parent(path));
+  return checked(::unlinkat(parent->get(), leaf(path).c_str(), 0), path);
 }
 
 Status PinnedTree::rmdir(const RelPath& path) {
-  const UniqueFd parent = TRY(open_parent(path));
-  return checked(::unlinkat(parent.get(), leaf(path).c_str(), AT_REMOVEDIR), path);
+  const auto parent = TRY(open_parent(path));
+  return checked(::unlinkat(parent->get(), leaf(path).c_str(), AT_REMOVEDIR), path);
 }
 
 Status PinnedTree::rename(const RelPath& from, const RelPath& to, unsigned flags) {
   if ((flags & ~(RENAME_NOREPLACE | RENAME_EXCHANGE)) != 0) return error_at(from, EINVAL);
-  const UniqueFd source = TRY(open_parent(from));
-  const UniqueFd target = TRY(open_parent(to));
+  const auto source = TRY(open_parent(from));
+  const auto target = TRY(open_parent(to));
   return checked(
-      ::renameat2(source.get(), leaf(from).c_str(), target.get(), leaf(to).c_str(), flags), from);
+      ::renameat2(source->get(), leaf(from).c_str(), target->get(), leaf(to).c_str(), flags), from);
 }
 
 Status PinnedTree::change(const RelPath& path, const AttrChange& change) {
   if (change.size) TRY(TRY(open(path, {.flags = O_WRONLY}))->change({.size = change.size}));
-  const UniqueFd parent = TRY(open_parent(path));
+  const auto parent = TRY(open_parent(path));
   const std::string name = leaf(path);
   if (change.mode &&
-      ::fchmodat(parent.get(), name.c_str(), *change.mode & ALLPERMS, AT_SYMLINK_NOFOLLOW) != 0) {
+      ::fchmodat(parent->get(), name.c_str(), *change.mode & ALLPERMS, AT_SYMLINK_NOFOLLOW) != 0) {
     // That call needs /proc, which a bare sandbox may lack.
     if (errno != EOPNOTSUPP) return error_at(path, errno);
     const auto fd = open_fd(path, O_RDONLY | O_NONBLOCK | O_NOCTTY);
@@ -220,7 +254,7 @@ Status PinnedTree::change(const RelPath& path, const AttrChange& change) {
     TRY(checked(::fchmod(fd->get(), *change.mode & ALLPERMS), path));
   }
   return checked(
-      ::utimensat(parent.get(), name.c_str(), times_of(change).data(), AT_SYMLINK_NOFOLLOW), path);
+      ::utimensat(parent->get(), name.c_str(), times_of(change).data(), AT_SYMLINK_NOFOLLOW), path);
 }
 
 Status PinnedTree::sync_folder(const RelPath& folder) {

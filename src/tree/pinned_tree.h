@@ -19,6 +19,26 @@ class PinnedTree final : public Tree {
     kWalk,
   };
 
+  // While it lives, its thread's consecutive calls on the entries of one folder count as one
+  // operation: the root is checked and the folder resolved for the first of them, and the rest go
+  // to that same folder even if it is moved meanwhile. For a short burst of work on many files.
+  class Burst {
+   public:
+    explicit Burst(const PinnedTree& tree);
+    Burst(const Burst&) = delete;
+    Burst& operator=(const Burst&) = delete;
+    ~Burst();
+
+   private:
+    friend class PinnedTree;
+    static thread_local Burst* innermost_;
+
+    const PinnedTree& tree_;
+    Burst* const outer_;
+    RelPath folder_;
+    std::shared_ptr<UniqueFd> held_;  // that folder, if any
+  };
+
   static Result<std::shared_ptr<PinnedTree>> pin(const std::string& root,
                                                  Resolver resolver = Resolver::kOpenat2);
 
@@ -49,7 +69,9 @@ class PinnedTree final : public Tree {
 
  private:
   PinnedTree() = default;
-  Result<UniqueFd> open_parent(const RelPath& path) const;
+  Burst* burst() const;
+  Result<std::shared_ptr<UniqueFd>> open_parent(const RelPath& path) const;
+  Result<UniqueFd> resolve(const RelPath& path, int flags, uint32_t mode) const;
   Result<UniqueFd> walk(const RelPath& path, int flags, uint32_t mode) const;
 
   UniqueFd root_;

@@ -146,6 +146,7 @@ void Watcher::record(int descriptor, uint32_t mask, std::string_view name, Hints
   const auto path = name.empty() ? watched : watched.child(name);
   if (!path) return;  // too deep for anyone to have listed
   Hint& hint = hints.paths[*path];
+  ++hint.events;
   // Setting only a folder's modification time, as tar does, counts as a write too.
   if ((mask & kWriteEvents) != 0 && (mask & IN_ISDIR) == 0) {
     hint.written = true;

@@ -19,6 +19,7 @@ class Watcher {
     bool closed = false;   // the last thing heard was a writer's close
     // The name was made, removed or moved. Watches at and below it have been dropped.
     bool renamed = false;
+    uint32_t events = 0;  // that it stands for
   };
 
   struct Hints {

@@ -10,6 +10,8 @@ namespace {
 // Added to each share of the window, which thereby bounds the number of requests too.
 constexpr size_t kRequestCost = 512;
 static_assert(Window::kLargest / kRequestCost < kMaxUnanswered / 2);
+// The agent holds an upload expanded until it is stored, so the window must bound that size too.
+constexpr size_t kMostCountedCompression = 4;
 
 Lease on_release(std::function<void()> release) {
   static char non_null = 0;
@@ -22,8 +24,12 @@ Link::Link(LinkOptions options) : core_(std::make_unique<Core>(std::move(options
 
 Link::~Link() { close(); }
 
-Status Link::open() {
+Status Link::open(const std::function<void()>& meanwhile) {
   core_->thread = std::thread(&Core::run, core_.get());
+  if (meanwhile) {
+    const InterruptScope scope([this] { return status().state != Core::State::kConnecting; });
+    meanwhile();
+  }
   TRY(connect());
   return {};
 }
@@ -42,9 +48,10 @@ Status Link::submit(Method method, Delivery delivery, std::string payload, SendO
                     Completion done) {
   if (payload.size() > kMaxMessageSize)
     return Error{EMSGSIZE, "a request is larger than the limit of 2 MiB"};
-  Core::Request request{method, delivery,
-                        FrameBody::pack(std::move(payload), core_->options.compress),
-                        std::move(options), std::move(done)};
+  const size_t least_share = payload.size() / kMostCountedCompression;
+  FrameBody body = FrameBody::pack(std::move(payload), core_->options.compress);
+  if (options.bulk) options.credit = TRY(reserve(std::max(body.bytes->size(), least_share)));
+  Core::Request request{method, delivery, std::move(body), std::move(options), std::move(done)};
   const std::lock_guard lock(core_->mutex);
   const LinkStatus& status = core_->status;
   const uint64_t wanted = request.options.connection;

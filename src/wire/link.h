@@ -60,6 +60,8 @@ struct SendOptions {
   uint64_t connection = 0;
   // For an agent that is alive and yet does not answer.
   Clock::duration deadline = 120s;
+  // In place of `credit`, for an upload: send() waits until it fits the window, once compressed.
+  bool bulk = false;
 };
 
 // The host's end: pipelined requests over one connection after another. Requests reach the agent in
@@ -71,8 +73,9 @@ class Link {
   explicit Link(LinkOptions options);
   ~Link();
 
-  // Makes the first connection. Its failure is final.
-  Status open();
+  // Makes the first connection. Its failure is final. `meanwhile` may use the time that this takes,
+  // and is interrupted when that is over.
+  Status open(const std::function<void()>& meanwhile = {});
   // Fails what is pending and ends the agent. Nothing is called back after it returns.
   void close();
 

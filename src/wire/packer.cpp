@@ -12,6 +12,7 @@ namespace hermitfs {
 std::vector<Piece> Packer::next() {
   // Unchanged files weigh little, so the time spent on them needs a bound of its own.
   constexpr uint64_t kMaxHashed = 256 << 20;
+  constexpr size_t kPieceOverhead = 32;
   std::vector<Piece> batch;
   size_t used = 0;
   hashed_ = 0;
@@ -25,7 +26,7 @@ std::vector<Piece> Packer::next() {
     } else {
       continue;
     }
-    used += weight(batch.back());
+    used += kPieceOverhead + batch.back().path.str().size() + batch.back().data.size();
   }
   return batch;
 }

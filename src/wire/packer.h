@@ -20,11 +20,8 @@ class Packer {
   Packer(const PinnedTree& tree, OrderedWalk walk, IsUnchanged is_unchanged = nullptr)
       : tree_(tree), walk_(std::move(walk)), is_unchanged_(std::move(is_unchanged)) {}
 
-  // About kPieceSize bytes, as weight() counts them; none at the end.
+  // About kPieceSize bytes; none at the end.
   std::vector<Piece> next();
-  static size_t weight(const Piece& piece) {
-    return piece.path.str().size() + piece.data.size() + 32;
-  }
 
  private:
   // The path's only piece. Nothing if it has vanished, cannot be carried, or is now in `file_`.

@@ -146,6 +146,23 @@ TEST(Link, FailsAtOnceAfterATimeoutAndComesBackByItself) {
   EXPECT_TRUE(comes_true([&] { return static_cast<bool>(link.call(msg::Barrier{})); }));
 }
 
+TEST(Link, AnUploadCountsAsCompressedButAsAQuarterAtLeast) {
+  Link link({.dial = ScriptedAgent::dialer([](ScriptedAgent&, const Frame&) {})});
+  ASSERT_TRUE(link.open());
+  const InterruptScope impatient([] { return true; });
+  const msg::Modify zeros{.data = std::string(kPieceSize, '\0')};
+  size_t sent = 0;
+  while (link.send(zeros, [](auto) {}, {.bulk = true})) sent += kPieceSize;
+  EXPECT_GT(sent, 3 * link.window());
+  EXPECT_LE(sent, 4 * link.window());
+}
+
+TEST(Link, WorkDuringTheFirstDialIsInterruptedByItsEnd) {
+  Link link({.dial = [](const std::stop_token&) { return Error{EHOSTUNREACH, "no route"}; }});
+  const Status opened = link.open([] { EXPECT_TRUE(comes_true(InterruptScope::interrupted)); });
+  EXPECT_EQ(opened.code(), EHOSTUNREACH);
+}
+
 TEST(Link, ASlowReplyThatStillMovesIsAwaited) {
   Link link({.dial = ScriptedAgent::dialer([](ScriptedAgent& agent, const Frame& request) {
                if (request.method != msg::Barrier::kMethod) return;

@@ -97,6 +97,19 @@ TEST_P(PinnedTreeTest, StaysInsideWhileAFolderIsSwappedForASymlink) {
   expect_outside_untouched();
 }
 
+TEST_P(PinnedTreeTest, ABurstKeepsToItsFolderAndFollowsNoSymlink) {
+  const PinnedTree::Burst burst(*tree_);
+  ASSERT_TRUE(tree_->stat(Workbench::rel("d/file")));
+  std::filesystem::rename(bench_ / "root/d", bench_ / "root/moved");
+  bench_.link("root/d", "../outside");
+  EXPECT_TRUE(tree_->open_fd(Workbench::rel("d/new"), O_WRONLY | O_CREAT, 0644));
+  EXPECT_TRUE(std::filesystem::exists(bench_ / "root/moved/new"));
+
+  EXPECT_TRUE(tree_->stat(Workbench::rel("d"))->is_symlink());  // which lets go of the folder
+  for (const int code : call_everything()) EXPECT_EQ(code, ENOTDIR);
+  expect_outside_untouched();
+}
+
 TEST_P(PinnedTreeTest, IsStaleOnceTheRootIsSwapped) {
   std::filesystem::rename(bench_ / "root", bench_ / "away");
   bench_.write("root/d/file", "an impostor");

@@ -25,14 +25,12 @@ class TamperedPeer final : public Peer {
   std::function<void()> tamper = [] {};
   int64_t clock_gap_ns = 0;
 
-  Result<Meeting> meet() override {
-    Meeting meeting = TRY(real_.meet());
-    meeting.least_gap_ns += clock_gap_ns;
-    meeting.most_gap_ns += clock_gap_ns;
-    return meeting;
-  }
-  Result<Summary> open(const RuleSet& rules, const Summary& believed) override {
-    return tampered(real_.open(rules, believed));
+  Result<std::string> meet() override { return real_.meet(); }
+  Result<Opening> open(const RuleSet& rules, const Summary& believed) override {
+    Opening opening = TRY(tampered(real_.open(rules, believed)));
+    opening.least_gap_ns += clock_gap_ns;
+    opening.most_gap_ns += clock_gap_ns;
+    return opening;
   }
   void caught_up() override { real_.caught_up(); }
   void close() override { real_.close(); }

@@ -198,10 +198,23 @@ TEST_F(SyncReplica, ASaveWhileAnotherIsPutBackIsKept) {
       50);
 }
 
+TEST_F(SyncReplica, AChangeRightAfterOurOwnIsHeard) {
+  bench_.write("tree/old");
+  start();
+  meddler_.meddle = [&] { fs::remove(bench_ / "tree/first"); };
+  const Node file{.kind = Kind::kFile, .mode = 0644, .size = 1, .digest = Digest::of("x")};
+  ASSERT_TRUE(replica_->apply({{.path = Workbench::rel("first"), .wanted = file, .data = "x"},
+                               {.path = Workbench::rel("second"), .wanted = file, .data = "x"}}));
+  replica_->take_outcomes();
+  EXPECT_EQ(changes(), Paths{"first"});
+  EXPECT_FALSE(replica_->index().records().contains(Workbench::rel("first")));
+}
+
 TEST_F(SyncReplica, OnlyDeadDraftsAreReclaimed) {
   bench_.write("tree/d/.hermitfs-0123456789abcdef.tmp", "left over");
   const auto tree = *PinnedTree::pin(bench_ / "tree");
-  const std::unique_ptr<Draft> live = std::move(*Draft::file_beside(*tree, Workbench::rel("file")));
+  const std::unique_ptr<Draft> live =
+      std::move(*Draft::file_beside(*tree, Workbench::rel("file"), 0644));
   start();
   replica_->reclaim_drafts();
   EXPECT_EQ(replica_->index().records().size(), 1U);
