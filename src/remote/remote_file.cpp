@@ -8,6 +8,8 @@ namespace {
 // Smaller changes go ahead of those that wait for the window, up to this many for a file.
 constexpr size_t kSmallChange = 16 << 10;
 constexpr uint64_t kMaxChangesOutOfTurn = 8;
+// A file that changed this recently may well be replaced again before the agent can open it.
+constexpr std::chrono::nanoseconds kRestlessTime = 5s;
 
 // Whether the sandbox is sure to allow what takes these of the owner's permissions. The host's
 // kernel has checked them, but not for root.
@@ -69,7 +71,11 @@ Status RemoteFile::open_existing(Lock& lock, const RelPath& path, const Attr& at
   // an open can still be tried again, and a read cannot.
   std::string first_byte;
   TRY(read_piece(lock, 0, 1, first_byte));
-  if (attr.size > kPieceSize && !handle_->announced) image_.hold_open(*file_);
+  const bool read_by_handle = handle_->announced && handle_->held_on == 0;
+  if (attr.size <= kPieceSize || read_by_handle) return {};
+  if (attr.ctime_ns > image_.link.remote_clock_ns() - kRestlessTime.count())
+    return refresh_by_handle(lock);
+  image_.hold_open(*file_);
   return {};
 }
 

@@ -53,6 +53,22 @@ def test_a_file_that_is_replaced_in_a_loop_always_reads_whole(rig, mount, sandbo
     assert (at / "hot").read_bytes() == (sandbox.root / "hot").read_bytes()
 
 
+def test_a_fresh_large_file_that_is_replaced_as_it_is_opened_reads_whole(mount, sandbox):
+    at = mount()
+    at.shell("head -c 1000000 /dev/zero > hot; echo new > draft")
+    with open(at / "hot", "rb", buffering=0) as file:
+        file.read(1)
+    at.exec("true")
+    sandbox.relay.freeze()
+    requests = at.link()["requests"]
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        reading = pool.submit((at / "hot").read_bytes)
+        wait_until(lambda: at.link()["requests"] > requests)
+        (sandbox.root / "draft").rename(sandbox.root / "hot")
+        sandbox.relay.thaw()
+        assert reading.result() == b"new\n"
+
+
 def test_a_small_open_file_outlives_its_move_and_removal_in_the_sandbox(mount, sandbox):
     populate(sandbox.root, {"before": "-", "notes": "first"})
     at = mount()
