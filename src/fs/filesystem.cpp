@@ -14,8 +14,6 @@ namespace {
 
 // Watched things are asked about this often, which lets the Tree check that no event went missing.
 constexpr double kWatchedSeconds = 60;
-// A folder's name, where nobody would report its loss.
-constexpr double kUnobservedSeconds = 1;
 // A name may be vacant just when the sandbox opens it, and taken again when we look.
 constexpr int kHoldingTries = 8;
 
@@ -69,9 +67,8 @@ Filesystem::NodeInfo Filesystem::describe(NodeId node, const RelPath& path, cons
   nodes_.set_watched(node, attr.watched);
   if (attr.watched && invalidator_.changes() == changes) info.attribute_seconds = kWatchedSeconds;
   // The kernel asks for a folder's attributes whenever it passes through, which checks the name.
-  // At the end of a path it may answer EISDIR without asking.
-  const double folder_seconds = observed_ ? kWatchedSeconds : kUnobservedSeconds;
-  info.name_seconds = attr.is_folder() ? folder_seconds : info.attribute_seconds;
+  // At the end of a path it answers EISDIR without asking, so someone must report the name's loss.
+  info.name_seconds = attr.is_folder() && observed_ ? kWatchedSeconds : info.attribute_seconds;
   return info;
 }
 

@@ -11,7 +11,7 @@ import sys
 
 import pytest
 
-from rig import BACKENDS, Mount, Rig, contents, is_mounted, populate, wait_until
+from rig import BACKENDS, Mount, Rig, contents, is_mounted, populate
 from rig.syscalls import (
     FALLOC_FL_KEEP_SIZE,
     FALLOC_FL_PUNCH_HOLE,
@@ -273,7 +273,8 @@ def test_a_file_can_take_the_name_of_a_folder_that_went_behind_a_mirrors_back(mo
     at = mount(mode="mirror")
     (at / "name").mkdir()
     (at.workspace / "name").rmdir()
-    wait_until(lambda: outcome((at / "name").write_text, "x") == 1)
+    (at / "name").write_text("x")
+    assert (at.workspace / "name").read_text() == "x"
 
 
 def test_a_fifo_connects_two_of_the_hosts_processes(shared, here):
