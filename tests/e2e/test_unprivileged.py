@@ -1,5 +1,7 @@
 """Mounting and working as a user who is not root, for whom permissions count."""
 
+import os
+
 import pytest
 
 from rig import BACKENDS, Mount, populate
@@ -38,3 +40,14 @@ def test_a_whole_session(watched_rigs, backend, mode):
         assert rig.run("cat", at / "made").stdout == "made\n"
         at.unmount()
         assert rig.run("ls", "-A", path).stdout == ""
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs a user whose home cannot be made")
+def test_the_mount_helper_does_not_lend_a_user_roots_home(watched_rigs):
+    """mount.fuse3 sets HOME=/root for a line of fstab that has `user`."""
+    with UnprivilegedRig() as rig:
+        watched_rigs.append(rig)
+        path = rig.folder("mnt")
+        rig.hand_over()
+        done = rig.hermitfs("local://box", path, env={"HOME": "/root", "XDG_STATE_HOME": ""}, check=False)
+        assert f"cannot make {rig.user.pw_dir}" in done.stderr

@@ -80,6 +80,10 @@ class MountCommand final : public Command {
 
  private:
   Status understand() {
+    // For fstab's `user`, mount(8) drops HOME, and mount.fuse3 then takes the caller for root.
+    if (const char* home = std::getenv("HOME");
+        request_.from_mount_helper && ::getuid() != 0 && home && std::string_view(home) == "/root")
+      ::unsetenv("HOME");
     for (const std::string& text : mount_options_) TRY(apply_mount_options(request_, text));
     TRY(flags_.apply(request_.settings));
     if (undo_quota_) request_.undo_quota = TRY(parse_undo_quota(*undo_quota_));
