@@ -140,6 +140,12 @@ def test_status_for_people_and_programs(rig):
     assert all(part in text for part in ("local://box", status["log"], f"pid {status['pid']}", "core.fsmonitor"))
 
 
+def test_doctor_needs_no_flags_for_a_mirror(rig):
+    rig.hermitfs("mount", "local://box", rig.folder("mnt"), "--mode", "mirror", "--workspace", rig.folder())
+    assert "FAILED" not in rig.hermitfs("doctor", "local://box").stdout
+    assert "recreate is needed" in rig.hermitfs("doctor", "local://box", "--mode", "remote", check=False).stdout
+
+
 def test_long_output_that_cannot_be_written_is_a_failure_and_no_crash(rig):
     argv = ["explain", "box:/" + "folder/" * 500, "--json"]
     reader, writer = os.pipe()

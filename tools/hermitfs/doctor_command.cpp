@@ -91,8 +91,14 @@ class DoctorCommand final : public Command {
     }
   }
 
-  Status examine_source(const Settings& asked) {
+  Status examine_source(Settings asked) {
     const std::optional<SandboxRecord> record = TRY(TRY(Registry::open()).find(asked.source()));
+    // Only a mount must ask for mirror mode each time.
+    if (record && !asked.mode.given() && asked.workspace->empty()) {
+      const Settings recorded = TRY(recorded_settings(*record));
+      asked.mode = recorded.mode;
+      asked.workspace = recorded.workspace;
+    }
     const MergedSettings merged =
         record ? TRY(merge_with_record(asked, *record)) : MergedSettings{asked};
     if (!merged.conflict.empty()) note("settings", Error{EEXIST, merged.conflict});
