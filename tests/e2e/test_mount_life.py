@@ -228,6 +228,7 @@ def test_an_unmount_whose_daemon_is_killed_before_it_answers(rig, mount):
     at = mount()
     pid = at.status()["pid"]
     os.kill(pid, signal.SIGSTOP)
+    os.waitid(os.P_PID, pid, os.WSTOPPED)
     command = rig.start(rig.binary, "unmount", at.path, stderr=subprocess.PIPE, text=True)
     wait_until(lambda: not is_mounted(at.path))
     os.kill(pid, signal.SIGKILL)
