@@ -1,6 +1,7 @@
 #include "daemon/mirror.h"
 
 #include <fmt/format.h>
+#include <malloc.h>
 #include <poll.h>
 #include <spdlog/spdlog.h>
 
@@ -210,6 +211,9 @@ class LiveMirror final : public Mirror {
 
 Result<std::unique_ptr<Mirror>> Mirror::create(Link& link, MirrorOptions options) {
   TRY(make_private_folder(options.state_folder));
+  // The engine runs on whichever thread calls it. With a heap for each, what one pass frees would
+  // be of no use to the next, which costs a quarter more memory.
+  ::mallopt(M_ARENA_MAX, 1);
   return std::make_unique<LiveMirror>(link, std::move(options));
 }
 
