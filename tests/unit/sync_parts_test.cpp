@@ -2,9 +2,10 @@
 
 #include <fcntl.h>
 #include <gtest/gtest.h>
+#include <sys/inotify.h>
 #include <sys/resource.h>
 
-#include <atomic>
+#include <csignal>
 #include <random>
 #include <thread>
 
@@ -168,34 +169,31 @@ TEST_F(SyncReplica, ASaveAfterTheLastLookIsPutBack) {
       (Workbench::Listing{{"created", "saved"}, {"deleted", "saved"}, {"replaced", "saved"}}));
 }
 
-// The second save aims at the moment in which the first is out of its place. It need not hit it.
+// The first exchange raises a signal in this thread, whose handler makes the second save.
 TEST_F(SyncReplica, ASaveWhileAnotherIsPutBackIsKept) {
+  static std::string second;
+  static std::string target;
+  second = bench_ / "second";
+  target = bench_ / "tree/file";
+  for (const char* name : {"first", "second", "tree/file"}) bench_.write(name, name);
   start();
-  for (int round = 0; round < 50; ++round) {
-    const std::string name = std::to_string(round);
-    const fs::path target = bench_ / "tree" / name;
-    bench_.write(target, "old");
-    bench_.write("first", "first");
-    bench_.write("second", "second " + name);
-    changes();
-    std::atomic<bool> aiming = false;
-    std::jthread saver;
-    meddler_.meddle = [&] {
-      fs::rename(bench_ / "first", target);
-      saver = std::jthread([&](const std::stop_token& stop) {
-        const fs::path second = bench_ / "second";
-        aiming = true;
-        while (!stop.stop_requested() && fs::file_size(target) > 0) continue;
-        fs::rename(second, target);
-      });
-      while (!aiming) std::this_thread::yield();
-    };
-    EXPECT_EQ(put(name.c_str(), node(name.c_str()), ""), kRaced);
-  }
-  EXPECT_EQ(
-      std::ranges::count_if(bench_.listing("tree"),
-                            [](const auto& file) { return file.second.starts_with("second"); }),
-      50);
+
+  const UniqueFd events(::inotify_init1(IN_CLOEXEC));
+  const f_owner_ex owner{F_OWNER_TID, ::gettid()};
+  ::fcntl(events.get(), F_SETFL, O_ASYNC);
+  ::fcntl(events.get(), F_SETOWN_EX, &owner);
+  std::signal(SIGIO, [](int) {
+    ::rename(second.c_str(), target.c_str());
+    std::signal(SIGIO, SIG_IGN);
+  });
+  meddler_.meddle = [&] {
+    fs::rename(bench_ / "first", target);
+    ::inotify_add_watch(events.get(), (bench_ / "tree").c_str(), IN_MOVED_TO);
+  };
+  EXPECT_EQ(put("file", node("file"), "synced"), kRaced);
+  EXPECT_EQ(std::ranges::count_if(bench_.listing("tree"),
+                                  [](const auto& file) { return file.second == "second"; }),
+            1);
 }
 
 TEST_F(SyncReplica, AChangeRightAfterOurOwnIsHeard) {
