@@ -176,6 +176,9 @@ class OpenShellBackend final : public Backend {
 
     const auto created = call(words, {.inherited_lock = reservation.lock}, 300s);
     if (created) return {};
+    // A claim that outlived a plain refusal would fall on whoever makes that name next.
+    if (first_attempt && created.code() == EIO && get(record, {}).code() == kMachineGone)
+      TRY(reservation.registry.forget(record));
     if (created.code() != EEXIST) return created.error();
     if (!first_attempt) return {};
     // Someone else was quicker, so it is theirs.

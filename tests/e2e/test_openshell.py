@@ -189,6 +189,15 @@ def test_someone_else_s_sandbox_is_neither_seeded_nor_removed(rig, sandbox, gate
     assert gateway.calls("create") == gateway.calls("delete") == []
 
 
+def test_a_refused_creation_leaves_no_claim_on_the_name(rig, sandbox, gateway, mount):
+    gateway.set(deny=True)
+    with pytest.raises(CommandFailed, match="policy is invalid"):
+        mount()
+    populate(sandbox.root, {"theirs": "text"})
+    rig.hermitfs("recreate", "--all")
+    assert contents(sandbox.root) == {"theirs": b"text"}
+
+
 def test_a_namesake_is_not_removed(rig, sandbox, gateway, mount):
     mount().unmount()
     change_sandbox(gateway, id="someone-else")

@@ -4,6 +4,7 @@ Its gateway holds one sandbox, which openshell_server.py serves. The state's key
 
     outage       "transport", "login" or "workspace": how every call fails
     detach       false for a CLI that is older than `create --detach`
+    deny         `create` is refused, and makes nothing
     image        the files that a new /sandbox starts with
     ssh_config   lines that win over the usual ones
     fail         {"create" or "delete": how many calls fail}
@@ -82,6 +83,8 @@ def create(options: argparse.Namespace) -> None:
         reach_gateway(state)
         if state.get("sandbox"):
             raise grpc_error("Some entity that we attempted to create already exists", "sandbox already exists")
+        if state.get("deny"):
+            raise grpc_error("Client specified an invalid argument", "the policy is invalid")
         state["created"] = state.get("created", 0) + 1
         ends = state.get("detach", True) and options.tail != ["sleep", "infinity"]
         state["sandbox"] = {
