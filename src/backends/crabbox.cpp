@@ -90,17 +90,13 @@ Result<std::string> find_crabbox(const Settings::Text& binary) {
                                    binary->empty() ? "crabbox" : printable(*binary))};
 }
 
-bool lies_within(const std::string& path, const std::string& folder) {
-  return (path + "/").starts_with(folder + "/");
-}
-
 bool lies_in_a_mount(const std::string& path) {
   const std::unique_ptr<FILE, decltype(&::endmntent)> table(::setmntent("/proc/self/mounts", "re"),
                                                             ::endmntent);
   mntent entry{};
   std::array<char, 16384> strings{};
   while (table && ::getmntent_r(table.get(), &entry, strings.data(), strings.size()) != nullptr)
-    if (std::string_view(entry.mnt_type) == "fuse.hermitfs" && lies_within(path, entry.mnt_dir))
+    if (std::string_view(entry.mnt_type) == "fuse.hermitfs" && folder_contains(entry.mnt_dir, path))
       return true;
   return false;
 }
@@ -138,7 +134,7 @@ class CrabboxBackend final : public Backend {
   }
 
   Status admit(const std::string& mountpoint) override {
-    return lies_within(*options().repository, mountpoint) ? inside_a_mount() : Status();
+    return folder_contains(mountpoint, *options().repository) ? inside_a_mount() : Status();
   }
 
   Status provision(const Reservation& reservation, const Notify& notify) override {

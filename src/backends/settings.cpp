@@ -65,7 +65,7 @@ std::string current_folder_or_root() {
 Status settle_below(Settings::Text& folder, const std::vector<std::string>& tops) {
   const std::string normal = normal_path(*folder);
   for (const std::string& top : tops) {
-    if (!(normal + "/").starts_with(top + "/")) continue;
+    if (!folder_contains(top, normal)) continue;
     folder.value = normal;
     return {};
   }
@@ -191,7 +191,7 @@ Status settle_openshell(Settings& settings) {
   TRY(settle_below(settings.remote_dir, {"/sandbox", "/agent"}));
   TRY(settle_below(openshell.agent_dir, {"/sandbox", "/agent"}));
   if (*settings.mode == Mode::kMirror && !settings.agent_workspace->empty() &&
-      (*openshell.agent_dir + "/").starts_with(*settings.remote_dir + "/"))
+      folder_contains(*settings.remote_dir, *openshell.agent_dir))
     return bad_setting(openshell.agent_dir,
                        "lies in the workspace, so it would be mirrored back; give a --remote-dir "
                        "beside it");

@@ -42,6 +42,10 @@ std::string shell_quote(std::string_view text) {
   return quoted + "'";
 }
 
+bool folder_contains(const std::string& folder, const std::string& path) {
+  return folder == "/" || (path + "/").starts_with(folder + "/");
+}
+
 std::string to_hex(std::string_view bytes) {
   constexpr std::string_view kDigits = "0123456789abcdef";
   std::string hex;

@@ -13,6 +13,9 @@ std::string printable(std::string_view bytes);
 // One word for a POSIX shell, whatever `text` holds.
 std::string shell_quote(std::string_view text);
 
+// Whether `path` is `folder` or lies below it, by their names alone.
+bool folder_contains(const std::string& folder, const std::string& path);
+
 std::string to_hex(std::string_view bytes);
 
 // Only A to Z change.

@@ -92,10 +92,6 @@ Status check_fuse() {
   return {};
 }
 
-bool folder_contains(const std::string& folder, const std::string& path) {
-  return folder == "/" || (path + "/").starts_with(folder + "/");
-}
-
 Status check_mount_request(const MountRequest& request) {
   TRY(check_overlaps(request));
   return check_fuse();

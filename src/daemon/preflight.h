@@ -11,7 +11,4 @@ Status check_mount_request(const MountRequest& request);
 // Whether this user can make FUSE mounts.
 Status check_fuse();
 
-// True if `path` is `folder` or lies below it. Both are absolute and resolved.
-bool folder_contains(const std::string& folder, const std::string& path);
-
 }  // namespace hermitfs

@@ -7,7 +7,6 @@
 
 #include "base/text.h"
 #include "base/xdg.h"
-#include "daemon/preflight.h"
 #include "remote/sync_peer.h"
 #include "sync/engine.h"
 

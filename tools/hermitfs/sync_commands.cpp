@@ -6,7 +6,6 @@
 #include "commands.h"
 #include "console.h"
 #include "daemon/mount_client.h"
-#include "daemon/preflight.h"
 #include "daemon/sync_requests.h"
 
 namespace hermitfs {
