@@ -4,7 +4,7 @@
 #include <poll.h>
 
 #include <algorithm>
-#include <sstream>
+#include <ranges>
 
 namespace hermitfs {
 namespace {
@@ -59,10 +59,11 @@ void ChangeFeed::listen() {
 
 Digest ChangeFeed::mounts_inside() const {
   const auto table = read_file(kMountTable, 64 << 20);
-  std::istringstream lines(table ? *table : "");
   Hasher hasher;
-  for (std::string line; std::getline(lines, line);)
-    if (line.find(' ' + tree_->root_path() + '/') != std::string::npos) hasher.add(line);
+  for (const auto part : std::views::split(table ? std::string_view(*table) : "", '\n'))
+    if (const std::string_view line(part.begin(), part.end());
+        line.find(' ' + tree_->root_path() + '/') != std::string_view::npos)
+      hasher.add(line);
   return hasher.digest();
 }
 

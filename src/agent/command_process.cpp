@@ -14,6 +14,7 @@
 #include <thread>
 
 #include "base/io.h"
+#include "base/process.h"
 
 namespace hermitfs {
 namespace {
@@ -94,12 +95,6 @@ void become_command(const CommandProcess::Place& place, const Stdio& stdio, bool
   ::execvp(argv[0], argv);
 }
 
-std::vector<char*> exec_list(const std::vector<std::string>& texts) {
-  std::vector<char*> list(texts.size() + 1);
-  for (size_t i = 0; i < texts.size(); ++i) list[i] = const_cast<char*>(texts[i].c_str());
-  return list;
-}
-
 int reap_command(pid_t pid) {
   int raw = 0;
   if (TEMP_FAILURE_RETRY(::waitpid(pid, &raw, 0)) < 0) return kCommandFailed;
@@ -113,8 +108,8 @@ Result<std::unique_ptr<CommandProcess>> CommandProcess::start(const CommandSpec&
                                                               Streams& streams) {
   if (spec.argv.empty()) return Error{EINVAL, "the command is empty"};
   const std::vector<std::string> environment = command_environment(spec, place.folder_path);
-  std::vector<char*> argv = exec_list(spec.argv);
-  std::vector<char*> envp = exec_list(environment);
+  std::vector<char*> argv = c_string_list(spec.argv);
+  std::vector<char*> envp = c_string_list(environment);
   const Stdio stdio =
       TRY(spec.terminal ? connect_terminal(*spec.terminal, streams) : connect_pipes(streams));
   std::unique_ptr<CommandProcess> process(new CommandProcess);

@@ -20,7 +20,7 @@ static_assert(kAgentMarker == "\n<hermitfs-agent>\n");
 Status Patience::wait_for(int fd, short events, Clock::time_point deadline) const {
   pollfd watched{fd, events, 0};
   for (;;) {
-    if (stop.stop_requested() || InterruptScope::interrupted()) return Error{EINTR, "interrupted"};
+    TRY(InterruptScope::check(stop));
     if (Clock::now() > deadline)
       return Error{ETIMEDOUT, fmt::format("the sandbox did not answer within {} s", limit / 1s)};
     if (::poll(&watched, 1, 50) > 0) return {};

@@ -62,7 +62,7 @@ Result<SandboxLock> SandboxLock::take(const std::string& source, const Notify& n
   bool told = false;
   while (::flock(fd.get(), LOCK_EX | LOCK_NB) != 0) {
     if (errno != EWOULDBLOCK) return os_error(path);
-    if (InterruptScope::interrupted()) return Error{EINTR, "interrupted"};
+    TRY(InterruptScope::check());
     if (Clock::now() - start > 15min) return Error{ETIMEDOUT, "gave up waiting for " + rival};
     if (Clock::now() - start > 2s && !std::exchange(told, true)) notify("waiting for " + rival);
     std::this_thread::sleep_for(10ms);
@@ -117,7 +117,7 @@ Status await_ending_mounts(const SandboxRecord& record, const Notify& notify,
     const std::vector<FoundMark> marks = TRY(marks_of(record));
     const auto ending = std::ranges::find_if(marks, is_ending);
     if (ending == marks.end()) return {};
-    if (InterruptScope::interrupted()) return Error{EINTR, "interrupted"};
+    TRY(InterruptScope::check());
     if (Clock::now() - start > 500ms && !std::exchange(told, true))
       notify("waiting for the earlier mount at " + printable(ending->mountpoint) + " to finish");
   }

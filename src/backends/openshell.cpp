@@ -63,8 +63,7 @@ class Backoff {
     if (Clock::now() > deadline_) return Error{ETIMEDOUT, std::move(complaint)};
     for (const auto end = Clock::now() + step_; Clock::now() < end;
          std::this_thread::sleep_for(20ms))
-      if (stop_.stop_requested() || InterruptScope::interrupted())
-        return Error{EINTR, "interrupted"};
+      TRY(InterruptScope::check(stop_));
     step_ = std::min<Clock::duration>(step_ * 2, 2s);
     return {};
   }

@@ -16,4 +16,9 @@ bool InterruptScope::interrupted() {
   return false;
 }
 
+Status InterruptScope::check(const std::stop_token& stop) {
+  if (stop.stop_requested() || interrupted()) return Error{EINTR, "interrupted"};
+  return {};
+}
+
 }  // namespace hermitfs

@@ -3,6 +3,7 @@
 #include <condition_variable>
 #include <functional>
 #include <mutex>
+#include <stop_token>
 
 #include "base/clock.h"
 #include "base/result.h"
@@ -18,6 +19,8 @@ class InterruptScope {
   ~InterruptScope();
 
   static bool interrupted();
+  // EINTR if so, or if `stop` was requested.
+  static Status check(const std::stop_token& stop = {});
 
  private:
   std::function<bool()> given_up_;
@@ -28,8 +31,7 @@ class InterruptScope {
 template <class Predicate>
 Status wait_until(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
                   Predicate ready) {
-  while (!changed.wait_for(lock, 100ms, ready))
-    if (InterruptScope::interrupted()) return Error{EINTR, "interrupted"};
+  while (!changed.wait_for(lock, 100ms, ready)) TRY(InterruptScope::check());
   return {};
 }
 

@@ -81,6 +81,8 @@ Result<std::string> read_file(const std::string& path, size_t limit) {
   return data;
 }
 
+Result<std::string> read_boot_id() { return read_file("/proc/sys/kernel/random/boot_id", 64); }
+
 Status make_folders(const std::string& path) {
   std::filesystem::path made;
   for (const auto& name : std::filesystem::path(path)) {

@@ -20,6 +20,8 @@ Result<std::string> read_at(int fd, uint64_t offset, size_t size);
 // Reads to the end; EFBIG once that is more than `limit` bytes.
 Result<std::string> read_all(int fd, size_t limit);
 Result<std::string> read_file(const std::string& path, size_t limit);
+// New at each start of the kernel.
+Result<std::string> read_boot_id();
 
 // Makes `path` and its parents, as far as they are missing, for this user alone.
 Status make_folders(const std::string& path);

@@ -1,4 +1,5 @@
 shared_sources += files(
+  'blocks.cpp',
   'digest.cpp',
   'interrupt.cpp',
   'io.cpp',

@@ -9,7 +9,7 @@
 #include <csignal>
 #include <filesystem>
 #include <memory>
-#include <sstream>
+#include <ranges>
 #include <thread>
 
 #include "base/interrupt.h"
@@ -18,14 +18,6 @@
 
 namespace hermitfs {
 namespace {
-
-std::vector<char*> c_string_list(const std::vector<std::string>& strings) {
-  std::vector<char*> list;
-  list.reserve(strings.size() + 1);
-  for (const std::string& text : strings) list.push_back(const_cast<char*>(text.c_str()));
-  list.push_back(nullptr);
-  return list;
-}
 
 // Copies numbered above every target, so that no dup2 in the child overwrites a later source.
 Result<std::vector<UniqueFd>> lift_descriptors(const std::vector<int>& descriptors) {
@@ -177,20 +169,28 @@ Result<Finished> run_program(const Program& program, const RunOptions& options) 
       finished.status = *status;
       return finished;
     }
-    if (options.stop.stop_requested() || InterruptScope::interrupted())
-      return Error{EINTR, "interrupted"};
+    TRY(InterruptScope::check(options.stop));
     if (Clock::now() > deadline)
       return Error{ETIMEDOUT, printable(program.argv[0]) + " did not finish within " +
                                   std::to_string(options.timeout / 1s) + " s"};
   }
 }
 
+std::vector<char*> c_string_list(const std::vector<std::string>& strings) {
+  std::vector<char*> list;
+  list.reserve(strings.size() + 1);
+  for (const std::string& text : strings) list.push_back(const_cast<char*>(text.c_str()));
+  list.push_back(nullptr);
+  return list;
+}
+
 std::optional<std::string> find_program(const std::string& name) {
   const char* search = std::getenv("PATH");
-  std::istringstream folders(name.find('/') != std::string::npos ? "."
-                             : search != nullptr                 ? search
-                                                                 : "/bin:/usr/bin");
-  for (std::string folder; std::getline(folders, folder, ':');) {
+  const std::string_view folders = name.find('/') != std::string::npos ? "."
+                                   : search != nullptr                 ? search
+                                                                       : "/bin:/usr/bin";
+  for (const auto part : std::views::split(folders, ':')) {
+    const std::string_view folder(part.begin(), part.end());
     std::error_code ignored;
     const auto path = std::filesystem::absolute(std::filesystem::path(folder) / name, ignored);
     if (is_executable_file(path)) return path.lexically_normal().string();

@@ -90,4 +90,7 @@ std::optional<std::string> find_program(const std::string& name);
 // The running binary, after realpath.
 Result<std::string> own_path();
 
+// As exec() takes them, with a null at the end. They point into `strings`.
+std::vector<char*> c_string_list(const std::vector<std::string>& strings);
+
 }  // namespace hermitfs

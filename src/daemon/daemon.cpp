@@ -77,7 +77,7 @@ Status Daemon::start(Audience& audience) {
   TRY(connect(audience));
   ::umask(0);
   TRY(mirror_ ? open_mirror(audience) : open_remote_tree());
-  if (InterruptScope::interrupted()) return Error{EINTR, "interrupted"};
+  TRY(InterruptScope::check());
   TRY(attach(state));
   home_->mounted();
   mute_console_log(false);

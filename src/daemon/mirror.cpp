@@ -36,13 +36,14 @@ class LiveMirror final : public Mirror {
   }
 
   void warm_up() override {
-    if (open_engine()) std::ignore = engine_->watch_host();
+    if (open_engine()) std::ignore = engine_->watch_host(sync::Depth::kBarrier);
   }
 
   Result<SyncReport> start(const SyncProgress& progress) override {
     if (!engine_) TRY(open_engine());
     engine_->set_root_is_home(link_.welcome().root_is_home());
-    SyncReport report = TRY(sync(false, progress));
+    // An index scans all at first, and its watches hold from then on.
+    SyncReport report = TRY(settle({.depth = sync::Depth::kBarrier, .meter = progress}));
     background_ = std::jthread([this](const std::stop_token& stop) { keep_flowing(stop); });
     return report;
   }
@@ -63,11 +64,7 @@ class LiveMirror final : public Mirror {
   }
 
   Result<SyncReport> sync(bool accept_deletes, const SyncProgress& progress) override {
-    const Lease engine = TRY(take_engine());
-    const Status settled = engine_->settle({.accept_deletes = accept_deletes, .meter = progress});
-    engine_->undo_log().cut();
-    TRY(noting_failure(settled));
-    return take_report();
+    return settle({.accept_deletes = accept_deletes, .meter = progress});
   }
 
   Result<SyncReport> undo() override {
@@ -103,6 +100,14 @@ class LiveMirror final : public Mirror {
                                       .undo_quota = options_.undo_quota},
                                      peer_));
     return {};
+  }
+
+  Result<SyncReport> settle(sync::Engine::Barrier barrier) {
+    const Lease engine = TRY(take_engine());
+    const Status settled = engine_->settle(std::move(barrier));
+    engine_->undo_log().cut();
+    TRY(noting_failure(settled));
+    return take_report();
   }
 
   // The engine is the caller's for as long as it holds the result. The background comes last.

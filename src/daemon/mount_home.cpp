@@ -37,7 +37,7 @@ Result<MountHome> MountHome::enter(const std::string& mountpoint, Audience& audi
       TRY(own_fd(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC), printable(folder)));
   while (!TRY(try_flock(turn, folder))) {
     audience.progress({.label = "Waiting for another `hermitfs mount` of this folder"});
-    if (InterruptScope::interrupted()) return Error{EINTR, "interrupted"};
+    TRY(InterruptScope::check());
     std::this_thread::sleep_for(50ms);
   }
   return MountHome(std::move(folder), std::move(turn));
@@ -55,7 +55,7 @@ Result<std::string> MountHome::claim_key() {
       return stored.error().within(printable(path));
   }
   // Machines that were cloned from one image have the same file.
-  const std::string boot = TRY(read_file("/proc/sys/kernel/random/boot_id", 64));
+  const std::string boot = TRY(read_boot_id());
   return sha256_hex(secret + boot).substr(0, kKeyLength);
 }
 

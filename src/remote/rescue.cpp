@@ -38,7 +38,7 @@ class RescueDownload {
   }
 
   Result<SendOptions> bulk() {
-    if (InterruptScope::interrupted()) return Error{EINTR, "interrupted"};
+    TRY(InterruptScope::check());
     return SendOptions{TRY(link_.reserve(kPieceSize)), connection_, kRescueDeadline};
   }
 

@@ -141,7 +141,7 @@ class SeedUpload {
   }
 
   Status send(const msg::SeedPieces& batch) {
-    if (InterruptScope::interrupted()) return Error{EINTR, "interrupted"};
+    TRY(InterruptScope::check());
     Sent sent;
     for (const Piece& piece : batch.pieces) {
       if (!S_ISREG(piece.mode)) continue;

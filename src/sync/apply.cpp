@@ -2,6 +2,7 @@
 
 #include <cstdio>
 
+#include "base/blocks.h"
 #include "sync/conflict_name.h"
 
 namespace hermitfs::sync {

@@ -5,13 +5,11 @@
 #include <bit>
 #include <map>
 
-#include "base/interrupt.h"
-#include "base/io.h"
+#include "base/blocks.h"
 
 namespace hermitfs::sync {
 namespace {
 
-constexpr uint64_t kBlockSize = 256 << 10;
 constexpr uint64_t kLeastAverage = 16 << 10;
 // No chunk is under half the average, so a list is at most twice this long.
 constexpr uint64_t kAverageChunksPerFile = 16384;
@@ -74,29 +72,6 @@ bool continues(const Span& earlier, const Span& later) {
 }
 
 }  // namespace
-
-Status for_each_block(int fd, uint64_t offset, uint64_t length,
-                      const std::function<Status(std::string_view)>& take) {
-  while (length > 0) {
-    const std::string block = TRY(read_at(fd, offset, std::min(length, kBlockSize)));
-    if (block.empty()) break;
-    TRY(take(block));
-    offset += block.size();
-    length -= block.size();
-    if (length > 0 && InterruptScope::interrupted()) return Error{EINTR, "interrupted"};
-  }
-  return {};
-}
-
-Result<Digest> digest_file(int fd, uint64_t length) {
-  if (length <= kBlockSize) return Digest::of(TRY(read_at(fd, 0, length)));
-  Hasher hasher;
-  TRY(for_each_block(fd, 0, length, [&](std::string_view block) {
-    hasher.add(block);
-    return Status();
-  }));
-  return hasher.digest();
-}
 
 uint64_t average_chunk_size(uint64_t file_size) {
   return std::max(kLeastAverage, std::bit_ceil(file_size / kAverageChunksPerFile));

@@ -4,7 +4,6 @@
 // insertion changes one chunk and leaves the rest to be reused.
 
 #include <cstdint>
-#include <functional>
 #include <optional>
 #include <string_view>
 #include <vector>
@@ -31,11 +30,6 @@ struct Span {
   std::optional<uint64_t> basis_offset;  // where the old file has it, if it does
   bool operator==(const Span&) const = default;
 };
-
-// Hands on `length` bytes of `fd`, or as many as there are. It can be interrupted.
-Status for_each_block(int fd, uint64_t offset, uint64_t length,
-                      const std::function<Status(std::string_view)>& take);
-Result<Digest> digest_file(int fd, uint64_t length);
 
 // A power of two that grows with the file, so that its list always fits one message.
 uint64_t average_chunk_size(uint64_t file_size);

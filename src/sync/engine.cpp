@@ -83,8 +83,8 @@ void Engine::set_root_is_home(bool is_home) {
   rule_source_ = std::make_unique<WorkspaceRules>(options_.host->root_path(), is_home);
 }
 
-Status Engine::watch_host() {
-  Status looked = look_at_host(Depth::kQuiet);
+Status Engine::watch_host(Depth depth) {
+  Status looked = look_at_host(depth);
   publish();
   return looked;
 }

@@ -51,7 +51,7 @@ class Engine {
 
   // The background's work, in two parts, of which the first needs no link. They are called for when
   // the Peer says so, when fd() is readable, and at due().
-  Status watch_host();
+  Status watch_host(Depth depth = Depth::kQuiet);
   Status flow();
   int fd() const { return host_.index().fd(); }
   std::optional<Clock::time_point> due() const;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/blocks.h"
 #include "base/interrupt.h"
 #include "sync/draft.h"
 #include "tree/symlink_rule.h"
@@ -226,7 +227,7 @@ Status Index::scan(const RelPath& path, Scan how) {
 }
 
 Status Index::list(const RelPath& folder, const Verdict& verdict, Scan& scan) {
-  if (InterruptScope::interrupted()) return Error{EINTR, "interrupted"};
+  TRY(InterruptScope::check());
   if (watcher_.watch(folder))
     unwatched_folders_.erase(folder);
   else

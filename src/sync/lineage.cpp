@@ -8,7 +8,7 @@ namespace hermitfs::sync {
 
 Lineage Lineage::of(const std::string& path) {
   Lineage lineage;
-  if (auto id = read_file("/proc/sys/kernel/random/boot_id", 64)) lineage.boot_id = *id;
+  if (auto id = read_boot_id()) lineage.boot_id = *id;
   for (size_t end = path.size(); end != std::string::npos; end = path.rfind('/', end - 1)) {
     struct stat facts {};
     const bool found = ::stat((path.substr(0, end) + '/').c_str(), &facts) == 0;

@@ -20,7 +20,7 @@ class Stream {
   Status run(const std::vector<Shipment>& shipments) {
     auto ahead = shipments.begin();
     for (const Shipment& shipment : shipments) {
-      if (InterruptScope::interrupted()) return Error{EINTR, "interrupted"};
+      TRY(InterruptScope::check());
       for (; ahead != shipments.end() && chunk_lists_.size() < kChunkListsInFlight; ++ahead)
         if (ahead->shares_chunks) ask_for_chunks(*ahead);
       TRY(ship(shipment));

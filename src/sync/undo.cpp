@@ -6,6 +6,7 @@
 #include <ranges>
 #include <set>
 
+#include "base/blocks.h"
 #include "base/io.h"
 #include "base/text.h"
 #include "sync/apply.h"

@@ -8,6 +8,7 @@
 #include <filesystem>
 #include <ranges>
 
+#include "base/blocks.h"
 #include "base/codec.h"
 #include "base/io.h"
 #include "base/xdg.h"

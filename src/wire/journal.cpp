@@ -44,7 +44,7 @@ T get_struct(const UniqueFd& fd, off_t offset) {
 }
 
 uint64_t boot_identity() {
-  const auto id = read_file("/proc/sys/kernel/random/boot_id", 100);
+  const auto id = read_boot_id();
   return id ? Digest::of(*id).low : 0;
 }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/blocks.h"
 #include "base/io.h"
 #include "base/text.h"
 
@@ -67,12 +68,8 @@ Status Packer::open_file(Piece& first) {
 
 Result<Digest> Packer::digest_of(const Piece& first) {
   if (!file_) return Digest::of(first.data);
-  Hasher hasher;
-  for (uint64_t offset = 0; offset < first.size; offset += kPieceSize)
-    hasher.add(
-        TRY(read_at(file_.get(), offset, std::min<uint64_t>(kPieceSize, first.size - offset))));
   hashed_ += first.size;
-  return hasher.digest();
+  return digest_file(file_.get(), first.size);
 }
 
 Piece Packer::read_on(size_t room) {

@@ -1,0 +1,36 @@
+#include "base/blocks.h"
+
+#include <algorithm>
+
+#include "base/interrupt.h"
+#include "base/io.h"
+
+namespace hermitfs {
+namespace {
+constexpr uint64_t kBlockSize = 256 << 10;
+}
+
+Status for_each_block(int fd, uint64_t offset, uint64_t length,
+                      const std::function<Status(std::string_view)>& take) {
+  while (length > 0) {
+    const std::string block = TRY(read_at(fd, offset, std::min(length, kBlockSize)));
+    if (block.empty()) break;
+    TRY(take(block));
+    offset += block.size();
+    length -= block.size();
+    if (length > 0) TRY(InterruptScope::check());
+  }
+  return {};
+}
+
+Result<Digest> digest_file(int fd, uint64_t length) {
+  if (length <= kBlockSize) return Digest::of(TRY(read_at(fd, 0, length)));
+  Hasher hasher;
+  TRY(for_each_block(fd, 0, length, [&](std::string_view block) {
+    hasher.add(block);
+    return Status();
+  }));
+  return hasher.digest();
+}
+
+}  // namespace hermitfs
