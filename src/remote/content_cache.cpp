@@ -14,6 +14,12 @@ bool ContentCache::has(const FileId& id, uint64_t index) const {
   return file != files_.end() && file->second.slots.contains(index);
 }
 
+bool ContentCache::has_all(const FileId& id, uint64_t size) const {
+  for (uint64_t index = 0; index * kPieceSize < size; ++index)
+    if (!has(id, index)) return false;
+  return true;
+}
+
 ContentCache::Piece* ContentCache::use(const FileId& id, uint64_t index) {
   if (!has(id, index)) return nullptr;
   const auto slot = files_[id].slots[index];

@@ -33,6 +33,7 @@ class ContentCache {
   // Null if no piece of the file is here.
   Version* version(const FileId& id);
   bool has(const FileId& id, uint64_t index) const;
+  bool has_all(const FileId& id, uint64_t size) const;
   // Valid until the next change.
   Piece* use(const FileId& id, uint64_t index);
 

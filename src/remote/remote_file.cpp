@@ -73,8 +73,8 @@ Status RemoteFile::open_existing(Lock& lock, const RelPath& path, const Attr& at
   TRY(read_piece(lock, 0, 1, first_byte));
   const bool read_by_handle = handle_->announced && handle_->held_on == 0;
   if (attr.size <= kPieceSize || read_by_handle) return {};
-  if (attr.ctime_ns > image_.link.remote_clock_ns() - kRestlessTime.count())
-    return refresh_by_handle(lock);
+  const bool restless = attr.ctime_ns > image_.link.remote_clock_ns() - kRestlessTime.count();
+  if (restless && !image_.contents.has_all(attr.id, attr.size)) return refresh_by_handle(lock);
   image_.hold_open(*file_);
   return {};
 }

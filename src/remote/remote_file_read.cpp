@@ -33,9 +33,7 @@ Result<bool> RemoteFile::refresh(Lock& lock) {
   if (image_.listings.is_recent(file_->checked, since)) return false;
   const Status status = refresh_by_handle(lock);
   if (status.code() == ESTALE) image_.fall_back(*file_);
-  const Attr& attr = file_->attr;
-  const bool whole_here =
-      attr.size == 0 || (attr.size <= kPieceSize && image_.contents.has(attr.id, 0));
+  const bool whole_here = image_.contents.has_all(file_->attr.id, file_->attr.size);
   if (status.code() != ESTALE || handle_->access != O_RDONLY || !whole_here) TRY(status);
   file_->checked = Clock::now();
   return false;

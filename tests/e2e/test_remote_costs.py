@@ -127,6 +127,16 @@ def test_round_trips_for_each_change(mount, sandbox, each, change):
     assert len(files) <= cost.round_trips <= each * len(files)
 
 
+def test_a_new_large_file_that_was_seen_whole_costs_no_round_trip(mount, sandbox):
+    data = os.urandom(MIB)
+    populate(sandbox.root, {"large": data})
+    at = mount()
+    assert (at / "large").read_bytes() == data
+    with counting(at) as cost:
+        assert (at / "large").read_bytes() == data
+    assert cost.round_trips == 0
+
+
 def test_what_was_written_is_not_fetched_back(mount):
     at, data = mount(), random.Random(2).randbytes(100_000)
     (at / "file").write_bytes(data)
