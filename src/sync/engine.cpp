@@ -130,10 +130,28 @@ Status Engine::settle(Barrier barrier) {
   return run([&]() -> Status {
     // The two sides look at the same time.
     if (peer_.is_open() && barrier.depth != Depth::kNone) TRY(peer_.look(barrier.depth, {}));
+    if (identity_.empty() && !options_.one_way) TRY(seed_while_scanning(barrier));
     TRY(look_at_host(thorough ? Depth::kThorough : Depth::kBarrier));
     if (!peer_.is_open()) TRY(open_session());
     return rounds(Pass::kBarrier, barrier);
   });
+}
+
+// A plan from half a scan takes the rest of the host's tree to be absent. That does no harm where
+// there is no baseline and the sandbox has none of the host's folders.
+Status Engine::seed_while_scanning(const Barrier& barrier) {
+  TRY(look_at_host(Depth::kPartial));
+  if (!peer_.is_open()) TRY(open_session());
+  if (std::ranges::any_of(ledger_.rows(), [](const Ledger::Line& line) {
+        return line.second.now.sandbox.is_folder() && !line.second.now.host.absent();
+      }))
+    return {};
+  while (!host_.index().is_whole() && peer_.is_open()) {
+    TRY(rounds(Pass::kPush, barrier));
+    TRY(save());
+    TRY(look_at_host(Depth::kPartial));
+  }
+  return {};
 }
 
 Status Engine::preview(bool accept_deletes) {
@@ -295,7 +313,8 @@ Status Engine::rounds(Pass pass, const Barrier& barrier) {
     Plan plan = reconcile(ledger_, bounds);
     clerk_.file(plan, bounds);
     courier_.forgive_vanished();
-    TRY(save());
+    // A seed's new paths depend on nothing that is unsaved, and the agent should not wait for it.
+    if (host_.index().is_whole() || !plan.sandbox_removals.empty()) TRY(save());
     const Next next = TRY(carry_out(std::move(plan), pass, barrier, round + 1 == kMostRounds));
     must_plan_ = next != Next::kNothing || pass == Pass::kPush;
     if (pass == Pass::kFlow || next == Next::kNothing) return save();

@@ -94,6 +94,7 @@ class Engine {
 
   Status run(const std::function<Status()>& pass);
   void publish();
+  Status seed_while_scanning(const Barrier& barrier);
   Status look_at_host(Depth depth);
   Status open_session();
   Status forget_sandbox();

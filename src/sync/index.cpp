@@ -18,6 +18,7 @@ constexpr auto kLeastPollInterval = 1s;
 // Polling takes at most one part in this many of a core.
 constexpr int kPollShare = 20;
 constexpr size_t kLeastDigestsToSave = 1000;
+constexpr size_t kPathsPerPartialScan = 4096;
 
 Stamp stamp_of(const Index::Record& record) {
   return {record.node.size, record.node.mtime_ns, record.ctime_ns};
@@ -79,7 +80,10 @@ Status Index::refresh(Depth depth) {
   std::set<RelPath> paths;
   if (polls) subtrees.swap(unwatched_folders_);
   if (!patient) paths.swap(unheard_);
-  if (must_scan_all_ || depth == Depth::kThorough) subtrees = {RelPath()};
+  if (must_scan_all_ || depth == Depth::kThorough) {
+    subtrees = {RelPath()};
+    unentered_.clear();
+  }
   for (auto hint = hinted_.begin(); hint != hinted_.end();) {
     if (patient && hint->second > start)
       ++hint;
@@ -89,7 +93,11 @@ Status Index::refresh(Depth depth) {
 
   must_scan_all_ = true;  // if this fails, what it took is lost
   TRY(forget_moved_folders(paths));
-  TRY(scan_all(subtrees, {.deep = true, .patient = patient}));
+  Scan deep{.deep = true, .patient = patient};
+  if (depth == Depth::kPartial) deep.most_records = records_.size() + kPathsPerPartialScan;
+  TRY(scan_all(subtrees, deep));
+  while (!is_whole() && records_.size() < deep.most_records)
+    TRY(scan_all({std::move(unentered_.extract(unentered_.begin()).value())}, deep));
   if (polls && !subtrees.empty())
     next_poll_ = Clock::now() +
                  std::max<Clock::duration>(kLeastPollInterval, kPollShare * (Clock::now() - start));
@@ -97,6 +105,7 @@ Status Index::refresh(Depth depth) {
   TRY(scan_other_names({.patient = patient}));
   must_scan_all_ = false;
 
+  if (!is_whole()) return {};
   cache_ = {};
   if (unsaved_digests_ > std::max(kLeastDigestsToSave, records_.size() / 2)) save_digests();
   return {};
@@ -220,10 +229,23 @@ Status Index::scan(const RelPath& path, Scan how) {
   while (!how.folders.empty()) {
     const auto [folder, verdict] = std::move(how.folders.back());
     how.folders.pop_back();
-    TRY(list(folder, verdict, how));
+    if (records_.size() >= how.most_records && can_wait(folder))
+      unentered_.insert(folder);
+    else
+      TRY(list(folder, verdict, how));
   }
   sweep(path);
   return {};
+}
+
+// Nothing that is known may seem gone, and a folder that will prove unreadable must not cross.
+bool Index::can_wait(const RelPath& folder) const {
+  constexpr uint16_t kEnterable = S_IRUSR | S_IXUSR;
+  const auto record = records_.find(folder);
+  if (record == records_.end() || (record->second.node.mode & kEnterable) != kEnterable)
+    return false;
+  const auto next = std::next(record);
+  return next == records_.end() || !folder.contains(next->first);
 }
 
 Status Index::list(const RelPath& folder, const Verdict& verdict, Scan& scan) {

@@ -56,6 +56,8 @@ class Index {
   void listen();
   // ESTALE once the root is gone. After an error, nothing that was not seen counts as absent.
   Status refresh(Depth depth);
+  // False while a partial refresh has left folders for the next one. They look empty meanwhile.
+  bool is_whole() const { return unentered_.empty(); }
   // The next refresh reads it again.
   void doubt(const RelPath& path);
   // One path, as it is at this moment.
@@ -71,8 +73,9 @@ class Index {
  private:
   // One walk from one path down.
   struct Scan {
-    bool deep = false;     // into folders that look unchanged, too
-    bool patient = false;  // it leaves for later the files that are being written
+    bool deep = false;               // into folders that look unchanged, too
+    bool patient = false;            // it leaves for later the files that are being written
+    size_t most_records = SIZE_MAX;  // from there on, it leaves new folders for later
     std::vector<std::pair<RelPath, Verdict>> folders;  // yet to be listed
   };
 
@@ -81,6 +84,7 @@ class Index {
   Status scan_all(const std::set<RelPath>& paths, Scan how);
   Status scan_other_names(Scan how);
   Status scan(const RelPath& path, Scan how);
+  bool can_wait(const RelPath& folder) const;
   Status list(const RelPath& folder, const Verdict& verdict, Scan& scan);
   Status visit(const RelPath& path, const Attr& attr, const Verdict& verdict, Scan& scan);
   Status visit_file(const RelPath& path, const Attr& attr, bool patient);
@@ -105,6 +109,7 @@ class Index {
   std::set<RelPath> drafts_;
 
   bool must_scan_all_ = true;
+  std::set<RelPath> unentered_;
   std::map<RelPath, Clock::time_point> hinted_;  // with when to look
   std::unordered_set<std::string> just_placed_;  // learnt since hints were last taken
   int64_t heard_until_ns_ = 0;                   // no hint from before then was lost

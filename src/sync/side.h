@@ -22,6 +22,7 @@ enum class Depth : uint8_t {
   kQuiet,     // where its watches point, but for files that are being written
   kBarrier,   // those too, and wherever no watch can be trusted
   kThorough,  // at every path
+  kPartial,   // as at a barrier, but it stops entering new folders after some thousands of paths
 };
 
 // A part of a file, or a symlink's target.

@@ -1,5 +1,6 @@
 // The engine against a real agent, over a link that is cut at chosen moments.
 
+#include <fmt/format.h>
 #include <gtest/gtest.h>
 
 #include <random>
@@ -171,6 +172,34 @@ TEST_F(SyncEngine, APushWhoseReplyWasLostIsNoConflict) {
   bench_.write("host/file", "third");
   settle();
   EXPECT_EQ(bench_.listing("box"), (Workbench::Listing{{"file", "third"}}));
+}
+
+// More paths than one part of the first scan takes.
+void write_large_tree(Workbench& bench, const std::string& side) {
+  for (int i = 0; i < 4400; ++i) bench.write(fmt::format("{}/d{}/e{}/f{}", side, i % 40, i % 3, i));
+}
+
+TEST_F(SyncEngine, ALargeSeedBeginsBeforeTheScanEndsAndSurvivesACut) {
+  write_large_tree(bench_, "host");
+  remount();
+  size_t pending_at_first = 0;
+  const auto cut_once = [&](uint64_t, uint64_t) {
+    if (pending_at_first > 0) return;
+    pending_at_first = engine().pending();
+    agent_.cut();
+  };
+  ASSERT_TRUE(engine().settle({.meter = cut_once}));
+  EXPECT_LT(pending_at_first, 4400U);
+  EXPECT_TRUE(bench_.listing("box") == bench_.listing("host"));
+  EXPECT_EQ(engine().remarks().take_news().notices, std::vector<std::string>());
+}
+
+TEST_F(SyncEngine, ALargeTreeThatBothSidesHadIsNotCalledTheSandboxsOwn) {
+  write_large_tree(bench_, "host");
+  write_large_tree(bench_, "box");
+  remount();
+  settle();
+  EXPECT_EQ(engine().remarks().take_news().notices, std::vector<std::string>());
 }
 
 TEST_F(SyncEngine, AFileThatKeepsChangingHoldsUpNoDeletion) {
