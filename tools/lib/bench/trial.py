@@ -39,6 +39,7 @@ def spread(root: Path, count: int, content: Callable[[int], bytes]) -> Path:
             path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content(i))
         os.utime(path, (1.6e9, 1.6e9))
+    os.sync()  # or writing these back would fall into someone's time
     return root
 
 
@@ -46,6 +47,7 @@ def write_noise(path: Path, size: int) -> Path:
     with open(path, "wb") as file:
         for offset in range(0, size, MIB):
             file.write(os.urandom(min(MIB, size - offset)))
+        os.fsync(file.fileno())
     return path
 
 
