@@ -7,6 +7,7 @@ from pathlib import Path
 from matplotlib import rc_context
 from matplotlib.figure import Figure as Chart
 
+from bench.limits import LIMITS
 from bench.races import RACES
 from bench.results import Result, Results, Setting
 from bench.trial import CHANNELS
@@ -78,9 +79,10 @@ def race_table(found: list[Standing]) -> str:
 def figure_table(results: Results, setting: Setting) -> str:
     rows = (
         [key.workload, figure.name, f"{number(figure.value)} {figure.unit}", number(figure.limit)]
+        for name in LIMITS
         for key, result in results.items()
         for figure in result.figures
-        if key.setting == setting
+        if key[:2] == (setting, name)
     )
     return table(["Workload", "Figure", "Measured", "Limit"], rows)
 
