@@ -17,11 +17,15 @@ namespace hermitfs {
 namespace {
 
 constexpr size_t kUploadPiece = 64 << 10;
-// The script asks once for each place that it tries.
-constexpr int kMostUploads = 5;
+// The script asks for this much at a time, since OpenShell kills a command that leaves 4 MiB
+// unread.
+constexpr size_t kUploadPart = 3 << 20;
+static_assert(kUploadPart % kUploadPiece == 0);
+// One for each place that the script tries.
+constexpr size_t kMostUploads = 5;
 
-// Follows lines that set $root, $cpu, $sum and $size. It looks in every place before it installs in
-// any, so that a reconnect finds the same state folder, and the journal in it.
+// Follows lines that set $root, $cpu, $sum, $size and $step. It looks in every place before it
+// installs in any, so that a reconnect finds the same state folder, and the journal in it.
 constexpr std::string_view kStartScript = R"sh(
 case $root in /*) ;; *) root=$HOME/$root ;; esac
 cd -P -- "$root" 2>/dev/null && root=$PWD
@@ -48,8 +52,12 @@ install() {
   (umask 077 && mkdir -p "$dir") 2>/dev/null && is_ours && chmod 700 "$dir" && mkdir -p "$dir/state" || return
   find "$dir" -maxdepth 1 -name 'part-*' -mmin +60 -exec rm -f {} \; 2>/dev/null
   part=$(mktemp "$dir/part-XXXXXX") || return
-  say "send $cpu"
-  head -c "$size" | { cat >"$part" || cat >/dev/null; }
+  left=$size
+  while [ "$left" -gt 0 ]; do
+    say "send $cpu"
+    head -c "$((left < step ? left : step))" | { cat >>"$part" || cat >/dev/null; }
+    left=$((left - step))
+  done
   is_intact "$part" && chmod 700 "$part" && runs "$part" && mv -f "$part" "$agent" && start
   rm -f "$part"
 }
@@ -75,8 +83,12 @@ struct AgentFile {
     return file;
   }
 
-  Status upload(Dialogue& dialogue) const {
-    for (size_t offset = 0; offset < size; offset += kUploadPiece)
+  size_t parts() const { return (size + kUploadPart - 1) / kUploadPart; }
+
+  Status upload(Dialogue& dialogue, size_t part) const {
+    const size_t start = part * kUploadPart;
+    for (size_t offset = start; offset < std::min(size, start + kUploadPart);
+         offset += kUploadPiece)
       TRY(dialogue.send(TRY(read_at(fd.get(), offset, kUploadPiece))));
     return {};
   }
@@ -92,7 +104,8 @@ Result<const AgentFile*> file_of(const AgentBinary& agent) {
 }
 
 Result<std::string> start_script(const std::string& root, const std::vector<AgentBinary>& agents) {
-  std::string script = fmt::format("root={}\ncpu=$(uname -m)\ncase $cpu in\n", shell_quote(root));
+  std::string script = fmt::format("root={} step={}\ncpu=$(uname -m)\ncase $cpu in\n",
+                                   shell_quote(root), kUploadPart);
   for (const AgentBinary& agent : agents) {
     const AgentFile* file = TRY(file_of(agent));
     script += fmt::format("{}) sum={} size={} ;;\n", agent.cpu, file->sum, file->size);
@@ -120,13 +133,14 @@ Status start_agent(Channel& shell, const std::string& root, const Patience& pati
   const std::vector<AgentBinary> agents = TRY(find_agent_binaries());
   Dialogue dialogue(shell, patience);
   TRY(dialogue.send_script(TRY(start_script(root, agents))));
-  for (int uploads = 0;; ++uploads) {
+  for (size_t asked = 0;; ++asked) {
     const Remark remark = TRY(dialogue.next_remark());
     if (remark.verb == "agent") return {};
     const auto wanted = std::ranges::find(agents, remark.detail, &AgentBinary::cpu);
-    if (remark.verb != "send" || wanted == agents.end() || uploads == kMostUploads)
-      return explain_refusal(remark, agents);
-    TRY(TRY(file_of(*wanted))->upload(dialogue));
+    if (remark.verb != "send" || wanted == agents.end()) return explain_refusal(remark, agents);
+    const AgentFile* file = TRY(file_of(*wanted));
+    if (asked >= kMostUploads * file->parts()) return explain_refusal(remark, agents);
+    TRY(file->upload(dialogue, asked % file->parts()));
   }
 }
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import platform
 import shutil
 import socket
 import subprocess
@@ -10,10 +9,9 @@ import sys
 
 import pytest
 
-from rig import HERMITFS, Mount, Sandbox, SshServer, is_mounted, populate, wait_until
+from rig import Mount, Sandbox, SshServer, is_mounted, populate, wait_until
 from rig.sandboxes import local, ssh
-
-AGENT = HERMITFS.with_name(f"hermitfs-agent-{platform.machine()}")
+from rig.ssh import AGENT
 
 
 def program(rig, name, script):

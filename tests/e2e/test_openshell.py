@@ -2,13 +2,16 @@
 
 import os
 import random
+import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from rig import CommandFailed, Mount, contents, populate, wait_until
 from rig.sandboxes import openshell
+from rig.ssh import AGENT
 
 
 @pytest.fixture
@@ -97,6 +100,16 @@ def test_the_image_s_files_stay(rig, sandbox, gateway, mount, mode):
     mount(mode=mode, workspace=workspace).unmount()
     assert contents(sandbox.root).keys() == {"a", *image}
     assert os.listdir(workspace) == ["a"]
+
+
+@pytest.mark.plain_build
+def test_a_large_agent_does_not_overrun_a_slow_sandbox(rig, sandbox, gateway):
+    slow_head = '#!/bin/sh\nsleep 0.5\nexec /usr/bin/head "$@"\n'
+    gateway.set(image={".profile": "chmod +x bin/head; PATH=/sandbox/bin:$PATH", "bin/head": slow_head})
+    folder = rig.folder("padded")
+    os.truncate(shutil.copy(AGENT, folder), 8 << 20)
+    rig.binary = Path(shutil.copy(rig.binary, folder))
+    assert Mount(rig, sandbox).shell("echo ok").stdout == "ok\n"
 
 
 def test_a_workspace_means_mirror_mode(rig, sandbox):

@@ -11,6 +11,7 @@ import contextlib
 import fcntl
 import logging
 import os
+import signal
 import struct
 import sys
 import termios
@@ -78,7 +79,7 @@ class Session(asyncssh.SSHServerSession):
         environment = {"HOME": "/sandbox", "PATH": "/usr/local/bin:/usr/bin:/bin", "STAND_IN": str(service.folder)}
         self.process = await asyncio.create_subprocess_exec(
             *confined(self.command, terminal), stdin=stdin, stdout=stdout, stderr=stdout if terminal else None,
-            env=environment,
+            env=environment, start_new_session=True,
         )  # fmt: skip
         os.close(stdin)
         os.close(stdout)
@@ -89,12 +90,13 @@ class Session(asyncssh.SSHServerSession):
     async def send_output(self) -> None:
         reader = asyncio.StreamReader()
         pipe = os.fdopen(self.output, "rb", 0)
-        await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), pipe)
+        loop = asyncio.get_running_loop()
+        transport, _ = await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), pipe)
         with contextlib.suppress(OSError):
             while piece := await reader.read(PIECE):
                 await self.may_send.wait()
                 self.channel.write(piece)
-        pipe.close()
+        transport.close()  # not the pipe alone: the loop would never hear of the next one with its number
 
     def pause_writing(self) -> None:
         self.may_send.clear()
@@ -106,7 +108,7 @@ class Session(asyncssh.SSHServerSession):
         self.unread += data
         if len(self.unread) > INPUT_LIMIT and not self.overflowed:
             self.overflowed = True
-            self.process.kill()
+            os.killpg(self.process.pid, signal.SIGKILL)
         self.feed()
 
     def feed(self) -> None:
