@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from rig import REPOSITORY, SshServer, contents, is_mounted, populate, wait_until
+from rig.unprivileged import DROP_COPIED_MOUNTS
 
 SHARE = REPOSITORY / "tools/share"
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
@@ -119,7 +120,7 @@ def test_mount_8(rig, way):
     (fstab := rig.home / "fstab").write_text(f"local://box {at} fuse.hermitfs {options} 0 0\n")
     argv = ["--fstab", fstab, at] if way == "fstab" else ["-t", "fuse.hermitfs", "local://box", at, "-o", options]
     script = f'mount --bind {wrapper} /usr/local/bin; mount "$@"; cat {at}/file; findmnt -no SOURCE,FSTYPE,OPTIONS {at}'
-    done = rig.run("unshare", "--mount", "sh", "-ec", f"{script}; umount {at}", "sh", *argv)
+    done = rig.run("unshare", "--mount", "sh", "-ec", f"{DROP_COPIED_MOUNTS}; {script}; umount {at}", "sh", *argv)
     assert re.match(r"textlocal://box +fuse.hermitfs +rw,nosuid,nodev,noexec", done.stdout)
 
 

@@ -268,7 +268,7 @@ def test_a_symlink_that_the_sandbox_hard_links_has_a_true_count(mount):
     assert (at / "link").lstat().st_nlink == 2
 
 
-@pytest.mark.backends("local")
+@pytest.mark.backends("ssh")
 def test_a_file_can_take_the_name_of_a_folder_that_went_behind_a_mirrors_back(mount):
     at = mount(mode="mirror")
     (at / "name").mkdir()

@@ -8,8 +8,11 @@ from typing import Any
 
 from rig.host import HERMITFS, Rig
 
+# For a new, private mount namespace: its copies of other tests' mounts would keep their daemons from ending.
+DROP_COPIED_MOUNTS = "umount --all --lazy --no-canonicalize --types fuse.hermitfs || true"
 # Where /dev/fuse is closed to other users it stays so: only this mount namespace sees the open node.
-OWN_FUSE_NODE = """
+OWN_FUSE_NODE = f"""
+{DROP_COPIED_MOUNTS}
 mount -t tmpfs -o mode=755 nodes "$0"
 mknod -m 666 "$0/fuse" c 10 229
 mount --bind "$0/fuse" /dev/fuse
