@@ -40,14 +40,15 @@ def parse_arguments() -> tuple[argparse.Namespace, str, Results]:
     add("--link", type=link, action="append", metavar="MS/MBIT", help="repeatable; MBIT 0 is unlimited (20/1000)")
     add("--files", type=int, action="append", help="in the source tree; repeatable (1000)")
     add("--size", type=float, default=1, help="a factor on every other size, for a quick try (1)")
-    add("--runs", type=int, default=5, help="of each quick race, of which the median counts (5)")
+    add("--runs", type=int, help="of each race, of which the median counts (3, or 1 if it is a long one)")
     add("--systems", type=lambda text: text.split(","), default=report.SYSTEMS, help=f"of {', '.join(report.SYSTEMS)}")
     add("--reuse", type=Path, metavar="JSON", help="add to a saved run, and do not measure its peers again")
     add("--out", type=Path, default=REPOSITORY / "build/bench", metavar="FOLDER", help="(build/bench)")
     arguments = parser.parse_args()
     if unknown := {*arguments.workloads} - {*WORKLOADS, *GROUPS} | {*arguments.systems} - {*report.SYSTEMS}:
         parser.error(f"no such workload or system: {' '.join(unknown)}")
-    if not all(amount > 0 for amount in [arguments.size, arguments.runs, *(arguments.files or [])]):
+    amounts = [arguments.size, arguments.runs, *(arguments.files or [])]
+    if not all(amount is None or amount > 0 for amount in amounts):
         parser.error("--files, --size and --runs must be above 0")
     try:
         machine, saved = load(arguments.reuse) if arguments.reuse else (this_machine(), {})

@@ -14,7 +14,8 @@ from bench.trial import CHANNELS, Trial, median
 from rig import Rig
 
 WORKLOADS = {name: (race.run, race.systems()) for name, race in RACES.items()} | LIMITS
-QUICK = 8  # seconds, with its set-up: a run that takes longer is made only once
+RUNS = 3
+QUICK = 8  # seconds, with its set-up: unless asked, a run that takes longer is made only once
 STAGGER = 2  # seconds between the starts of runs that go side by side, since each set-up needs the processor
 
 
@@ -45,21 +46,21 @@ def side_by_side(keys: list[Key]) -> Iterator[tuple[Key, Result]]:
         yield from zip(keys, (run.get() for run in started), strict=True)
 
 
-def in_turns(rivals: list[Key], runs: int) -> Iterator[tuple[Key, Result]]:
+def in_turns(rivals: list[Key], runs: int | None) -> Iterator[tuple[Key, Result]]:
     """The systems of one race take turns, so that a slow spell of the machine's hits them alike."""
     results: dict[Key, list[Result]] = {key: [] for key in rivals}
-    for turn in range(1, runs + 1):
+    for turn in range(1, (runs or RUNS) + 1):
         for key in list(results):
             start = time.monotonic()
             results[key].append(latest := measure(key))
             if latest.seconds is None:
                 del results[key]
                 yield key, latest
-            elif turn == runs or time.monotonic() - start > QUICK:
+            elif turn == (runs or RUNS) or (not runs and time.monotonic() - start > QUICK):
                 yield key, median(results.pop(key))
 
 
-def measure_all(keys: list[Key], runs: int) -> Iterator[tuple[Key, Result]]:
+def measure_all(keys: list[Key], runs: int | None) -> Iterator[tuple[Key, Result]]:
     for _, rivals in itertools.groupby((key for key in keys if not only_waits(key)), lambda key: key[:2]):
         yield from in_turns(list(rivals), runs)
     yield from side_by_side([key for key in keys if only_waits(key)])
