@@ -150,7 +150,9 @@ class SeedUpload {
     }
     SendOptions sending = sending_;
     sending.bulk = true;
-    sent.stored = link_.start(batch, std::move(sending));
+    // A batch that never left must end the seed here, before the publish can follow it.
+    const auto deliver = [stored = sent.stored](Status reply) { stored.set(std::move(reply)); };
+    TRY(link_.send(batch, deliver, std::move(sending)));
     in_flight_.push_back(std::move(sent));
     while (!in_flight_.empty() && in_flight_.front().stored.ready()) TRY(settle_oldest());
     return {};
