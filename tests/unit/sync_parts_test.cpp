@@ -5,6 +5,7 @@
 #include <sys/inotify.h>
 #include <sys/resource.h>
 
+#include <algorithm>
 #include <csignal>
 #include <random>
 #include <thread>
