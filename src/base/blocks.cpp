@@ -1,5 +1,7 @@
 #include "base/blocks.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 
 #include "base/interrupt.h"
@@ -21,6 +23,15 @@ Status for_each_block(int fd, uint64_t offset, uint64_t length,
     if (length > 0) TRY(InterruptScope::check());
   }
   return {};
+}
+
+ByteRange next_data(int fd, uint64_t offset, uint64_t end) {
+  if (offset >= end) return {end, 0};
+  const off_t data = ::lseek(fd, static_cast<off_t>(offset), SEEK_DATA);
+  if (data < 0) return errno == ENXIO ? ByteRange{end, 0} : ByteRange{offset, end - offset};
+  const uint64_t first = std::min<uint64_t>(data, end);
+  const off_t hole = ::lseek(fd, data, SEEK_HOLE);
+  return {first, (hole <= data ? end : std::min<uint64_t>(hole, end)) - first};
 }
 
 Result<Digest> digest_file(int fd, uint64_t length) {

@@ -4,7 +4,10 @@
 #include <sqlite3.h>
 #include <sys/file.h>
 
+#include <cstdio>
+
 #include "base/io.h"
+#include "base/text.h"
 
 namespace hermitfs {
 
@@ -24,17 +27,41 @@ Result<Database> Database::open(const std::string& path,
       TRY(own_fd(::open(turn_path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600), path));
   TRY(check_call(TEMP_FAILURE_RETRY(::flock(turn.get(), LOCK_EX)), path));
 
-  Database database;
-  database.path_ = path;
-  sqlite3* handle = nullptr;
-  const int opened = sqlite3_open(path.c_str(), &handle);
-  database.handle_.reset(handle, sqlite3_close_v2);
-  if (opened != SQLITE_OK) return database.last_error();
-  sqlite3_busy_timeout(handle, 60'000);
+  Database database = TRY(connect(path, SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE));
   TRY(database.run_script(pragmas));
   TRY(database.run("PRAGMA journal_mode = WAL"));
   TRY(database.migrate(migrations));
   return database;
+}
+
+Result<Database> Database::connect(const std::string& path, int flags) {
+  Database database;
+  database.path_ = path;
+  sqlite3* handle = nullptr;
+  const int opened = sqlite3_open_v2(path.c_str(), &handle, flags, nullptr);
+  database.handle_.reset(handle, sqlite3_close_v2);
+  if (opened != SQLITE_OK) return database.last_error();
+  sqlite3_busy_timeout(handle, 60'000);
+  return database;
+}
+
+Status Database::check(const std::string& path) {
+  if (::access(path.c_str(), F_OK) != 0) return {};
+  Database database = TRY(connect(path, SQLITE_OPEN_READONLY));
+  return database.query("PRAGMA quick_check(1)", {}, [&](const Row& row) -> Status {
+    if (row.bytes(0) == "ok") return {};
+    return Error{kDamaged, printable(path) + " is damaged"};
+  });
+}
+
+Result<std::string> Database::set_aside(const std::string& path) {
+  const std::string aside = damaged_path(path);
+  // The log goes first: left behind by a crash, it would be played into the new file.
+  for (const char* suffix : {"-wal", "-shm", ""}) {
+    if (::rename((path + suffix).c_str(), (aside + suffix).c_str()) != 0 && errno != ENOENT)
+      return os_error(printable(path));
+  }
+  return aside;
 }
 
 Status Database::migrate(std::initializer_list<const char*> migrations) {
@@ -59,8 +86,10 @@ Status Database::run_script(const char* sql) {
 }
 
 Error Database::last_error() const {
-  const bool full = sqlite3_errcode(handle_.get()) == SQLITE_FULL;
-  return Error{full ? ENOSPC : EIO, sqlite3_errmsg(handle_.get())}.within(path_);
+  const int code = sqlite3_errcode(handle_.get());
+  if (code == SQLITE_CORRUPT || code == SQLITE_NOTADB)
+    return Error{kDamaged, printable(path_) + " is damaged"};
+  return Error{code == SQLITE_FULL ? ENOSPC : EIO, sqlite3_errmsg(handle_.get())}.within(path_);
 }
 
 Status Database::run(std::string_view sql, Values values) {

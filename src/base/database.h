@@ -9,6 +9,7 @@
 #include <string_view>
 #include <variant>
 
+#include "base/damage.h"
 #include "base/result.h"
 
 struct sqlite3;
@@ -40,6 +41,12 @@ class Database {
                                std::initializer_list<const char*> migrations,
                                const char* pragmas = "");
 
+  // Reads the whole file, if there is one, and changes nothing. kDamaged if SQLite finds a fault.
+  static Status check(const std::string& path);
+  // Renames a damaged file and its write-ahead log, so that the next open() starts an empty one.
+  // Returns the new name. Nobody may have the file open.
+  static Result<std::string> set_aside(const std::string& path);
+
   // One statement, prepared once and kept.
   Status run(std::string_view sql, Values values = {});
   Status query(std::string_view sql, Values values, const std::function<Status(const Row&)>& each);
@@ -47,6 +54,7 @@ class Database {
   Status transact(const std::function<Status()>& work);
 
  private:
+  static Result<Database> connect(const std::string& path, int flags);
   Error last_error() const;
   Status run_script(const char* sql);
   Status migrate(std::initializer_list<const char*> migrations);

@@ -93,6 +93,10 @@ Status make_folders(const std::string& path) {
   return {};
 }
 
+Status flush_filesystem(int fd) {
+  return check_call(::syncfs(fd), "the disk could not be flushed");
+}
+
 void set_nonblocking(int fd) { ::fcntl(fd, F_SETFL, ::fcntl(fd, F_GETFL) | O_NONBLOCK); }
 
 void raise_open_file_limit() {

@@ -26,6 +26,10 @@ Result<std::string> read_boot_id();
 // Makes `path` and its parents, as far as they are missing, for this user alone.
 Status make_folders(const std::string& path);
 
+// Puts on the disk all that was written to the filesystem that holds `fd`. For many files it is far
+// quicker than an fsync of each, and it covers their names too.
+Status flush_filesystem(int fd);
+
 void set_nonblocking(int fd);
 
 // To the hard limit, and back for a child that may use select(2). The second is safe after fork().

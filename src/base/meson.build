@@ -11,6 +11,7 @@ shared_sources += files(
 )
 host_sources += files(
   'crypto.cpp',
+  'damage.cpp',
   'database.cpp',
   'xdg.cpp',
 )
