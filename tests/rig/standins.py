@@ -38,8 +38,12 @@ class StandIn(Service):
 
 
 class OpenShell(StandIn):
+    """It imitates the newest release that was read. `set(version=OpenShell.OLD)` before a mount picks the oldest."""
+
+    NEW, OLD = "0.1.10", "0.0.111"
+
     def __init__(self, rig: Rig, rtt_ms: float = 0, mbit: float = 0, rekey_bytes: int = 1 << 30) -> None:
-        super().__init__(rig, "openshell")
+        super().__init__(rig, "openshell", version=self.NEW)
         self.disk = self.folder / "disk"
         server = rig.start(
             PYTHON, "-B", PROGRAMS / "openshell_server.py", self.folder, rekey_bytes, stdout=subprocess.PIPE

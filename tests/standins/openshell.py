@@ -2,6 +2,7 @@
 
 Its gateway holds one sandbox, which openshell_server.py serves. The state's keys that a test may set:
 
+    version      "0.1.10" or "0.0.111": the release that the CLI and the server imitate
     outage       "transport", "login" or "workspace": how every call fails
     detach       false for a CLI that is older than `create --detach`
     deny         `create` is refused, and makes nothing
@@ -175,6 +176,7 @@ def declare_create(parser: argparse.ArgumentParser) -> None:
 
 def parse(argv: list[str]) -> argparse.Namespace:
     top = argparse.ArgumentParser("openshell", allow_abbrev=False)
+    top.add_argument("--version", action="version", version=f"openshell {service.read()['version']}")
     top.add_argument("--gateway")
     top.add_argument("--gateway-endpoint")
     top.add_argument("--workspace", default="default")
