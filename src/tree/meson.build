@@ -4,6 +4,7 @@ shared_sources += files(
   'folded_path.cpp',
   'ignore_patterns.cpp',
   'ordered_walk.cpp',
+  'ownership.cpp',
   'pinned_tree.cpp',
   'rules.cpp',
   'symlink_rule.cpp',

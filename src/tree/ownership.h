@@ -1,0 +1,13 @@
+#pragma once
+
+namespace hermitfs {
+
+// Gives the file `to_fd`, which is about to replace `from_fd`, that file's owner, group and
+// extended attributes, as far as this process may. Either descriptor may be O_PATH.
+//
+// New content never inherits privileges: file capabilities are left out, and the kernel clears the
+// set-user-ID and set-group-ID bits when the owner or group changes. So set the mode before this
+// call. The permission bits stay as they are.
+void inherit_ownership(int from_fd, int to_fd);
+
+}  // namespace hermitfs
