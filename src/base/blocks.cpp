@@ -9,11 +9,29 @@
 
 namespace hermitfs {
 namespace {
+
 constexpr uint64_t kBlockSize = 256 << 10;
+
+Status for_each_block_or_hole(int fd, uint64_t offset, uint64_t length, const TakeBlock& take,
+                              const TakeHole& take_hole) {
+  const off_t size = ::lseek(fd, 0, SEEK_END);
+  TRY(check_call(size, "seek"));
+  for (const uint64_t end = std::min<uint64_t>(offset + length, size); offset < end;) {
+    const ByteRange data = next_data(fd, offset, end);
+    if (data.offset > offset) TRY(take_hole(data.offset - offset));
+    TRY(for_each_block(fd, data.offset, data.length, take));
+    TRY(InterruptScope::check());
+    offset = data.end();
+  }
+  return {};
 }
 
-Status for_each_block(int fd, uint64_t offset, uint64_t length,
-                      const std::function<Status(std::string_view)>& take) {
+}  // namespace
+
+Status for_each_block(int fd, uint64_t offset, uint64_t length, const TakeBlock& take,
+                      const TakeHole& take_hole) {
+  if (take_hole && length > kBlockSize)
+    return for_each_block_or_hole(fd, offset, length, take, take_hole);
   while (length > 0) {
     const std::string block = TRY(read_at(fd, offset, std::min(length, kBlockSize)));
     if (block.empty()) break;
@@ -37,10 +55,9 @@ ByteRange next_data(int fd, uint64_t offset, uint64_t end) {
 Result<Digest> digest_file(int fd, uint64_t length) {
   if (length <= kBlockSize) return Digest::of(TRY(read_at(fd, 0, length)));
   Hasher hasher;
-  TRY(for_each_block(fd, 0, length, [&](std::string_view block) {
-    hasher.add(block);
-    return Status();
-  }));
+  TRY(for_each_block(
+      fd, 0, length, [&](std::string_view block) { return hasher.add(block), Status(); },
+      [&](uint64_t hole) { return hasher.add_zeros(hole), Status(); }));
   return hasher.digest();
 }
 

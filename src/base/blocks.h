@@ -10,9 +10,13 @@
 
 namespace hermitfs {
 
-// Hands on `length` bytes of `fd`, or as many as there are. It can be interrupted.
-Status for_each_block(int fd, uint64_t offset, uint64_t length,
-                      const std::function<Status(std::string_view)>& take);
+using TakeBlock = std::function<Status(std::string_view)>;
+using TakeHole = std::function<Status(uint64_t length)>;
+
+// Hands on `length` bytes of `fd`, or as many as there are. With `take_hole`, holes go there in
+// their turn, and are not read. It can be interrupted.
+Status for_each_block(int fd, uint64_t offset, uint64_t length, const TakeBlock& take,
+                      const TakeHole& take_hole = nullptr);
 
 // A part of a file.
 struct ByteRange {

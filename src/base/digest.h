@@ -23,15 +23,28 @@ struct Digest {
   auto operator<=>(const Digest&) const = default;
 };
 
-// The digest of bytes that come in pieces.
+// The digest of a file's content, which comes in pieces. Up to 64 MiB it is Digest::of() the whole.
+// Past that, aligned blocks of zeros count by their place and length alone, so a hole of any size
+// costs nothing, and has the same digest as the zeros that it stands for.
 class Hasher {
  public:
   Hasher();
   void add(std::string_view bytes);
+  void add_zeros(uint64_t count);
+  // Of all that was added so far. More may follow.
   Digest digest() const;
 
  private:
+  void hash(std::string_view bytes);
+  bool may_skip_zeros() const;
+  void end_zeros();
+
   std::shared_ptr<XXH3_state_s> state_;
+  uint64_t size_ = 0;
+  uint64_t zeros_ = 0;  // at the end, from the start of a block, and not hashed
+  Digest skipped_;      // of the places and lengths of the earlier such runs
 };
+
+bool is_all_zeros(std::string_view bytes);
 
 }  // namespace hermitfs
