@@ -14,7 +14,7 @@ namespace {
 // Its first listing is empty, and it takes all that is sent. The lies come at the second sync.
 class SyncLiar : public testing::Test {
  protected:
-  SyncLiar() {
+  explicit SyncLiar(const Workbench::Path& parent = testing::TempDir()) : bench_(parent) {
     bench_.write("host/.env", "secret");
     bench_.write("host/shared", "shared");
     bench_.write("outside/canary", "canary");
@@ -145,9 +145,13 @@ TEST_F(SyncLiar, ImpossibleFilesAreRefused) {
   }
 }
 
-TEST_F(SyncLiar, AFileThatWouldFillTheDiskIsNotFetched) {
-  const Space space = *(*PinnedTree::pin(bench_.root()))->space();
-  if (space.available_blocks * space.block_size > kMaxFileSize) GTEST_SKIP() << "the disk is vast";
+// A disk may have room for the largest file that sync takes; memory does not.
+class SyncLiarInMemory : public SyncLiar {
+ protected:
+  SyncLiarInMemory() : SyncLiar("/dev/shm") {}
+};
+
+TEST_F(SyncLiarInMemory, AFileThatWouldFillTheDiskIsNotFetched) {
   const Node vast{Kind::kFile, 0, 0644, kMaxFileSize};
   EXPECT_PRED2(says, sync_with({{Workbench::rel("vast"), vast}}), "it would fill the disk");
 }

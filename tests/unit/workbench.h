@@ -20,8 +20,9 @@ class Workbench {
   using Path = std::filesystem::path;
   using Listing = std::map<std::string, std::string>;
 
-  Workbench() {
-    std::string name = std::filesystem::temp_directory_path() / "workbench-XXXXXX";
+  Workbench() : Workbench(std::filesystem::temp_directory_path()) {}
+  explicit Workbench(const Path& parent) {
+    std::string name = parent / "workbench-XXXXXX";
     root_ = std::filesystem::canonical(::mkdtemp(name.data()));
   }
   Workbench(const Workbench&) = delete;
