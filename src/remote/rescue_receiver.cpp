@@ -11,7 +11,8 @@ namespace {
 constexpr size_t kMaxRescueNotes = 64 << 20;
 constexpr std::string_view kRescueNotesHeader =
     "hermitfs rescue archive 1\n"
-    "workspace/ holds what differed from the seed. What it cannot show is listed here.\n\n";
+    "workspace/ holds what differed from the seed, or from a mirror's folder on the host. What it "
+    "cannot show is listed here.\n\n";
 
 Error rescue_violation(const std::string& what) { return {EPROTO, "the agent sent " + what}; }
 

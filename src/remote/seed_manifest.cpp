@@ -26,17 +26,21 @@ Result<ManifestWriter> ManifestWriter::create(const std::string& path) {
 }
 
 Status ManifestWriter::add(const std::vector<Piece>& pieces) {
-  ManifestBatch batch;
+  std::vector<ManifestEntry> entries;
   for (const Piece& piece : pieces) {
     if (piece.offset == 0 && !piece.is_last()) hasher_.emplace();
     if (hasher_) hasher_->add(piece.data);
     if (!piece.is_last()) continue;
-    batch.entries.push_back(
+    entries.push_back(
         {piece.path, piece.mode, piece.size, hasher_ ? hasher_->digest() : Digest::of(piece.data)});
     hasher_.reset();
   }
-  if (batch.entries.empty()) return {};
-  const std::string record = encode(batch);
+  return add_entries(std::move(entries));
+}
+
+Status ManifestWriter::add_entries(std::vector<ManifestEntry> entries) {
+  if (entries.empty()) return {};
+  const std::string record = encode(ManifestBatch{std::move(entries)});
   return write_all(file_->fd(), std::to_string(record.size()) + '\n' + record);
 }
 

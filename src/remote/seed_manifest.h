@@ -28,6 +28,7 @@ class ManifestWriter {
   static Result<ManifestWriter> create(const std::string& path);
 
   Status add(const std::vector<Piece>& pieces);
+  Status add_entries(std::vector<ManifestEntry> entries);
   Status publish() { return file_->publish(); }
 
  private:
