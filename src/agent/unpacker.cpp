@@ -34,7 +34,7 @@ Status Unpacker::store(const Piece& piece) {
 Status Unpacker::write(const Piece& piece) {
   if (!file_)
     file_ = TRY(tree_->open_fd(piece.path, O_WRONLY | O_CREAT | O_EXCL, piece.mode & ACCESSPERMS));
-  TRY(write_all(file_.get(), piece.data));
+  TRY(write_at(file_.get(), piece.offset, piece.data));
   if (!piece.is_last()) return {};
   const std::array times = {timespec{0, UTIME_OMIT}, to_timespec(piece.mtime_ns)};
   TRY(check_call(::futimens(file_.get(), times.data()), "futimens"));

@@ -1,8 +1,12 @@
 #include "remote/rescue.h"
 
+#include <spdlog/spdlog.h>
+
 #include <atomic>
 #include <deque>
 
+#include "base/damage.h"
+#include "base/text.h"
 #include "remote/rescue_receiver.h"
 
 namespace hermitfs {
@@ -12,6 +16,20 @@ namespace {
 constexpr Clock::duration kRescueDeadline = 30min;
 // Replies may be 16 times the size that an honest agent sends, and wait here in memory.
 constexpr size_t kMaxRescueBatches = 24;
+
+// It goes beside the archive, since its own folder may be about to be removed with the sandbox.
+Status set_aside_damaged_manifest(const RescueOptions& options) {
+  const std::filesystem::path manifest = options.manifest_path;
+  if (!ManifestReader::is_damaged(manifest)) return {};
+  const std::string aside = damaged_path(
+      std::filesystem::path(options.archive_path).replace_filename(manifest.filename()));
+  TRY(check_call(::rename(manifest.c_str(), aside.c_str()),
+                 "cannot set aside the damaged " + printable(manifest.native())));
+  spdlog::warn(
+      "the list of what was seeded is damaged, so every file is saved; it is set aside as {}",
+      printable(aside));
+  return {};
+}
 
 class RescueDownload {
  public:
@@ -24,6 +42,7 @@ class RescueDownload {
     if (!root) return root.error();
     TRY(link_.call(msg::BeginRescue{id_}, {.connection = connection_}));
 
+    TRY(set_aside_damaged_manifest(options));
     const ManifestReader seeded(options.manifest_path);
     TRY(tell_seeded(seeded));
     RescueReceiver receiver(options, seeded, root->path);

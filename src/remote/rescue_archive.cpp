@@ -4,38 +4,100 @@
 #include <archive_entry.h>
 #include <sys/statvfs.h>
 
+#include <algorithm>
+
 #include "base/io.h"
 #include "base/text.h"
 
 namespace hermitfs {
+namespace {
+
+// Passing a hole is this much cheaper than compressing it, at least.
+constexpr uint64_t kHoleDiscount = 1024;
+
+// libarchive shortens a sparse member's name if it is long, and recodes it if it is not ASCII. Such
+// a file's holes are stored as zeros.
+bool can_be_sparse(const RescueArchive::Member& member) {
+  constexpr size_t kLongestPlainName = 100;
+  return !member.holes.empty() && member.name.size() <= kLongestPlainName &&
+         std::ranges::all_of(member.name, [](unsigned char byte) { return byte < 0x80; });
+}
+
+using EntryPointer = std::unique_ptr<archive_entry, void (*)(archive_entry*)>;
+
+EntryPointer entry_for(const RescueArchive::Member& member) {
+  EntryPointer entry(archive_entry_new(), archive_entry_free);
+  const uint32_t owner_needs = S_ISDIR(member.mode) ? S_IRWXU : S_IRUSR;
+  archive_entry_copy_pathname(entry.get(), member.name.c_str());
+  archive_entry_set_mode(entry.get(), (member.mode & (S_IFMT | 0755)) | owner_needs);
+  archive_entry_set_mtime(entry.get(), to_timespec(member.mtime_ns).tv_sec, 0);
+  archive_entry_set_size(entry.get(), static_cast<la_int64_t>(member.size));
+  if (S_ISLNK(member.mode)) archive_entry_copy_symlink(entry.get(), member.target.c_str());
+  if (!can_be_sparse(member)) return entry;
+
+  uint64_t start = 0;
+  const auto add_data_up_to = [&](uint64_t end) {
+    archive_entry_sparse_add_entry(entry.get(), static_cast<la_int64_t>(start),
+                                   static_cast<la_int64_t>(end - start));
+  };
+  for (const ByteRange& hole : member.holes) {
+    add_data_up_to(hole.offset);
+    start = hole.end();
+  }
+  add_data_up_to(member.size);
+  return entry;
+}
+
+}  // namespace
 
 Result<std::unique_ptr<RescueArchive>> RescueArchive::create(const RescueOptions& options) {
   std::unique_ptr<RescueArchive> self(new RescueArchive(options));
   self->file_ = TRY(PartialFile::create(options.archive_path));
-  archive* const out = self->archive_ = archive_write_new();
-  // GNU's format takes names as bytes; pax would want them in UTF-8.
-  TRY(self->check(archive_write_set_format_gnutar(out)));
-  TRY(self->check(archive_write_add_filter_zstd(out)));
-  TRY(self->check(archive_write_set_bytes_per_block(out, 0)));
+  TRY(self->open_compressor());
+  archive* const gnu = self->current_ = self->gnu_ = archive_write_new();
+  TRY(self->check(gnu, archive_write_set_format_gnutar(gnu)));
+  TRY(self->open_tar(gnu));
+  archive* const pax = self->pax_ = archive_write_new();
+  TRY(self->check(pax, archive_write_set_format_pax(pax)));
+  TRY(self->open_tar(pax));
+  return self;
+}
+
+Status RescueArchive::open_compressor() {
+  archive* const out = compressor_ = archive_write_new();
+  TRY(check(out, archive_write_set_format_raw(out)));
+  TRY(check(out, archive_write_add_filter_zstd(out)));
+  TRY(check(out, archive_write_set_bytes_per_block(out, 0)));
   const auto store = [](archive*, void* owner, const void* data, size_t size) -> la_ssize_t {
     auto& to = *static_cast<RescueArchive*>(owner);
     if (to.stored_) to.stored_ = to.store({static_cast<const char*>(data), size});
     return to.stored_ ? static_cast<la_ssize_t>(size) : -1;
   };
-  TRY(self->check(archive_write_open(out, self.get(), nullptr, store, nullptr)));
-  return self;
+  TRY(check(out, archive_write_open(out, this, nullptr, store, nullptr)));
+  return check(out, archive_write_header(out, entry_for({"tar", S_IFREG}).get()));
+}
+
+Status RescueArchive::open_tar(archive* writer) {
+  TRY(check(writer, archive_write_set_bytes_per_block(writer, 0)));
+  const auto compress = [](archive*, void* owner, const void* data, size_t size) -> la_ssize_t {
+    auto& to = *static_cast<RescueArchive*>(owner);
+    if (to.stored_)
+      to.stored_ = to.check(to.compressor_, archive_write_data(to.compressor_, data, size));
+    return to.stored_ ? static_cast<la_ssize_t>(size) : -1;
+  };
+  return check(writer, archive_write_open(writer, this, nullptr, compress, nullptr));
 }
 
 RescueArchive::~RescueArchive() {
   // Or libarchive would first fill up a member that was cut short, however large.
   stored_ = Error{ECANCELED, "abandoned"};
-  archive_write_free(archive_);
+  for (archive* writer : {gnu_, pax_, compressor_}) archive_write_free(writer);
 }
 
-Status RescueArchive::check(long returned) const {
+Status RescueArchive::check(archive* writer, long returned) const {
   TRY(stored_);
   if (returned >= 0) return {};
-  const char* why = archive_error_string(archive_);
+  const char* why = archive_error_string(writer);
   return Error{EIO, "libarchive: " + printable(why != nullptr ? why : "failed")};
 }
 
@@ -52,27 +114,34 @@ Status RescueArchive::store(std::string_view compressed) {
 }
 
 Status RescueArchive::begin(const Member& member) {
-  if (member.size > options_.max_content - content_)
+  uint64_t cost = member.size;
+  if (can_be_sparse(member))
+    for (const ByteRange& hole : member.holes) cost -= hole.length - hole.length / kHoleDiscount;
+  if (cost > options_.max_content - content_)
     return Error{EFBIG, "it holds over " + std::to_string(options_.max_content) + " bytes"};
-  content_ += member.size;
+  content_ += cost;
 
-  const std::unique_ptr<archive_entry, void (*)(archive_entry*)> entry(archive_entry_new(),
-                                                                       archive_entry_free);
-  const uint32_t owner_needs = S_ISDIR(member.mode) ? S_IRWXU : S_IRUSR;
-  archive_entry_copy_pathname(entry.get(), member.name.c_str());
-  archive_entry_set_mode(entry.get(), (member.mode & (S_IFMT | 0755)) | owner_needs);
-  archive_entry_set_mtime(entry.get(), to_timespec(member.mtime_ns).tv_sec, 0);
-  archive_entry_set_size(entry.get(), static_cast<la_int64_t>(member.size));
-  if (S_ISLNK(member.mode)) archive_entry_copy_symlink(entry.get(), member.target.c_str());
-  return check(archive_write_header(archive_, entry.get()));
+  TRY(check(current_, archive_write_finish_entry(current_)));
+  current_ = can_be_sparse(member) ? pax_ : gnu_;
+  return check(current_, archive_write_header(current_, entry_for(member).get()));
 }
 
 Status RescueArchive::write(std::string_view data) {
-  return data.empty() ? Status() : check(archive_write_data(archive_, data.data(), data.size()));
+  if (data.empty()) return {};
+  return check(current_, archive_write_data(current_, data.data(), data.size()));
+}
+
+// libarchive wants to be handed a hole's zeros. Those of a sparse member it drops unread.
+Status RescueArchive::skip(uint64_t length) {
+  static const std::string kZeros(1 << 20, '\0');
+  for (uint64_t done = 0; done < length; done += kZeros.size())
+    TRY(write(std::string_view(kZeros).substr(0, length - done)));
+  return {};
 }
 
 Result<uint64_t> RescueArchive::publish() {
-  TRY(check(archive_write_close(archive_)));
+  TRY(check(current_, archive_write_close(current_)));
+  TRY(check(compressor_, archive_write_close(compressor_)));
   TRY(file_->publish_durably());
   return size_;
 }

@@ -3,7 +3,9 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
+#include "base/blocks.h"
 #include "remote/partial_file.h"
 #include "remote/rescue.h"
 
@@ -21,6 +23,7 @@ class RescueArchive {
     int64_t mtime_ns = 0;
     uint64_t size = 0;  // of a file; zeros make up for what is never written
     std::string target;
+    std::vector<ByteRange> holes;  // see Piece::holes
   };
 
   static Result<std::unique_ptr<RescueArchive>> create(const RescueOptions& options);
@@ -30,18 +33,27 @@ class RescueArchive {
 
   Status begin(const Member& member);
   Status write(std::string_view data);
+  // Passes the member's next hole.
+  Status skip(uint64_t length);
   // Returns its size, once it is on the disk under its name.
   Result<uint64_t> publish();
 
  private:
   explicit RescueArchive(const RescueOptions& options) : options_(options) {}
-  Status check(long returned) const;
+  Status check(archive* writer, long returned) const;
+  Status open_compressor();
+  Status open_tar(archive* writer);
   Status store(std::string_view compressed);
 
   const RescueOptions& options_;
   std::unique_ptr<PartialFile> file_;
-  archive* archive_ = nullptr;
-  Status stored_;  // why libarchive's last write failed
+  // libarchive stores holes only in pax's format, which wants names in UTF-8, while GNU's takes
+  // them as bytes. A tar may mix the two, so a writer for each feeds the one compressor.
+  archive* compressor_ = nullptr;
+  archive* gnu_ = nullptr;
+  archive* pax_ = nullptr;
+  archive* current_ = nullptr;  // the one that has the latest member
+  Status stored_;               // why libarchive's last write failed
   uint64_t content_ = 0;
   uint64_t size_ = 0;
 };

@@ -16,6 +16,19 @@ constexpr std::string_view kRescueNotesHeader =
 
 Error rescue_violation(const std::string& what) { return {EPROTO, "the agent sent " + what}; }
 
+// See Piece::holes.
+bool has_sound_holes(const Piece& first) {
+  uint64_t previous_end = 0;
+  for (const ByteRange& hole : first.holes) {
+    if (hole.offset <= previous_end || hole.offset >= first.size || hole.length == 0 ||
+        hole.length >= first.size - hole.offset ||
+        (hole.offset | hole.length) % kHoleAlignment != 0)
+      return false;
+    previous_end = hole.end();
+  }
+  return first.holes.empty() || (S_ISREG(first.mode) && first.size <= INT64_MAX);
+}
+
 }  // namespace
 
 Status RescueReceiver::add(const Piece& piece) {
@@ -29,7 +42,12 @@ Status RescueReceiver::add(const Piece& piece) {
     if (piece.problem == 0) TRY(save(piece));
   }
   if (piece.problem != 0) return note_unreadable(piece);
-  return S_ISREG(piece.mode) || !first ? archive_->write(piece.data) : Status();
+  if (S_ISREG(piece.mode) || !first) TRY(archive_->write(piece.data));
+  if (holes_.empty() || holes_.front().offset != received_) return {};
+  received_ = holes_.front().end();
+  TRY(archive_->skip(holes_.front().length));
+  holes_.pop_front();
+  return {};
 }
 
 Status RescueReceiver::check_first(const Piece& piece) {
@@ -45,6 +63,8 @@ Status RescueReceiver::check_first(const Piece& piece) {
                           piece.data.find('\0') == std::string::npos;
   if (!S_ISREG(piece.mode) && !whole_link && !(S_ISDIR(piece.mode) && piece.size == 0))
     return rescue_violation("what is no file, folder or symlink");
+  if (!has_sound_holes(piece)) return rescue_violation("holes that do not fit their file");
+  holes_.assign(piece.holes.begin(), piece.holes.end());
   last_ = piece.path;
   last_is_folder_ = S_ISDIR(piece.mode);
   size_ = piece.size;
@@ -54,8 +74,9 @@ Status RescueReceiver::check_first(const Piece& piece) {
 
 // Each piece ends its path or brings some of it, so a stream cannot go on for ever.
 Status RescueReceiver::check_stretch(const Piece& piece) {
+  const uint64_t end = holes_.empty() ? size_ : holes_.front().offset;
   if (piece.path != last_ || piece.size != size_ || piece.offset != received_ ||
-      piece.data.size() > size_ - received_ || (piece.data.empty() && !piece.is_last()) ||
+      piece.data.size() > end - received_ || (piece.data.empty() && !piece.is_last()) ||
       (piece.unchanged && (received_ > 0 || piece.problem != 0)))
     return rescue_violation("pieces that do not fit together");
   received_ = piece.is_last() ? size_ : received_ + piece.data.size();
@@ -83,6 +104,7 @@ Status RescueReceiver::save(const Piece& first) {
   ++report_.entries;
   RescueArchive::Member member{"workspace/" + first.path.str(), first.mode, first.mtime_ns};
   if (S_ISREG(first.mode)) member.size = first.size;
+  member.holes = first.holes;
   if (S_ISLNK(first.mode)) {
     auto target = contained_target(first.path, first.data, root_path_);
     // Once unpacked, it would lead to the host's own files.

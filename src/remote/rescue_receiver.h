@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <optional>
 #include <string>
 #include <vector>
@@ -39,8 +40,9 @@ class RescueReceiver {
   uint64_t paths_ = 0;
   RelPath last_;
   bool last_is_folder_ = false;
-  uint64_t size_ = 0;      // of last_'s data
-  uint64_t received_ = 0;  // of that size
+  uint64_t size_ = 0;            // of last_'s data
+  uint64_t received_ = 0;        // of that size
+  std::deque<ByteRange> holes_;  // that are still ahead in it
   // Seeded paths at and below this one need no note of their own.
   std::optional<RelPath> accounted_for_;
   std::string notes_;

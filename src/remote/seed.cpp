@@ -146,7 +146,9 @@ class SeedUpload {
     for (const Piece& piece : batch.pieces) {
       if (!S_ISREG(piece.mode)) continue;
       sent.files += piece.is_last() ? 1 : 0;
-      sent.bytes += piece.data.size();
+      const uint64_t end = piece.offset + piece.data.size();
+      sent.bytes += end - (piece.offset == 0 ? 0 : last_end_);  // holes count as done
+      last_end_ = end;
     }
     SendOptions sending = sending_;
     sending.bulk = true;
@@ -178,6 +180,7 @@ class SeedUpload {
   std::optional<SeedMeasure> measure_;
   std::optional<ManifestWriter> manifest_;
   std::deque<Sent> in_flight_;  // bounded by the Link's window
+  uint64_t last_end_ = 0;       // of the latest piece sent, in its file
   Clock::time_point next_progress_;
   SeedReport report_;
 };

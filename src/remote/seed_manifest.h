@@ -1,8 +1,9 @@
 #pragma once
 
 // The host's list of what a seed held: a line with the format's version, then batches of entries in
-// RelPath's order, each an encoded record after a line with its length. A rescue leaves out only
-// what is listed, so a manifest that is lost or cut short costs space and never work.
+// RelPath's order, each an encoded record after a line with its length, and since format 2 a line
+// with the checksum of all that. A rescue leaves out only what is listed, so a manifest that is
+// lost or set aside costs space and never work.
 
 #include <memory>
 #include <optional>
@@ -29,13 +30,16 @@ class ManifestWriter {
 
   Status add(const std::vector<Piece>& pieces);
   Status add_entries(std::vector<ManifestEntry> entries);
-  Status publish() { return file_->publish(); }
+  Status publish();
 
  private:
   explicit ManifestWriter(std::unique_ptr<PartialFile> file) : file_(std::move(file)) {}
+  Status append(std::string_view bytes);
 
   std::unique_ptr<PartialFile> file_;
+  Hasher checksum_;
   std::optional<Hasher> hasher_;  // of a file that comes in several pieces
+  uint64_t hashed_ = 0;           // of that file
 };
 
 // Reads as far as it can: a missing, damaged or newer file just ends early. A copy reads on from
@@ -43,6 +47,9 @@ class ManifestWriter {
 class ManifestReader {
  public:
   explicit ManifestReader(const std::string& path);
+
+  // Reads the whole file. False if there is none, or if it is of a later format.
+  static bool is_damaged(const std::string& path);
 
   // Null at the end. It is valid until pop().
   const ManifestEntry* peek();

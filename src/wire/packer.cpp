@@ -9,6 +9,30 @@
 #include "base/text.h"
 
 namespace hermitfs {
+namespace {
+
+// The list must fit in a message. Of a file that has more, the longest are kept.
+constexpr size_t kMaxHoles = 16384;
+
+// See Piece::holes.
+std::vector<ByteRange> find_holes(int fd, uint64_t size) {
+  std::vector<ByteRange> holes;
+  for (uint64_t offset = 1; offset < size;) {
+    const ByteRange data = next_data(fd, offset, size);
+    const uint64_t start = (offset + kHoleAlignment - 1) / kHoleAlignment * kHoleAlignment;
+    const uint64_t end = std::min(data.offset, size - 1) / kHoleAlignment * kHoleAlignment;
+    if (start < end) holes.push_back({start, end - start});
+    offset = data.end();
+  }
+  if (holes.size() > kMaxHoles) {
+    std::ranges::stable_sort(holes, std::greater(), &ByteRange::length);
+    holes.resize(kMaxHoles);
+    std::ranges::sort(holes, {}, &ByteRange::offset);
+  }
+  return holes;
+}
+
+}  // namespace
 
 std::vector<Piece> Packer::next() {
   // Unchanged files weigh little, so the time spent on them needs a bound of its own.
@@ -27,7 +51,8 @@ std::vector<Piece> Packer::next() {
     } else {
       continue;
     }
-    used += kPieceOverhead + batch.back().path.str().size() + batch.back().data.size();
+    const Piece& added = batch.back();
+    used += kPieceOverhead * (1 + added.holes.size()) + added.path.str().size() + added.data.size();
   }
   return batch;
 }
@@ -41,7 +66,7 @@ std::optional<Piece> Packer::begin(OrderedWalk::Step step) {
               .size = attr.target.size(),
               .data = attr.target,
               .problem = step.problem};
-  if (attr.is_file()) first.problem = open_file(first).code();
+  if (attr.is_file() && first.problem == 0) first.problem = open_file(first).code();
   if (first.problem == ENOENT) return {};
 
   if (first.problem == 0 && is_unchanged_ &&
@@ -51,6 +76,8 @@ std::optional<Piece> Packer::begin(OrderedWalk::Step step) {
     file_ = {};
   }
   if (!file_) return first;
+  if (attr.blocks * S_BLKSIZE < attr.size) first.holes = find_holes(file_.get(), first.size);
+  holes_.assign(first.holes.rbegin(), first.holes.rend());
   rest_ = std::move(first);
   return {};
 }
@@ -74,7 +101,9 @@ Result<Digest> Packer::digest_of(const Piece& first) {
 
 Piece Packer::read_on(size_t room) {
   Piece piece = rest_;
-  const size_t wanted = std::min<uint64_t>(room, piece.size - piece.offset);
+  rest_.holes.clear();
+  const uint64_t end = holes_.empty() ? piece.size : holes_.back().offset;
+  const size_t wanted = std::min<uint64_t>(room, end - piece.offset);
   auto data = read_at(file_.get(), piece.offset, wanted);
   if (!data)
     piece.problem = data.code();
@@ -83,6 +112,10 @@ Piece Packer::read_on(size_t room) {
   else
     piece.data = std::move(*data);
   rest_.offset += wanted;
+  if (rest_.offset == end && !holes_.empty()) {
+    rest_.offset = holes_.back().end();
+    holes_.pop_back();
+  }
   if (piece.is_last()) file_ = {};
   return piece;
 }

@@ -35,7 +35,8 @@ class Packer {
   IsUnchanged is_unchanged_;
   UniqueFd file_;  // open while more of `rest_` is to come
   Piece rest_;
-  uint64_t hashed_ = 0;  // since the last batch
+  std::vector<ByteRange> holes_;  // those of `file_` that are still ahead, the nearest last
+  uint64_t hashed_ = 0;           // since the last batch
 };
 
 // Why a piece has a `problem`, for a person.

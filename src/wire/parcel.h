@@ -6,11 +6,15 @@
 #include <string>
 #include <vector>
 
+#include "base/blocks.h"
 #include "base/digest.h"
 #include "base/rel_path.h"
 #include "wire/protocol.h"
 
 namespace hermitfs {
+
+// A hole starts and ends at a multiple of this, since tar stores a sparse file in whole blocks.
+inline constexpr uint64_t kHoleAlignment = 4096;
 
 // A folder, a symlink, or a stretch of a file. A stream is in RelPath's order, so a folder comes
 // before what it holds, and a file's pieces follow one another.
@@ -23,7 +27,10 @@ struct Piece {
   std::string data;        // content, or a symlink's target
   int problem = 0;         // errno: the path, or the rest of it, could not be read
   bool unchanged = false;  // the receiver has it already, so no data comes
-  HERMITFS_FIELDS(path, mode, mtime_ns, size, offset, data, problem, unchanged)
+  // In a file's first piece: the stretches of zeros that its pieces skip, in order. The first and
+  // the last byte of a file are always sent.
+  std::vector<ByteRange> holes;
+  HERMITFS_FIELDS(path, mode, mtime_ns, size, offset, data, problem, unchanged, holes)
 
   bool is_last() const { return unchanged || problem != 0 || offset + data.size() == size; }
 };

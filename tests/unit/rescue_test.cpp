@@ -22,6 +22,10 @@ class RescueTest : public SeedFixture {
     piece.offset = offset;
     return piece;
   }
+  static Piece with_holes(std::vector<ByteRange> holes, Piece piece) {
+    piece.holes = std::move(holes);
+    return piece;
+  }
 
   RescueReport rescue_or_fail() {
     auto report = rescue(link(), saving_);
@@ -104,11 +108,37 @@ TEST_F(RescueTest, ADamagedManifestOnlyMakesItSaveMore) {
   seed_or_fail();
   const std::string manifest = *read_file(saving_.manifest_path, 1000);
   for (const std::string& damaged : {manifest.substr(0, manifest.size() - 3),
-                                     "hermitfs seed manifest 2" + manifest.substr(24)}) {
+                                     "hermitfs seed manifest 3" + manifest.substr(24)}) {
     bench_.write("manifest", damaged);
     rescue_or_fail();
     EXPECT_EQ(unpack(), (Listing{{"a", "seed"}}));
   }
+  EXPECT_TRUE(std::filesystem::exists(saving_.manifest_path)) << "a later format is not damage";
+}
+
+TEST_F(RescueTest, EveryChangedOrMissingByteOfAManifestIsNoticed) {
+  bench_.write("host/a", "seed");
+  seed_or_fail();
+  const std::string manifest = *read_file(saving_.manifest_path, 1000);
+  EXPECT_FALSE(ManifestReader::is_damaged(saving_.manifest_path));
+  for (size_t at = 0; at < manifest.size(); ++at) {
+    std::string changed = manifest;
+    changed[at] ^= 0x10;
+    for (const std::string& damaged : {changed, manifest.substr(0, at)}) {
+      bench_.write("manifest", damaged);
+      EXPECT_TRUE(ManifestReader::is_damaged(saving_.manifest_path)) << at;
+    }
+  }
+}
+
+TEST_F(RescueTest, AManifestOfTheFirstFormatStillCounts) {
+  bench_.write("host/a", "seed");
+  seed_or_fail();
+  const std::string manifest = *read_file(saving_.manifest_path, 1000);
+  bench_.write("manifest",
+               "hermitfs seed manifest 1" + manifest.substr(24, manifest.rfind("end ") - 24));
+  EXPECT_FALSE(rescue_or_fail().saved);
+  EXPECT_EQ(bench_.listing("saved"), Listing{});
 }
 
 TEST_F(RescueTest, SaysWhenItIsNotWhole) {
@@ -132,6 +162,11 @@ TEST_F(RescueTest, RefusesALyingAgentAndKeepsTheLastArchive) {
       {file("a"), file("a/b")},
       {with_mode(S_IFLNK, file("a", "b")), file("a/b")},
       {with_mode(S_IFCHR, file("a"))},
+      {with_holes({{0, 4096}}, stretch(4097, 0, "a"))},
+      {with_holes({{4096, 4096}}, stretch(8192, 0, std::string(4096, 'a')))},
+      {with_holes({{4096, 4096}}, stretch(8193, 0, std::string(8193, 'a')))},
+      {with_holes({{1, 1}}, stretch(3, 0, "a")), stretch(3, 2, "a")},
+      {with_holes({{4096, 1ULL << 62}}, stretch(INT64_MAX, 0, std::string(4096, 'a')))},
       {with_mode(S_IFDIR, file("a", "data"))},
       {stretch(1, 0, "ab")},
       {stretch(4, 0, "ab")},
