@@ -33,6 +33,7 @@ Agent::~Agent() {
 Result<msg::Welcome> Agent::greet(const msg::Hello& hello) {
   TRY(server_.begin(hello, state_folder_));
   msg::Welcome welcome{.home = home_folder(), .clock_ns = wall_clock_ns()};
+  if (auto boot_id = read_boot_id()) welcome.boot_id = std::move(*boot_id);
   root_path_ = hello.root.starts_with('/') ? hello.root : welcome.home + '/' + hello.root;
   while (root_path_.size() > 1 && root_path_.ends_with('/')) root_path_.pop_back();
   if (auto root = pin(false))

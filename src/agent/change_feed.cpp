@@ -101,7 +101,7 @@ Result<size_t> ChangeFeed::list_one(const msg::List::Wanted& wanted, std::vector
   msg::Listing page{.folder = folder, .watched = watcher_->watch(folder)};
   page.attr = TRY(tree_->stat(folder));
   const auto watch = [&](Entry& entry) {
-    if (!page.watched || !entry.attr.is_folder()) return;
+    if (!page.watched || !entry.attr.is_folder() || entry.attr.problem != 0) return;
     if (const auto child = folder.child(entry.name)) page.watched = watch_entry(*child, entry.attr);
   };
   size_t count = 0;

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
 #include <cstdio>
 
 namespace hermitfs {
@@ -17,6 +18,9 @@ Result<msg::Piece> read_piece(File& file, uint64_t index) {
   msg::Piece piece{.data = TRY(file.read(offset, size)), .settled = before.is_settled(now_ns)};
   piece.attr = TRY(file.stat());
   piece.steady = piece.attr.stamp() == before;
+  const size_t kept = is_all_zeros(piece.data) ? 0 : piece.data.find_last_not_of('\0') + 1;
+  piece.zeros = piece.data.size() - kept;
+  piece.data.resize(kept);
   return piece;
 }
 
@@ -84,6 +88,7 @@ FileService::FileService(Agent& agent) : agent_(agent) {
   server.handle<msg::Stat>(in_order(&FileService::stat));
   server.handle<msg::StatHandle>(in_order(&FileService::stat_handle));
   server.handle<msg::Read>(in_order(&FileService::read));
+  server.handle<msg::Seek>(in_order(&FileService::seek));
   server.handle<msg::Fetch>(in_order(&FileService::fetch));
   server.handle<msg::Release>(in_order(&FileService::release));
   server.handle_later<msg::Persist>(
@@ -108,6 +113,7 @@ void FileService::root_changed() {
   if (feed_) agent_.server().emit(msg::Changes{.lost = true});
   feed_.reset();
   handles_.clear();
+  diverted_.clear();
 }
 
 void FileService::report_changes(const std::function<void()>& done) {
@@ -134,8 +140,9 @@ Result<std::shared_ptr<File>> FileService::file_of(const msg::Handle& handle) {
 
   const Error gone{ESTALE, "an open file was removed or replaced in the sandbox"};
   if (!handle.path) return gone;
-  auto file = open_again(*tree_, *handle.path, {.flags = handle.access, .expected = handle.id});
-  if (file.code() == ENOENT || file.code() == ENOTDIR || file.code() == ELOOP) return gone;
+  auto file = open_again(*tree_, *handle.path,
+                         {.flags = handle.access, .expected = handle.id, .held = handle.held});
+  if (is_gone(file.code())) return gone;
   const std::shared_ptr<File> opened = TRY(std::move(file));
   handles_.emplace(handle.number, opened);
   feed_->watch_links(*handle.path);
@@ -148,6 +155,11 @@ Result<Attr> FileService::stat_handle(const msg::StatHandle& request) {
 
 Result<msg::Piece> FileService::read(const msg::Read& request) {
   return read_piece(*TRY(file_of(request.handle)), request.index);
+}
+
+Result<msg::Seek::Reply> FileService::seek(const msg::Seek& request) {
+  const auto file = TRY(file_of(request.handle));
+  return msg::Seek::Reply{TRY(file->seek(request.offset, request.whence))};
 }
 
 Result<msg::Fetch::Reply> FileService::fetch(const msg::Fetch& request) {
@@ -170,7 +182,9 @@ Result<msg::Effects> FileService::open(const msg::Open& request) {
   const msg::Handle& handle = request.handle;
   if (!handle.path) return Error{EPROTO, "an open without a path"};
   const auto before = tree_->stat(*handle.path);
-  auto opened = tree_->open(*handle.path, {request.flags, request.mode, handle.id});
+  auto opened = tree_->open(*handle.path, {request.flags, request.mode, handle.id, handle.held});
+  const bool diverted = request.by_name && is_gone(opened.code());
+  if (diverted) opened = tree_->open(*handle.path, {request.flags | O_CREAT, request.mode});
   if (!opened) {
     handles_.emplace(handle.number, opened.error());
     return opened.error();
@@ -178,6 +192,10 @@ Result<msg::Effects> FileService::open(const msg::Open& request) {
   const std::shared_ptr<File> file = std::move(*opened);
   handles_.emplace(handle.number, file);
   feed_->watch_links(*handle.path);
+  if (diverted) {
+    diverted_.insert(handle.number);
+    return diverted_effects(*file);
+  }
 
   msg::Effects effects;
   effects.files.push_back({before ? before->stamp() : Stamp{}, TRY(file->stat())});
@@ -185,16 +203,31 @@ Result<msg::Effects> FileService::open(const msg::Open& request) {
   return effects;
 }
 
+// The host cannot foresee what becomes of that file, so it is told as of anyone else's change.
+Result<msg::Effects> FileService::diverted_effects(File& file) {
+  feed_->report();
+  return msg::Effects{.diverted = TRY(file.stat())};
+}
+
 Result<msg::Effects> FileService::modify(const msg::Modify& request) {
   const auto file = TRY(file_of(request.handle));
   const Stamp before = TRY(file->stat()).stamp();
   TRY(modify_file(*file, request));
+  if (request.handle.diverted || diverted_.contains(request.handle.number))
+    return diverted_effects(*file);
 
   msg::Effects effects;
   auto& step = effects.files.emplace_back(before, TRY(file->stat()));
   if (size_after(request, before.size) != step.after.size) step.before.reset();
   feed_->report_besides({}, effects);
   return effects;
+}
+
+Status FileService::check_survived(const RelPath& path, const msg::Unflushed& written) {
+  if (!boot_id_ || *boot_id_ == written.boot_id) return {};
+  const Attr attr = TRY(tree_->stat(path));
+  if (attr.size >= written.size) return {};
+  return Error{EIO, "the sandbox restarted before the file was on its disk"};
 }
 
 Status FileService::apply(const msg::Alter& request) {
@@ -212,9 +245,13 @@ Status FileService::apply(const msg::Alter& request) {
     case kRmdir:
       return tree_->rmdir(path);
     case kRename:
+      if (request.unflushed) TRY(check_survived(request.from.value_or(path), *request.unflushed));
       return tree_->rename(request.from.value_or(path), path, request.mode);
     case kChange:
       return tree_->change(path, request.change);
+    case kInherit:
+      tree_->inherit(path, request.from.value_or(path));
+      return {};
   }
   return Error{EPROTO, "an unknown change to a name"};
 }
@@ -251,7 +288,7 @@ Trace FileService::trace_of_making(const RelPath& path) {
 
 Trace FileService::trace_of(const msg::Alter& request) {
   using enum msg::Alter::Kind;
-  if (request.kind == kChange) return Trace::kNotApplied;
+  if (request.kind == kChange || request.kind == kInherit) return Trace::kNotApplied;
   if (request.kind == kMake || request.kind == kSymlink || request.kind == kLink)
     return trace_of_making(request.path);
   if (!catch_up() || (request.mode & RENAME_EXCHANGE) != 0) return Trace::kUnclear;
@@ -266,19 +303,25 @@ Result<Done> FileService::release(const msg::Release& request) {
   if (const auto attr = held->second ? (*held->second)->stat() : held->second.error())
     effects.files.push_back({.after = *attr});
   handles_.erase(held);
+  diverted_.erase(request.number);
   // Closing counts as a write to inotify. The host has heard of all that we really wrote.
   feed_->report_besides({}, effects);
   if (!effects.changes.empty()) agent_.server().emit(msg::Changes{std::move(effects.changes)});
   return {};
 }
 
+Worker& FileService::syncer() {
+  auto* const idle = std::ranges::find_if(syncers_, &Worker::idle);
+  return idle == syncers_.end() ? syncers_.back() : *idle;
+}
+
 void FileService::persist(const msg::Persist& request, const Server::Respond<Done>& respond) {
   if (const Status ready = catch_up(); !ready) return respond(ready);
   if (!request.handle)
-    return syncer_.post([=, tree = tree_] { respond(tree->sync_folder(request.folder)); });
+    return syncer().post([=, tree = tree_] { respond(tree->sync_folder(request.folder)); });
   auto file = file_of(*request.handle);
   if (!file) return respond(file.error());
-  syncer_.post([respond, file = std::move(*file)]() mutable {
+  syncer().post([respond, file = std::move(*file)]() mutable {
     const Status synced = std::exchange(file, nullptr)->sync();
     respond(synced);
   });

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <array>
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 
 #include "agent/agent.h"
 #include "agent/change_feed.h"
+#include "base/io.h"
 #include "base/worker.h"
 #include "wire/file_messages.h"
 
@@ -31,6 +34,7 @@ class FileService final : public Service {
   Result<Attr> stat(const msg::Stat& request);
   Result<Attr> stat_handle(const msg::StatHandle& request);
   Result<msg::Piece> read(const msg::Read& request);
+  Result<msg::Seek::Reply> seek(const msg::Seek& request);
   Result<msg::Fetch::Reply> fetch(const msg::Fetch& request);
   Result<msg::Effects> open(const msg::Open& request);
   Result<msg::Effects> modify(const msg::Modify& request);
@@ -46,13 +50,18 @@ class FileService final : public Service {
 
   Result<std::shared_ptr<File>> file_of(const msg::Handle& handle);
   Status apply(const msg::Alter& request);
+  Status check_survived(const RelPath& path, const msg::Unflushed& written);
+  Result<msg::Effects> diverted_effects(File& file);
+  Worker& syncer();
 
   Agent& agent_;
   std::shared_ptr<PinnedTree> tree_;
   std::optional<ChangeFeed> feed_;
   // A failed Open stays until its Release, so that the writes behind it fail alike.
   std::map<uint64_t, Result<std::shared_ptr<File>>> handles_;
-  Worker syncer_;
+  std::set<uint64_t> diverted_;  // the handles for which Open::by_name took effect
+  const Result<std::string> boot_id_ = read_boot_id();
+  std::array<Worker, 4> syncers_;  // several, so that a large file's fsync holds up no other
 };
 
 }  // namespace hermitfs

@@ -40,6 +40,7 @@ Status SeedService::add(const msg::SeedPieces& batch) {
 
 Result<msg::SeedAnswer> SeedService::publish() {
   if (!bed_) return ended_;
+  if (const Status finished = bed_->finish(); !finished) return end_with(finished.error());
   msg::SeedAnswer answer;
   const Status published = agent_.server().fenced([&]() -> Status {
     answer.yes = TRY(bed_->publish());

@@ -133,9 +133,14 @@ Status Seedbed::add(const msg::SeedPieces& batch) {
   return {};
 }
 
-Result<bool> Seedbed::publish() {
+Status Seedbed::finish() {
   TRY(root_unpacker_->finish());
   if (agent_unpacker_) TRY(agent_unpacker_->finish());
+  if (agent_) TRY(agent_->stage->flush());
+  return main_.stage->flush();
+}
+
+Result<bool> Seedbed::publish() {
   if (agent_) TRY(agent_->publish());
   return main_.publish();
 }

@@ -21,6 +21,9 @@ class Seedbed {
                                                   const msg::BeginSeed& request);
 
   Status add(const msg::SeedPieces& batch);
+  // After the last batch: puts all of it on the disk, so that no power cut can empty a published
+  // file.
+  Status finish();
   // False if another seed was published first.
   Result<bool> publish();
   // Again, since an agent that was cut off may have let go of its stage only after prepare().

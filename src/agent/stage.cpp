@@ -92,16 +92,23 @@ Stage::~Stage() {
   if (!name_.is_root()) std::ignore = remove_stage(*folder_, name_);
 }
 
+Status Stage::flush() const { return flush_filesystem(lock_.get()); }
+
 Result<bool> Stage::publish_as(const std::string& name, uint32_t mode) {
   TRY(folder_->change(name_, {.mode = (mode & ALLPERMS) | S_IRWXU}));
   const Status renamed = folder_->rename(name_, TRY(RelPath().child(name)), 0);
   if (renamed.code() == ENOTEMPTY || renamed.code() == EEXIST) return false;
   TRY(renamed);
   name_ = {};
+  // A folder that cannot be read cannot be flushed by itself.
+  if (!folder_->sync_folder({})) TRY(flush());
   return true;
 }
 
-Status Stage::publish_by_merging() { return merge(name_, {}); }
+Status Stage::publish_by_merging() {
+  TRY(merge(name_, {}));
+  return flush();
+}
 
 Status Stage::merge(const RelPath& from, const RelPath& to) {
   for (const Entry& entry : TRY(folder_->list(from)))

@@ -25,6 +25,10 @@ class Stage {
 
   const std::shared_ptr<PinnedTree>& tree() const { return tree_; }
 
+  // Puts what it holds on the disk. Both ways to publish want that done, and flush their own
+  // renames.
+  Status flush() const;
+
   // One rename makes it its sibling `name`, which must be missing or an empty folder. False if
   // something else is there.
   Result<bool> publish_as(const std::string& name, uint32_t mode);

@@ -16,6 +16,7 @@
 #include "base/text.h"
 #include "daemon/exec_session.h"
 #include "daemon/log.h"
+#include "daemon/lost_writes.h"
 #include "daemon/mount_table.h"
 #include "daemon/preflight.h"
 #include "daemon/requests.h"
@@ -199,11 +200,13 @@ Status Daemon::open_control_socket() {
     std::vector<std::string>& environment = request.spec.environment;
     environment.insert(environment.begin(), settings().environment->begin(),
                        settings().environment->end());
-    return run_exec_session({*sandbox_, *link_, *commands_, *mount_, mirror_.get()},
-                            std::move(request.spec), caller);
+    auto status = run_exec_session({*sandbox_, *link_, *commands_, *mount_, mirror_.get()},
+                                   std::move(request.spec), caller);
+    for (const std::string& text : describe_lost_writes(remote_tree_.get())) caller.notice(text);
+    return status;
   });
-  serve_sync_requests(control_,
-                      {*link_, *mount_, mirror_.get(), sandbox_->state_folder(), sandbox_->id()});
+  serve_sync_requests(control_, {*link_, *mount_, mirror_.get(), sandbox_->state_folder(),
+                                 sandbox_->id(), remote_tree_.get()});
   control_.handle<ctl::Describe>(
       [this](ctl::Describe, Audience&) { return ctl::StatusReport{describe()}; });
   control_.handle<ctl::AwaitEnd>(
@@ -223,6 +226,7 @@ std::string Daemon::describe() const {
                         .sandbox = *sandbox_,
                         .link = *link_,
                         .mirror = mirror_.get(),
+                        .remote_tree = remote_tree_.get(),
                         .git_guard = git_guard_.get(),
                         .commands = commands_->running(),
                         .log_path = log_path()});
@@ -288,10 +292,13 @@ Result<int> Daemon::do_last_work() {
     for (const std::string& text : report->notices) report_at_end(text);
     return report->settled ? 0 : 1;
   }
+  for (const std::string& text : remote_tree_->damage()) report_at_end(text);
+  const std::vector<std::string> lost = describe_lost_writes(remote_tree_.get());
+  for (const std::string& text : lost) report_at_end(text);
   const Result<std::string> saved = sandbox_->save_work(*link_);
   if (!saved) return saved.error().within("the sandbox will expire, and its work is not saved");
   if (!saved->empty()) report_at_end("the sandbox's work is saved in " + printable(*saved));
-  return 0;
+  return lost.empty() ? 0 : 1;
 }
 
 }  // namespace hermitfs

@@ -6,6 +6,7 @@ host_sources += files(
   'ending.cpp',
   'exec_session.cpp',
   'log.cpp',
+  'lost_writes.cpp',
   'mirror.cpp',
   'mount_client.cpp',
   'mount_home.cpp',

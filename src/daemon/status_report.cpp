@@ -47,6 +47,14 @@ nlohmann::json describe_git_refusals(const GitGuard* guard) {
   return refusals;
 }
 
+nlohmann::json list_lost_writes(RemoteTree* tree) {
+  nlohmann::json paths = nlohmann::json::array();
+  if (!tree) return paths;
+  for (const LostWrite& lost : tree->lost_writes())
+    paths.push_back({{"path", printable(lost.path.str())}, {"reason", lost.reason}});
+  return paths;
+}
+
 nlohmann::json describe_left_home(const Sandbox& sandbox) {
   nlohmann::json paths = nlohmann::json::array();
   for (const LeftOut& left : load_left_home(sandbox.state_folder()))
@@ -78,6 +86,8 @@ std::string status_report(const StatusSources& sources) {
       {"expiry", describe_expiry(sources.sandbox.expiry())},
       {"git_refusals", describe_git_refusals(sources.git_guard)},
       {"not_seeded", describe_left_home(sources.sandbox)},
+      {"lost_writes", list_lost_writes(sources.remote_tree)},
+      {"damage", sources.remote_tree ? sources.remote_tree->damage() : std::vector<std::string>()},
       {"sync", sources.mirror ? sources.mirror->status() : nlohmann::json()},
   };
   return report.dump(2, ' ', false, nlohmann::json::error_handler_t::replace);

@@ -6,6 +6,7 @@
 #include "daemon/mirror.h"
 #include "daemon/mount_request.h"
 #include "fs/git_guard.h"
+#include "remote/remote_tree.h"
 
 namespace hermitfs {
 
@@ -14,6 +15,7 @@ struct StatusSources {
   const Sandbox& sandbox;
   const Link& link;
   const Mirror* mirror;       // null in remote mode
+  RemoteTree* remote_tree;    // null in mirror mode
   const GitGuard* git_guard;  // null in mirror mode, and with --trust-git
   size_t commands;
   std::string log_path;

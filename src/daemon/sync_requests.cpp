@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "daemon/control_server.h"
+#include "daemon/lost_writes.h"
 #include "daemon/pull.h"
 
 namespace hermitfs {
@@ -18,12 +19,19 @@ ctl::Synced pass_on(const SyncReport& report, Audience& caller) {
   return {report.settled};
 }
 
+// True if there are none.
+bool report_lost_writes(const SyncContext& context, Audience& caller) {
+  const std::vector<std::string> lost = describe_lost_writes(context.remote_tree);
+  for (const std::string& text : lost) caller.notice(text);
+  return lost.empty();
+}
+
 Result<ctl::Synced> answer_sync(const SyncContext& context, ctl::Sync request, Audience& caller) {
   context.mount.write_back();
   if (context.mirror == nullptr) {
     TRY(context.link.call(msg::Barrier{}));
     context.mount.catch_up();
-    return ctl::Synced();
+    return ctl::Synced{report_lost_writes(context, caller)};
   }
   const SyncReport report =
       TRY(context.mirror->sync(request.accept_deletes, show_sync_progress(caller)));
@@ -57,7 +65,8 @@ Result<ctl::Synced> answer_pull(const SyncContext& context, ctl::Pull request, A
     pulled.changes.resize(pulled.changes.rfind('\n', kLongestChangeList) + 1);
     caller.notice("the list of changes is too long, and was cut short");
   }
-  return ctl::Synced{pass_on(pulled.report, caller).settled, std::move(pulled.changes)};
+  const bool whole = report_lost_writes(context, caller);
+  return ctl::Synced{pass_on(pulled.report, caller).settled && whole, std::move(pulled.changes)};
 }
 
 }  // namespace

@@ -12,6 +12,7 @@
 namespace hermitfs {
 
 class ControlServer;
+class RemoteTree;
 
 namespace ctl {
 
@@ -51,6 +52,7 @@ struct SyncContext {
   Mirror* mirror;  // null in remote mode
   std::string state_folder;
   std::string sandbox_id;
+  RemoteTree* remote_tree;  // null in mirror mode
 };
 
 void serve_sync_requests(ControlServer& server, const SyncContext& context);

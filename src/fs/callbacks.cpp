@@ -45,7 +45,7 @@ void answer(fuse_req_t request, const Work& work, const Reply& reply) {
   }();
   if (result) return reply(filesystem, *result);
   if (result.code() != ENOENT) spdlog::debug("a call failed: {}", result.error().message);
-  fuse_reply_err(request, result.code() == ENOSYS ? EIO : result.code());
+  fuse_reply_err(request, filesystem.errno_for(result.code(), caller_of(request)));
 }
 
 template <class Work>
@@ -122,14 +122,14 @@ void on_setattr(fuse_req_t request, fuse_ino_t node, struct stat* wanted, int wh
   answer_attr(request, [&](Filesystem& fs) -> Result<NodeInfo> {
     const AttrChange change = TRY(change_of(*wanted, which));
     FileHandle* handle = info != nullptr && change.size ? held_by<FileHandle>(info) : nullptr;
-    if (change.fields() == AttrChange().fields()) return fs.stat(node, nullptr);
-    return fs.change(node, handle, change);
+    if (change.fields() == AttrChange().fields()) return fs.stat(node, nullptr, caller_of(request));
+    return fs.change(node, handle, change, caller_of(request));
   });
 }
 
 void on_readlink(fuse_req_t request, fuse_ino_t node) {
   answer(
-      request, [&](Filesystem& fs) { return fs.read_link(node); },
+      request, [&](Filesystem& fs) { return fs.read_link(node, caller_of(request)); },
       [&](Filesystem&, const std::string& target) {
         fuse_reply_readlink(request, target.c_str());
       });
@@ -163,7 +163,9 @@ void on_rename(fuse_req_t request, fuse_ino_t parent, const char* name, fuse_ino
 }
 
 void on_link(fuse_req_t request, fuse_ino_t node, fuse_ino_t parent, const char* name) {
-  answer_entry(request, [&](Filesystem& fs) { return fs.link(node, {parent, name}); });
+  answer_entry(request, [&](Filesystem& fs) {
+    return fs.link(node, {parent, name}, caller_of(request));
+  });
 }
 
 void fill(fuse_file_info& info, const Filesystem::Opened& opened) {
@@ -231,6 +233,13 @@ void on_fallocate(fuse_req_t request, fuse_ino_t, int mode, off_t offset, off_t 
   });
 }
 
+void on_lseek(fuse_req_t request, fuse_ino_t node, off_t offset, int whence, fuse_file_info* info) {
+  answer(
+      request,
+      [&](Filesystem& fs) { return fs.seek(node, *held_by<FileHandle>(info), offset, whence); },
+      [&](Filesystem&, uint64_t found) { fuse_reply_lseek(request, static_cast<off_t>(found)); });
+}
+
 void on_flush(fuse_req_t request, fuse_ino_t, fuse_file_info* info) {
   FileHandle& handle = *held_by<FileHandle>(info);
   handle.awaits_close = false;
@@ -248,13 +257,19 @@ void on_release(fuse_req_t request, fuse_ino_t node, fuse_file_info* info) {
   });
 }
 
-void on_opendir(fuse_req_t request, fuse_ino_t, fuse_file_info* info) {
+void on_opendir(fuse_req_t request, fuse_ino_t folder, fuse_file_info* info) {
+  Filesystem& filesystem = filesystem_of(request);
+  filesystem.open_folder(folder);
   auto items = std::make_unique<FolderItems>();
   info->fh = reinterpret_cast<uint64_t>(items.get());
-  if (fuse_reply_open(request, info) == 0) std::ignore = items.release();
+  if (fuse_reply_open(request, info) == 0)
+    std::ignore = items.release();
+  else
+    filesystem.release_folder(folder);
 }
 
-void on_releasedir(fuse_req_t request, fuse_ino_t, fuse_file_info* info) {
+void on_releasedir(fuse_req_t request, fuse_ino_t folder, fuse_file_info* info) {
+  filesystem_of(request).release_folder(folder);
   delete held_by<FolderItems>(info);
   fuse_reply_err(request, 0);
 }
@@ -347,6 +362,7 @@ fuse_lowlevel_ops filesystem_callbacks() {
       .create = on_create,
       .fallocate = on_fallocate,
       .readdirplus = on_readdir<true>,
+      .lseek = on_lseek,
   };
 }
 

@@ -26,7 +26,39 @@ uint64_t inode_number(const FileId& id) {
 
 bool is_absence(int code) { return code == ENOENT || code == ENOTDIR; }
 
+// What fstat(2) shows of something that was removed.
+Attr as_removed(const NodeTable::Facts& facts) {
+  return {.id = facts.id,
+          .mode = facts.type | facts.permissions,
+          .size = facts.stamp.size,
+          .atime_ns = facts.stamp.mtime_ns,
+          .mtime_ns = facts.stamp.mtime_ns,
+          .ctime_ns = facts.stamp.ctime_ns};
+}
+
+// For a call on an open folder, which the kernel would not try again.
+template <class T>
+Result<T> in_open_folder(Result<T> result) {
+  if (result.code() == kNameless || result.code() == ENOTDIR) return os_error("folder", ENOENT);
+  return result;
+}
+
 }  // namespace
+
+void Filesystem::catch_up() {
+  retries_.forget_lookups();
+  invalidator_.catch_up();
+}
+
+// The kernel may have come to a nameless folder by a name that now leads to another, so it is sent
+// on a second walk. If that ends there too, the call began in a folder that is gone.
+int Filesystem::errno_for(int code, pid_t caller) {
+  if (code == ENOSYS) return EIO;  // the kernel would never make that call again
+  if (code != kNameless) return code;
+  if (retries_.is_retrying(caller)) return ENOENT;
+  retries_.begin(caller, 0);
+  return ESTALE;
+}
 
 Result<RelPath> Filesystem::path_of(const Name& name) const {
   return TRY(nodes_.path(name.parent)).child(name.name);
@@ -40,6 +72,20 @@ Result<Filesystem::Found> Filesystem::locate(NodeId node, const NodeTable::Facts
     if (!attr && !is_absence(attr.code())) return attr.error();
   }
   return os_error("inode", ESTALE);
+}
+
+Result<Filesystem::Found> Filesystem::locate_for(pid_t caller, NodeId node,
+                                                 const NodeTable::Facts& facts) {
+  auto found = locate(node, facts);
+  if (found.code() != ESTALE) return found;
+  if (const auto path = retries_.path_to(caller, node)) {
+    Attr attr = TRY(tree_.stat(*path));
+    attr.watched = false;
+    if ((attr.mode & S_IFMT) == facts.type) return Found{*path, std::move(attr)};
+  }
+  if (retries_.is_settled(caller, node)) return os_error("inode", ENOENT);
+  retries_.begin(caller, node);
+  return found;
 }
 
 Filesystem::NodeInfo Filesystem::describe(NodeId node, const RelPath& path, const Attr& attr,
@@ -64,7 +110,7 @@ Filesystem::NodeInfo Filesystem::describe(NodeId node, const RelPath& path, cons
       status.st_size = static_cast<off_t>(target->size());
 
   // Marked before the count is read again, so that a change after that finds the mark.
-  nodes_.set_watched(node, attr.watched);
+  nodes_.set_shown(node, attr);
   if (attr.watched && invalidator_.changes() == changes) info.attribute_seconds = kWatchedSeconds;
   // The kernel asks for a folder's attributes whenever it passes through, which checks the name.
   // At the end of a path it answers EISDIR without asking, so someone must report the name's loss.
@@ -82,7 +128,7 @@ Result<Filesystem::NodeInfo> Filesystem::introduce(const Name& name, const RelPa
 
 Result<Filesystem::NodeInfo> Filesystem::introduce_held(const Name& name, const RelPath& path,
                                                         pid_t caller) {
-  auto file = TRY(tree_.open(path, {.flags = O_RDONLY}));
+  auto file = TRY(tree_.open(path, {.flags = O_RDONLY, .held = true}));
   Attr attr = TRY(file->stat());
   attr.watched = false;  // it may have lost this name already
   const NodeId node = nodes_.enter(name, attr);
@@ -93,12 +139,20 @@ Result<Filesystem::NodeInfo> Filesystem::introduce_held(const Name& name, const 
 Result<Filesystem::NodeInfo> Filesystem::look_up(const Name& name, pid_t caller) {
   const auto pass = TRY(gate_.enter());
   const RelPath path = TRY(path_of(name));
+  NodeInfo info = TRY(look_up_and_hold(name, path, caller));
+  // What a second walk finds is trusted for that call alone.
+  if (retries_.looked_up(caller, info.node, path) && !S_ISDIR(info.status.st_mode))
+    info.name_seconds = info.attribute_seconds = 0;
+  return info;
+}
+
+Result<Filesystem::NodeInfo> Filesystem::look_up_and_hold(const Name& name, const RelPath& path,
+                                                          pid_t caller) {
   for (int tries = 1;; ++tries) {
     const NodeInfo info = TRY(introduce(name, path));
     if (!S_ISREG(info.status.st_mode) || !retries_.continues(caller)) return info;
     auto held = introduce_held(name, path, caller);
-    const bool gone = is_absence(held.code()) || held.code() == ESTALE;
-    if (!held && (!gone || tries == kHoldingTries)) return info;
+    if (!held && (!is_gone(held.code()) || tries == kHoldingTries)) return info;
     nodes_.forget(info.node, 1);
     if (held) return held;
   }
@@ -121,10 +175,10 @@ Result<Filesystem::NodeInfo> Filesystem::symlink(const Name& name, const std::st
   return introduce(name, path);
 }
 
-Result<Filesystem::NodeInfo> Filesystem::link(NodeId node, const Name& name) {
+Result<Filesystem::NodeInfo> Filesystem::link(NodeId node, const Name& name, pid_t caller) {
   const auto pass = TRY(gate_.enter());
   const RelPath path = TRY(path_of(name));
-  const Found existing = TRY(locate(node, TRY(nodes_.facts(node))));
+  const Found existing = TRY(locate_for(caller, node, TRY(nodes_.facts(node))));
   TRY(tree_.link(existing.path, path));
   invalidator_.drop_attributes_now(node);  // the new name may get another node
   return introduce(name, path);
@@ -151,12 +205,29 @@ Status Filesystem::rename(const Name& from, const Name& to, unsigned flags) {
   }
   const RelPath source = TRY(path_of(from));
   const RelPath target = TRY(path_of(to));
+  if (!exchange && saves_.is_new(moving.id)) {
+    if (!replaced) {
+      inherit_from_backup(source, moving.id, target);
+    } else if (flags == 0 && replaced->is_file()) {
+      tree_.inherit(source, target);
+      saves_.has_inherited(moving.id);
+    }
+  }
   TRY(tree_.rename(source, target, flags));
+  if (!exchange && moving.is_file()) saves_.renamed(source, target, moving.id);
   if (!exchange) nodes_.remove(to, replaced ? std::optional(*replaced) : std::nullopt);
   nodes_.exchange(from, to);
   check_after_rename(target);
   if (exchange) check_after_rename(source);
   return {};
+}
+
+void Filesystem::inherit_from_backup(const RelPath& heir, const FileId& id, const RelPath& place) {
+  const auto backup = saves_.take_backup(place);
+  if (!backup) return;
+  if (const auto attr = tree_.stat(backup->path); !attr || attr->id != backup->id) return;
+  tree_.inherit(heir, backup->path);
+  saves_.has_inherited(id);
 }
 
 // The kernel carries all it knows over to the new name, while watches do not follow, and a change
@@ -193,12 +264,22 @@ Result<Filesystem::NodeInfo> Filesystem::stat(NodeId node, FileHandle* handle, p
   if (facts.last_seen) return describe(node, {}, *facts.last_seen, changes);
   if (found.code() != ESTALE) return found.error();
   if (held) return describe(node, {}, *held, changes);
-  retries_.begin(caller);
-  return found.error();
+  // fstat() is not tried again, and nor is a second walk. At the root ESTALE is the true answer.
+  const bool final = facts.is_open_folder || retries_.is_settled(caller, node) ||
+                     (facts.paths.empty() && retries_.is_retrying(caller));
+  if (!final) {
+    retries_.begin(caller, node);
+    return found.error();
+  }
+  for (const RelPath& path : facts.paths) {
+    if (const auto there = tree_.stat(path); there.code() == ESTALE) return there.error();
+    if (facts.is_open_folder) invalidator_.name_changed(path);
+  }
+  return describe(node, {}, as_removed(facts), changes);
 }
 
 Result<Filesystem::NodeInfo> Filesystem::change(NodeId node, FileHandle* handle,
-                                                const AttrChange& change) {
+                                                const AttrChange& change, pid_t caller) {
   const uint64_t changes = invalidator_.changes();
   const auto pass = TRY(gate_.enter());
   const NodeTable::Facts facts = TRY(nodes_.facts(node));
@@ -208,10 +289,13 @@ Result<Filesystem::NodeInfo> Filesystem::change(NodeId node, FileHandle* handle,
     if (handle == nullptr && open->awaits_close && !change.size) handle = open.get();
   if (handle != nullptr) return describe(node, {}, TRY(handle->file->change(change)), changes);
 
-  const auto found = locate(node, facts);
+  const auto found = facts.handles.empty() ? locate_for(caller, node, facts) : locate(node, facts);
   if (found) {
     TRY(tree_.change(found->path, change));
-    return describe(node, found->path, TRY(tree_.stat(found->path)), changes);
+    // The change is made, even if the name leads to something else by now.
+    const auto changed = locate(node, facts);
+    if (!changed && changed.code() != ESTALE) return changed.error();
+    return describe(node, found->path, changed ? changed->attr : as_removed(facts), changes);
   }
   if (found.code() != ESTALE || facts.handles.empty()) return found.error();
   File& file = *facts.handles.back()->file;
@@ -220,21 +304,21 @@ Result<Filesystem::NodeInfo> Filesystem::change(NodeId node, FileHandle* handle,
   return describe(node, {}, attr, changes);
 }
 
-Result<std::string> Filesystem::read_link(NodeId node) {
+Result<std::string> Filesystem::read_link(NodeId node, pid_t caller) {
   const auto pass = TRY(gate_.enter());
-  const Found link = TRY(locate(node, TRY(nodes_.facts(node))));
+  const Found link = TRY(locate_for(caller, node, TRY(nodes_.facts(node))));
   if (auto target = contained_target(link.path, link.attr.target, root_path_)) return *target;
   return Error{EACCES, "the link could lead out of the workspace"};
 }
 
 Result<std::vector<Filesystem::Item>> Filesystem::list(NodeId folder) {
   const auto pass = TRY(gate_.enter());
-  const RelPath path = TRY(nodes_.path(folder));
-  std::vector<Entry> entries = TRY(tree_.list(path));
+  const RelPath path = TRY(in_open_folder(nodes_.path(folder)));
+  std::vector<Entry> entries = TRY(in_open_folder(tree_.list(path)));
   std::vector<Item> items;
   items.reserve(entries.size() + 2);
-  items.push_back({".", inode_number(TRY(tree_.stat(path)).id), S_IFDIR});
-  items.push_back({"..", inode_number(TRY(tree_.stat(path.parent())).id), S_IFDIR});
+  items.push_back({".", inode_number(TRY(in_open_folder(tree_.stat(path))).id), S_IFDIR});
+  items.push_back({"..", inode_number(TRY(in_open_folder(tree_.stat(path.parent()))).id), S_IFDIR});
   for (Entry& entry : entries)
     items.push_back({std::move(entry.name), inode_number(entry.attr.id), entry.attr.mode & S_IFMT});
   return items;
@@ -242,7 +326,8 @@ Result<std::vector<Filesystem::Item>> Filesystem::list(NodeId folder) {
 
 Status Filesystem::sync_folder(NodeId folder) {
   const auto pass = TRY(gate_.enter());
-  return tree_.sync_folder(TRY(nodes_.path(folder)));
+  const RelPath path = TRY(in_open_folder(nodes_.path(folder)));
+  return in_open_folder(tree_.sync_folder(path));
 }
 
 Result<Filesystem::Opened> Filesystem::create(const Name& name, int flags, uint32_t mode) {
@@ -253,6 +338,8 @@ Result<Filesystem::Opened> Filesystem::create(const Name& name, int flags, uint3
   if (file.code() == ELOOP) return os_error("open", ESTALE);  // a symlink now: look again
   if (!file) return file.error();
   const Attr attr = TRY((*file)->stat());
+  saves_.created(attr.id);
+  inherit_from_backup(path, attr.id, path);
   const NodeId node = nodes_.enter(name, attr);
   Opened opened = finish_open(node, std::move(*file), flags | O_CREAT, attr);
   opened.info = describe(node, path, attr, changes);
@@ -261,23 +348,41 @@ Result<Filesystem::Opened> Filesystem::create(const Name& name, int flags, uint3
 
 Result<Filesystem::Opened> Filesystem::open(NodeId node, int flags, pid_t caller) {
   const auto pass = TRY(gate_.enter());
-  const int access = flags & (O_ACCMODE | O_TRUNC);
-  std::unique_ptr<File> file = retries_.finish(caller, node);
-  if (!file || access != O_RDONLY) {
-    auto opened = open_by_name(node, access);
-    if (opened.code() == ESTALE && access == O_RDONLY) retries_.begin(caller);
-    file = TRY(std::move(opened));
+  const bool settled = retries_.is_settled(caller, node);
+  auto opened = open_node(node, flags, caller);
+  if (opened.code() != ESTALE) return opened;
+  if (!settled) {
+    retries_.begin(caller, node);
+    return opened;
   }
+  // If the name still leads to the node, it is the root that is stale.
+  const NodeTable::Facts facts = TRY(nodes_.facts(node));
+  for (const RelPath& path : facts.paths) {
+    const Attr attr = TRY(tree_.stat(path));
+    if (attr.is_same(facts.id, facts.type)) return opened;
+  }
+  return os_error("open", ENOENT);
+}
+
+Result<Filesystem::Opened> Filesystem::open_node(NodeId node, int flags, pid_t caller) {
+  const bool reads = (flags & (O_ACCMODE | O_TRUNC)) == O_RDONLY;
+  const int access = reads ? O_RDONLY : flags & (O_ACCMODE | O_TRUNC | O_APPEND);
+  const NodeTable::Facts facts = TRY(nodes_.facts(node));
+  const std::optional<RelPath> path = retries_.path_to(caller, node);
+  std::unique_ptr<File> file = retries_.finish(caller, node);
+  if (!file || !path)
+    file = TRY(open_by_name(facts, access));
+  else if (!reads)
+    file = TRY(tree_.open(*path, {.flags = access, .expected = facts.id, .held = true}));
   const Attr attr = TRY(file->stat());
-  nodes_.set_watched(node, attr.watched);
+  nodes_.set_shown(node, attr);
   return finish_open(node, std::move(file), flags, attr);
 }
 
-Result<std::unique_ptr<File>> Filesystem::open_by_name(NodeId node, int flags) {
-  const NodeTable::Facts facts = TRY(nodes_.facts(node));
+Result<std::unique_ptr<File>> Filesystem::open_by_name(const NodeTable::Facts& facts, int flags) {
   for (const RelPath& path : facts.paths) {
     auto file = tree_.open(path, {.flags = flags, .expected = facts.id});
-    if (!is_absence(file.code()) && file.code() != ESTALE && file.code() != ELOOP) return file;
+    if (!is_gone(file.code())) return file;
   }
   return os_error("open", ESTALE);
 }
@@ -305,6 +410,15 @@ Result<std::string> Filesystem::read(NodeId node, FileHandle& handle, uint64_t o
   auto data = handle.file->read(offset, size);
   if (observed_ && !nodes_.is_watched(node)) invalidator_.expire_pages(node);
   return data;
+}
+
+// What was written through a memory map may be in the kernel's pages only, where the Tree has a
+// hole.
+Result<uint64_t> Filesystem::seek(NodeId node, FileHandle& handle, uint64_t offset, int whence) {
+  const NodeTable::Facts facts = TRY(nodes_.facts(node));
+  if (std::ranges::any_of(facts.handles, &FileHandle::mappable))
+    return handle.file->File::seek(offset, whence);
+  return handle.file->seek(offset, whence);
 }
 
 void Filesystem::release(NodeId node, FileHandle& handle) {

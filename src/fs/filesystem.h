@@ -9,6 +9,7 @@
 #include "fs/node_table.h"
 #include "fs/path_gate.h"
 #include "fs/retries.h"
+#include "fs/saves.h"
 
 namespace hermitfs {
 
@@ -44,12 +45,16 @@ class Filesystem {
 
   bool observed() const { return observed_; }
   Invalidator& invalidator() { return invalidator_; }
+  // See Mount::catch_up().
+  void catch_up();
+  // What to tell the kernel of a call that failed with `code`.
+  int errno_for(int code, pid_t caller);
 
   // Each of these counts a lookup, which forget() takes back.
   Result<NodeInfo> look_up(const Name& name, pid_t caller = 0);
   Result<NodeInfo> make(const Name& name, uint32_t mode);
   Result<NodeInfo> symlink(const Name& name, const std::string& target);
-  Result<NodeInfo> link(NodeId node, const Name& name);
+  Result<NodeInfo> link(NodeId node, const Name& name, pid_t caller);
   Result<Opened> create(const Name& name, int flags, uint32_t mode);
   void forget(NodeId node, uint64_t lookups) { nodes_.forget(node, lookups); }
 
@@ -57,14 +62,17 @@ class Filesystem {
   Status rename(const Name& from, const Name& to, unsigned flags);
   // `handle` may be null.
   Result<NodeInfo> stat(NodeId node, FileHandle* handle, pid_t caller = 0);
-  Result<NodeInfo> change(NodeId node, FileHandle* handle, const AttrChange& change);
-  Result<std::string> read_link(NodeId node);
+  Result<NodeInfo> change(NodeId node, FileHandle* handle, const AttrChange& change, pid_t caller);
+  Result<std::string> read_link(NodeId node, pid_t caller);
+  void open_folder(NodeId folder) { nodes_.count_open_folder(folder, 1); }
+  void release_folder(NodeId folder) { nodes_.count_open_folder(folder, -1); }
   Result<std::vector<Item>> list(NodeId folder);
   Status sync_folder(NodeId folder);
   Result<Space> space() { return tree_.space(); }
 
   Result<Opened> open(NodeId node, int flags, pid_t caller);
   Result<std::string> read(NodeId node, FileHandle& handle, uint64_t offset, size_t size);
+  Result<uint64_t> seek(NodeId node, FileHandle& handle, uint64_t offset, int whence);
   void release(NodeId node, FileHandle& handle);
 
  private:
@@ -76,11 +84,16 @@ class Filesystem {
   Result<RelPath> path_of(const Name& name) const;
   // A name that still leads to the node; ESTALE if there is none.
   Result<Found> locate(NodeId node, const NodeTable::Facts& facts);
+  // As locate(), for a call by path. On its second walk, it settles for the node's replacement.
+  Result<Found> locate_for(pid_t caller, NodeId node, const NodeTable::Facts& facts);
+  Result<NodeInfo> look_up_and_hold(const Name& name, const RelPath& path, pid_t caller);
   Result<NodeInfo> introduce(const Name& name, const RelPath& path);
   Result<NodeInfo> introduce_held(const Name& name, const RelPath& path, pid_t caller);
   // `changes` is the invalidator's count from before `attr` was read.
   NodeInfo describe(NodeId node, const RelPath& path, const Attr& attr, uint64_t changes);
-  Result<std::unique_ptr<File>> open_by_name(NodeId node, int flags);
+  Result<std::unique_ptr<File>> open_by_name(const NodeTable::Facts& facts, int flags);
+  Result<Opened> open_node(NodeId node, int flags, pid_t caller);
+  void inherit_from_backup(const RelPath& heir, const FileId& id, const RelPath& place);
   Opened finish_open(NodeId node, std::unique_ptr<File> file, int flags, const Attr& attr);
   void check_after_rename(const RelPath& path);
 
@@ -91,6 +104,7 @@ class Filesystem {
   Invalidator invalidator_{nodes_};
   PathGate gate_;
   Retries retries_;
+  Saves saves_;
 };
 
 }  // namespace hermitfs

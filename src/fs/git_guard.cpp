@@ -100,6 +100,9 @@ class GitGuardTree final : public GitGuard {
   Status change(const RelPath& path, const AttrChange& change) override {
     return inner_.change(path, change);
   }
+  void inherit(const RelPath& heir, const RelPath& predecessor) override {
+    inner_.inherit(heir, predecessor);
+  }
   Status sync_folder(const RelPath& folder) override { return inner_.sync_folder(folder); }
   Result<Space> space() override { return inner_.space(); }
 

@@ -6,6 +6,7 @@ host_sources += files(
   'mount.cpp',
   'node_table.cpp',
   'retries.cpp',
+  'saves.cpp',
   'git_checks.cpp',
   'git_folders.cpp',
   'git_guard.cpp',

@@ -116,6 +116,7 @@ Status MirrorGate::may_carry_entry(const RelPath& from, const Attr& attr, const 
   const Verdict after = rules_.judge_entry({}, to, Rules::kind_of(attr.mode));
   // Build output that stays ignored does not pin its folder down.
   if (is_clutter(before) && is_clutter(after)) return {};
+  if (attr.problem != 0) return os_error(printable(from.str()), attr.problem);
   TRY(require_free(from, before));
   TRY(require_free(to, after));
   return may_carry(from, attr, to);

@@ -32,6 +32,9 @@ class MirrorReadHandle final : public File {
   Status write(uint64_t, std::string_view) override { return os_error("write", EBADF); }
   Status append(std::string_view) override { return os_error("write", EBADF); }
   Status allocate(int, uint64_t, uint64_t) override { return os_error("fallocate", EBADF); }
+  Result<uint64_t> seek(uint64_t offset, int whence) override {
+    return real_->seek(offset, whence);
+  }
   Status flush() override { return real_->flush(); }
   Status sync() override { return real_->sync(); }
 
@@ -115,6 +118,13 @@ class MirrorView final : public Tree {
     const std::lock_guard lock(changes_);
     TRY(TRY(changing()).may_change(path));
     return workspace_->change(path, change);
+  }
+
+  void inherit(const RelPath& heir, const RelPath& predecessor) override {
+    const std::lock_guard lock(changes_);
+    const auto gate = changing();
+    if (gate && gate->may_change(heir) && gate->shows(predecessor, S_IFREG))
+      workspace_->inherit(heir, predecessor);
   }
 
   Status sync_folder(const RelPath& folder) override {

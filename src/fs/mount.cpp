@@ -81,7 +81,7 @@ class FuseMount final : public Mount {
 
   TreeObserver& observer() override { return filesystem_.invalidator(); }
   void write_back() override { filesystem_.invalidator().write_back(); }
-  void catch_up() override { filesystem_.invalidator().catch_up(); }
+  void catch_up() override { filesystem_.catch_up(); }
 
  private:
   Filesystem filesystem_;

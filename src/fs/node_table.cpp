@@ -8,6 +8,7 @@ namespace hermitfs {
 namespace {
 
 Error stale_node() { return os_error("inode", ESTALE); }
+Error nameless_folder() { return {kNameless, "the folder was moved or removed"}; }
 
 }  // namespace
 
@@ -17,7 +18,7 @@ Result<RelPath> NodeTable::path_of(const Name& name) const {
   std::string text = name.name;
   for (NodeId at = name.parent; at != kRootNode;) {
     const auto folder = nodes_.find(at);
-    if (folder == nodes_.end() || folder->second.names.empty()) return stale_node();
+    if (folder == nodes_.end() || folder->second.names.empty()) return nameless_folder();
     if (text.size() > RelPath::kMaxLength) break;
     const Name& above = folder->second.names.front();
     text.insert(0, above.name + '/');
@@ -30,7 +31,7 @@ Result<RelPath> NodeTable::path(NodeId folder) const {
   if (folder == kRootNode) return RelPath();
   const std::lock_guard lock(mutex_);
   const auto node = nodes_.find(folder);
-  if (node == nodes_.end() || node->second.names.empty()) return stale_node();
+  if (node == nodes_.end() || node->second.names.empty()) return nameless_folder();
   return path_of(node->second.names.front());
 }
 
@@ -39,7 +40,8 @@ Result<NodeTable::Facts> NodeTable::facts(NodeId node) const {
   const auto found = nodes_.find(node);
   if (found == nodes_.end()) return stale_node();
   const Node& known = found->second;
-  Facts facts{known.id, known.type, {}, known.handles, known.last_seen};
+  Facts facts{known.id,        known.type,        {},          known.handles,
+              known.last_seen, known.permissions, known.stamp, known.folder_handles > 0};
   if (node == kRootNode) facts.paths.emplace_back();
   for (auto name = known.names.rbegin(); name != known.names.rend(); ++name) {
     if (auto path = path_of(*name)) facts.paths.push_back(std::move(*path));
@@ -154,9 +156,13 @@ void NodeTable::exchange(const Name& from, const Name& to) {
   if (returning) attach(from, *returning);
 }
 
-void NodeTable::set_watched(NodeId node, bool watched) {
+void NodeTable::set_shown(NodeId node, const Attr& attr) {
   const std::lock_guard lock(mutex_);
-  if (const auto found = nodes_.find(node); found != nodes_.end()) found->second.watched = watched;
+  const auto found = nodes_.find(node);
+  if (found == nodes_.end()) return;
+  found->second.watched = attr.watched;
+  found->second.permissions = attr.mode & ALLPERMS;
+  found->second.stamp = attr.stamp();
 }
 
 bool NodeTable::is_watched(NodeId node) const {
@@ -201,6 +207,12 @@ void NodeTable::close(NodeId id, const FileHandle* handle) {
   handles.erase(found);
   if (handles.empty()) open_.erase(id);
   collect(id);
+}
+
+void NodeTable::count_open_folder(NodeId id, int change) {
+  const std::lock_guard lock(mutex_);
+  if (const auto node = nodes_.find(id); node != nodes_.end())
+    node->second.folder_handles += change;
 }
 
 void NodeTable::spoil_pages(NodeId id) {

@@ -17,6 +17,10 @@ namespace hermitfs {
 using NodeId = uint64_t;
 inline constexpr NodeId kRootNode = 1;
 
+// The error for a folder that has lost its name. The kernel never sees it: see
+// Filesystem::errno_for().
+inline constexpr int kNameless = ENOANO;
+
 // One open(2) through the mount.
 struct FileHandle {
   std::unique_ptr<File> file;
@@ -44,11 +48,14 @@ class NodeTable {
     std::vector<RelPath> paths;  // the latest first
     std::vector<std::shared_ptr<FileHandle>> handles;
     std::shared_ptr<const Attr> last_seen;  // if it was removed through the mount
+    uint32_t permissions = 0;               // these two as last given to the kernel
+    Stamp stamp;
+    bool is_open_folder = false;
   };
 
   NodeTable();
 
-  // ESTALE for a folder that has lost its name.
+  // kNameless for a folder that has lost its name.
   Result<RelPath> path(NodeId folder) const;
   Result<Facts> facts(NodeId node) const;
   // The names that lead to a node.
@@ -64,8 +71,9 @@ class NodeTable {
   // `from` and `to` swap their nodes, if any.
   void exchange(const Name& from, const Name& to);
 
-  // Whether the attributes last given to the kernel were watched.
-  void set_watched(NodeId node, bool watched);
+  // Records the attributes that the kernel is given.
+  void set_shown(NodeId node, const Attr& attr);
+  // Whether those were watched.
   bool is_watched(NodeId node) const;
   // Ends that for `top` and all below it, and returns those for which it held or that are open.
   std::vector<NodeId> end_watches(NodeId top);
@@ -73,6 +81,8 @@ class NodeTable {
   // True if the kernel's pages of the file are still good. No `stamp` says that they never are.
   bool open(NodeId node, std::shared_ptr<FileHandle> handle, const std::optional<Stamp>& stamp);
   void close(NodeId node, const FileHandle* handle);
+  // By +1 for an opendir(3), and -1 for its end.
+  void count_open_folder(NodeId node, int change);
   // The next open drops the kernel's pages.
   void spoil_pages(NodeId node);
   bool is_open(NodeId node) const;
@@ -84,6 +94,9 @@ class NodeTable {
     uint32_t type = 0;
     bool shared = false;  // among the file's hard links
     bool watched = false;
+    uint32_t permissions = 0;
+    int folder_handles = 0;
+    Stamp stamp;
     uint64_t lookups = 0;
     std::vector<Name> names;
     std::vector<std::shared_ptr<FileHandle>> handles;

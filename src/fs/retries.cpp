@@ -8,8 +8,50 @@ namespace {
 constexpr auto kRetryLife = 1s;
 }  // namespace
 
-void Retries::begin(pid_t caller) {
-  if (caller != 0) hold(caller, {});  // 0 stands for all threads of other PID namespaces
+Retries::Retry* Retries::find(pid_t caller) {
+  const auto retry = retries_.find(caller);
+  return retry == retries_.end() ? nullptr : &retry->second;
+}
+
+void Retries::begin(pid_t caller, NodeId stale) {
+  if (caller == 0) return;  // it stands for all threads of other PID namespaces
+  Retry retry{.deadline = Clock::now() + kRetryLife, .settled = {stale}};
+  const std::lock_guard lock(mutex_);
+  std::swap(retries_[caller], retry);
+  if (!std::exchange(sweeping_, true)) sweeper_.post([this] { sweep(); });
+}
+
+bool Retries::is_retrying(pid_t caller) {
+  const std::lock_guard lock(mutex_);
+  return find(caller) != nullptr;
+}
+
+bool Retries::looked_up(pid_t caller, NodeId node, const RelPath& path) {
+  const std::lock_guard lock(mutex_);
+  Retry* const retry = find(caller);
+  if (retry == nullptr) return false;
+  retry->settled.insert(node);
+  retry->latest = node;
+  retry->latest_path = path;
+  return true;
+}
+
+bool Retries::is_settled(pid_t caller, NodeId node) {
+  const std::lock_guard lock(mutex_);
+  const Retry* const retry = find(caller);
+  return retry != nullptr && retry->settled.contains(node);
+}
+
+std::optional<RelPath> Retries::path_to(pid_t caller, NodeId node) {
+  const std::lock_guard lock(mutex_);
+  const Retry* const retry = find(caller);
+  if (retry == nullptr || retry->latest != node) return std::nullopt;
+  return retry->latest_path;
+}
+
+void Retries::forget_lookups() {
+  const std::lock_guard lock(mutex_);
+  for (auto& [caller, retry] : retries_) retry.settled.clear();
 }
 
 bool Retries::continues(pid_t caller) {
@@ -22,9 +64,10 @@ bool Retries::continues(pid_t caller) {
 }
 
 void Retries::hold(pid_t caller, Held held) {
-  Retry retry{Clock::now() + kRetryLife, std::move(held)};
   const std::lock_guard lock(mutex_);
-  std::swap(retries_[caller], retry);
+  Retry& retry = retries_[caller];
+  retry.deadline = Clock::now() + kRetryLife;
+  std::swap(retry.held, held);
   if (!std::exchange(sweeping_, true)) sweeper_.post([this] { sweep(); });
 }
 

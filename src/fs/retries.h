@@ -6,6 +6,7 @@
 #include <mutex>
 #include <optional>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "base/clock.h"
 #include "base/worker.h"
@@ -15,7 +16,8 @@ namespace hermitfs {
 
 // The threads whose call has just met ESTALE. The kernel walks the path again, but only once, and a
 // file that is replaced often would be gone that time too. So the second walk's lookup opens the
-// file, and the rest of that call is answered from there. Any thread may call.
+// file, and the rest of that call is answered from there. A second walk never meets ESTALE for a
+// node that is gone, but what a local disk would give. Any thread may call.
 class Retries {
  public:
   struct Held {
@@ -24,7 +26,18 @@ class Retries {
     std::unique_ptr<File> file;
   };
 
-  void begin(pid_t caller);
+  // `stale` is the node that gave ESTALE.
+  void begin(pid_t caller, NodeId stale);
+  bool is_retrying(pid_t caller);
+  // Records a lookup. False, with no effect, if the caller is not retrying.
+  bool looked_up(pid_t caller, NodeId node, const RelPath& path);
+  // Whether the caller can have reached `node` by no outdated name: the second walk has just looked
+  // it up, or has come to the same node again, and so starts there.
+  bool is_settled(pid_t caller, NodeId node);
+  // The path of the second walk's latest lookup, if that gave `node`.
+  std::optional<RelPath> path_to(pid_t caller, NodeId node);
+  // After a barrier no earlier lookup counts.
+  void forget_lookups();
   // For the lookup of a file: whether it belongs to a second walk. One that follows a question
   // about the held file belongs to the caller's next call, and ends the retry.
   bool continues(pid_t caller);
@@ -39,11 +52,15 @@ class Retries {
     Clock::time_point deadline;
     Held held;
     bool asked = false;
+    std::unordered_set<NodeId> settled;
+    NodeId latest = 0;
+    RelPath latest_path;
   };
 
+  Retry* find(pid_t caller);  // with `mutex_` held
   void sweep();
 
-  std::mutex mutex_;  // no file is closed under it, as closing calls the Tree
+  std::mutex mutex_;  // guards the next two; no file is closed under it, as closing calls the Tree
   std::unordered_map<pid_t, Retry> retries_;
   bool sweeping_ = false;
   Worker sweeper_;

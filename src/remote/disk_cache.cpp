@@ -6,6 +6,8 @@
 
 #include "base/clock.h"
 #include "base/codec.h"
+#include "base/digest.h"
+#include "base/text.h"
 
 namespace hermitfs {
 namespace {
@@ -19,10 +21,21 @@ constexpr int kWriterNiceness = 10;
 
 constexpr const char* kPiecesSchema =
     "CREATE TABLE pieces (file BLOB, piece INTEGER, stamp BLOB, data BLOB, UNIQUE (file, piece))";
+// The first format's pieces cannot be checked, so they go.
+constexpr const char* kCheckedPiecesSchema =
+    "DROP TABLE pieces;"
+    "CREATE TABLE pieces (file BLOB, piece INTEGER, stamp BLOB, checksum INTEGER, data BLOB,"
+    " UNIQUE (file, piece))";
 // Large pages take an eighth of the system calls. The log is folded in at 16 MiB.
 constexpr const char* kCachePragmas =
     "PRAGMA page_size = 32768; PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 512;"
     "PRAGMA journal_size_limit = 16777216; PRAGMA secure_delete = FAST";
+
+// It covers the key too, so that a damaged index cannot lead to another piece.
+int64_t checksum_of(const DiskCache::Key& key, std::string_view data) {
+  const std::string place = encode(key.id) + encode(key.stamp) + std::to_string(key.index);
+  return static_cast<int64_t>(Digest::of(place).low ^ Digest::of(data).high);
+}
 
 }  // namespace
 
@@ -34,34 +47,48 @@ DiskCache::DiskCache(const std::string& folder, uint64_t capacity)
 
 Status DiskCache::connect(std::optional<Database>& database) const {
   if (database) return {};
-  database = TRY(Database::open(path_, {kPiecesSchema}, kCachePragmas));
+  database = TRY(Database::open(path_, {kPiecesSchema, kCheckedPiecesSchema}, kCachePragmas));
   return {};
 }
 
+uint64_t DiskCache::count(const FileId& id, const Stamp& stamp) {
+  uint64_t count = 0;
+  select("SELECT count(*) FROM pieces WHERE file = ? AND piece >= ? AND stamp = ?", {id, stamp, 0},
+         [&](const Database::Row& row) { return count = row.number(0), Status(); });
+  return count;
+}
+
 bool DiskCache::has(const Key& key) {
-  return select("SELECT '' FROM pieces WHERE file = ? AND piece = ? AND stamp = ?", key)
-      .has_value();
+  bool found = false;
+  select("SELECT 1 FROM pieces WHERE file = ? AND piece = ? AND stamp = ?", key,
+         [&](const Database::Row&) { return found = true, Status(); });
+  return found;
 }
 
 std::optional<std::string> DiskCache::get(const Key& key) {
-  return select("SELECT data FROM pieces WHERE file = ? AND piece = ? AND stamp = ?", key);
+  std::optional<std::string> data;
+  select("SELECT checksum, data FROM pieces WHERE file = ? AND piece = ? AND stamp = ?", key,
+         [&](const Database::Row& row) -> Status {
+           if (row.number(0) != checksum_of(key, row.bytes(1))) return Error{kDamaged, {}};
+           data = row.bytes(1);
+           return {};
+         });
+  return data;
 }
 
-std::optional<std::string> DiskCache::select(const char* sql, const Key& key) {
-  if (off_ || !filled_) return std::nullopt;
+void DiskCache::select(const char* sql, const Key& key,
+                       const std::function<Status(const Database::Row&)>& each) {
+  if (off_ || !filled_) return;
   {
     const std::lock_guard lock(mutex_);
-    if (to_forget_.contains(key.id) || forgetting_.contains(key.id)) return std::nullopt;
+    if (to_forget_.contains(key.id) || forgetting_.contains(key.id)) return;
   }
   const std::lock_guard lock(reader_mutex_);
-  std::optional<std::string> data;
   Status status = connect(reader_);
   if (status)
-    status =
-        reader_->query(sql, {encode(key.id), static_cast<int64_t>(key.index), encode(key.stamp)},
-                       [&](const Database::Row& row) { return data = row.bytes(0), Status(); });
-  if (!status) switch_off(status.error());
-  return data;
+    status = reader_->query(
+        sql, {encode(key.id), static_cast<int64_t>(key.index), encode(key.stamp)}, each);
+  if (!status) fail(status.error());
 }
 
 void DiskCache::put(const Key& key, const std::string& data) {
@@ -97,14 +124,14 @@ void DiskCache::write_out() {
   if (status)
     status = writer_->transact([&]() -> Status {
       for (const auto& [key, data] : pieces)
-        TRY(writer_->run(
-            "INSERT OR REPLACE INTO pieces VALUES (?, ?, ?, ?)",
-            {encode(key.id), static_cast<int64_t>(key.index), encode(key.stamp), data}));
+        TRY(writer_->run("INSERT OR REPLACE INTO pieces VALUES (?, ?, ?, ?, ?)",
+                         {encode(key.id), static_cast<int64_t>(key.index), encode(key.stamp),
+                          checksum_of(key, data), data}));
       for (const FileId& id : forgetting_)
         TRY(writer_->run("DELETE FROM pieces WHERE file = ?", {encode(id)}));
       return make_room();
     });
-  if (!status) switch_off(status.error());
+  if (!status) fail(status.error());
   filled_ = true;
 
   lock.lock();
@@ -127,11 +154,33 @@ Status DiskCache::make_room() {
   }
 }
 
-// The file goes too: it may be damaged, fill the disk, or hold what should have been forgotten.
-void DiskCache::switch_off(const Error& error) {
+void DiskCache::fail(const Error& error) {
   if (off_.exchange(true)) return;
+  if (error.code == kDamaged) return worker_.post([this] { set_aside(); });
   spdlog::warn("going on without the disk cache: {}", error.message);
+  // The file goes too: it may fill the disk, or hold what should have been forgotten.
   for (const char* suffix : {"", "-wal", "-shm"}) ::unlink((path_ + suffix).c_str());
+}
+
+void DiskCache::set_aside() {
+  const std::lock_guard reading(reader_mutex_);
+  reader_.reset();
+  writer_.reset();
+  const Result<std::string> aside = Database::set_aside(path_);
+  const std::string text =
+      "the content cache was damaged, so files are fetched again; " +
+      (aside ? "it is set aside as " + printable(*aside) + ", which may be deleted"
+             : aside.error().message);
+  spdlog::warn("{}", text);
+  const std::lock_guard lock(mutex_);
+  damage_.push_back(text);
+  filled_ = false;
+  off_ = !aside || damage_.size() > 1;  // a disk that damages one after another is not to be used
+}
+
+std::vector<std::string> DiskCache::damage() {
+  const std::lock_guard lock(mutex_);
+  return damage_;
 }
 
 }  // namespace hermitfs

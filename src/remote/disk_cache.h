@@ -14,7 +14,8 @@
 namespace hermitfs {
 
 // File content that outlives a mount, for one sandbox; the oldest pieces give way to the capacity.
-// It is only ever a saving: after any trouble it switches itself off. Any thread may call.
+// It is only ever a saving. Each piece has a checksum; a damaged file is set aside for a new one,
+// and after any other trouble the cache switches itself off. Any thread may call.
 class DiskCache {
  public:
   static constexpr uint64_t kCapacity = 1 << 30;
@@ -28,7 +29,8 @@ class DiskCache {
   // Off from the start if `folder` is empty.
   explicit DiskCache(const std::string& folder, uint64_t capacity = kCapacity);
 
-  // These two read the disk.
+  // These three read the disk. Only get() checks the content.
+  uint64_t count(const FileId& id, const Stamp& stamp);
   bool has(const Key& key);
   std::optional<std::string> get(const Key& key);
 
@@ -36,27 +38,33 @@ class DiskCache {
   void put(const Key& key, const std::string& data);
   void forget(const FileId& id);
 
+  // A sentence for each damaged file that was set aside.
+  std::vector<std::string> damage();
+
  private:
-  std::optional<std::string> select(const char* sql, const Key& key);
+  void select(const char* sql, const Key& key,
+              const std::function<Status(const Database::Row&)>& each);
   void schedule();
   void write_out();
   Status connect(std::optional<Database>& database) const;
   Status make_room();
-  void switch_off(const Error& error);
+  void fail(const Error& error);
+  void set_aside();
 
   const std::string path_;
   const uint64_t capacity_;
   std::atomic<bool> off_;
   std::atomic<bool> filled_;  // false while there is certainly nothing to find
 
-  std::mutex mutex_;  // guards the queue
+  std::mutex mutex_;  // guards this group
   std::vector<std::pair<Key, std::string>> to_put_;
   size_t queued_bytes_ = 0;
   std::unordered_set<FileId> to_forget_;
   std::unordered_set<FileId> forgetting_;
   bool scheduled_ = false;
+  std::vector<std::string> damage_;
 
-  std::mutex reader_mutex_;
+  std::mutex reader_mutex_;  // guards reader_
   std::optional<Database> reader_;
   std::optional<Database> writer_;  // the worker's alone
   Worker worker_;

@@ -27,8 +27,10 @@ Result<Attr> Lister::look_up(Lock& lock, const RelPath& path) {
     const ListingCache::Folder& siblings = *TRY(listed);
     const auto entry = siblings.entries.find(path.name());
     if (entry == siblings.entries.end()) return os_error("stat", ENOENT);
-    if (relisted || image_.is_fresh(siblings, entry->second, since))
+    if (relisted || image_.is_fresh(siblings, entry->second, since)) {
+      if (entry->second.problem != 0) return os_error("stat", entry->second.problem);
       return image_.view(entry->second, siblings.watched);
+    }
     if (siblings.entries.size() > kSmallFolder) return stat_alone(lock, path);
     TRY(relist(lock, parent));
   }

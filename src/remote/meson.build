@@ -16,4 +16,5 @@ host_sources += files(
   'remote_tree.cpp',
   'sandbox_image.cpp',
   'sync_peer.cpp',
+  'write_tracker.cpp',
 )

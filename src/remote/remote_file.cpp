@@ -24,21 +24,30 @@ Result<std::unique_ptr<File>> RemoteFile::open(SandboxImage& image, Lister& list
                                                const OpenOptions& options) {
   auto file = std::make_unique<RemoteFile>(image, lister, prefetcher);
   Lock lock(image.mutex);
-  const bool exclusive = (options.flags & O_CREAT) != 0 && (options.flags & O_EXCL) != 0;
-  const auto attr = exclusive ? os_error("open", ENOENT) : lister.look_up(lock, path);
-  if (attr.code() == ENOENT && (options.flags & O_CREAT) != 0) {
-    TRY(file->create(lock, path, options));
-    return file;
-  }
-  if (TRY(attr).id != options.expected.value_or(attr->id)) return os_error("open", ESTALE);
-  if (!attr->is_file()) return os_error("open", attr->is_folder() ? EISDIR : ELOOP);
-  Status opened = file->open_existing(lock, path, *attr, options.flags);
-  if (opened.code() == ESTALE && !options.expected && options.flags == O_RDONLY) {
-    file->detach();
-    opened = file->open_latest(lock, path);
-  }
-  TRY(opened);
+  TRY(file->open_path(lock, path, options));
   return file;
+}
+
+Status RemoteFile::open_path(Lock& lock, const RelPath& path, const OpenOptions& options) {
+  if (options.held && !options.expected) return open_latest(lock, path, true);
+  if (const auto held = options.held ? image_.find_open(*options.expected) : nullptr)
+    return open_to_write(lock, path, Attr(held->attr), options);
+
+  const bool creates = (options.flags & O_CREAT) != 0;
+  if (creates && (options.flags & O_EXCL) != 0) return create(lock, path, options, true);
+  const auto found = lister_.look_up(lock, path);
+  if (found.code() == ENOENT && creates) return create(lock, path, options, false);
+  const Attr attr = TRY(found);
+  if (attr.id != options.expected.value_or(attr.id)) return os_error("open", ESTALE);
+  if (!attr.is_file()) return os_error("open", attr.is_folder() ? EISDIR : ELOOP);
+
+  const bool reads = (options.flags & (O_ACCMODE | O_TRUNC)) == O_RDONLY;
+  const Status opened =
+      reads ? open_to_read(lock, path, attr) : open_to_write(lock, path, attr, options);
+  if (!is_gone(opened.code()) || options.expected || (!reads && !creates)) return opened;
+  detach();
+  outcome_ = std::make_shared<Outcome>();
+  return creates ? create(lock, path, options, true) : open_latest(lock, path, false);
 }
 
 void RemoteFile::attach(const RelPath& path, const Attr& attr, int flags) {
@@ -56,30 +65,59 @@ void RemoteFile::attach(const RelPath& path, const Attr& attr, const OpenHandle&
   file_->path = path;
   handle_ = std::make_shared<OpenHandle>(handle);
   file_->handles.push_back(handle_);
+  restarts_known_ = image_.writes.restarts_reported(attr.id);
 }
 
-Status RemoteFile::open_existing(Lock& lock, const RelPath& path, const Attr& attr, int flags) {
+// Whether someone in the sandbox has lately made or changed the file, and so may well replace it.
+bool RemoteFile::is_restless(const Attr& attr) const {
+  const int64_t lately = image_.link.remote_clock_ns() - kRestlessTime.count();
+  return (attr.ctime_ns > lately && !image_.writes.is_last_changed_by_us(attr)) ||
+         (attr.id.birth_ns > lately && !image_.writes.is_created_by_us(attr.id));
+}
+
+Status RemoteFile::await_open(Lock& lock) {
+  outcome_->awaited = true;
+  TRY(settle(lock));
+  outcome_->awaited = false;
+  return {};
+}
+
+Status RemoteFile::open_to_write(Lock& lock, const RelPath& path, const Attr& attr,
+                                 const OpenOptions& options) {
+  const int flags = options.flags & (O_ACCMODE | O_TRUNC);
+  const bool write_only = (flags & O_ACCMODE) == O_WRONLY;
+  const bool by_name = write_only && (options.flags & (O_TRUNC | O_APPEND)) != 0;
+  const auto other = image_.find_open(attr.id);
+  const bool may_be_gone =
+      !by_name && (options.held || (is_restless(attr) && !(other && other->unanswered() > 0)));
+  const std::optional<RelPath> true_path = options.held && other ? other->path : path;
   attach(path, attr, flags);
-  if ((flags & (O_ACCMODE | O_TRUNC)) != O_RDONLY) {
-    TRY(send_change(msg::Open{image_.announce(*file_, *handle_), flags & (O_ACCMODE | O_TRUNC)}));
-    if ((flags & O_TRUNC) != 0) foresee({.size = 0});
-    const uint32_t needed = (flags & O_ACCMODE) == O_WRONLY ? S_IWUSR : S_IWUSR | S_IRUSR;
-    return is_sure_to_allow(attr, needed) ? Status() : settle(lock);
-  }
+  msg::Open request{image_.announce(*file_, *handle_), flags, attr.mode & ACCESSPERMS, by_name};
+  request.handle.held = options.held;
+  file_->path = true_path;
+  TRY(send_change(request));
+  if ((flags & O_TRUNC) != 0) foresee({.size = 0});
+  const bool allowed = is_sure_to_allow(attr, write_only ? S_IWUSR : S_IWUSR | S_IRUSR);
+  return allowed && !may_be_gone ? Status() : await_open(lock);
+}
+
+// If the file is replaced meanwhile an open can be tried again, and a read cannot. So this returns
+// only once the agent holds the file, or all of it is here.
+Status RemoteFile::open_to_read(Lock& lock, const RelPath& path, const Attr& attr) {
+  attach(path, attr, O_RDONLY);
   if (!attr.owned && (attr.mode & S_IROTH) == 0) TRY(refresh_by_handle(lock));
-  // The first piece costs the same now as at the first read. If the file was replaced meanwhile,
-  // an open can still be tried again, and a read cannot.
+  // The first piece costs the same now as at the first read.
   std::string first_byte;
   TRY(read_piece(lock, 0, 1, first_byte));
   const bool read_by_handle = handle_->announced && handle_->held_on == 0;
   if (attr.size <= kPieceSize || read_by_handle) return {};
-  const bool restless = attr.ctime_ns > image_.link.remote_clock_ns() - kRestlessTime.count();
-  if (restless && !image_.contents.has_all(attr.id, attr.size)) return refresh_by_handle(lock);
+  if (!image_.contents.has_all(attr.id, attr.size) && !is_whole_on_disk(lock))
+    return refresh_by_handle(lock);
   image_.hold_open(*file_);
   return {};
 }
 
-Status RemoteFile::open_latest(Lock& lock, const RelPath& path) {
+Status RemoteFile::open_latest(Lock& lock, const RelPath& path, bool held) {
   const OpenHandle handle{++image_.last_handle, O_RDONLY, true};
   // It attaches at once, so as to miss nothing that the agent says next. Once the caller has given
   // up, this object is gone.
@@ -93,13 +131,14 @@ Status RemoteFile::open_latest(Lock& lock, const RelPath& path) {
     }
     return attr ? Status() : attr.error();
   };
-  return image_.ask(lock, msg::StatHandle{{handle.number, handle.access, path}}, take);
+  return image_.ask(lock, msg::StatHandle{{handle.number, handle.access, path, std::nullopt, held}},
+                    take);
 }
 
-Status RemoteFile::create(Lock& lock, const RelPath& path, const OpenOptions& options) {
+Status RemoteFile::create(Lock& lock, const RelPath& path, const OpenOptions& options,
+                          bool must_wait) {
   const bool foreseeable =
-      (options.flags & O_EXCL) == 0 &&
-      is_sure_to_allow(TRY(lister_.look_up(lock, path.parent())), S_IWUSR | S_IXUSR);
+      !must_wait && is_sure_to_allow(TRY(lister_.look_up(lock, path.parent())), S_IWUSR | S_IXUSR);
   const int64_t now = image_.link.remote_clock_ns();
   attach(path,
          {.id = image_.provisional_id(),
@@ -117,7 +156,7 @@ Status RemoteFile::create(Lock& lock, const RelPath& path, const OpenOptions& op
     return {};
   }
   file_->unshown = true;
-  return settle(lock);
+  return await_open(lock);
 }
 
 RemoteFile::~RemoteFile() {
@@ -133,37 +172,75 @@ void RemoteFile::detach() {
 
 template <class Request>
 Status RemoteFile::send_change(const Request& request, Lease credit) {
-  constexpr bool kOpens = std::is_same_v<Request, msg::Open>;
-  const auto answer = [&image = image_, file = file_, outcome = outcome_,
-                       path = request.handle.path](Result<msg::Effects> effects) {
+  Sent sent{file_, handle_, outcome_, request.handle.path};
+  if constexpr (std::is_same_v<Request, msg::Open>) {
+    sent.opens = true;
+    sent.creates = (request.flags & O_CREAT) != 0;
+    sent.empties = (request.flags & O_TRUNC) != 0;
+    sent.changes_content = sent.creates || sent.empties;
+  } else {
+    sent.empties = request.change.size == 0U;
+    sent.changes_content = request.kind != msg::Modify::Kind::kChange || request.change.size;
+  }
+  const auto answer = [&image = image_, sent = std::move(sent)](Result<msg::Effects> effects) {
     const std::lock_guard lock(image.mutex);
-    if (kOpens) {
-      if (effects && !effects->files.empty()) image.adopt(effects->files.front().after.id, file);
-      const auto created = image.being_created.find(*path);
-      if (created != image.being_created.end() && created->second == file)
-        image.being_created.erase(created);
-    }
-    if (effects) {
-      image.apply(std::move(*effects));
-    } else {
-      outcome->for_write = outcome->for_sync = effects.error();
-      if (!outcome->for_close) outcome->for_close = effects.error();
-      if (path) image.listings.expire(path->parent());
-      if (kOpens) image.observer->name_changed(*path);
-      image.spoil(file->attr.id);
-    }
-    ++outcome->answered;
-    if (++file->answered == file->sent) {
-      file->attr = file->latest;
-      if (std::exchange(file->contested, false)) image.spoil(file->attr.id);
-      image.retire(*file);
-    }
+    take_answer(image, sent, std::move(effects));
     image.changed.notify_all();
   };
   TRY(image_.link.send(request, answer, {.credit = std::move(credit)}));
   ++outcome_->sent;
   ++file_->sent;
   return {};
+}
+
+void RemoteFile::take_answer(SandboxImage& image, const Sent& sent, Result<msg::Effects> effects) {
+  OpenFile& file = *sent.file;
+  Outcome& outcome = *sent.outcome;
+  if (sent.opens) {
+    if (effects && !effects->files.empty()) image.adopt(effects->files.front().after.id, sent.file);
+    if (effects && effects->diverted)
+      sent.handle->diverted.emplace(*sent.path, effects->diverted->id);
+    const auto created = image.being_created.find(*sent.path);
+    if (created != image.being_created.end() && created->second == sent.file)
+      image.being_created.erase(created);
+  }
+  track(image, sent, effects);
+  const bool as_foreseen = effects && !effects->diverted;
+  if (effects) {
+    image.apply(std::move(*effects));
+  } else {
+    outcome.for_write = outcome.for_sync = effects.error();
+    if (!outcome.for_close) outcome.for_close = effects.error();
+  }
+  if (!as_foreseen) {
+    if (sent.path) image.listings.expire(sent.path->parent());
+    if (sent.opens && !effects) image.observer->name_changed(*sent.path);
+    image.spoil(file.attr.id);
+  }
+  ++outcome.answered;
+  if (++file.answered == file.sent) {
+    file.attr = file.latest;
+    if (std::exchange(file.contested, false)) image.spoil(file.attr.id);
+    image.retire(file);
+  }
+}
+
+void RemoteFile::track(SandboxImage& image, const Sent& sent, const Result<msg::Effects>& effects) {
+  if (!sent.changes_content) return;
+  const auto& diverted = sent.handle->diverted;
+  const std::optional<RelPath> path = diverted ? diverted->first : sent.file->path;
+  if (!effects) {
+    const FileId id =
+        diverted ? image.shown({.id = diverted->second, .mode = S_IFREG}).id : sent.file->attr.id;
+    // If the sandbox has just replaced the file, the old name is still what the user knows it by.
+    const bool replaced = !path && sent.file->latest.links > 0;
+    if (!sent.outcome->awaited) image.writes.lost(id, replaced ? sent.path : path, effects.error());
+  } else if (effects->diverted || !effects->files.empty()) {
+    const Attr after =
+        image.shown(effects->diverted ? *effects->diverted : effects->files.front().after);
+    if (sent.empties) image.writes.emptied(after.id);
+    if (after.links > 0) image.writes.acknowledged(after, path, sent.creates);
+  }
 }
 
 Status RemoteFile::write(uint64_t offset, std::string_view data) { return send_data(offset, data); }
@@ -242,7 +319,7 @@ Status RemoteFile::allocate(int mode, uint64_t offset, uint64_t length) {
 
 // Its failure goes to the caller, and is not held against the handle.
 Status RemoteFile::change_and_wait(Lock& lock, const msg::Modify& request) {
-  const auto own = std::make_shared<Outcome>();
+  const auto own = std::make_shared<Outcome>(Outcome{.awaited = true});
   const auto shared = std::exchange(outcome_, own);
   const Status sent = send_change(request);
   outcome_ = shared;
@@ -263,18 +340,35 @@ Status RemoteFile::settle(Lock& lock) {
 
 Status RemoteFile::flush() {
   Lock lock(image_.mutex);
-  return settle(lock);
+  TRY(settle(lock));
+  if (outcome_->sent == 0 || !image_.writes.loss(file_->attr.id)) return {};
+  // Unlike a write that failed, a restart has shown in no answer.
+  return image_.writes.has_restarted(file_->attr.id, restarts_known_)
+             ? WriteTracker::restart_error()
+             : Status();
 }
 
 Status RemoteFile::sync() {
   Lock lock(image_.mutex);
+  const uint64_t covered = file_->sent;
   const auto synced = image_.link.start(msg::Persist{image_.announce(*file_, *handle_)});
   lock.unlock();
   const Lease waiting = image_.link.count_wait();
   const Status status = synced.take();
   lock.lock();
+  const FileId id = file_->attr.id;
+  const int code = status.code();
+  if ((code == EIO || code == ENOSPC || code == EDQUOT) && image_.link.connection() != 0 &&
+      image_.writes.unflushed(id))
+    image_.writes.lost(id, file_->path, status.error());
   if (auto earlier = std::exchange(outcome_->for_sync, std::nullopt)) return *earlier;
-  return status;
+  TRY(status);
+  if (const Status survived = image_.writes.report_restart(id, restarts_known_); !survived) {
+    if (outcome_->sent > 0 && !outcome_->for_close) outcome_->for_close = image_.writes.loss(id);
+    return survived;
+  }
+  if (file_->sent == covered) image_.writes.flushed(id);
+  return {};
 }
 
 }  // namespace hermitfs

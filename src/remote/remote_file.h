@@ -13,7 +13,8 @@ class RemoteFile final : public File {
  public:
   using Lock = Lister::Lock;
 
-  // It waits for the sandbox only for an exclusive create, or where permission is in doubt.
+  // To write, it waits for the sandbox only for an exclusive create, where permission is in doubt,
+  // or to change in place a file that may be about to be replaced.
   static Result<std::unique_ptr<File>> open(SandboxImage& image, Lister& lister,
                                             Prefetcher& prefetcher, const RelPath& path,
                                             const OpenOptions& options);
@@ -30,6 +31,7 @@ class RemoteFile final : public File {
   Status append(std::string_view data) override;
   Result<Attr> change(const AttrChange& change) override;
   Status allocate(int mode, uint64_t offset, uint64_t length) override;
+  Result<uint64_t> seek(uint64_t offset, int whence) override;
   Status flush() override;
   Status sync() override;
 
@@ -38,6 +40,7 @@ class RemoteFile final : public File {
   struct Outcome {
     uint64_t sent = 0;
     uint64_t answered = 0;
+    bool awaited = false;  // the call that made the change gets its failure, so nothing is lost
     // Once a change is lost every close fails, since any of them may be a forked child's, which
     // nobody checks. The next write and the next fsync fail once each.
     std::optional<Error> for_close;
@@ -46,15 +49,33 @@ class RemoteFile final : public File {
   };
 
   // remote_file.cpp: opening and changing.
-  Status open_existing(Lock& lock, const RelPath& path, const Attr& attr, int flags);
+  Status open_path(Lock& lock, const RelPath& path, const OpenOptions& options);
+  Status open_to_read(Lock& lock, const RelPath& path, const Attr& attr);
+  Status open_to_write(Lock& lock, const RelPath& path, const Attr& attr,
+                       const OpenOptions& options);
+  bool is_restless(const Attr& attr) const;
+  Status await_open(Lock& lock);
   // For reading whichever file has that name when the request arrives.
-  Status open_latest(Lock& lock, const RelPath& path);
-  Status create(Lock& lock, const RelPath& path, const OpenOptions& options);
+  Status open_latest(Lock& lock, const RelPath& path, bool held);
+  Status create(Lock& lock, const RelPath& path, const OpenOptions& options, bool must_wait);
   void attach(const RelPath& path, const Attr& attr, int flags);
   void attach(const RelPath& path, const Attr& attr, const OpenHandle& handle);
   void detach();
   template <class Request>
   Status send_change(const Request& request, Lease credit = nullptr);
+  // What a change's answer needs, since the RemoteFile may be gone by then.
+  struct Sent {
+    std::shared_ptr<OpenFile> file;
+    std::shared_ptr<OpenHandle> handle;
+    std::shared_ptr<Outcome> outcome;
+    std::optional<RelPath> path;
+    bool opens = false;
+    bool creates = false;
+    bool empties = false;
+    bool changes_content = false;
+  };
+  static void take_answer(SandboxImage& image, const Sent& sent, Result<msg::Effects> effects);
+  static void track(SandboxImage& image, const Sent& sent, const Result<msg::Effects>& effects);
   Status send_data(std::optional<uint64_t> offset, std::string_view data);
   void foresee(const AttrChange& change);
   Status change_and_wait(Lock& lock, const msg::Modify& request);
@@ -62,6 +83,7 @@ class RemoteFile final : public File {
 
   // remote_file_read.cpp.
   Result<bool> refresh(Lock& lock);
+  bool is_whole_on_disk(Lock& lock);
   Status refresh_by_handle(Lock& lock);
   Result<std::string> read_range(Lock& lock, uint64_t offset, size_t size);
   // False if the file ends before `size` bytes were added to `data`.
@@ -77,6 +99,8 @@ class RemoteFile final : public File {
   std::shared_ptr<OpenFile> file_;
   std::shared_ptr<OpenHandle> handle_;
   std::shared_ptr<Outcome> outcome_ = std::make_shared<Outcome>();
+  uint64_t restarts_known_ = 0;  // see WriteTracker::report_restart()
+  bool whole_on_disk_ = false;
   uint64_t run_start_ = 0;  // of the sequential reads so far
   uint64_t run_end_ = 0;
   uint64_t next_ahead_ = 0;

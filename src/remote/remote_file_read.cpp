@@ -10,12 +10,24 @@ namespace {
 // The kernel reads ahead with several requests at once, which may arrive out of order.
 constexpr uint64_t kSequentialSlack = 4 * kPieceSize;
 constexpr uint64_t kLongestReadAhead = 8 << 20;
+// Reading the holes of a smaller file costs no more than asking where they are.
+constexpr uint64_t kSmallestSparseFile = 1 << 20;
 
 }  // namespace
 
 Result<Attr> RemoteFile::stat() {
   Lock lock(image_.mutex);
   TRY(image_.await_writes(lock, *file_));
+  if (handle_->diverted) {
+    const auto as_opened = [&image = image_, id = file_->attr.id](Result<Attr> answer,
+                                                                  bool) -> Result<Attr> {
+      Attr attr = image.shown(TRY(std::move(answer)));
+      attr.id = id;
+      attr.mode = S_IFREG | (attr.mode & ALLPERMS);
+      return attr;
+    };
+    return image_.ask(lock, msg::StatHandle{image_.announce(*file_, *handle_)}, as_opened);
+  }
   const bool watched = TRY(refresh(lock));
   return image_.view(file_->attr, watched);
 }
@@ -33,10 +45,32 @@ Result<bool> RemoteFile::refresh(Lock& lock) {
   if (image_.listings.is_recent(file_->checked, since)) return false;
   const Status status = refresh_by_handle(lock);
   if (status.code() == ESTALE) image_.fall_back(*file_);
-  const bool whole_here = image_.contents.has_all(file_->attr.id, file_->attr.size);
+  const bool whole_here =
+      whole_on_disk_ || image_.contents.has_all(file_->attr.id, file_->attr.size);
   if (status.code() != ESTALE || handle_->access != O_RDONLY || !whole_here) TRY(status);
   file_->checked = Clock::now();
   return false;
+}
+
+bool RemoteFile::is_whole_on_disk(Lock& lock) {
+  const auto key = image_.disk_key(file_->attr, 0);
+  if (!key) return false;
+  lock.unlock();
+  const bool whole = image_.disk.count(key->id, key->stamp) * kPieceSize >= key->stamp.size;
+  lock.lock();
+  return whole_on_disk_ = whole && file_->attr.stamp() == key->stamp;
+}
+
+Result<uint64_t> RemoteFile::seek(uint64_t offset, int whence) {
+  const Attr attr = TRY(stat());
+  if (attr.size < kSmallestSparseFile || attr.blocks >= attr.size / 512 || offset >= attr.size)
+    return File::seek(offset, whence);
+  Lock lock(image_.mutex);
+  const msg::Seek request{image_.announce(*file_, *handle_), offset, whence};
+  lock.unlock();
+  const auto found = image_.link.call(request);
+  if (found.code() == ESTALE) return File::seek(offset, whence);  // it is read from the caches
+  return std::clamp<uint64_t>(TRY(found).offset, offset, INT64_MAX);
 }
 
 Status RemoteFile::refresh_by_handle(Lock& lock) {
@@ -95,8 +129,8 @@ Result<bool> RemoteFile::read_piece(Lock& lock, uint64_t offset, size_t size, st
   if (file_->attr.size <= kPieceSize && file_->path) prefetcher_.missed(*file_->path);
   read_ahead(lock, offset, size);
   TRY(image_.await(lock, [&] { return answer->has_value(); }));
-  const std::string piece = TRY(std::move(**answer)).data;
-  return take(piece, std::min(size, piece.size() - std::min(skip, piece.size())));
+  const msg::Piece piece = TRY(std::move(**answer));
+  return take(piece.data, std::min(size, piece.size() - std::min(skip, piece.size())));
 }
 
 void RemoteFile::load_from_disk(Lock& lock, uint64_t index) {

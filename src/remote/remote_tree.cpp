@@ -1,8 +1,11 @@
 #include "remote/remote_tree.h"
 
+#include <spdlog/spdlog.h>
+
 #include <algorithm>
 #include <cstdio>
 
+#include "base/text.h"
 #include "remote/remote_file.h"
 
 namespace hermitfs {
@@ -21,9 +24,20 @@ class CachedRemoteTree final : public RemoteTree {
       const std::lock_guard lock(image_.mutex);
       image_.lose_agent();
     });
+    link.on_connected([this] {
+      const std::lock_guard lock(image_.mutex);
+      image_.check_for_restart();
+    });
     const std::lock_guard lock(image_.mutex);
     lister_.refresh({});
   }
+
+  std::vector<LostWrite> lost_writes() override {
+    const std::lock_guard lock(image_.mutex);
+    return image_.writes.lost_writes();
+  }
+
+  std::vector<std::string> damage() override { return image_.disk.damage(); }
 
   void observe(TreeObserver* observer) override {
     const std::lock_guard lock(image_.mutex);
@@ -72,14 +86,45 @@ class CachedRemoteTree final : public RemoteTree {
   Status unlink(const RelPath& path) override { return alter({Kind::kUnlink, path}); }
   Status rmdir(const RelPath& path) override { return alter({Kind::kRmdir, path}); }
   Status rename(const RelPath& from, const RelPath& to, unsigned flags) override {
-    return alter({.kind = Kind::kRename, .path = to, .from = from, .mode = flags});
+    msg::Alter request{.kind = Kind::kRename, .path = to, .from = from, .mode = flags};
+    const Source source = TRY(examine(from));
+    if ((flags & RENAME_EXCHANGE) != 0) {
+      const std::optional<Error> loss = source.loss ? source.loss : TRY(examine(to)).loss;
+      if (loss) return refuse_to_replace(to, *loss);
+    }
+    request.unflushed = source.unflushed;
+    if (!source.loss || (flags & RENAME_NOREPLACE) != 0) return alter(request);
+    request.mode |= RENAME_NOREPLACE;
+    const Status moved = alter(request);
+    return moved.code() == EEXIST || moved.code() == EINVAL ? refuse_to_replace(to, *source.loss)
+                                                            : moved;
   }
   Status change(const RelPath& path, const AttrChange& change) override {
     return alter({.kind = Kind::kChange, .path = path, .change = change});
   }
 
+  // It costs no round trip: the agent takes requests in order, and the rename or close that follows
+  // waits.
+  void inherit(const RelPath& heir, const RelPath& predecessor) override {
+    const msg::Alter request{.kind = Kind::kInherit, .path = heir, .from = predecessor};
+    std::ignore = image_.link.send(request, [this](Result<msg::Effects> effects) {
+      const std::lock_guard lock(image_.mutex);
+      if (effects) image_.apply(std::move(*effects));
+    });
+  }
+
   Status sync_folder(const RelPath& folder) override {
-    return image_.link.call(msg::Persist{.folder = folder});
+    Lock lock(image_.mutex);
+    const Attr before = TRY(lister_.look_up(lock, folder));
+    return image_.ask(lock, msg::Persist{.folder = folder},
+                      [this, before](Status synced, bool given_up) -> Status {
+                        if (!synced || given_up) return synced;
+                        uint64_t known = image_.writes.restarts_reported(before.id);
+                        TRY(image_.writes.report_restart(before.id, known));
+                        if (image_.writes.is_last_changed_by_us(before))
+                          image_.writes.flushed(before.id);
+                        return {};
+                      });
   }
 
   Result<Space> space() override {
@@ -90,6 +135,29 @@ class CachedRemoteTree final : public RemoteTree {
  private:
   using Lock = Lister::Lock;
   using Kind = msg::Alter::Kind;
+
+  // What is known against a file that is about to take another's place.
+  struct Source {
+    std::optional<Error> loss;
+    std::optional<msg::Unflushed> unflushed;
+  };
+
+  Result<Source> examine(const RelPath& path) {
+    Lock lock(image_.mutex);
+    const FileId id = TRY(lister_.look_up(lock, path)).id;
+    if (const auto file = image_.find_open(id))
+      TRY(image_.await(lock, [&file, sent = file->sent] { return file->answered >= sent; }));
+    return Source{image_.writes.loss(id), image_.writes.unflushed(id)};
+  }
+
+  // With the write's own error where that says why, and is not taken for a verdict on the rename.
+  static Error refuse_to_replace(const RelPath& path, const Error& loss) {
+    const bool telling = loss.code == ENOSPC || loss.code == EDQUOT || loss.code == EFBIG;
+    const Error refusal{telling ? loss.code : EIO,
+                        printable(path.str()) + " is not replaced by a file that has lost a write"};
+    spdlog::error("{}", refusal.message);
+    return refusal;
+  }
 
   // Listing the mountpoint's parent must neither wait for the sandbox nor wake it.
   void refresh_root() {
@@ -112,6 +180,9 @@ class CachedRemoteTree final : public RemoteTree {
           image_.listings.expire(path.parent());
       if (!effects) return effects.error();
       if (request.kind == Kind::kRename) follow_rename(*request.from, request.path, request.mode);
+      if (request.kind == Kind::kUnlink) image_.writes.unnamed(request.path);
+      if (request.change.size == 0U && !effects->files.empty())
+        image_.writes.emptied(image_.shown(effects->files.front().after).id);
       image_.apply(std::move(*effects), given_up);
       return {};
     };
@@ -120,6 +191,7 @@ class CachedRemoteTree final : public RemoteTree {
   }
 
   void follow_rename(const RelPath& from, const RelPath& to, unsigned flags) {
+    image_.writes.renamed(from, to, (flags & RENAME_EXCHANGE) != 0);
     const auto moved = [](const RelPath& path, const RelPath& old_top, const RelPath& new_top) {
       auto now = path.moved(old_top, new_top);
       return now ? std::optional(std::move(*now)) : std::nullopt;

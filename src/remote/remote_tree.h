@@ -3,6 +3,7 @@
 #include <memory>
 #include <string>
 
+#include "remote/write_tracker.h"
 #include "tree/tree.h"
 #include "wire/link.h"
 
@@ -15,6 +16,11 @@ class RemoteTree : public Tree {
   // `cache_folder` belongs to this sandbox alone, and keeps file content between mounts; it may be
   // empty for none.
   static std::unique_ptr<RemoteTree> create(Link& link, const std::string& cache_folder);
+
+  // The files that lack a write, until they are emptied, replaced or removed.
+  virtual std::vector<LostWrite> lost_writes() = 0;
+  // A sentence for each damaged cache that was set aside.
+  virtual std::vector<std::string> damage() = 0;
 
   // Null for none.
   virtual void observe(TreeObserver* observer) = 0;

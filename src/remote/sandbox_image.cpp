@@ -1,5 +1,7 @@
 #include "remote/sandbox_image.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
 
 namespace hermitfs {
@@ -9,6 +11,8 @@ constexpr size_t kContentCapacity = 24 << 20;
 // About two million entries for one request, and three million in all.
 constexpr size_t kMaxListedWeight = 448 << 20;
 constexpr size_t kMaxImageWeight = 672 << 20;
+// The files that are looked at after a restart. The rest still fail their fsync and their rename.
+constexpr size_t kMaxCheckedAfterRestart = kMaxUnanswered / 4;
 
 class Nobody final : public TreeObserver {
   void name_changed(const RelPath&) override {}
@@ -41,10 +45,12 @@ SandboxImage::SandboxImage(Link& to_sandbox, const std::string& cache_folder)
       disk(cache_folder),
       observer(nobody()),
       // A small open file is never opened in the sandbox, so this may be its only copy.
-      contents(kContentCapacity, [this](const FileId& id) {
-        const auto file = find_open(id);
-        return file && file->attr.size <= kPieceSize;
-      }) {
+      contents(kContentCapacity,
+               [this](const FileId& id) {
+                 const auto file = find_open(id);
+                 return file && file->attr.size <= kPieceSize;
+               }),
+      writes(link.welcome().boot_id) {
   const RootInfo root = link.welcome().root.value_or(RootInfo{});
   root_ = root.attr;
   space = root.space;
@@ -67,10 +73,13 @@ void SandboxImage::apply(msg::Effects effects, bool given_up) {
     if (before && file && file->latest.stamp() == *before) file->latest = after;
     if (before && version && version->stamp == *before && *before != after.stamp())
       *version = {after.stamp(), false};
+    writes.seen(after, true);
     learn(after, false, *observer);
     if (after.links == 0 && !file) forget_alias(after.id);
   }
   for (msg::Change& change : effects.changes) {
+    if (change.attr && change.attr->is_folder())
+      writes.acknowledged(shown(*change.attr), std::nullopt);
     TreeObserver& told = change.written || given_up ? *observer : *nobody();
     apply(std::move(change), told);
   }
@@ -155,7 +164,8 @@ void SandboxImage::finish_listing(msg::Listing last_page) {
       compare(*child, &attr, nullptr, *observer);
   for (const auto& [name, attr] : now) {
     const auto earlier = old.find(name);
-    if ((was_listed && !last_page.unchanged) || open_files.contains(attr.id))
+    if ((was_listed && !last_page.unchanged) || open_files.contains(attr.id) ||
+        writes.tracks(attr.id))
       if (const auto child = path.child(name))
         compare(*child, earlier == old.end() ? nullptr : &earlier->second, &attr, *observer);
     learn(attr, !was_watched || has_other_names(attr), *observer);
@@ -174,6 +184,7 @@ void SandboxImage::compare(const RelPath& path, const Attr* old, const Attr* now
                            TreeObserver& told) {
   if (old != nullptr && (now == nullptr || !now->is_same(old->id, old->mode))) {
     told.name_changed(path);
+    if (&told != nobody()) writes.unnamed(path);  // our own changes are followed exactly
     if (old->is_folder()) listings.erase_below(path);
     if (const auto file = find_open(old->id); file && file->path == path) {
       file->path.reset();
@@ -183,11 +194,14 @@ void SandboxImage::compare(const RelPath& path, const Attr* old, const Attr* now
     told.attributes_changed(path);
     if (now->is_file()) told.file_changed(now->id, old->stamp() != now->stamp());
   }
-  if (const auto file = now == nullptr ? nullptr : find_open(now->id)) file->path = path;
+  if (now == nullptr) return;
+  if (const auto file = find_open(now->id)) file->path = path;
+  writes.named(path, now->id);
 }
 
 void SandboxImage::learn(const Attr& attr, bool unwatched, TreeObserver& told) {
-  if (attr.is_folder()) return;
+  if (attr.is_folder() || attr.problem != 0) return;
+  writes.seen(attr, false);
   if (attr.links == 0)
     linked_.erase(attr.id);
   else if (has_other_names(attr) || linked_.contains(attr.id))
@@ -211,7 +225,7 @@ void SandboxImage::apply(const msg::Piece& piece, uint64_t index, bool fetched_a
   const Attr attr = apply(piece.attr);
   const auto file = find_open(attr.id);
   const uint64_t start = std::min(attr.size, index * kPieceSize);
-  if (!piece.steady || piece.data.size() != std::min(kPieceSize, attr.size - start) ||
+  if (!piece.steady || piece.size() != std::min(kPieceSize, attr.size - start) ||
       (file && file->unanswered() > 0))
     return;
   contents.put(attr.id, {attr.stamp(), piece.settled}, index, {piece.data, fetched_ahead});
@@ -253,6 +267,27 @@ void SandboxImage::lose_agent() {
   lose_watches();
 }
 
+// Common filesystems store a file's size after its data, so a closed file of full size is taken for
+// whole. One that is still being written could reach its size with a gap in it.
+void SandboxImage::check_for_restart() {
+  const auto writes_to = [](const auto& handle) { return handle->access != O_RDONLY; };
+  size_t checked = 0;
+  for (WriteTracker::Written& written : writes.connected(link.welcome().boot_id)) {
+    if (const auto file = find_open(written.id);
+        file && std::ranges::any_of(file->handles, writes_to)) {
+      writes.lost(written.id, written.path, WriteTracker::restart_error());
+    } else if (++checked <= kMaxCheckedAfterRestart) {
+      const msg::Stat request{written.path};
+      std::ignore = link.send(request, [this, written = std::move(written)](Result<Attr> attr) {
+        const std::lock_guard held(mutex);
+        const bool whole = attr && shown(*attr).id == written.id && attr->size >= written.size;
+        if (!whole && (attr || is_gone(attr.code())) && writes.tracks(written.id))
+          writes.lost(written.id, written.path, WriteTracker::restart_error());
+      });
+    }
+  }
+}
+
 void SandboxImage::lose_watches() {
   listings.doubt_below({});
   listings.expire();
@@ -270,6 +305,7 @@ void SandboxImage::keep_within_limit() {
 }
 
 Attr SandboxImage::view(const Attr& entry, bool watched) const {
+  if (entry.problem != 0) return entry;
   Attr attr = entry;
   if (const auto file = find_open(entry.id)) {
     attr = file->attr;
@@ -285,6 +321,7 @@ Attr SandboxImage::view(const Attr& entry, bool watched) const {
 
 bool SandboxImage::is_fresh(const ListingCache::Folder& folder, const Attr& entry,
                             Clock::time_point since) const {
+  if (entry.problem != 0) return listings.is_recent(folder.checked, since);  // no event ends it
   const auto linked = linked_.find(entry.id);
   if (linked == linked_.end() || linked->second.attr.links == 1 || !folder.watched)
     return folder.watched || listings.is_recent(folder.checked, since);
@@ -305,6 +342,7 @@ Attr SandboxImage::shown(Attr attr) const {
   // Neither can be true, and the first would pass for a file of our own making.
   if (attr.id.device == kProvisionalDevice) attr.id.device = 0;
   attr.size = std::min<uint64_t>(attr.size, INT64_MAX);
+  if (attr.problem != 0 && attr.problem != EACCES && attr.problem != ENOTCONN) attr.problem = EIO;
   if (attr.target.size() > RelPath::kMaxLength) attr.target = {};
   if (const auto alias = shown_by_real_.find(attr.id);
       alias != shown_by_real_.end() && attr.is_file())
@@ -351,6 +389,8 @@ std::shared_ptr<OpenFile> SandboxImage::find_open(const FileId& id) const {
 
 msg::Handle SandboxImage::announce(const OpenFile& file, OpenHandle& handle) const {
   handle.announced = true;
+  if (const auto& other = handle.diverted)
+    return {handle.number, handle.access, other->first, other->second, false, true};
   return {handle.number, handle.access, file.path, real_id(file.attr.id)};
 }
 

@@ -11,6 +11,7 @@
 #include "remote/content_cache.h"
 #include "remote/disk_cache.h"
 #include "remote/listing_cache.h"
+#include "remote/write_tracker.h"
 #include "wire/file_messages.h"
 #include "wire/link.h"
 
@@ -22,6 +23,9 @@ struct OpenHandle {
   int access = 0;
   bool announced = false;  // an agent may hold it
   uint64_t held_on = 0;    // the connection whose agent was last told to
+  // The sandbox's name and id for the file that it writes to, if that is another than was opened.
+  // See msg::Open::by_name.
+  std::optional<std::pair<RelPath, FileId>> diverted;
 };
 
 // What the handles of one file share.
@@ -71,6 +75,8 @@ class SandboxImage {
   // Keeps the piece if it is of the file as callers now see it.
   void apply(const msg::Piece& piece, uint64_t index, bool fetched_ahead);
   void lose_agent();
+  // For each connection: finds out what a restart of the sandbox has cost.
+  void check_for_restart();
 
   // Listings are accepted only between these two.
   void begin_listing() { ++open_listings_; }
@@ -134,6 +140,7 @@ class SandboxImage {
   TreeObserver* observer;  // never null
   ListingCache listings;
   ContentCache contents;
+  WriteTracker writes;
   std::unordered_map<FileId, std::shared_ptr<OpenFile>> open_files;
   std::map<RelPath, std::shared_ptr<OpenFile>> being_created;
   std::set<std::pair<FileId, uint64_t>> pieces_asked;

@@ -45,7 +45,11 @@ struct Attr {
   int64_t ctime_ns = 0;
   bool owned = false;  // by the process that looked, or that process is root
   std::string target;  // of a symlink; a Tree that withholds it leaves it empty
-  HERMITFS_FIELDS(id, mode, links, size, blocks, atime_ns, mtime_ns, ctime_ns, owned, target)
+  // In a listing, the errno of an entry that could not be stat-ed, such as a dead mount. It is
+  // there, but only its inode number and type are known.
+  int problem = 0;
+  HERMITFS_FIELDS(id, mode, links, size, blocks, atime_ns, mtime_ns, ctime_ns, owned, target,
+                  problem)
 
   // The Tree tells its observer when any of this changes, so the kernel may keep it.
   bool watched = false;

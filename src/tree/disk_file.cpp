@@ -80,6 +80,12 @@ Status DiskFile::allocate(int mode, uint64_t offset, uint64_t length) {
       "fallocate");
 }
 
+Result<uint64_t> DiskFile::seek(uint64_t offset, int whence) {
+  const off_t found = ::lseek(fd_.get(), static_cast<off_t>(offset), whence);
+  if (found < 0) return errno == ENXIO ? os_error("seek") : File::seek(offset, whence);
+  return static_cast<uint64_t>(found);
+}
+
 Status DiskFile::sync() { return check_call(::fsync(fd_.get()), "fsync"); }
 
 }  // namespace hermitfs

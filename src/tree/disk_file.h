@@ -25,12 +25,18 @@ class DiskFile final : public File {
   Status append(std::string_view data) override;
   Result<Attr> change(const AttrChange& change) override;
   Status allocate(int mode, uint64_t offset, uint64_t length) override;
+  Result<uint64_t> seek(uint64_t offset, int whence) override;
   Status flush() override { return {}; }
   Status sync() override;
+
+  // Keeps `hold` for as long as this file is open.
+  void keep(std::shared_ptr<const UniqueFd> hold) { hold_ = std::move(hold); }
+  int fd() const { return fd_.get(); }
 
  private:
   UniqueFd fd_;
   uint64_t root_device_;
+  std::shared_ptr<const UniqueFd> hold_;
 };
 
 }  // namespace hermitfs

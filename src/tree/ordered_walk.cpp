@@ -27,7 +27,8 @@ std::optional<OrderedWalk::Step> OrderedWalk::next() {
     Entry& entry = level.entries[level.next++];
     Step step{*level.folder.child(entry.name), std::move(entry.attr)};
     if (wanted_ && !wanted_(step.path, step.attr)) continue;
-    if (step.attr.is_folder()) step.problem = enter(step.path).code();
+    step.problem = step.attr.problem;
+    if (step.attr.is_folder() && step.problem == 0) step.problem = enter(step.path).code();
     if (step.problem != ENOENT) return step;
   }
   return {};

@@ -14,7 +14,7 @@ class OrderedWalk {
   struct Step {
     RelPath path;
     Attr attr;
-    int problem = 0;  // errno, if this folder could not be listed in full
+    int problem = 0;  // errno, if this could not be stat-ed, or is a folder not listed in full
   };
   // What it returns false for is left out, with all below it.
   using Filter = std::function<bool(const RelPath&, const Attr&)>;

@@ -14,6 +14,7 @@
 #include "base/io.h"
 #include "base/text.h"
 #include "tree/disk_file.h"
+#include "tree/ownership.h"
 
 namespace hermitfs {
 namespace {
@@ -42,6 +43,12 @@ Result<UniqueFd> open_entry(int folder, const RelPath& path, int flags, uint32_t
       ::openat(folder, leaf(path).c_str(), flags | O_NOFOLLOW | O_CLOEXEC, mode & ALLPERMS));
   TRY(checked(fd, path));
   return UniqueFd(fd);
+}
+
+// An entry of unknown type passes for a folder, whose content nobody can take for known.
+Attr unreadable_entry(const dirent& entry, int problem) {
+  const uint32_t type = entry.d_type == DT_UNKNOWN ? S_IFDIR : DTTOIF(entry.d_type);
+  return {.id = {.inode = entry.d_ino}, .mode = type, .links = 1, .problem = problem};
 }
 
 }  // namespace
@@ -160,8 +167,7 @@ Status PinnedTree::for_each(const RelPath& folder,
     if (name == "." || name == "..") continue;
     auto attr = stat_fd(folder_fd, name);
     if (attr.code() == ENOENT) continue;  // removed since readdir
-    if (!attr) return error_at(folder, attr.code());
-    TRY(visit({std::move(name), std::move(*attr)}));
+    TRY(visit({std::move(name), attr ? std::move(*attr) : unreadable_entry(*found, attr.code())}));
   }
 }
 
@@ -178,6 +184,40 @@ Result<std::vector<Entry>> PinnedTree::list(const RelPath& folder) {
 }
 
 Result<std::unique_ptr<File>> PinnedTree::open(const RelPath& path, const OpenOptions& options) {
+  auto opened = open_by_name(path, options);
+  if (options.held && options.expected && is_gone(opened.code()))
+    return open_held(*options.expected, options.flags);
+  std::unique_ptr<DiskFile> file = TRY(std::move(opened));
+  if (options.held && !options.expected) TRY(hold(*file));
+  return file;
+}
+
+Status PinnedTree::hold(DiskFile& file) {
+  const FileId id = TRY(file.stat()).id;
+  const std::lock_guard lock(held_mutex_);
+  std::erase_if(held_, [](const auto& entry) { return entry.second.expired(); });
+  std::shared_ptr<const UniqueFd> fd = held_[id].lock();
+  if (!fd)
+    fd = std::make_shared<UniqueFd>(TRY(own_fd(::fcntl(file.fd(), F_DUPFD_CLOEXEC, 3), "open")));
+  held_[id] = fd;
+  file.keep(std::move(fd));
+  return {};
+}
+
+Result<std::unique_ptr<File>> PinnedTree::open_held(const FileId& id, int flags) {
+  TRY(check_root());
+  std::unique_lock lock(held_mutex_);
+  const auto found = held_.find(id);
+  const auto held = found == held_.end() ? nullptr : found->second.lock();
+  lock.unlock();
+  if (!held) return os_error("open", ESTALE);
+  const int fd =
+      ::open(proc_path(held->get()).c_str(), (flags & (O_ACCMODE | O_TRUNC)) | O_CLOEXEC);
+  return std::make_unique<DiskFile>(TRY(own_fd(fd, "open")), root_device_);
+}
+
+Result<std::unique_ptr<DiskFile>> PinnedTree::open_by_name(const RelPath& path,
+                                                           const OpenOptions& options) {
   const auto check_identity = [&](const Attr& attr) {
     return !options.expected || attr.id == *options.expected ? Status() : error_at(path, ESTALE);
   };
@@ -255,6 +295,18 @@ Status PinnedTree::change(const RelPath& path, const AttrChange& change) {
   }
   return checked(
       ::utimensat(parent->get(), name.c_str(), times_of(change).data(), AT_SYMLINK_NOFOLLOW), path);
+}
+
+void PinnedTree::inherit(const RelPath& heir, const RelPath& predecessor) {
+  const auto from = open_fd(predecessor, O_PATH);
+  const auto to = open_fd(heir, O_PATH);
+  struct stat old {};
+  struct stat fresh {};
+  if (!from || !to || ::fstat(from->get(), &old) != 0 || ::fstat(to->get(), &fresh) != 0) return;
+  // A file that has been given away, or has another name, is no longer ours alone to change.
+  if (S_ISREG(old.st_mode) && S_ISREG(fresh.st_mode) && fresh.st_nlink == 1 &&
+      fresh.st_uid == ::geteuid())
+    inherit_ownership(from->get(), to->get());
 }
 
 Status PinnedTree::sync_folder(const RelPath& folder) {

@@ -1,13 +1,17 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <string>
 
 #include "base/unique_fd.h"
 #include "tree/tree.h"
 
 namespace hermitfs {
+
+class DiskFile;
 
 // The one piece of code that touches a workspace's disk, on either end. The root is resolved once
 // and held open. Every call resolves beneath it, and gives ESTALE once the root's path leads
@@ -57,6 +61,7 @@ class PinnedTree final : public Tree {
   Status rmdir(const RelPath& path) override;
   Status rename(const RelPath& from, const RelPath& to, unsigned flags) override;
   Status change(const RelPath& path, const AttrChange& change) override;
+  void inherit(const RelPath& heir, const RelPath& predecessor) override;
   Status sync_folder(const RelPath& folder) override;
   Result<Space> space() override;
 
@@ -73,6 +78,9 @@ class PinnedTree final : public Tree {
   Result<std::shared_ptr<UniqueFd>> open_parent(const RelPath& path) const;
   Result<UniqueFd> resolve(const RelPath& path, int flags, uint32_t mode) const;
   Result<UniqueFd> walk(const RelPath& path, int flags, uint32_t mode) const;
+  Result<std::unique_ptr<DiskFile>> open_by_name(const RelPath& path, const OpenOptions& options);
+  Status hold(DiskFile& file);
+  Result<std::unique_ptr<File>> open_held(const FileId& id, int flags);
 
   UniqueFd root_;
   std::string root_path_;
@@ -80,6 +88,9 @@ class PinnedTree final : public Tree {
   uint64_t root_device_ = 0;
   bool on_overlay_ = false;
   Resolver resolver_ = Resolver::kWalk;
+
+  std::mutex held_mutex_;                                 // guards held_
+  std::map<FileId, std::weak_ptr<const UniqueFd>> held_;  // see OpenOptions::held
 };
 
 }  // namespace hermitfs

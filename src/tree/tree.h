@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <memory>
 #include <optional>
 #include <string>
@@ -26,6 +28,12 @@ class File {
   virtual Result<Attr> change(const AttrChange& change) = 0;
   // As fallocate(2).
   virtual Status allocate(int mode, uint64_t offset, uint64_t length) = 0;
+  // As lseek(2) with SEEK_DATA or SEEK_HOLE. Where holes cannot be told, all is data.
+  virtual Result<uint64_t> seek(uint64_t offset, int whence) {
+    const uint64_t size = TRY(stat()).size;
+    if (offset >= size) return os_error("seek", ENXIO);
+    return whence == SEEK_HOLE ? size : offset;
+  }
   virtual Status flush() = 0;
   // As flush(), and on the disk too.
   virtual Status sync() = 0;
@@ -34,12 +42,20 @@ class File {
 };
 
 struct OpenOptions {
-  int flags = 0;      // an access mode, with any of O_CREAT, O_EXCL and O_TRUNC
+  int flags = 0;  // an access mode, with any of O_CREAT, O_EXCL, O_TRUNC and (as a hint) O_APPEND
   uint32_t mode = 0;  // of a new file
   // ESTALE, and no truncation, if the path leads to another file than this.
   std::optional<FileId> expected;
-  HERMITFS_FIELDS(flags, mode, expected)
+  // Without `expected`: while this handle lives, the file can be opened again after it has lost its
+  // name. With `expected`: opens a file that is held in that way.
+  bool held = false;
+  HERMITFS_FIELDS(flags, mode, expected, held)
 };
+
+// Whether an open() failed because its path no longer leads to the expected file.
+inline bool is_gone(int code) {
+  return code == ESTALE || code == ENOENT || code == ENOTDIR || code == ELOOP || code == EISDIR;
+}
 
 // The files below one root. No call follows a symlink, in the middle of a path or at its end.
 // Every call may come from any thread.
@@ -48,7 +64,7 @@ class Tree {
   virtual ~Tree() = default;
 
   virtual Result<Attr> stat(const RelPath& path) = 0;
-  // Sorted by name.
+  // Sorted by name. An entry that cannot be stat-ed comes with its Attr::problem.
   virtual Result<std::vector<Entry>> list(const RelPath& folder) = 0;
   // Regular files only; it never blocks on a FIFO.
   virtual Result<std::unique_ptr<File>> open(const RelPath& path, const OpenOptions& options) = 0;
@@ -61,6 +77,9 @@ class Tree {
   // `flags` as for renameat2(2).
   virtual Status rename(const RelPath& from, const RelPath& to, unsigned flags) = 0;
   virtual Status change(const RelPath& path, const AttrChange& change) = 0;
+  // Gives `heir`, a new file of ours, the owner and extended attributes of `predecessor`, as far as
+  // that is allowed (see inherit_ownership()). It takes effect before any later call.
+  virtual void inherit(const RelPath& heir, const RelPath& predecessor) = 0;
   virtual Status sync_folder(const RelPath& folder) = 0;
   virtual Result<Space> space() = 0;
 };

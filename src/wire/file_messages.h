@@ -19,7 +19,7 @@ uint64_t fingerprint(Entry entry);
 
 // True for a folder, unless it is so large that it is listed only when it is asked for.
 inline bool is_worth_listing_ahead(const Attr& attr) {
-  return attr.is_folder() && attr.size < (256 << 10);
+  return attr.is_folder() && attr.problem == 0 && attr.size < (256 << 10);
 }
 
 namespace msg {
@@ -89,7 +89,9 @@ struct Handle {
   int access = 0;
   std::optional<RelPath> path;  // absent once it has no known name
   std::optional<FileId> id;     // absent until its creation has been answered
-  HERMITFS_FIELDS(number, access, path, id)
+  bool held = false;            // see OpenOptions::held
+  bool diverted = false;        // see Effects::diverted; `path` and `id` are then that file's
+  HERMITFS_FIELDS(number, access, path, id, held, diverted)
 };
 
 struct StatHandle {
@@ -105,9 +107,12 @@ struct StatHandle {
 struct Piece {
   Attr attr;
   std::string data;
+  uint32_t zeros = 0;    // follow the data, so that a hole is neither sent nor kept
   bool steady = false;   // the stamp did not move during the read
   bool settled = false;  // see Stamp::is_settled()
-  HERMITFS_FIELDS(attr, data, steady, settled)
+  HERMITFS_FIELDS(attr, data, zeros, steady, settled)
+
+  size_t size() const { return data.size() + zeros; }
 };
 
 struct Read {
@@ -118,6 +123,21 @@ struct Read {
   Handle handle;
   uint64_t index = 0;  // in pieces
   HERMITFS_FIELDS(handle, index)
+};
+
+// See File::seek().
+struct Seek {
+  static constexpr Method kMethod = kFileMethods + 13;
+  static constexpr Delivery kDelivery = Delivery::kRepeatable;
+  struct Reply {
+    uint64_t offset = 0;
+    HERMITFS_FIELDS(offset)
+  };
+
+  Handle handle;
+  uint64_t offset = 0;
+  int whence = 0;
+  HERMITFS_FIELDS(handle, offset, whence)
 };
 
 // The first piece of each file. Any may be left out.
@@ -144,7 +164,10 @@ struct Effects {
   std::vector<Change> changes;
   std::optional<Listing> made;  // of a new folder
   std::optional<Space> space;
-  HERMITFS_FIELDS(files, changes, made, space)
+  // The file that the handle leads to in place of the host's (see Open::by_name). What happens to
+  // it is reported in Changes.
+  std::optional<Attr> diverted;
+  HERMITFS_FIELDS(files, changes, made, space, diverted)
 };
 
 // Opens for writing, perhaps creating or truncating.
@@ -156,7 +179,10 @@ struct Open {
   Handle handle;
   int flags = 0;
   uint32_t mode = 0;
-  HERMITFS_FIELDS(handle, flags, mode)
+  // If the handle's file has lost its name, opens or creates the one that has it now. For a writer
+  // that does not depend on the old content.
+  bool by_name = false;
+  HERMITFS_FIELDS(handle, flags, mode, by_name)
 };
 
 // One change to an open file.
@@ -176,20 +202,29 @@ struct Modify {
   HERMITFS_FIELDS(handle, kind, offset, data, change, allocate_mode, length)
 };
 
+// A file that had this size when it was last written, and has not been put on the disk since.
+struct Unflushed {
+  std::string boot_id;
+  uint64_t size = 0;
+  HERMITFS_FIELDS(boot_id, size)
+};
+
 // One change by name.
 struct Alter {
   static constexpr Method kMethod = kFileMethods + 10;
   static constexpr Delivery kDelivery = Delivery::kOnce;
   using Reply = Effects;
-  enum class Kind { kMake, kSymlink, kLink, kUnlink, kRmdir, kRename, kChange };
+  enum class Kind { kMake, kSymlink, kLink, kUnlink, kRmdir, kRename, kChange, kInherit };
 
   Kind kind = Kind::kMake;
   RelPath path;
-  std::optional<RelPath> from;  // of a link or a rename
+  std::optional<RelPath> from;  // of a link or a rename, or the predecessor to inherit from
   uint32_t mode = 0;            // or a rename's flags
   std::string target;
   AttrChange change;
-  HERMITFS_FIELDS(kind, path, from, mode, target, change)
+  // Of a rename's source. The rename fails if a restart has cost the file some of these bytes.
+  std::optional<Unflushed> unflushed;
+  HERMITFS_FIELDS(kind, path, from, mode, target, change, unflushed)
 };
 
 // fsync of the file, or else of the folder.

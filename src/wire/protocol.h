@@ -51,7 +51,8 @@ struct Welcome {
   std::optional<RootInfo> root;  // absent while there is no such folder
   std::string home;
   int64_t clock_ns = 0;
-  HERMITFS_FIELDS(root, home, clock_ns)
+  std::string boot_id;  // empty where the kernel does not tell
+  HERMITFS_FIELDS(root, home, clock_ns, boot_id)
 
   bool root_is_home() const { return root && root->path == home; }
 };

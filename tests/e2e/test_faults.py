@@ -15,21 +15,11 @@ from subprocess import DEVNULL, PIPE
 import pytest
 
 from rig import CommandFailed, Mount, SshServer, contents, populate, wait_until
+from rig.reboots import agents, kill_agents
 from rig.syscalls import RENAME_EXCHANGE, outcome, rename
 
 pytestmark = pytest.mark.backends("ssh")
 CUTS = int(os.environ.get("HERMITFS_CUTS", "25"))
-
-
-def agents(rig):
-    return [pid for pid, argv in rig.processes().items() if argv and "agent" in Path(argv[0]).name]
-
-
-def kill_agents(rig):
-    found = agents(rig)
-    for pid in found:
-        outcome(os.kill, pid, signal.SIGKILL)
-    return found
 
 
 class Worker:
@@ -124,7 +114,8 @@ def test_random_cuts_lose_nothing_and_fail_nothing(mount, sandbox):
 
 @pytest.mark.timeout(120 + CUTS)
 def test_a_killed_agent_loses_nothing_and_repeats_nothing(rig, mount):
-    print(work_through(mount(), lambda: kill_agents(rig), CUTS // 2), "steps in doubt")
+    # An agent makes one change at a time, so only the one that it dies in can be in doubt.
+    assert work_through(mount(), lambda: kill_agents(rig), CUTS // 2) <= CUTS // 2
 
 
 @pytest.mark.link(rtt_ms=10)

@@ -68,6 +68,9 @@ void print_status(const json& status) {
   }
   print_status_row("Commands", status.at("commands").dump() + " running");
   if (!status.at("sync").is_null()) print_sync(status.at("sync"));
+  // A daemon of an earlier release reports neither.
+  print_paths("Lost writes", status.value("lost_writes", json::array()));
+  for (const json& text : status.value("damage", json::array())) print_status_row("Damage", text);
   print_paths("Not seeded", status.at("not_seeded"));
   print_paths("Git refused", status.at("git_refusals"));
   print_status_row("Daemon", "pid " + status.at("pid").dump());

@@ -1,0 +1,56 @@
+#include "fs/saves.h"
+
+#include <algorithm>
+
+namespace hermitfs {
+namespace {
+
+constexpr size_t kMaxNewFiles = 16384;
+constexpr size_t kMaxBackups = 64;
+
+// As `name~`, `name.bak` and `.name.old` are.
+bool is_backup_name(const RelPath& original, const RelPath& path) {
+  const std::string_view name = path.name();
+  return original.parent() == path.parent() &&
+         (name.starts_with(original.name()) ||
+          (name.starts_with('.') && name.substr(1).starts_with(original.name())));
+}
+
+}  // namespace
+
+void Saves::created(const FileId& id) {
+  const std::lock_guard lock(mutex_);
+  new_.insert(id);
+  created_.push_back(id);
+  if (created_.size() <= kMaxNewFiles) return;
+  new_.erase(created_.front());
+  created_.pop_front();
+}
+
+bool Saves::is_new(const FileId& id) {
+  const std::lock_guard lock(mutex_);
+  return new_.contains(id);
+}
+
+void Saves::has_inherited(const FileId& id) {
+  const std::lock_guard lock(mutex_);
+  new_.erase(id);
+}
+
+void Saves::renamed(const RelPath& from, const RelPath& to, const FileId& id) {
+  if (!is_backup_name(from, to)) return;
+  const std::lock_guard lock(mutex_);
+  backups_.push_front({from, to, id});
+  if (backups_.size() > kMaxBackups) backups_.pop_back();
+}
+
+std::optional<Saves::Backup> Saves::take_backup(const RelPath& original) {
+  const std::lock_guard lock(mutex_);
+  const auto found = std::ranges::find(backups_, original, &Backup::original);
+  if (found == backups_.end()) return std::nullopt;
+  Backup backup = std::move(*found);
+  backups_.erase(found);
+  return backup;
+}
+
+}  // namespace hermitfs

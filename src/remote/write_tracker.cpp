@@ -1,0 +1,196 @@
+#include "remote/write_tracker.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+
+#include "base/text.h"
+
+namespace hermitfs {
+namespace {
+
+// Ten times what Linux takes, by default, to write a change to the disk unasked.
+constexpr auto kWritebackTime = 5min;
+
+}  // namespace
+
+std::string LostWrite::text() const {
+  return "a write to " + printable(path.str()) + " was lost (" + reason +
+         "); write the file again, or remove it";
+}
+
+Error WriteTracker::restart_error() {
+  return {EIO, "the sandbox restarted before the change was known to be on its disk"};
+}
+
+const WriteTracker::Record* WriteTracker::find(const FileId& id) const {
+  const auto record = records_.find(id);
+  return record == records_.end() ? nullptr : &record->second;
+}
+
+void WriteTracker::set_path(const FileId& id, Record& record, const std::optional<RelPath>& path) {
+  if (record.path == path) return;
+  if (record.path) by_path_.erase(*record.path);
+  record.path = path;
+  if (!path) return;
+  const auto [place, added] = by_path_.try_emplace(*path, id);
+  if (!added) records_.at(std::exchange(place->second, id)).path.reset();
+}
+
+void WriteTracker::acknowledged(const Attr& after, const std::optional<RelPath>& path,
+                                bool created) {
+  if (Clock::now() - swept_ > kWritebackTime / 5) forget_old_changes();
+  Record& record = records_[after.id];
+  if (path) set_path(after.id, record, path);
+  record.unflushed = {boot_id_, after.size};
+  record.changed = Clock::now();
+  record.own_stamp = after.stamp();
+  record.is_file = after.is_file();
+  record.created |= created;
+}
+
+// Only on the sandbox's word, which proves that it has been running all this time.
+void WriteTracker::forget_old_changes() {
+  swept_ = Clock::now();
+  std::erase_if(records_, [this](auto& entry) {
+    const Record& record = entry.second;
+    if (record.loss || record.restart > record.restart_reported ||
+        swept_ - record.changed < kWritebackTime)
+      return false;
+    if (record.path) by_path_.erase(*record.path);
+    return true;
+  });
+}
+
+void WriteTracker::flushed(const FileId& id) {
+  if (const auto record = records_.find(id); record != records_.end())
+    record->second.unflushed.reset();
+}
+
+void WriteTracker::lost(const FileId& id, const std::optional<RelPath>& path, const Error& cause) {
+  Record& record = records_[id];
+  if (path) set_path(id, record, path);
+  if (record.loss) return;
+  record.loss = cause;
+  with_loss_.insert(id);
+  if (record.path)
+    spdlog::error("{}", LostWrite{*record.path, cause.message}.text());
+  else
+    spdlog::error("a write to a file that has no name any more was lost ({})", cause.message);
+}
+
+void WriteTracker::emptied(const FileId& id) {
+  const auto record = records_.find(id);
+  if (record == records_.end()) return;
+  record->second.loss.reset();
+  record->second.restart = 0;
+  with_loss_.erase(id);
+}
+
+void WriteTracker::seen(const Attr& attr, bool own) {
+  const auto found = records_.find(attr.id);
+  if (found == records_.end()) return;
+  Record& record = found->second;
+  if (attr.links == 0) {
+    set_path(attr.id, record, std::nullopt);
+    with_loss_.erase(attr.id);
+    records_.erase(found);
+    return;
+  }
+  if (own) record.own_stamp = attr.stamp();
+  // After a restart a smaller size is a loss. Before one, it is someone's intent.
+  if (record.unflushed && (own || record.unflushed->boot_id == boot_id_))
+    record.unflushed->size = std::min(record.unflushed->size, attr.size);
+}
+
+void WriteTracker::named(const RelPath& path, const FileId& id) {
+  if (const auto record = records_.find(id); record != records_.end())
+    set_path(id, record->second, path);
+}
+
+std::vector<std::pair<RelPath, FileId>> WriteTracker::take_below(const RelPath& top) {
+  std::vector<std::pair<RelPath, FileId>> taken;
+  for (auto at = by_path_.lower_bound(top); at != by_path_.end() && top.contains(at->first);
+       at = by_path_.erase(at)) {
+    taken.emplace_back(*at);
+    records_.at(at->second).path.reset();
+  }
+  return taken;
+}
+
+void WriteTracker::unnamed(const RelPath& top) { take_below(top); }
+
+void WriteTracker::renamed(const RelPath& from, const RelPath& to, bool exchange) {
+  const auto moving = take_below(from);
+  const auto displaced = take_below(to);
+  const auto move = [this](const auto& taken, const RelPath& old_top, const RelPath& new_top) {
+    for (const auto& [path, id] : taken)
+      if (const auto now = path.moved(old_top, new_top)) named(*now, id);
+  };
+  move(moving, from, to);
+  if (exchange) move(displaced, to, from);
+}
+
+std::vector<WriteTracker::Written> WriteTracker::connected(const std::string& boot_id) {
+  if (boot_id == boot_id_) return {};
+  const std::string earlier = std::exchange(boot_id_, boot_id);
+  ++restarts_;
+  spdlog::warn("the sandbox has restarted");
+  std::vector<Written> files;
+  for (auto& [id, record] : records_) {
+    if (!record.unflushed || record.unflushed->boot_id != earlier) continue;
+    record.restart = restarts_;
+    if (record.is_file && record.path) files.push_back({id, *record.path, record.unflushed->size});
+  }
+  std::ranges::sort(files, std::greater(),
+                    [this](const Written& file) { return records_.at(file.id).changed; });
+  return files;
+}
+
+bool WriteTracker::is_created_by_us(const FileId& id) const {
+  const Record* record = find(id);
+  return record != nullptr && record->created;
+}
+
+bool WriteTracker::is_last_changed_by_us(const Attr& attr) const {
+  const Record* record = find(attr.id);
+  return record != nullptr && record->own_stamp == attr.stamp();
+}
+
+std::optional<Error> WriteTracker::loss(const FileId& id) const {
+  const Record* record = find(id);
+  return record == nullptr ? std::nullopt : record->loss;
+}
+
+std::optional<msg::Unflushed> WriteTracker::unflushed(const FileId& id) const {
+  const Record* record = find(id);
+  return record == nullptr || !record->is_file ? std::nullopt : record->unflushed;
+}
+
+std::vector<LostWrite> WriteTracker::lost_writes() const {
+  std::vector<LostWrite> lost;
+  for (const FileId& id : with_loss_)
+    if (const Record* record = find(id); record != nullptr && record->loss && record->path)
+      lost.push_back({*record->path, record->loss->message});
+  std::ranges::sort(lost, {}, &LostWrite::path);
+  return lost;
+}
+
+uint64_t WriteTracker::restarts_reported(const FileId& id) const {
+  const Record* record = find(id);
+  return record == nullptr ? 0 : record->restart_reported;
+}
+
+bool WriteTracker::has_restarted(const FileId& id, uint64_t known) const {
+  const Record* record = find(id);
+  return record != nullptr && record->restart > known;
+}
+
+Status WriteTracker::report_restart(const FileId& id, uint64_t& known) {
+  if (!has_restarted(id, known)) return {};
+  Record& record = records_.at(id);
+  known = record.restart_reported = record.restart;
+  return restart_error();
+}
+
+}  // namespace hermitfs

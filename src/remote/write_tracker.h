@@ -1,0 +1,97 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+#include "base/clock.h"
+#include "wire/file_messages.h"
+
+namespace hermitfs {
+
+// A file that lacks something which a program was told had been written.
+struct LostWrite {
+  RelPath path;
+  std::string reason;
+
+  // A sentence for a person, with the way out.
+  std::string text() const;
+  bool operator==(const LostWrite&) const = default;
+};
+
+// What has become of the changes made through the mount: which files have lost a write, and which
+// files and folders a restart of the sandbox could set back. It takes no lock.
+class WriteTracker {
+ public:
+  struct Written {
+    FileId id;
+    RelPath path;
+    uint64_t size = 0;
+  };
+
+  explicit WriteTracker(std::string boot_id) : boot_id_(std::move(boot_id)) {}
+
+  // The sandbox has made a change to this file, or to this folder's names.
+  void acknowledged(const Attr& after, const std::optional<RelPath>& path, bool created = false);
+  // An fsync has covered all changes so far.
+  void flushed(const FileId& id);
+  void lost(const FileId& id, const std::optional<RelPath>& path, const Error& cause);
+  // The file was cut to nothing, so no earlier loss matters.
+  void emptied(const FileId& id);
+
+  // These keep up with the sandbox. `own` is for the outcome of a request of ours.
+  void seen(const Attr& attr, bool own);
+  void named(const RelPath& path, const FileId& id);
+  void unnamed(const RelPath& top);
+  void renamed(const RelPath& from, const RelPath& to, bool exchange);
+  // For each connection. After a restart, returns the files that were not flushed, the latest
+  // first.
+  std::vector<Written> connected(const std::string& boot_id);
+
+  bool tracks(const FileId& id) const { return records_.contains(id); }
+  bool is_created_by_us(const FileId& id) const;
+  bool is_last_changed_by_us(const Attr& attr) const;
+  std::optional<Error> loss(const FileId& id) const;
+  std::optional<msg::Unflushed> unflushed(const FileId& id) const;
+  // Those that still have a name, by path.
+  std::vector<LostWrite> lost_writes() const;
+
+  // As with a disk's write error, a restart that caught changes unflushed fails one fsync of each
+  // handle that is open, or else the next. A new handle starts with `known` from
+  // restarts_reported().
+  uint64_t restarts_reported(const FileId& id) const;
+  bool has_restarted(const FileId& id, uint64_t known) const;
+  Status report_restart(const FileId& id, uint64_t& known);
+
+  static Error restart_error();
+
+ private:
+  struct Record {
+    std::optional<RelPath> path;
+    std::optional<Error> loss;
+    std::optional<msg::Unflushed> unflushed;
+    Clock::time_point changed;
+    Stamp own_stamp;
+    bool is_file = true;
+    bool created = false;
+    uint64_t restart = 0;  // the latest that caught it unflushed, by count
+    uint64_t restart_reported = 0;
+  };
+
+  const Record* find(const FileId& id) const;
+  void set_path(const FileId& id, Record& record, const std::optional<RelPath>& path);
+  std::vector<std::pair<RelPath, FileId>> take_below(const RelPath& top);
+  void forget_old_changes();
+
+  std::string boot_id_;
+  uint64_t restarts_ = 0;
+  std::unordered_map<FileId, Record> records_;
+  std::map<RelPath, FileId> by_path_;
+  std::unordered_set<FileId> with_loss_;
+  Clock::time_point swept_ = Clock::now();
+};
+
+}  // namespace hermitfs

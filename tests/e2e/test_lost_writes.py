@@ -1,0 +1,152 @@
+"""Remote mode when a write is lost after it was accepted: to a full disk, or to a restart of the sandbox."""
+
+import concurrent.futures
+import os
+
+import pytest
+
+from rig import Mount, contents, populate, wait_until
+from rig.disks import fill_up, small_disk
+from rig.reboots import Machine
+from rig.sandboxes import ssh
+from rig.syscalls import RENAME_EXCHANGE, outcome, rename
+
+
+@pytest.fixture
+def full(rig):
+    """A mount whose sandbox has no room for another byte, until `filler` is removed."""
+    sandbox = ssh(rig, rtt_ms=10)
+    sandbox.server.install_agent()
+    sandbox.root = populate(small_disk(rig, 256), {"good": "precious"})
+    sandbox.source = f"box:{sandbox.root}"
+    fill_up(sandbox.root)
+    return Mount(rig, sandbox)
+
+
+def lost(at):
+    return [entry["path"] for entry in at.status()["lost_writes"]]
+
+
+def test_a_file_with_a_lost_write_replaces_no_other(rig, full):
+    saved = rig.run("bash", "-c", "printf new > draft && mv draft good", cwd=full.path, check=False)
+    assert saved.returncode and "No space left" in saved.stderr
+    (full / "folder").mkdir()
+    (full / "draft").rename(full / "folder/moved")
+    (full / "folder").rename(full / "renamed")
+    full.shell("mv renamed/moved again; rm filler")
+    assert lost(full) == ["again"]
+    assert outcome(os.rename, full / "again", full / "good") == "ENOSPC"
+    assert outcome(rename, full / "good", full / "again", RENAME_EXCHANGE) == "ENOSPC"
+    assert (full.sandbox.root / "good").read_text() == "precious"
+
+    (full / "again").write_text("new")
+    (full / "again").rename(full / "good")
+    assert (full.sandbox.root / "good").read_text() == "new"
+    assert full.exec("true").stderr == full.sync().stderr == full.unmount().stderr == ""
+
+
+def test_a_rename_waits_for_the_writes_of_a_file_that_is_still_open(full):
+    fd = os.open(full / "draft", os.O_WRONLY | os.O_CREAT)
+    os.write(fd, b"new")
+    assert outcome(os.rename, full / "draft", full / "good") == "ENOSPC"
+    assert outcome(os.close, fd) == "ENOSPC"
+    assert (full.sandbox.root / "good").read_text() == "precious"
+
+
+def test_a_lost_write_is_said_everywhere_for_as_long_as_it_lasts(rig, full):
+    rig.run("bash", "-c", "for name in notes removed_here removed_there; do printf new > $name; done", cwd=full.path)
+    assert lost(full) == ["notes", "removed_here", "removed_there"]
+    (full / "removed_here").unlink()
+    full.exec("rm", "removed_there")
+    assert lost(full) == ["notes"]
+
+    commands = [full.exec("true"), full.exec("true")]
+    status = rig.hermitfs("status", full.path).stdout
+    failures = [full.sync(check=False), full.unmount(check=False)]
+    assert [failure.returncode for failure in failures] == [1, 1]
+    for text in [status, rig.logs(), *(done.stderr for done in commands + failures)]:
+        assert sum("notes" in line and "No space left" in line for line in text.splitlines()) >= 1, text
+
+
+def test_an_error_that_the_call_itself_gave_is_no_lost_write(full):
+    with open(full / "good", "r+b") as file:
+        assert outcome(os.posix_fallocate, file.fileno(), 0, 1 << 20) == "ENOSPC"
+    assert lost(full) == []
+
+
+@pytest.fixture
+def machine(rig):
+    return Machine(rig)
+
+
+@pytest.fixture
+def at(rig, machine):
+    populate(machine.sandbox.root, {"good": "precious"})
+    machine.disk.flush()
+    return Mount(rig, machine.sandbox)
+
+
+def sync_by_name(path):
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        return outcome(os.fsync, fd)
+    finally:
+        os.close(fd)
+
+
+def test_an_fsync_fails_if_a_restart_may_have_taken_earlier_writes(machine, at):
+    held, flushed = (os.open(at / name, os.O_WRONLY | os.O_CREAT) for name in ["held", "flushed"])
+    os.write(flushed, b"safe")
+    os.fsync(flushed)
+    os.write(held, b"gone")
+    os.close(os.dup(held))
+    (at / "closed").write_text("gone")
+    machine.reboot()
+    assert outcome(os.fsync, held) == outcome(os.close, held) == "EIO"
+    assert outcome(os.fsync, flushed) is outcome(os.close, flushed) is None
+    assert [sync_by_name(at / "closed"), sync_by_name(at.path)] == ["EIO", "EIO"]
+    assert [sync_by_name(at / "closed"), sync_by_name(at.path), sync_by_name(at / "good")] == [None] * 3
+    assert lost(at) == ["closed", "held"]
+    assert (at / "flushed").read_text() == "safe"
+
+
+def test_an_fsync_after_a_mere_reconnect_succeeds(machine, at):
+    with open(at / "held", "wb", buffering=0) as file:
+        file.write(b"kept")
+        os.close(os.dup(file.fileno()))
+        machine.relay.cut()
+        os.fsync(file.fileno())
+    assert (at.link()["connections"], lost(at)) == (2, [])
+
+
+def test_a_file_that_a_restart_emptied_replaces_no_other(machine, at):
+    (at / "draft").write_text("new")
+    machine.power_off()
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        waiting = pool.submit(outcome, os.rename, at / "draft", at / "good")
+        machine.power_on()
+        assert waiting.result() == "EIO"
+    wait_until(lambda: lost(at) == ["draft"])
+    assert outcome(os.rename, at / "draft", at / "good") == "EIO"
+    assert (machine.sandbox.root / "good").read_text() == "precious"
+
+
+def test_an_orderly_restart_loses_nothing_and_says_nothing(machine, at):
+    (at / "draft").write_text("new")
+    machine.reboot(orderly=True)
+    assert at.sync().stderr == ""
+    (at / "draft").rename(at / "good")
+    assert (machine.sandbox.root / "good").read_text() == "new"
+    assert at.unmount().stderr == ""
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_seed_that_was_published_survives_a_power_cut(rig, machine, in_place):
+    files = {f"folder{i % 5}/{i}": b"source" for i in range(200)}
+    sandbox = machine.sandbox
+    if in_place:  # a folder that is another's is not replaced by a rename
+        sandbox.root.mkdir()
+        os.chown(sandbox.root, 1234, 1234)
+    Mount(rig, sandbox, workspace=populate(rig.folder("workspace"), files))
+    machine.reboot()
+    assert contents(sandbox.root) == files

@@ -1,0 +1,57 @@
+"""Remote mode's files on the host are checked, and set aside when they are damaged."""
+
+import random
+import time
+
+import pytest
+
+from rig import contents, populate, wait_until
+
+pytestmark = pytest.mark.backends("ssh")
+
+FILES = {f"file{i}": b"MARK%d" % i + random.Random(i).randbytes(50_000) for i in range(4)}
+
+
+def change_a_byte(path, after):
+    data = bytearray(path.read_bytes())
+    data[data.index(after) + len(after)] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        pytest.param(lambda path: change_a_byte(path, b"MARK2"), id="a-byte"),
+        pytest.param(lambda path: path.write_bytes(bytes(path.stat().st_size)), id="zeroed"),
+        pytest.param(lambda path: path.write_bytes(path.read_bytes()[:100_000]), id="cut-short"),
+    ],
+)
+def test_a_damaged_content_cache_is_never_served(rig, mount, sandbox, damage):
+    populate(sandbox.root, FILES)
+    time.sleep(0.1)  # what has only just changed is not kept
+    at = mount()
+    contents(at.path)
+    at.unmount()
+    (cache,) = rig.cache.rglob("content.db")
+    damage(cache)
+
+    at = mount()
+    assert contents(at.path) == FILES
+    wait_until(lambda: at.status()["damage"])
+    (aside,) = cache.parent.glob("content.db.damaged-*[0-9]")
+    for text in [rig.hermitfs("status", at.path).stdout, rig.logs(), at.unmount().stderr]:
+        assert str(aside) in text
+    at = mount()
+    assert (contents(at.path), at.status()["damage"]) == (FILES, [])
+
+
+def test_a_damaged_seed_manifest_is_set_aside_and_everything_is_saved(rig, mount, sandbox):
+    mount(workspace=populate(rig.folder("workspace"), FILES)).unmount()
+    (manifest,) = rig.state.rglob("seed-manifest")
+    change_a_byte(manifest, b"fil")
+    removed = rig.hermitfs("recreate", sandbox.source, "--force")
+    (aside,) = rig.state.glob("saved/seed-manifest.damaged-*")
+    assert str(aside) in removed.stderr
+    (archive,) = rig.state.glob("saved/*.tar.zst")
+    rig.run("tar", "-xf", archive, "-C", unpacked := rig.folder("unpacked"))
+    assert contents(unpacked / "workspace") == FILES
