@@ -341,11 +341,9 @@ Status RemoteFile::settle(Lock& lock) {
 Status RemoteFile::flush() {
   Lock lock(image_.mutex);
   TRY(settle(lock));
-  if (outcome_->sent == 0 || !image_.writes.loss(file_->attr.id)) return {};
   // Unlike a write that failed, a restart has shown in no answer.
-  return image_.writes.has_restarted(file_->attr.id, restarts_known_)
-             ? WriteTracker::restart_error()
-             : Status();
+  if (handle_->caught_by_restart && outcome_->sent > 0) return WriteTracker::restart_error();
+  return {};
 }
 
 Status RemoteFile::sync() {
@@ -363,10 +361,7 @@ Status RemoteFile::sync() {
     image_.writes.lost(id, file_->path, status.error());
   if (auto earlier = std::exchange(outcome_->for_sync, std::nullopt)) return *earlier;
   TRY(status);
-  if (const Status survived = image_.writes.report_restart(id, restarts_known_); !survived) {
-    if (outcome_->sent > 0 && !outcome_->for_close) outcome_->for_close = image_.writes.loss(id);
-    return survived;
-  }
+  TRY(image_.writes.report_restart(id, restarts_known_));
   if (file_->sent == covered) image_.writes.flushed(id);
   return {};
 }

@@ -276,6 +276,7 @@ void SandboxImage::check_for_restart() {
     if (const auto file = find_open(written.id);
         file && std::ranges::any_of(file->handles, writes_to)) {
       writes.lost(written.id, written.path, WriteTracker::restart_error());
+      for (const auto& handle : file->handles) handle->caught_by_restart = writes_to(handle);
     } else if (++checked <= kMaxCheckedAfterRestart) {
       const msg::Stat request{written.path};
       std::ignore = link.send(request, [this, written = std::move(written)](Result<Attr> attr) {

@@ -21,8 +21,9 @@ namespace hermitfs {
 struct OpenHandle {
   uint64_t number = 0;
   int access = 0;
-  bool announced = false;  // an agent may hold it
-  uint64_t held_on = 0;    // the connection whose agent was last told to
+  bool announced = false;          // an agent may hold it
+  uint64_t held_on = 0;            // the connection whose agent was last told to
+  bool caught_by_restart = false;  // the sandbox restarted while its file had unflushed writes
   // The sandbox's name and id for the file that it writes to, if that is another than was opened.
   // See msg::Open::by_name.
   std::optional<std::pair<RelPath, FileId>> diverted;

@@ -181,14 +181,10 @@ uint64_t WriteTracker::restarts_reported(const FileId& id) const {
   return record == nullptr ? 0 : record->restart_reported;
 }
 
-bool WriteTracker::has_restarted(const FileId& id, uint64_t known) const {
-  const Record* record = find(id);
-  return record != nullptr && record->restart > known;
-}
-
 Status WriteTracker::report_restart(const FileId& id, uint64_t& known) {
-  if (!has_restarted(id, known)) return {};
-  Record& record = records_.at(id);
+  const auto found = records_.find(id);
+  if (found == records_.end() || found->second.restart <= known) return {};
+  Record& record = found->second;
   known = record.restart_reported = record.restart;
   return restart_error();
 }

@@ -63,7 +63,6 @@ class WriteTracker {
   // handle that is open, or else the next. A new handle starts with `known` from
   // restarts_reported().
   uint64_t restarts_reported(const FileId& id) const;
-  bool has_restarted(const FileId& id, uint64_t known) const;
   Status report_restart(const FileId& id, uint64_t& known);
 
   static Error restart_error();

@@ -1,6 +1,7 @@
 """Remote mode when a write is lost after it was accepted: to a full disk, or to a restart of the sandbox."""
 
 import concurrent.futures
+import mmap
 import os
 
 import pytest
@@ -68,6 +69,23 @@ def test_a_lost_write_is_said_everywhere_for_as_long_as_it_lasts(rig, full):
         assert sum("notes" in line and "No space left" in line for line in text.splitlines()) >= 1, text
 
 
+def test_of_many_lost_writes_a_command_names_a_few(rig, full):
+    rig.run("bash", "-c", "for name in {1..30}; do printf new > $name; done", cwd=full.path)
+    *named, total = full.exec("true").stderr.splitlines()
+    assert (len(lost(full)), len(named)) == (30, 10) and "30 files" in total
+    pulled = rig.hermitfs("pull", full.path, "--to", rig.folder("copy"), check=False)
+    assert pulled.returncode == 1 and total in pulled.stderr
+
+
+def test_a_lost_write_through_a_memory_map_is_said(full):
+    os.truncate(full / "good", 1 << 16)
+    with open(full / "good", "r+b") as file:
+        mapped = mmap.mmap(file.fileno(), 0)
+    mapped[-1] = 1
+    mapped.close()
+    assert "a write to good was lost" in full.exec("true").stderr
+
+
 def test_an_error_that_the_call_itself_gave_is_no_lost_write(full):
     with open(full / "good", "r+b") as file:
         assert outcome(os.posix_fallocate, file.fileno(), 0, 1 << 20) == "ENOSPC"
@@ -108,6 +126,15 @@ def test_an_fsync_fails_if_a_restart_may_have_taken_earlier_writes(machine, at):
     assert [sync_by_name(at / "closed"), sync_by_name(at.path), sync_by_name(at / "good")] == [None] * 3
     assert lost(at) == ["closed", "held"]
     assert (at / "flushed").read_text() == "safe"
+
+
+def test_a_write_after_a_restart_is_not_blamed_for_an_earlier_loss(machine, at):
+    (at / "log").write_text("gone")
+    machine.reboot()
+    assert at.sync(check=False).returncode == 1
+    with open(at / "log", "a") as log:
+        log.write("later")
+    assert ((machine.sandbox.root / "log").read_text(), lost(at)) == ("later", ["log"])
 
 
 def test_an_fsync_after_a_mere_reconnect_succeeds(machine, at):
