@@ -181,6 +181,8 @@ Status RemoteFile::send_change(const Request& request, Lease credit) {
   } else {
     sent.empties = request.change.size == 0U;
     sent.changes_content = request.kind != msg::Modify::Kind::kChange || request.change.size;
+    sent.overwrites =
+        request.kind == msg::Modify::Kind::kWrite && request.offset < file_->attr.size;
   }
   const auto answer = [&image = image_, sent = std::move(sent)](Result<msg::Effects> effects) {
     const std::lock_guard lock(image.mutex);
@@ -240,6 +242,7 @@ void RemoteFile::track(SandboxImage& image, const Sent& sent, const Result<msg::
         image.shown(effects->diverted ? *effects->diverted : effects->files.front().after);
     if (sent.empties) image.writes.emptied(after.id);
     if (after.links > 0) image.writes.acknowledged(after, path, sent.creates);
+    if (sent.overwrites) image.writes.overwritten(after.id);
   }
 }
 

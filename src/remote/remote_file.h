@@ -73,6 +73,7 @@ class RemoteFile final : public File {
     bool creates = false;
     bool empties = false;
     bool changes_content = false;
+    bool overwrites = false;
   };
   static void take_answer(SandboxImage& image, const Sent& sent, Result<msg::Effects> effects);
   static void track(SandboxImage& image, const Sent& sent, const Result<msg::Effects>& effects);

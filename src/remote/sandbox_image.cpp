@@ -265,10 +265,11 @@ void SandboxImage::lose_agent() {
   incoming_.clear();
   listed_weight_ = 0;
   lose_watches();
+  writes.disconnected();
 }
 
-// Common filesystems store a file's size after its data, so a closed file of full size is taken for
-// whole. One that is still being written could reach its size with a gap in it.
+// Common filesystems store a file's size after its data, so a closed file that only grew is whole
+// if it has its full size. One that is still being written could reach its size with a gap in it.
 void SandboxImage::check_for_restart() {
   const auto writes_to = [](const auto& handle) { return handle->access != O_RDONLY; };
   size_t checked = 0;

@@ -49,7 +49,13 @@ void WriteTracker::acknowledged(const Attr& after, const std::optional<RelPath>&
   record.created |= created;
 }
 
-// Only on the sandbox's word, which proves that it has been running all this time.
+void WriteTracker::overwritten(const FileId& id) {
+  if (const auto record = records_.find(id); record != records_.end())
+    record->second.overwritten = true;
+}
+
+// Forgets what the sandbox has had time to put on its disk unasked. That holds only if it is known
+// to have been running just now.
 void WriteTracker::forget_old_changes() {
   swept_ = Clock::now();
   std::erase_if(records_, [this](auto& entry) {
@@ -63,8 +69,10 @@ void WriteTracker::forget_old_changes() {
 }
 
 void WriteTracker::flushed(const FileId& id) {
-  if (const auto record = records_.find(id); record != records_.end())
-    record->second.unflushed.reset();
+  const auto record = records_.find(id);
+  if (record == records_.end()) return;
+  record->second.unflushed.reset();
+  record->second.overwritten = false;
 }
 
 void WriteTracker::lost(const FileId& id, const std::optional<RelPath>& path, const Error& cause) {
@@ -84,6 +92,7 @@ void WriteTracker::emptied(const FileId& id) {
   if (record == records_.end()) return;
   record->second.loss.reset();
   record->second.restart = 0;
+  record->second.overwritten = false;
   with_loss_.erase(id);
 }
 
@@ -131,7 +140,12 @@ void WriteTracker::renamed(const RelPath& from, const RelPath& to, bool exchange
   if (exchange) move(displaced, to, from);
 }
 
+void WriteTracker::disconnected() {
+  if (std::exchange(connected_, false)) forget_old_changes();
+}
+
 std::vector<WriteTracker::Written> WriteTracker::connected(const std::string& boot_id) {
+  connected_ = true;
   if (boot_id == boot_id_) return {};
   const std::string earlier = std::exchange(boot_id_, boot_id);
   ++restarts_;
@@ -140,7 +154,7 @@ std::vector<WriteTracker::Written> WriteTracker::connected(const std::string& bo
   for (auto& [id, record] : records_) {
     if (!record.unflushed || record.unflushed->boot_id != earlier) continue;
     record.restart = restarts_;
-    if (record.is_file && record.path) files.push_back({id, *record.path, record.unflushed->size});
+    if (record.is_file && record.path) files.push_back({id, *record.path, unflushed(id)->size});
   }
   std::ranges::sort(files, std::greater(),
                     [this](const Written& file) { return records_.at(file.id).changed; });
@@ -164,7 +178,9 @@ std::optional<Error> WriteTracker::loss(const FileId& id) const {
 
 std::optional<msg::Unflushed> WriteTracker::unflushed(const FileId& id) const {
   const Record* record = find(id);
-  return record == nullptr || !record->is_file ? std::nullopt : record->unflushed;
+  if (record == nullptr || !record->is_file || !record->unflushed) return std::nullopt;
+  if (record->overwritten) return msg::Unflushed{record->unflushed->boot_id, UINT64_MAX};
+  return record->unflushed;
 }
 
 std::vector<LostWrite> WriteTracker::lost_writes() const {

@@ -29,13 +29,15 @@ class WriteTracker {
   struct Written {
     FileId id;
     RelPath path;
-    uint64_t size = 0;
+    uint64_t size = 0;  // the least that shows it to be whole
   };
 
   explicit WriteTracker(std::string boot_id) : boot_id_(std::move(boot_id)) {}
 
   // The sandbox has made a change to this file, or to this folder's names.
   void acknowledged(const Attr& after, const std::optional<RelPath>& path, bool created = false);
+  // The latest change to the file replaced bytes of it, so its size cannot show that it was stored.
+  void overwritten(const FileId& id);
   // An fsync has covered all changes so far.
   void flushed(const FileId& id);
   void lost(const FileId& id, const std::optional<RelPath>& path, const Error& cause);
@@ -47,6 +49,8 @@ class WriteTracker {
   void named(const RelPath& path, const FileId& id);
   void unnamed(const RelPath& top);
   void renamed(const RelPath& from, const RelPath& to, bool exchange);
+  // For the end of each connection, and of each attempt at one.
+  void disconnected();
   // For each connection. After a restart, returns the files that were not flushed, the latest
   // first.
   std::vector<Written> connected(const std::string& boot_id);
@@ -76,7 +80,8 @@ class WriteTracker {
     Stamp own_stamp;
     bool is_file = true;
     bool created = false;
-    uint64_t restart = 0;  // the latest that caught it unflushed, by count
+    bool overwritten = false;  // since it was last flushed
+    uint64_t restart = 0;      // the latest that caught it unflushed, by count
     uint64_t restart_reported = 0;
   };
 
@@ -85,6 +90,7 @@ class WriteTracker {
   std::vector<std::pair<RelPath, FileId>> take_below(const RelPath& top);
   void forget_old_changes();
 
+  bool connected_ = true;
   std::string boot_id_;
   uint64_t restarts_ = 0;
   std::unordered_map<FileId, Record> records_;

@@ -158,6 +158,20 @@ def test_a_file_that_a_restart_emptied_replaces_no_other(machine, at):
     assert (machine.sandbox.root / "good").read_text() == "precious"
 
 
+def test_a_lost_change_in_place_is_said_though_the_size_is_right(machine, at):
+    populate(machine.sandbox.root, {"draft": "old", "flushed": "old"})
+    machine.disk.flush()
+    at.sync()
+    for name in ["draft", "flushed"]:
+        with open(at / name, "r+") as file:
+            file.write("new")
+    assert sync_by_name(at / "flushed") is None
+    machine.reboot()
+    assert outcome(os.rename, at / "draft", at / "good") == "EIO"
+    wait_until(lambda: lost(at) == ["draft"])
+    assert contents(machine.sandbox.root) == {"good": b"precious", "draft": b"old", "flushed": b"new"}
+
+
 def test_an_orderly_restart_loses_nothing_and_says_nothing(machine, at):
     (at / "draft").write_text("new")
     machine.reboot(orderly=True)

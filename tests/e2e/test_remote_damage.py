@@ -1,6 +1,8 @@
 """Remote mode's files on the host are checked, and set aside when they are damaged."""
 
+import contextlib
 import random
+import sqlite3
 import time
 
 import pytest
@@ -10,6 +12,15 @@ from rig import contents, populate, wait_until
 pytestmark = pytest.mark.backends("ssh")
 
 FILES = {f"file{i}": b"MARK%d" % i + random.Random(i).randbytes(50_000) for i in range(4)}
+
+
+def fill_cache(rig, mount):
+    time.sleep(0.1)  # what has only just changed is not kept
+    at = mount()
+    contents(at.path)
+    at.unmount()
+    (cache,) = rig.cache.rglob("content.db")
+    return cache
 
 
 def change_a_byte(path, after):
@@ -28,11 +39,7 @@ def change_a_byte(path, after):
 )
 def test_a_damaged_content_cache_is_never_served(rig, mount, sandbox, damage):
     populate(sandbox.root, FILES)
-    time.sleep(0.1)  # what has only just changed is not kept
-    at = mount()
-    contents(at.path)
-    at.unmount()
-    (cache,) = rig.cache.rglob("content.db")
+    cache = fill_cache(rig, mount)
     damage(cache)
 
     at = mount()
@@ -43,6 +50,18 @@ def test_a_damaged_content_cache_is_never_served(rig, mount, sandbox, damage):
         assert str(aside) in text
     at = mount()
     assert (contents(at.path), at.status()["damage"]) == (FILES, [])
+
+
+def test_a_content_cache_of_the_first_format_is_refilled(rig, mount, sandbox):
+    populate(sandbox.root, FILES)
+    cache = fill_cache(rig, mount)
+    with contextlib.closing(sqlite3.connect(cache)) as database:
+        database.executescript("ALTER TABLE pieces DROP COLUMN checksum; PRAGMA user_version = 1")
+    for fetches in [True, False]:
+        at = mount()
+        assert (contents(at.path), at.status()["damage"]) == (FILES, [])
+        assert (at.link()["bytes_received"] > 50_000) == fetches
+        at.unmount()
 
 
 def test_a_damaged_seed_manifest_is_set_aside_and_everything_is_saved(rig, mount, sandbox):

@@ -166,7 +166,6 @@ TEST_F(RescueTest, RefusesALyingAgentAndKeepsTheLastArchive) {
       {with_holes({{4096, 4096}}, stretch(8192, 0, std::string(4096, 'a')))},
       {with_holes({{4096, 4096}}, stretch(8193, 0, std::string(8193, 'a')))},
       {with_holes({{1, 1}}, stretch(3, 0, "a")), stretch(3, 2, "a")},
-      {with_holes({{4096, 1ULL << 62}}, stretch(INT64_MAX, 0, std::string(4096, 'a')))},
       {with_mode(S_IFDIR, file("a", "data"))},
       {stretch(1, 0, "ab")},
       {stretch(4, 0, "ab")},
@@ -184,6 +183,8 @@ TEST_F(RescueTest, RefusesALyingAgentAndKeepsTheLastArchive) {
 
 TEST_F(RescueTest, StaysWithinItsBounds) {
   EXPECT_EQ(receive({stretch(UINT64_MAX, 0, "a")}).code(), EFBIG);
+  const Piece mostly_hole = with_holes({{4096, 1ULL << 62}}, stretch(INT64_MAX, 0, "a"));
+  EXPECT_EQ(receive({mostly_hole}).code(), EFBIG);
   saving_.max_entries = 1;
   EXPECT_EQ(receive({file("a"), file("b")}).code(), EFBIG);
   saving_.max_archive = 1000;
