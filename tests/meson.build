@@ -25,15 +25,15 @@ unit_sources = files(
   'unit/sync_reconcile_test.cpp',
 )
 
-unit_tests = executable(
+# Not a test(), since `meson install` would then compile it.
+executable(
   'unit-tests',
   unit_sources,
   dependencies: [host_dep, agent_dep, dependency('gtest', main: true)],
   build_by_default: false,
 )
-test('unit', unit_tests, timeout: 600)
 
-executable('relay', 'rig/relay.cpp', dependencies: dependency('threads'))
+executable('relay', 'rig/relay.cpp', dependencies: dependency('threads'), build_by_default: false)
 
 if get_option('fuzzers')
   foreach source : run_command('find', 'fuzz', '-name', '*_fuzz.cpp', check: true).stdout().split()

@@ -145,8 +145,7 @@ def test_files_that_an_overlay_copies_up(rig, mount, sandbox):
     lower, plain = (populate(rig.folder(), {name: f"{name}\n" for name in names}) for _ in range(2))
     sandbox.root.mkdir()
     layers = f"lowerdir={lower},upperdir={rig.folder()},workdir={rig.folder()}"
-    if rig.run("mount", "-t", "overlay", "-o", layers, "overlay", sandbox.root, check=False).returncode:
-        pytest.skip("no overlay can be mounted here")
+    rig.run("mount", "-t", "overlay", "-o", layers, "overlay", sandbox.root)
     at = mount()
     assert rig.run("sh", "-ec", ON_IMAGE_FILES, at.path).stdout == rig.run("sh", "-ec", ON_IMAGE_FILES, plain).stdout
     assert contents(at.path) == contents(sandbox.root) == contents(plain)
