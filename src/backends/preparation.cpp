@@ -4,6 +4,7 @@
 
 #include <filesystem>
 
+#include "backends/folder_probe.h"
 #include "backends/left_home.h"
 #include "backends/recorded_settings.h"
 #include "base/text.h"
@@ -64,6 +65,17 @@ class Preparation {
     record_.owned = false;
     record_.seeded_from.clear();
     ::unlink(TRY(record_.manifest_path()).c_str());
+    return forget_agent_folder_unless_ours();
+  }
+
+  // It may have gone with the old root, and what is at its path now must not go with the new one.
+  Status forget_agent_folder_unless_ours() {
+    if (record_.agent_folder.empty() ||
+        TRY(FolderProbe(backend_, record_, record_.agent_folder).look()) == record_.agent_folder_id)
+      return {};
+    record_.agent_folder.clear();
+    record_.agent_folder_id = {};
+    record_.agent_sent = false;
     return {};
   }
 
@@ -126,7 +138,7 @@ class Preparation {
     root_ = link_.welcome().root;
     record_.seeding = false;
     if (report.seeded) record_.seeded_from = *settings_.workspace;
-    if (report.seeded && with_agent) record_.agent_sent = true;
+    if (report.seeded && with_agent) mark_agent_sent();
     return report.seeded ? store_left_home(TRY(record_.state_folder()), report.left_out) : Status();
   }
 
@@ -142,8 +154,15 @@ class Preparation {
                         .placement = SeedOptions::Placement::kInPlace};
     TRY(add_agent_workspace(options));
     TRY(run_seed(std::move(options)));
-    record_.agent_sent = true;
+    mark_agent_sent();
     return {};
+  }
+
+  void mark_agent_sent() {
+    record_.agent_sent = true;
+    if (!on_ssh()) return;
+    // The seed is published, so a failure here must not keep the root from being recorded as ours.
+    if (const auto found = agent_probe().look(); found && *found) record_.agent_folder_id = **found;
   }
 
   Status add_agent_workspace(SeedOptions& options) {
@@ -162,13 +181,15 @@ class Preparation {
     return folder.filename() == "workspace" ? folder.replace_filename("agent") : folder += ".agent";
   }
 
+  // One connection serves the looks before and after the seed.
+  FolderProbe& agent_probe() {
+    if (!agent_probe_) agent_probe_.emplace(backend_, record_, agent_folder());
+    return *agent_probe_;
+  }
+
   // It will be deleted along with the root, so it must not be something that the host had.
   Status check_absent(const std::string& folder) {
-    LinkOptions options = backend_.link_options(record_, "probe");
-    options.root = folder;
-    Link probe(std::move(options));
-    TRY(probe.open());
-    if (!probe.welcome().root) return {};
+    if (!TRY(agent_probe().look())) return {};
     return Error{EEXIST, fmt::format("the agent workspace belongs in {}, which exists already; "
                                      "move that away, or choose another path for the workspace",
                                      printable(folder))};
@@ -200,6 +221,7 @@ class Preparation {
   const Sandbox::Progress& progress_;
   const Notify& notify_;
   std::optional<RootInfo> root_;
+  std::optional<FolderProbe> agent_probe_;
 };
 
 }  // namespace

@@ -59,8 +59,10 @@ struct SandboxRecord {
   FileId root_id;
   std::string agent_folder;  // in the sandbox, from the moment that hermitfs starts to fill it
   bool agent_sent = false;
+  FileId agent_folder_id;  // on an SSH host, once it is filled
   HERMITFS_FIELDS(source, id, state, options, policy_digest, created_s, used_s, expires_s, owned,
-                  provider_id, seeding, seeded_from, root_path, root_id, agent_folder, agent_sent)
+                  provider_id, seeding, seeded_from, root_path, root_id, agent_folder, agent_sent,
+                  agent_folder_id)
 
   bool removing() const { return state == State::kRemoving || state == State::kRemovingPending; }
   bool was_served() const { return !root_path.empty(); }

@@ -5,7 +5,9 @@
 #include <algorithm>
 
 #include "backends/backend.h"
+#include "backends/kept_undo.h"
 #include "backends/locks.h"
+#include "backends/mirror_manifest.h"
 #include "backends/recorded_settings.h"
 #include "base/text.h"
 #include "remote/rescue.h"
@@ -46,13 +48,15 @@ Result<std::string> save_and_remove(const Reservation& reservation, const Remova
   // A retry saves nothing: what is left may be half deleted, and would replace a whole archive.
   Result<std::string> saved = std::string();
   if (!record.removing()) {
-    if (!options.discard && *settings.mode == Mode::kRemote && record.was_served())
+    if (!options.discard && record.was_served())
       saved = save_before_removal(*backend, reservation, options.notify);
     if (!saved)
-      return Error{saved.code(),
-                   fmt::format("{} was not removed, since its work could not be saved: {}. Try "
-                               "again, or give --discard to lose that work",
-                               source, saved.error().message)};
+      return Error{
+          saved.code(),
+          fmt::format("{} was not removed, since its work could not be saved: {}. Try "
+                      "again{}",
+                      source, saved.error().message,
+                      saved.code() == EAGAIN ? "" : ", or give --discard to lose that work")};
     record.state = record.state == kPending ? kRemovingPending : kRemoving;
     TRY(reservation.store());
   }
@@ -80,6 +84,7 @@ Result<Removal> remove_sandbox(Registry& registry, const std::string& source,
 
   Removal removal{record->owned ? kRemoved : kForgotten};
   if (record->owned) removal.saved = TRY(save_and_remove({registry, *record, lock.fd()}, options));
+  removal.undo = TRY(keep_undo(*record));
   TRY(registry.forget(*record));
   return removal;
 }
@@ -104,8 +109,11 @@ WallTime time_to_save(const SandboxRecord& record) {
 }
 
 Result<std::string> archive_work(Link& link, const SandboxRecord& record, const std::string& path) {
-  const RescueReport report =
-      TRY(rescue(link, {.manifest_path = TRY(record.manifest_path()), .archive_path = path}));
+  const std::string manifest = TRY(record.manifest_path());
+  if (const Settings settings = TRY(recorded_settings(record)); *settings.mode == Mode::kMirror)
+    TRY(write_mirror_manifest(TRY(record.state_path()) + "/mirror/baseline.db", *settings.workspace,
+                              manifest));
+  const RescueReport report = TRY(rescue(link, {.manifest_path = manifest, .archive_path = path}));
   if (!report.incomplete) return report.saved ? path : std::string();
   Error error = *report.incomplete;
   if (report.saved) error.message += fmt::format(" (the rest is in {})", printable(path));

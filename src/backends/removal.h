@@ -28,6 +28,7 @@ struct Removal {
   };
   Outcome outcome;
   std::string saved;  // the archive of its work, if there was any
+  std::string undo;   // what keep_undo() returned
 };
 
 // A mounted one is refused. After any failure it stays on record, for a retry.
@@ -41,7 +42,8 @@ std::optional<std::string> prune_reason(const SandboxRecord& record, const Setti
 // Shortly before the sandbox expires.
 WallTime time_to_save(const SandboxRecord& record);
 
-// Saves what differs from the seed, and returns the archive's path; empty if nothing does.
+// Saves what only the sandbox has: what differs from the seed, or for a mirror from the host's
+// workspace. Returns the archive's path; empty if there is nothing to save.
 Result<std::string> archive_work(Link& link, const SandboxRecord& record, const std::string& path);
 
 }  // namespace hermitfs

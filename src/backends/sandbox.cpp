@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include "backends/backend.h"
+#include "backends/kept_undo.h"
 #include "backends/locks.h"
 #include "backends/preparation.h"
 #include "backends/recorded_settings.h"
@@ -108,9 +109,7 @@ class RecordedSandbox final : public Sandbox {
   }
 
  private:
-  bool saves_work() const {
-    return record_.expires_s != 0 && record_.owned && *settings_.mode == Mode::kRemote;
-  }
+  bool saves_work() const { return record_.expires_s != 0 && record_.owned; }
 
   Status provide(const Settings& asked, const SandboxLock& lock) {
     std::optional<SandboxRecord> found = TRY(registry_.find(asked.source()));
@@ -170,6 +169,8 @@ class RecordedSandbox final : public Sandbox {
       if (work.path.find(record_.id) != std::string::npos)
         notice += ". The old one's work is in " + printable(work.path);
     notify_(notice);
+    if (const std::string undo = TRY(keep_undo(record_)); !undo.empty())
+      notify_(explain_kept_undo(undo));
     return registry_.forget(record_);
   }
 

@@ -9,6 +9,7 @@
 #include "backends/backend.h"
 #include "backends/bootstrap.h"
 #include "backends/cli_output.h"
+#include "backends/folder_probe.h"
 #include "backends/process_channel.h"
 #include "base/text.h"
 
@@ -160,8 +161,13 @@ class SshBackend final : public Backend {
     const Status found = look(reservation.record);
     if (found.code() == kMachineGone) return {};
     TRY(found);
+    SandboxRecord ours = reservation.record;
+    // Another folder may have taken the agent folder's place, too.
+    if (ours.agent_folder_id != FileId() &&
+        TRY(FolderProbe(*this, ours, ours.agent_folder).look()) != ours.agent_folder_id)
+      ours.agent_folder.clear();
     auto shell = TRY(open_process_channel(ssh_program(settings().ssh, true)));
-    const auto removed = run_remote_script(*shell, removal_script(reservation.record), {{}, 1h});
+    const auto removed = run_remote_script(*shell, removal_script(ours), {{}, 1h});
     if (!removed) return explain_ssh_failure(printable(*settings().ssh.target), removed.error());
     return {};
   }

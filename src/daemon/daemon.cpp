@@ -290,15 +290,21 @@ Result<int> Daemon::do_last_work() {
     const Result<SyncReport> report = mirror_->sync(false, show_sync_progress(ending_));
     if (!report) return report.error().within("the last sync failed; mount again to finish it");
     for (const std::string& text : report->notices) report_at_end(text);
+    TRY(save_expiring_work());
     return report->settled ? 0 : 1;
   }
   for (const std::string& text : remote_tree_->damage()) report_at_end(text);
   const std::vector<std::string> lost = describe_lost_writes(remote_tree_.get());
   for (const std::string& text : lost) report_at_end(text);
+  TRY(save_expiring_work());
+  return lost.empty() ? 0 : 1;
+}
+
+Status Daemon::save_expiring_work() {
   const Result<std::string> saved = sandbox_->save_work(*link_);
   if (!saved) return saved.error().within("the sandbox will expire, and its work is not saved");
   if (!saved->empty()) report_at_end("the sandbox's work is saved in " + printable(*saved));
-  return lost.empty() ? 0 : 1;
+  return {};
 }
 
 }  // namespace hermitfs

@@ -54,6 +54,7 @@ class Daemon {
   std::optional<WallTime> save_before_expiry();
   void report_at_end(const std::string& text);
   Result<int> do_last_work();
+  Status save_expiring_work();
 
   const MountRequest request_;
   const SignalQueue& signals_;

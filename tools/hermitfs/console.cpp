@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <array>
+#include <iostream>
 #include <ranges>
 
 #include "base/io.h"
@@ -61,6 +62,13 @@ void log_to_console(bool verbose) {
   spdlog::set_default_logger(spdlog::stderr_logger_mt("console"));
   spdlog::set_pattern("hermitfs: %v");
   spdlog::set_level(verbose ? spdlog::level::debug : spdlog::level::warn);
+}
+
+bool ask_yes_or_no(std::string_view question) {
+  write_stderr(printable(question) + " [y/N] ");
+  std::string answer;
+  std::getline(std::cin, answer);
+  return to_lower(answer) == "y" || to_lower(answer) == "yes";
 }
 
 std::string format_size(uint64_t bytes) {

@@ -15,6 +15,9 @@ void print_error(std::string_view message);
 // Sends spdlog's warnings to stderr, and with `verbose` all else too.
 void log_to_console(bool verbose);
 
+// Asks on stderr and reads a line from stdin. Only "y" and "yes" agree.
+bool ask_yes_or_no(std::string_view question);
+
 // Such as "1.5 MiB".
 std::string format_size(uint64_t bytes);
 

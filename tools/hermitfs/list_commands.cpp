@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "backends/backend.h"
+#include "backends/kept_undo.h"
 #include "backends/locks.h"
 #include "backends/recorded_settings.h"
 #include "base/text.h"
@@ -75,6 +76,24 @@ struct ListedSandbox {
   }
 };
 
+ordered_json saved_json(const std::vector<SavedWork>& saved) {
+  ordered_json entries = ordered_json::array();
+  for (const SavedWork& work : saved)
+    entries.push_back({{"source", printable(work.source)},
+                       {"path", printable(work.path)},
+                       {"saved", format_time(work.time)}});
+  return entries;
+}
+
+void print_saved(const std::vector<std::string>& headings, const std::vector<SavedWork>& saved) {
+  if (saved.empty()) return;
+  std::vector<std::vector<std::string>> rows{headings};
+  for (const SavedWork& work : saved)
+    rows.push_back({printable(work.source), format_time(work.time), printable(work.path)});
+  fmt::print("\n");
+  print_table(rows);
+}
+
 class ListCommand final : public Command {
  public:
   void declare(Arguments& arguments) override { arguments.flag("--json", json_, "Print JSON"); }
@@ -85,42 +104,37 @@ class ListCommand final : public Command {
     for (const SandboxRecord& record : TRY(registry.all()))
       sandboxes.push_back(TRY(ListedSandbox::of(record)));
     const std::vector<SavedWork> archives = TRY(registry.saved_work());
+    const std::vector<SavedWork> undo = TRY(list_kept_undo());
     if (json_)
-      TRY(print_json(sandboxes, archives));
+      TRY(print_json(sandboxes, archives, undo));
     else
-      print_text(sandboxes, archives);
+      print_text(sandboxes, archives, undo);
     return 0;
   }
 
  private:
   static Status print_json(const std::vector<ListedSandbox>& sandboxes,
-                           const std::vector<SavedWork>& archives) {
-    ordered_json report{{"sandboxes", ordered_json::array()},
-                        {"saved_work", ordered_json::array()}};
+                           const std::vector<SavedWork>& archives,
+                           const std::vector<SavedWork>& undo) {
+    ordered_json report{{"sandboxes", ordered_json::array()}};
     for (const ListedSandbox& sandbox : sandboxes)
       report["sandboxes"].push_back(TRY(sandbox.to_json()));
-    for (const SavedWork& work : archives)
-      report["saved_work"].push_back({{"source", printable(work.source)},
-                                      {"path", printable(work.path)},
-                                      {"saved", format_time(work.time)}});
+    report["saved_work"] = saved_json(archives);
+    report["kept_undo"] = saved_json(undo);
     print_report(std::move(report));
     return {};
   }
 
   static void print_text(const std::vector<ListedSandbox>& sandboxes,
-                         const std::vector<SavedWork>& archives) {
+                         const std::vector<SavedWork>& archives,
+                         const std::vector<SavedWork>& undo) {
     std::vector<std::vector<std::string>> rows{
         {"SOURCE", "STATE", "MODE", "AGE", "IDLE", "TIME LEFT", "MOUNTED AT"}};
     for (const ListedSandbox& sandbox : sandboxes) rows.push_back(sandbox.to_row());
     if (sandboxes.empty()) rows = {{"No sandboxes."}};
     print_table(rows);
-    if (archives.empty()) return;
-
-    rows = {{"SAVED WORK OF", "SAVED AT", "ARCHIVE"}};
-    for (const SavedWork& work : archives)
-      rows.push_back({printable(work.source), format_time(work.time), printable(work.path)});
-    fmt::print("\n");
-    print_table(rows);
+    print_saved({"SAVED WORK OF", "SAVED AT", "ARCHIVE"}, archives);
+    print_saved({"KEPT UNDO OF", "SAVED AT", "FOLDER"}, undo);
   }
 
   bool json_ = false;

@@ -2,9 +2,9 @@
 
 #include <fmt/format.h>
 
-#include <iostream>
 #include <nlohmann/json.hpp>
 
+#include "backends/kept_undo.h"
 #include "backends/locks.h"
 #include "backends/recorded_settings.h"
 #include "backends/removal.h"
@@ -34,12 +34,10 @@ class RemovingCommand : public Command {
       note(source, "failed", reason)["error"] = removal.error().message;
     } else if (removal->outcome == kRemoved) {
       say("Removed", source, reason);
-      if (!json_ && !removal->saved.empty())
-        fmt::print("Its work is saved in {}\n", printable(removal->saved));
-      note(source, "removed", reason)["saved_work"] = text_or_null(removal->saved);
+      report_kept(*removal, note(source, "removed", reason));
     } else if (removal->outcome == kForgotten) {
       say("Forgot", source, "hermitfs did not make it, so its files stay");
-      note(source, "forgotten", reason);
+      report_kept(*removal, note(source, "forgotten", reason));
     }
   }
 
@@ -64,12 +62,21 @@ class RemovingCommand : public Command {
       fmt::print("{} {}{}{}\n", verb, printable(source), reason.empty() ? "" : ": ", reason);
   }
 
+  void report_kept(const Removal& removal, nlohmann::ordered_json& result) const {
+    result["saved_work"] = text_or_null(removal.saved);
+    result["kept_undo"] = text_or_null(removal.undo);
+    if (json_) return;
+    if (!removal.saved.empty()) fmt::print("Its work is saved in {}\n", printable(removal.saved));
+    if (!removal.undo.empty()) fmt::print("{}\n", explain_kept_undo(removal.undo));
+  }
+
   nlohmann::ordered_json& note(const std::string& source, const char* outcome,
                                const std::string& reason) {
     results_.push_back({{"source", printable(source)},
                         {"outcome", outcome},
                         {"reason", text_or_null(reason)},
                         {"saved_work", nullptr},
+                        {"kept_undo", nullptr},
                         {"error", nullptr}});
     return results_.back();
   }
@@ -114,12 +121,9 @@ class RecreateCommand final : public RemovingCommand {
 
   bool confirm(const std::vector<std::string>& sources) {
     if (force_ || ::isatty(STDIN_FILENO) == 0) return true;
-    fmt::print(stderr, "Remove {}, {}? [y/N] ",
-               printable(fmt::format("{}", fmt::join(sources, ", "))),
-               options().discard ? "without saving any work" : "after saving remote-mode work");
-    std::string answer;
-    std::getline(std::cin, answer);
-    return to_lower(answer) == "y" || to_lower(answer) == "yes";
+    return ask_yes_or_no(
+        fmt::format("Remove {}, {}?", fmt::join(sources, ", "),
+                    options().discard ? "without saving any work" : "after saving the work there"));
   }
 
   SourceArguments source_;

@@ -1,0 +1,145 @@
+// The store is moved whole, by one rename, so nothing depends on its logs being readable. The
+// folder for users holds second links to the store's numbered files.
+
+#include "backends/kept_undo.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <charconv>
+#include <filesystem>
+#include <map>
+#include <set>
+
+#include "base/io.h"
+#include "base/text.h"
+#include "base/xdg.h"
+#include "remote/partial_file.h"
+#include "sync/undo_log.h"
+#include "tree/ordered_walk.h"
+
+namespace hermitfs {
+namespace {
+
+// Beside the store's steps, whose names are numbers.
+constexpr const char* kVersionsFolder = "files";
+constexpr const char* kSourceFile = "source";
+constexpr const char* kKeptUndoExtension = ".undo";
+
+Status make_parents(PinnedTree& tree, const RelPath& path) {
+  const RelPath folder = path.parent();
+  if (tree.stat(folder)) return {};
+  TRY(make_parents(tree, folder));
+  return tree.make(folder, S_IFDIR | S_IRWXU);
+}
+
+// `file` is the entry's kept file, as a path in the store.
+Status name_version(PinnedTree& store, const std::string& name, const RelPath& file,
+                    const sync::UndoLog::Entry& entry) {
+  const RelPath path = TRY(RelPath::parse(name));
+  TRY(make_parents(store, path));
+  if (entry.before.is_symlink()) return store.symlink(path, entry.target);
+  TRY(store.link(file, path));
+  // After a crash between an entry and its change, the workspace still has this very file.
+  if (TRY(store.stat(path)).links > 2) return {};
+  return store.change(path, {.mode = entry.before.mode, .mtime_ns = entry.before.mtime_ns});
+}
+
+// Adds the kept files that it gave a name to `named`, with number 0 for any symlink. A path that
+// one step replaced twice gets STEP.2/PATH, and so on, for its later versions.
+void name_step(PinnedTree& store, const sync::UndoLog& log, uint64_t step,
+               std::set<RelPath>& named) {
+  const auto entries = log.entries(step);
+  if (!entries) return;
+  std::map<RelPath, int> versions;
+  for (const sync::UndoLog::Entry& entry : *entries) {
+    if (entry.file == 0 && !entry.before.is_symlink()) continue;
+    const int version = ++versions[entry.path];
+    const std::string name =
+        fmt::format("{}/{}{}/{}", kVersionsFolder, step,
+                    version == 1 ? "" : fmt::format(".{}", version), entry.path.str());
+    const Result<RelPath> file =
+        RelPath::parse(log.file_path(step, entry.file).substr(store.root_path().size() + 1));
+    if (file && name_version(store, name, *file, entry)) named.insert(*file);
+  }
+}
+
+// Links the other kept files into files/unnamed: those whose log is damaged, or was retired.
+Status gather_unnamed(PinnedTree& store, const std::set<RelPath>& named) {
+  const auto is_stored = [](const RelPath& path, const Attr&) {
+    return path.str() != kVersionsFolder && path.str() != kSourceFile && path.name() != "log";
+  };
+  OrderedWalk walk = TRY(OrderedWalk::start(store, is_stored));
+  while (const std::optional<OrderedWalk::Step> found = walk.next()) {
+    if (!found->attr.is_file() || named.contains(found->path)) continue;
+    const RelPath path =
+        TRY(RelPath::parse(fmt::format("{}/unnamed/{}", kVersionsFolder, found->path.str())));
+    TRY(make_parents(store, path));
+    TRY(store.link(found->path, path));
+  }
+  return {};
+}
+
+Status name_versions(PinnedTree& store) {
+  TRY(delete_folder(store.root_path() + "/" + kVersionsFolder));  // of an attempt that was killed
+  const auto log = TRY(sync::UndoLog::open(store.root_path(), UINT64_MAX));
+  std::set<RelPath> named;
+  for (const Entry& entry : TRY(store.list({}))) {
+    const char* const end = entry.name.data() + entry.name.size();
+    if (uint64_t step = 0; std::from_chars(entry.name.data(), end, step).ptr == end)
+      name_step(store, *log, step, named);
+  }
+  return gather_unnamed(store, named);
+}
+
+Result<std::string> move_store(const SandboxRecord& record, const std::string& folder) {
+  const auto store = TRY(PinnedTree::pin(folder));
+  TRY(name_versions(*store));
+  if (::access((folder + "/" + kVersionsFolder).c_str(), F_OK) != 0) return std::string();
+  const auto source = TRY(PartialFile::create(folder + "/" + kSourceFile));
+  TRY(write_all(source->fd(), record.source));
+  TRY(source->publish());
+
+  const std::string stem = TRY(state_home("saved")) + "/" + record.id;
+  std::string kept = stem + kKeptUndoExtension;
+  for (int count = 2; ::access(kept.c_str(), F_OK) == 0; ++count)
+    kept = fmt::format("{}-{}{}", stem, count, kKeptUndoExtension);
+  TRY(check_call(::rename(folder.c_str(), kept.c_str()), printable(kept)));
+  TRY(flush_filesystem(source->fd()));
+  return kept + "/" + kVersionsFolder;
+}
+
+}  // namespace
+
+Result<std::string> keep_undo(const SandboxRecord& record) {
+  const std::string folder = TRY(record.state_path()) + "/mirror/undo";
+  if (::access(folder.c_str(), F_OK) != 0) return std::string();
+  const Result<std::string> kept = move_store(record, folder);
+  return kept ? kept : kept.error().within("cannot keep what undo holds");
+}
+
+std::string explain_kept_undo(const std::string& folder) {
+  return fmt::format(
+      "What undo held is in {}: STEP/PATH there is your file as it was before that step, to copy "
+      "back if you want it",
+      printable(folder));
+}
+
+Result<std::vector<SavedWork>> list_kept_undo() {
+  namespace fs = std::filesystem;
+  std::vector<SavedWork> kept;
+  std::error_code ignored;
+  for (fs::directory_iterator entry(TRY(state_home_path()) + "/saved", ignored), end; entry != end;
+       entry.increment(ignored)) {
+    const fs::path source_file = entry->path() / kSourceFile;
+    const Result<std::string> source = read_file(source_file, 2 * RelPath::kMaxLength);
+    if (struct stat file{}; entry->path().extension() == kKeptUndoExtension && source &&
+                            ::stat(source_file.c_str(), &file) == 0)
+      kept.push_back({*source, entry->path() / kVersionsFolder, time_from_seconds(file.st_mtime)});
+  }
+  std::ranges::stable_sort(kept, {}, &SavedWork::time);
+  return kept;
+}
+
+}  // namespace hermitfs
