@@ -86,8 +86,8 @@ if (find_program(cross_cpu + '-linux-gnu-g++', required: false).found()
 endif
 summary('Agents', ' '.join(agent_cpus))
 
-# Only libarchive's tar writer is used, and the linker drops the rest. The shared library would load
-# XML and Unicode ones at every `exec`, which is a twentieth of that command's time.
+# Only libarchive's tar and gzip code is used, and the linker drops the rest. The shared library would
+# load XML and Unicode ones at every `exec`, which is a twentieth of that command's time.
 libarchive = dependency('libarchive')
 if get_option('b_sanitize') == 'none'
   libarchive = declare_dependency(
@@ -101,6 +101,7 @@ host_libraries = [
   dependency('fuse3', version: '>=3.12'),
   libarchive,
   dependency('libcrypto'),
+  dependency('libcurl', version: '>=7.85').partial_dependency(compile_args: true), # loaded on first use
   dependency('libssh2'),
   dependency('nlohmann_json'),
   dependency('spdlog'),

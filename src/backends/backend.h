@@ -40,6 +40,12 @@ class Backend {
   // Deletes what `owned` stands for. It succeeds if that is gone already.
   virtual Status remove(const Reservation& reservation) = 0;
 
+  // As look(), and tells whether the sandbox can be reached without waking its machine.
+  virtual Result<bool> is_running(const SandboxRecord& record) {
+    TRY(look(record));
+    return true;
+  }
+
   // For an agent in that sandbox. `holder` is whatever tells this Link from the others that may be
   // open at once. The Link must not outlive this object.
   LinkOptions link_options(const SandboxRecord& record, const std::string& holder);

@@ -3,15 +3,14 @@
 
 #include <fmt/format.h>
 #include <mntent.h>
-#include <sys/stat.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <nlohmann/json.hpp>
 
 #include "backends/backend.h"
 #include "backends/bootstrap.h"
 #include "backends/cli_output.h"
+#include "backends/crabbox_program.h"
 #include "backends/locks.h"
 #include "backends/process_channel.h"
 #include "base/text.h"
@@ -68,28 +67,6 @@ Error crabbox_failure(std::string_view call, const Finished& finished) {
                                        one_line(finished.err))});
 }
 
-// A checkout beside ours, unless a stranger could have put it there.
-std::optional<std::string> sibling_crabbox() {
-  const Result<std::string> ours = own_path();
-  if (!ours) return std::nullopt;
-  const auto path = std::filesystem::path(*ours).parent_path().parent_path().parent_path() /
-                    "crabbox" / "bin" / "crabbox";
-  for (const auto& part : {path, path.parent_path(), path.parent_path().parent_path()})
-    if (struct stat found{};
-        ::lstat(part.c_str(), &found) != 0 || (found.st_uid != 0 && found.st_uid != ::geteuid()))
-      return std::nullopt;
-  return find_program(path);
-}
-
-Result<std::string> find_crabbox(const Settings::Text& binary) {
-  std::optional<std::string> found = binary->empty() ? sibling_crabbox() : find_program(*binary);
-  if (!found && binary->empty()) found = find_program("crabbox");
-  if (found) return *found;
-  return Error{ENOENT, fmt::format("cannot find the program {}; install Crabbox 0.77.0 or later, "
-                                   "or name it with --binary",
-                                   binary->empty() ? "crabbox" : printable(*binary))};
-}
-
 bool lies_in_a_mount(const std::string& path) {
   const std::unique_ptr<FILE, decltype(&::endmntent)> table(::setmntent("/proc/self/mounts", "re"),
                                                             ::endmntent);
@@ -130,7 +107,7 @@ class CrabboxBackend final : public Backend {
                                "daytona does. Choose another with --provider",
                                provider)};
     return fmt::format("{} supports the provider {}",
-                       printable(TRY(find_crabbox(options().binary))), provider);
+                       printable(TRY(find_crabbox(*options().binary))), provider);
   }
 
   Status admit(const std::string& mountpoint) override {
@@ -171,6 +148,11 @@ class CrabboxBackend final : public Backend {
     return {};
   }
 
+  Result<bool> is_running(const SandboxRecord& record) override {
+    TRY(look(record));
+    return TRY(inspect(record.id)).usable;
+  }
+
   Status remove(const Reservation& reservation) override {
     const SandboxRecord& record = reservation.record;
     Status stopped = stop(reservation);
@@ -202,7 +184,7 @@ class CrabboxBackend final : public Backend {
       return Error{ENOENT, fmt::format("Crabbox ties the lease to the folder {}, which cannot be "
                                        "entered; restore it",
                                        printable(repository))};
-    words.insert(words.begin(), TRY(find_crabbox(options().binary)));
+    words.insert(words.begin(), TRY(find_crabbox(*options().binary)));
     // Go trusts PWD enough to stat it, and ours may lie in the mount.
     Environment environment = current_environment();
     std::erase_if(environment, [](const std::string& entry) { return entry.starts_with("PWD="); });
@@ -218,11 +200,10 @@ class CrabboxBackend final : public Backend {
     const Result<Finished> version = run({"--version"}, {.timeout = 5s});
     const std::string found = version && version->status == 0 ? one_line(version->out) : "";
     const std::string complaint = one_line(answer.err);
-    return {ENOTSUP,
-            fmt::format("this Crabbox (version {}) cannot answer `exec --check`{}; upgrade it to "
-                        "0.77.0 or later",
-                        found.empty() ? "unknown" : found,
-                        complaint.empty() ? "" : fmt::format(" ({})", complaint))};
+    return {ENOTSUP, fmt::format("this Crabbox (version {}) cannot answer `exec --check`{}; {}",
+                                 found.empty() ? "unknown" : found,
+                                 complaint.empty() ? "" : fmt::format(" ({})", complaint),
+                                 crabbox_upgrade_advice(*options().binary))};
   }
 
   Result<Finished> warm_up(const Reservation& reservation) const {

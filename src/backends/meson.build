@@ -4,6 +4,8 @@ host_sources += files(
   'bootstrap.cpp',
   'cli_output.cpp',
   'crabbox.cpp',
+  'crabbox_install.cpp',
+  'crabbox_program.cpp',
   'dialogue.cpp',
   'duration.cpp',
   'folder_probe.cpp',

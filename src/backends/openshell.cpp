@@ -105,6 +105,10 @@ class OpenShellBackend final : public Backend {
     return await_ready(record, *facts, {});
   }
 
+  Result<bool> is_running(const SandboxRecord& record) override {
+    return TRY(get(record, {})).phase == "Ready";
+  }
+
   Status look(const SandboxRecord& record) override {
     TRY(get(record, {}));
     return {};

@@ -145,7 +145,7 @@ std::vector<BackendOption> make_option_table() {
                "How long an OpenShell call may take (120s; creation gets at least 300s)"),
 
     option_row("binary", "PROGRAM", MEMBER(crabbox.binary), {kCrabbox}, kLasting,
-               "The Crabbox CLI (a sibling build, or else crabbox in PATH)"),
+               "The Crabbox CLI (a sibling build, the one in PATH, or doctor --fix's)"),
     option_row("provider", "NAME", MEMBER(crabbox.provider), {kCrabbox, kOpenShell}, kDefining,
                "The Crabbox provider; for OpenShell, one of --providers"),
     option_row("class", "CLASS", MEMBER(crabbox.machine_class), {kCrabbox}, kCreation,

@@ -68,8 +68,8 @@ class Sandbox {
   virtual std::optional<WallTime> expiry() const = 0;
   // When save_work() is due, shortly before that; nothing if there is no need.
   virtual std::optional<WallTime> save_time() const = 0;
-  // For a remote-mode sandbox that expires, saves what differs from the seed and returns the
-  // archive's path. Empty if there is nothing to save, and at once for any other sandbox.
+  // For a sandbox that expires, saves what only it has and returns the archive's path.
+  // Empty if there is nothing to save, and at once for any other sandbox.
   virtual Result<std::string> save_work(Link& link) = 0;
 };
 

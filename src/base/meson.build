@@ -13,5 +13,6 @@ host_sources += files(
   'crypto.cpp',
   'damage.cpp',
   'database.cpp',
+  'https.cpp',
   'xdg.cpp',
 )

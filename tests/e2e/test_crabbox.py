@@ -45,7 +45,7 @@ def test_flags_reach_warmup_and_the_rest_is_left_to_crabbox(provider, mount):
 @pytest.mark.parametrize(
     ("state", "flags", "message"),
     [
-        ({"version": "0.56.0"}, [], r"version 0\.56\.0.*upgrade it to 0\.77\.0 or later"),
+        ({"version": "0.56.0"}, [], r"version 0\.56\.0.*0\.77\.0 or later.*doctor --fix"),
         ({}, ["--provider", "half"], "provider 'half' is unsupported"),
         ({}, ["--provider", "other"], "provider 'other' is unsupported"),
         ({"provider": ""}, [], "give --provider"),

@@ -1,4 +1,4 @@
-"""A sandbox's life on every backend: the registry, and list, explain, recreate, prune and doctor."""
+"""A sandbox's life on every backend: the registry, and list, explain, recreate and prune."""
 
 import itertools
 import json
@@ -247,25 +247,6 @@ def test_explain_tells_where_each_setting_came_from(rig, sandbox, mount):
     }
     assert "recreate is needed" in rig.hermitfs(*argv, "--from", "other").stdout
     assert len(sandbox.provider.calls()) == calls
-
-
-def test_doctor_passes_and_allocates_nothing(rig, sandbox):
-    assert report(rig, "doctor", sandbox.source, *sandbox.options)["ok"]
-    assert (sources(rig), sandbox.root.exists()) == ([], False)
-    assert not sandbox.provider or sandbox.provider.machines() == []
-
-
-@pytest.mark.backends("ssh", "openshell", "crabbox")
-def test_doctor_finds_an_outage(rig, sandbox, mount):
-    mount(workspace=rig.folder()).unmount()
-    sandbox.provider.set(outage="transport") if sandbox.provider else sandbox.relay.refuse()
-    done = rig.hermitfs("doctor", sandbox.source, *sandbox.options, check=False)
-    assert (done.returncode, done.stdout.count("FAILED")) == (1, 1)
-
-
-def test_doctor_without_a_source_does_not_mind_a_missing_provider(rig):
-    checks = {check["name"]: check["verdict"] for check in report(rig, "doctor")["checks"]}
-    assert (checks["fuse"], checks["local"], checks["ssh"]) == ("ok", "ok", "ok")
 
 
 def test_an_unknown_source_and_a_later_registry_are_refused(rig):

@@ -1,0 +1,20 @@
+#pragma once
+
+// `doctor --live`: the promises that depend on a provider, tried on the real thing.
+
+#include "backends/settings.h"
+#include "daemon/audience.h"
+#include "doctor_report.h"
+
+namespace hermitfs {
+
+// What the user must agree to first.
+std::string live_trial_question(const Settings& settings);
+
+// Makes a throwaway sandbox like the one that `settings` describe, tries each feature in it, and
+// removes it. An InterruptScope ends the trial early, but never the removal, so it must not be open
+// around this call: `interrupted` stands for it.
+void run_live_trial(const Settings& settings, const std::function<bool()>& interrupted,
+                    Audience& audience, DoctorReport& report);
+
+}  // namespace hermitfs

@@ -1,0 +1,157 @@
+#include "throwaway_sandbox.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <csignal>
+#include <filesystem>
+#include <sstream>
+
+#include "backends/cli_output.h"
+#include "backends/removal.h"
+#include "base/crypto.h"
+#include "base/interrupt.h"
+#include "base/io.h"
+#include "base/text.h"
+#include "daemon/mount_table.h"
+#include "daemon/mountpoint.h"
+
+namespace hermitfs {
+namespace {
+
+// Flags that name the user's own files, or would keep the trial from making, writing or cutting.
+constexpr auto kFlagsNotInherited = std::to_array<std::string_view>(
+    {"workspace", "agent-workspace", "mode", "read-only", "attach-only", "prune-idle", "prune-age",
+     "linger", "max-open"});
+
+std::vector<std::string> inherited_flags(const Settings& settings) {
+  std::vector<std::string> flags;
+  for (const BackendOption& option : backend_options()) {
+    const Settings::List setting = option.read(settings);
+    if (!setting.given() || !option.suits(*settings.backend) ||
+        std::ranges::count(kFlagsNotInherited, option.name) > 0)
+      continue;
+    for (const std::string& text : *setting) {
+      if (option.kind == BackendOption::Kind::kSwitch)
+        flags.push_back((text == "true" ? "--" : "--no-") + option.name);
+      else if (!text.empty())
+        flags.push_back(fmt::format("--{}={}", option.name, text));
+    }
+  }
+  return flags;
+}
+
+Result<UniqueFd> create_scratch_file(const std::string& path) {
+  return own_fd(::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600),
+                printable(path));
+}
+
+std::vector<pid_t> children_of(pid_t parent) {
+  std::vector<pid_t> children;
+  std::error_code ignored;
+  for (std::filesystem::directory_iterator entry("/proc", ignored), end; entry != end;
+       entry.increment(ignored)) {
+    const Result<std::string> stat = read_file(entry->path() / "stat", 4096);
+    pid_t pid = 0;
+    pid_t its_parent = 0;
+    char state = 0;
+    // "PID (NAME) STATE PARENT ...", where NAME may hold anything.
+    if (stat && std::istringstream(*stat) >> pid &&
+        std::istringstream(stat->substr(stat->rfind(')') + 1)) >> state >> its_parent &&
+        its_parent == parent)
+      children.push_back(pid);
+  }
+  return children;
+}
+
+Result<bool> is_mountpoint(const std::string& path) {
+  return TRY(MountTable::read()).at(path) != nullptr;
+}
+
+}  // namespace
+
+ThrowawaySandbox::ThrowawaySandbox(Settings like) : settings_(std::move(like)) {
+  settings_.name.value = "hermitfs-" + random_hex(5);  // OpenShell takes 19 characters
+  // Crabbox reads its configuration there, and needs the folder again to stop the lease.
+  settings_.crabbox.repository.origin = "--live";
+  if (*settings_.backend != BackendKind::kSsh) return;
+  const std::string outside = *settings_.remote_dir == "/tmp" ? "/var/tmp/" : "/tmp/";
+  settings_.remote_dir = {outside + *settings_.name};
+}
+
+Result<Program> ThrowawaySandbox::mount_command() const {
+  // Should we be killed outright, `prune` takes the sandbox soon.
+  Program program{.argv = {TRY(own_path()), "mount", "--foreground", "--mode=remote",
+                           "--workspace=" + scratch_ + "/seed", "--prune-age=1h"},
+                  .may_prompt = *settings_.backend == BackendKind::kSsh};
+  std::ranges::move(inherited_flags(settings_), std::back_inserter(program.argv));
+  program.argv.insert(program.argv.end(), {source(), mountpoint()});
+  return program;
+}
+
+Status ThrowawaySandbox::mount() {
+  std::error_code ignored;
+  std::string folder = std::filesystem::temp_directory_path(ignored) / "hermitfs-doctor-XXXXXX";
+  if (::mkdtemp(folder.data()) == nullptr) return os_error(printable(folder));
+  scratch_ = TRY(resolve_mountpoint(folder));
+  TRY(make_folders(mountpoint()));
+  TRY(make_folders(scratch_ + "/seed"));
+  const UniqueFd seeded = TRY(create_scratch_file(scratch_ + "/seed/seeded"));
+  TRY(write_all(seeded.get(), "seeded"));
+
+  const UniqueFd messages = TRY(create_scratch_file(scratch_ + "/messages"));
+  const Program command = TRY(mount_command());
+  daemon_.emplace(TRY(Process::start(command, {-1, -1, messages.get()})));
+  return await_mount();
+}
+
+// The daemon's own limits bound this wait.
+Status ThrowawaySandbox::await_mount() {
+  const Program status{{TRY(own_path()), "status", mountpoint()}};
+  while (!daemon_->wait(50ms)) {
+    TRY(InterruptScope::check());
+    if (TRY(is_mountpoint(mountpoint())) && TRY(run_program(status)).status == 0) return {};
+  }
+  TRY(InterruptScope::check());
+  const std::string messages = TRY(read_file(scratch_ + "/messages", 16 << 20));
+  constexpr std::string_view kPrefix = "hermitfs: ";
+  const size_t last = ("\n" + messages).rfind(fmt::format("\n{}", kPrefix));
+  if (last == std::string::npos) return Error{EIO, "`hermitfs mount` ended: " + one_line(messages)};
+  return Error{EIO, messages.substr(last + kPrefix.size(),
+                                    messages.find('\n', last) - last - kPrefix.size())};
+}
+
+Status ThrowawaySandbox::cut_link() const {
+  const std::vector<pid_t> carriers = children_of(daemon_->pid());
+  if (carriers.empty()) return Error{ESRCH, "no program carries the link, so it cannot be cut"};
+  for (const pid_t carrier : carriers) ::kill(carrier, SIGTERM);
+  return {};
+}
+
+Status ThrowawaySandbox::end_mount() {
+  daemon_->signal(SIGTERM);
+  daemon_->wait(20s);
+  daemon_.reset();
+  if (!TRY(is_mountpoint(mountpoint()))) return {};
+  return detach_mountpoint(mountpoint(), Detach::kLazily);
+}
+
+Status ThrowawaySandbox::remove(const Notify& notify) {
+  Status removed;
+  if (daemon_) {
+    TRY(end_mount());
+    Registry registry = TRY(Registry::open());
+    const Result<Removal> removal =
+        remove_sandbox(registry, source(), {.discard = true, .notify = notify});
+    // The unmount of a lease saves its work, which here is only the trial's.
+    for (const SavedWork& work : TRY(registry.saved_work()))
+      if (work.source == source()) ::unlink(work.path.c_str());
+    if (!removal) removed = removal.error();
+  }
+  const Status cleaned = scratch_.empty() ? Status() : delete_folder(scratch_);
+  return removed ? cleaned : removed;
+}
+
+}  // namespace hermitfs
