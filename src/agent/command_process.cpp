@@ -13,6 +13,7 @@
 #include <map>
 #include <thread>
 
+#include "agent/process_group.h"
 #include "base/io.h"
 #include "base/process.h"
 
@@ -81,8 +82,8 @@ void restore_default_signals() {
 
 // In the child of a threaded process, so it must not allocate. It returns only on failure.
 void become_command(const CommandProcess::Place& place, const Stdio& stdio, bool terminal,
-                    const Pipe& lifeline, char** argv, char** environment) {
-  lifeline.signal_on_close(-::setsid(), SIGKILL);
+                    const Lifeline& lifeline, char** argv, char** environment) {
+  lifeline.attach_in_child(::setsid());
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (::fchdir(place.folder) != 0) return;
   for (int target = 0; target < 3; ++target)
@@ -92,7 +93,7 @@ void become_command(const CommandProcess::Place& place, const Stdio& stdio, bool
   restore_default_signals();
   restore_open_file_limit();
   environ = environment;  // the program is looked up in the command's own PATH
-  ::execvp(argv[0], argv);
+  ::execvp(argv[0] == kAgentCommand ? "/proc/self/exe" : argv[0], argv);
 }
 
 int reap_command(pid_t pid) {
@@ -105,6 +106,7 @@ int reap_command(pid_t pid) {
 
 Result<std::unique_ptr<CommandProcess>> CommandProcess::start(const CommandSpec& spec,
                                                               const Place& place,
+                                                              Watchdog& watchdog,
                                                               Streams& streams) {
   if (spec.argv.empty()) return Error{EINVAL, "the command is empty"};
   const std::vector<std::string> environment = command_environment(spec, place.folder_path);
@@ -112,8 +114,8 @@ Result<std::unique_ptr<CommandProcess>> CommandProcess::start(const CommandSpec&
   std::vector<char*> envp = c_string_list(environment);
   const Stdio stdio =
       TRY(spec.terminal ? connect_terminal(*spec.terminal, streams) : connect_pipes(streams));
-  std::unique_ptr<CommandProcess> process(new CommandProcess);
-  process->lifeline_ = TRY(Pipe::open());
+  Lifeline lifeline = TRY(Lifeline::open(watchdog));
+  std::unique_ptr<CommandProcess> process(new CommandProcess(std::move(lifeline)));
   Pipe report = TRY(Pipe::open());
 
   process->pid_ = ::fork();
@@ -125,6 +127,7 @@ Result<std::unique_ptr<CommandProcess>> CommandProcess::start(const CommandSpec&
     ::_exit(::write(report.write.get(), &failure, sizeof failure) < 0 ? kCommandFailed : 1);
   }
 
+  process->lifeline_.attach(process->pid_);
   report.write = {};
   if (int failure = 0;
       TEMP_FAILURE_RETRY(::read(report.read.get(), &failure, sizeof failure)) > 0) {
@@ -156,12 +159,10 @@ Status CommandProcess::watch_for_exit() {
   return {};
 }
 
-void CommandProcess::signal_group(int number) const {
-  if (pid_ > 0) ::kill(-pid_, number);
-}
+void CommandProcess::signal_group(int number) const { signal_process_group(pid_, number); }
 
 int CommandProcess::release() {
-  lifeline_.signal_nobody();
+  lifeline_.release();
   return reap_command(std::exchange(pid_, 0));
 }
 

@@ -5,15 +5,18 @@
 #include <array>
 #include <memory>
 
-#include "base/process.h"
+#include "agent/lifeline.h"
 #include "base/result.h"
 #include "base/unique_fd.h"
 #include "wire/command_messages.h"
 
 namespace hermitfs {
 
-// A command's process, as the leader of a session of its own. Until release(), the kernel kills its
-// whole process group when this object goes or the agent dies, however it dies.
+// The name by which a command runs the agent's own program, wherever that is installed.
+inline constexpr std::string_view kAgentCommand = "hermitfs-agent";
+
+// A command's process, as the leader of a session of its own. Until release(), its whole process
+// group is killed when the agent ends, however it ends.
 class CommandProcess {
  public:
   struct Place {
@@ -28,9 +31,9 @@ class CommandProcess {
     std::array<UniqueFd, 2> outputs;  // by OutputStream
   };
 
-  // ENOENT if there is no such program.
+  // ENOENT if there is no such program. The program kAgentCommand is the agent's own.
   static Result<std::unique_ptr<CommandProcess>> start(const CommandSpec& spec, const Place& place,
-                                                       Streams& streams);
+                                                       Watchdog& watchdog, Streams& streams);
 
   // Hangs up once the process has exited.
   int exit_fd() const { return exit_.get(); }
@@ -39,12 +42,12 @@ class CommandProcess {
   int release();
 
  private:
-  CommandProcess() = default;
+  explicit CommandProcess(Lifeline lifeline) : lifeline_(std::move(lifeline)) {}
   Status watch_for_exit();
 
   // It stays a zombie until release(), so its number cannot come to name another group.
   pid_t pid_ = 0;
-  Pipe lifeline_;  // kills the group when the agent dies
+  Lifeline lifeline_;
   UniqueFd exit_;
 };
 

@@ -2,37 +2,49 @@
 
 #include <csignal>
 
+#include "agent/adopted_command.h"
 #include "agent/running_command.h"
 
 namespace hermitfs {
 
-template <class Request, class Action>
-void CommandService::route(Action action) {
-  agent_.server().handle<Request>([this, action](Request request) -> Status {
-    if (const auto found = commands_.find(request.id); found != commands_.end())
-      action(*found->second, request);
+template <class Request, class Action, class... Tables>
+void CommandService::route(Action action, Tables&... tables) {
+  agent_.server().handle<Request>([action, &tables...](Request request) -> Status {
+    const auto try_table = [&](const auto& table) {
+      if (const auto found = table.find(request.id); found != table.end())
+        action(*found->second, request);
+    };
+    (try_table(tables), ...);
     return {};
   });
 }
 
-CommandService::CommandService(Agent& agent) : agent_(agent) {
+CommandService::CommandService(Agent& agent) : agent_(agent), watchdog_(agent.loop()) {
   // If whatever started the agent ignored this signal, exit statuses would be lost.
   std::signal(SIGCHLD, SIG_DFL);
 
   agent.server().handle<msg::StartCommand>([this](msg::StartCommand request) -> Status {
     const uint64_t id = request.id;
-    const auto command = std::make_shared<RunningCommand>(agent_, std::move(request),
+    const auto command = std::make_shared<RunningCommand>(agent_, watchdog_, std::move(request),
                                                           [this, id] { commands_.erase(id); });
     if (!commands_.emplace(id, command).second) return Error{EEXIST, "the command's id is in use"};
     agent_.finish_requests([command] { command->start(); });
     return {};
   });
-  route<msg::CommandInput>([](auto& command, auto& in) { command.add_input(std::move(in.data)); });
-  route<msg::GrantOutput>([](auto& command, auto& in) { command.grant_output(in.credit); });
-  route<msg::CloseOutput>([](auto& command, auto& in) { command.close_output(in.stream); });
-  route<msg::SignalCommand>([](auto& command, auto& in) { command.signal(in.number); });
-  route<msg::ResizeTerminal>([](auto& command, auto& in) { command.resize(in.size); });
-  route<msg::AbandonCommand>([](auto& command, auto&) { command.abandon(); });
+  agent.server().handle_later<msg::AdoptCommand>([this](msg::AdoptCommand request,
+                                                        const Server::Respond<Done>& respond) {
+    const uint64_t id = request.id;
+    adopted_[id] = std::make_shared<AdoptedCommand>(agent_, id, [this, id] { adopted_.erase(id); });
+    adopted_[id]->adopt(request.pid, watchdog_);
+    agent_.finish_requests([respond] { respond(Done{}); });
+  });
+  route<msg::CommandInput>([](auto& to, auto& in) { to.add_input(std::move(in.data)); }, commands_);
+  route<msg::GrantOutput>([](auto& to, auto& in) { to.grant_output(in.credit); }, commands_);
+  route<msg::CloseOutput>([](auto& to, auto& in) { to.close_output(in.stream); }, commands_);
+  route<msg::ResizeTerminal>([](auto& to, auto& in) { to.resize(in.size); }, commands_);
+  route<msg::SignalCommand>([](auto& to, auto& in) { to.signal(in.number); }, commands_, adopted_);
+  route<msg::AbandonCommand>([](auto& to, auto&) { to.abandon(); }, commands_, adopted_);
+  route<msg::ReleaseCommand>([](auto& to, auto&) { to.release(); }, adopted_);
 }
 
 }  // namespace hermitfs

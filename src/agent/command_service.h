@@ -4,9 +4,11 @@
 #include <memory>
 
 #include "agent/agent.h"
+#include "agent/lifeline.h"
 
 namespace hermitfs {
 
+class AdoptedCommand;
 class RunningCommand;
 
 // Runs the host's commands. Those that still run when the agent ends are killed.
@@ -15,12 +17,14 @@ class CommandService : public Service {
   explicit CommandService(Agent& agent);
 
  private:
-  // Hands a request to the command that it names, if that is still there.
-  template <class Request, class Action>
-  void route(Action action);
+  // Hands a request to the command that it names, if that is still in one of `tables`.
+  template <class Request, class Action, class... Tables>
+  void route(Action action, Tables&... tables);
 
   Agent& agent_;
+  Watchdog watchdog_;
   std::map<uint64_t, std::shared_ptr<RunningCommand>> commands_;
+  std::map<uint64_t, std::shared_ptr<AdoptedCommand>> adopted_;
 };
 
 }  // namespace hermitfs

@@ -1,7 +1,11 @@
 agent_sources += files(
+  'adopted_command.cpp',
   'agent.cpp',
   'command_process.cpp',
   'command_service.cpp',
+  'file_tool.cpp',
+  'lifeline.cpp',
+  'process_group.cpp',
   'rescue_service.cpp',
   'running_command.cpp',
   'seed_service.cpp',

@@ -11,11 +11,8 @@ namespace hermitfs {
 namespace {
 
 constexpr std::array kOutputStreams = {OutputStream::kStdout, OutputStream::kStderr};
-// How long output is awaited after the exit, when some child of the command keeps it open.
-constexpr auto kOutputGrace = 500ms;
 // What the command wrote before its exit fits in this, since no pipe holds more by default.
 constexpr size_t kLargestPipe = 1 << 20;
-constexpr auto kTimeToCleanUp = 1s;
 constexpr auto kEndOfInputInterval = 100ms;
 
 // Reads and drops what a process in the background still writes, so that it gets no SIGPIPE.
@@ -44,8 +41,10 @@ Result<UniqueFd> open_command_folder(const PinnedTree& tree, const RelPath& fold
 
 }  // namespace
 
-RunningCommand::RunningCommand(Agent& agent, msg::StartCommand request, std::function<void()> over)
+RunningCommand::RunningCommand(Agent& agent, Watchdog& watchdog, msg::StartCommand request,
+                               std::function<void()> over)
     : agent_(agent),
+      watchdog_(watchdog),
       id_(request.id),
       spec_(std::move(request.spec)),
       over_(std::move(over)),
@@ -68,7 +67,7 @@ Status RunningCommand::spawn() {
   const std::string below = spec_.folder.is_root() ? "" : "/" + spec_.folder.str();
   const CommandProcess::Place place{folder->get(), (*tree)->root_path() + below,
                                     agent_.inherited_umask()};
-  process_ = TRY(CommandProcess::start(spec_, place, streams_));
+  process_ = TRY(CommandProcess::start(spec_, place, watchdog_, streams_));
   return {};
 }
 

@@ -14,7 +14,8 @@ namespace hermitfs {
 class RunningCommand : public std::enable_shared_from_this<RunningCommand> {
  public:
   // `over` runs last of all.
-  RunningCommand(Agent& agent, msg::StartCommand request, std::function<void()> over);
+  RunningCommand(Agent& agent, Watchdog& watchdog, msg::StartCommand request,
+                 std::function<void()> over);
 
   // Input, signals and the rest may come before this.
   void start();
@@ -47,6 +48,7 @@ class RunningCommand : public std::enable_shared_from_this<RunningCommand> {
   UniqueFd& output(OutputStream stream) { return streams_.outputs[static_cast<size_t>(stream)]; }
 
   Agent& agent_;
+  Watchdog& watchdog_;
   const uint64_t id_;
   CommandSpec spec_;
   std::function<void()> over_;

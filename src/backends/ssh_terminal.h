@@ -8,8 +8,8 @@
 
 namespace hermitfs {
 
-// Runs `spec`, whose folder is below `root`, on a PTY channel of its own.
-Result<std::unique_ptr<Terminal>> open_ssh_terminal(std::shared_ptr<SshSession> session,
+// Prepares to run `spec`, whose folder is below `root`, on a PTY channel of its own.
+Result<std::unique_ptr<Terminal>> open_ssh_terminal(const std::shared_ptr<SshSession>& session,
                                                     const std::string& root,
                                                     const CommandSpec& spec);
 

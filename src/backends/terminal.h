@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 
 #include "base/result.h"
 #include "wire/command_messages.h"
@@ -8,17 +9,21 @@
 namespace hermitfs {
 
 // A command on a terminal that the provider made, for a sandbox whose policy keeps the agent from
-// making one. Any thread may use it. Its destructor ends the command.
+// making one. It waits for start(), so that the agent can adopt it first.
 class Terminal {
  public:
   virtual ~Terminal() = default;
 
-  // Keys in and screen out; a non-blocking socket.
+  // Of the process that will become the command.
+  virtual int pid() const = 0;
+  virtual Status start() = 0;
+
+  // A non-blocking socket, to send keys to and to poll before read().
   virtual int fd() const = 0;
+  // What has come for the screen, which may be empty. Nothing at the end.
+  virtual std::optional<std::string> read() = 0;
   virtual void resize(TerminalSize size) = 0;
-  // To the command's process group. It waits for the sandbox.
-  virtual Status signal(int number) = 0;
-  // Once fd() is at its end. Nothing if the connection ended before the command did.
+  // Once read() has given all that the command wrote. Its children may keep the terminal open.
   virtual std::optional<int> exit_status() const = 0;
 };
 

@@ -58,7 +58,7 @@ Result<int> follow_command(const ExecContext& context, CommandSpec spec, uint64_
   // A caller that gave up while the sandbox was awaited must not have its command run after all.
   if (caller.peer_left()) return Error{EINTR, "interrupted"};
   if (spec.terminal && context.sandbox.lends_terminals())
-    return run_on_lent_terminal(context.sandbox, context.link, connection, spec, caller);
+    return run_on_lent_terminal(context.sandbox, context.commands, connection, spec, caller);
   const std::shared_ptr<RemoteCommand> command =
       TRY(context.commands.start(std::move(spec), connection));
   const std::jthread requests(pass_on_requests, std::ref(*command), std::ref(caller));

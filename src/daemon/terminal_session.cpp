@@ -4,31 +4,85 @@
 #include <sys/socket.h>
 
 #include <array>
+#include <atomic>
 #include <csignal>
+#include <thread>
 
+#include "base/io.h"
 #include "daemon/requests.h"
 
 namespace hermitfs {
 namespace {
 
+constexpr int kTerminalPollMs = 200;
+
+// Keys and the screen go over the provider's channel. Signals and the end go through the agent.
 class TerminalSession {
  public:
-  TerminalSession(Terminal& terminal, ControlConnection& caller)
-      : terminal_(terminal), caller_(caller) {}
+  TerminalSession(Terminal& terminal, RemoteCommand& command, ControlConnection& caller)
+      : terminal_(terminal), command_(command), caller_(caller) {}
 
-  // Returns false once the terminal has nothing more to show.
-  Result<bool> step() {
-    const auto wanted = static_cast<short>(POLLIN | (keys_.empty() ? 0 : POLLOUT));
-    std::array<pollfd, 2> watched{{{terminal_.fd(), wanted, 0}, {caller_.fd(), POLLIN, 0}}};
-    const bool quiet = ::poll(watched.data(), watched.size(), 200) == 0;
-    // A terminal has no lasting end of input, and Ctrl-D ends only one read.
-    if (quiet && input_ended_ && keys_.empty()) ::send(terminal_.fd(), "\x04", 1, MSG_NOSIGNAL);
-    if (watched[1].revents != 0) TRY(obey(TRY(caller_.receive())));
-    if ((watched[0].revents & POLLOUT) != 0) TRY(type());
-    return show();
+  Result<int> run() {
+    std::jthread follower([this] {
+      followed_ = follow_agent();
+      agent_done_ = true;
+      doorbell_.ring();
+    });
+    const Status served = serve();
+    if (!terminal_.exit_status()) end_command();
+    command_.release();
+    follower.join();
+    TRY(followed_);
+    TRY(served);
+    if (const std::optional<int> status = terminal_.exit_status()) return *status;
+    return Error{ECONNRESET, "the sandbox's terminal was lost, and the command with it"};
   }
 
  private:
+  // Every event before the end confirms a signal. The caller counts those that it sent itself.
+  Status follow_agent() {
+    for (;;) {
+      const RemoteCommand::Event event = TRY(command_.next());
+      if (std::holds_alternative<msg::CommandEnded>(event)) return {};
+      if (!hangup_unconfirmed_.exchange(false)) (void)caller_.send(ctl::SignalDelivered{});
+    }
+  }
+
+  Status serve() {
+    // A caller that gave up while the terminal was opened must not have its command run after all.
+    if (caller_.peer_left()) return Error{EINTR, "interrupted"};
+    TRY(terminal_.start());
+    for (auto deadline = Clock::time_point::max(); !agent_done_ && Clock::now() < deadline;) {
+      TRY(wait_and_type());
+      std::optional<std::string> screen = terminal_.read();
+      if (!screen) break;
+      if (!screen->empty())
+        TRY(caller_.send(ctl::Output{OutputStream::kStdout, std::move(*screen)}));
+      if (terminal_.exit_status()) deadline = std::min(deadline, Clock::now() + kOutputGrace);
+    }
+    return {};
+  }
+
+  // The channel stays open while the command cleans up, since closing it may kill the command.
+  void end_command() {
+    command_.abandon();
+    while (!agent_done_ && !terminal_.exit_status() && terminal_.read()) {
+      std::array<pollfd, 2> watched{{{terminal_.fd(), POLLIN, 0}, {doorbell_.fd(), POLLIN, 0}}};
+      ::poll(watched.data(), watched.size(), -1);
+    }
+  }
+
+  Status wait_and_type() {
+    const auto wanted = static_cast<short>(POLLIN | (keys_.empty() ? 0 : POLLOUT));
+    std::array<pollfd, 3> watched{
+        {{terminal_.fd(), wanted, 0}, {caller_.fd(), POLLIN, 0}, {doorbell_.fd(), POLLIN, 0}}};
+    const bool quiet = ::poll(watched.data(), watched.size(), kTerminalPollMs) == 0;
+    // A terminal has no lasting end of input, and Ctrl-D ends only one read.
+    if (quiet && input_ended_ && keys_.empty()) ::send(terminal_.fd(), "\x04", 1, MSG_NOSIGNAL);
+    if (watched[1].revents != 0) TRY(obey(TRY(caller_.receive())));
+    return (watched[0].revents & POLLOUT) != 0 ? type() : Status();
+  }
+
   Status obey(const ControlMessage& message) {
     if (message.name == ctl::Input::kName) {
       const std::string data = TRY(decode<ctl::Input>(message.payload)).data;
@@ -37,10 +91,10 @@ class TerminalSession {
     } else if (message.name == ctl::Resize::kName) {
       terminal_.resize(TRY(decode<ctl::Resize>(message.payload)).size);
     } else if (message.name == ctl::Signal::kName) {
-      if (terminal_.signal(TRY(decode<ctl::Signal>(message.payload)).number))
-        return caller_.send(ctl::SignalDelivered{});
-    } else if (message.name == ctl::CloseOutput::kName) {
-      std::ignore = terminal_.signal(SIGHUP);
+      command_.signal(TRY(decode<ctl::Signal>(message.payload)).number);
+    } else if (message.name == ctl::CloseOutput::kName && !std::exchange(hung_up_, true)) {
+      hangup_unconfirmed_ = true;
+      command_.signal(SIGHUP);
     }
     return {};
   }
@@ -52,33 +106,33 @@ class TerminalSession {
     return caller_.send(ctl::InputCredit{static_cast<uint64_t>(sent)});
   }
 
-  Result<bool> show() {
-    std::array<char, 16384> screen;
-    const ssize_t got = ::recv(terminal_.fd(), screen.data(), screen.size(), 0);
-    if (got <= 0) return got < 0 && (errno == EAGAIN || errno == EINTR);
-    TRY(caller_.send(ctl::Output{OutputStream::kStdout, std::string(screen.data(), got)}));
-    return true;
-  }
-
   Terminal& terminal_;
+  RemoteCommand& command_;
   ControlConnection& caller_;
   std::string keys_;  // bounded by the caller's credit
   bool input_ended_ = false;
+  bool hung_up_ = false;
+
+  Status followed_;  // the follower's, until it is joined
+  std::atomic<bool> agent_done_ = false;
+  std::atomic<bool> hangup_unconfirmed_ = false;
+  Doorbell doorbell_;
 };
 
 }  // namespace
 
-Result<int> run_on_lent_terminal(Sandbox& sandbox, Link& link, uint64_t connection,
+Result<int> run_on_lent_terminal(Sandbox& sandbox, Commands& commands, uint64_t connection,
                                  const CommandSpec& spec, ControlConnection& caller) {
-  TRY(link.call(msg::Barrier{}, {.connection = connection}));
   const std::unique_ptr<Terminal> terminal = TRY(sandbox.open_terminal(spec));
-  TerminalSession session(*terminal, caller);
-  while (link.connection() == connection && TRY(session.step())) continue;
-  const std::optional<int> status = terminal->exit_status();
-  if (!status)
-    return Error{ECONNRESET, "the connection to the sandbox was lost, and the command with it"};
-  TRY(link.call(msg::Barrier{}, {.connection = connection}));
-  return *status;
+  const std::shared_ptr<RemoteCommand> command = TRY(commands.adopt(terminal->pid(), connection));
+  const Result<RemoteCommand::Event> answer = command->next();
+  if (!answer) {
+    command->abandon();
+    return answer.error();
+  }
+  if (const auto* ended = std::get_if<msg::CommandEnded>(&*answer))
+    return Error{EIO, ended->problem};
+  return TerminalSession(*terminal, *command, caller).run();
 }
 
 }  // namespace hermitfs

@@ -31,16 +31,29 @@ void RemoteCommand::tell(Request request, Lease credit, std::function<void()> ar
   (void)link_.send(request, done, {.credit = std::move(credit), .connection = connection_});
 }
 
+template <class Request>
+Status RemoteCommand::send_first(const Request& request, std::optional<Event> receipt) {
+  const auto done = [self = shared_from_this(), receipt = std::move(receipt),
+                     wait = link_.count_wait()](const Status& reply) {
+    if (!reply)
+      self->fail(reply.code() == ECONNRESET ? command_cut_off() : reply.error());
+    else if (receipt)
+      self->confirm(*receipt);
+  };
+  return link_.send(request, done, {.connection = connection_});
+}
+
 Status RemoteCommand::launch(CommandSpec spec) {
   const msg::StartCommand request{{}, id_, std::move(spec), link_.window()};
   {
     const std::lock_guard lock(mutex_);
     output_credit_ = output_open_ = request.output_credit;
   }
-  const auto done = [self = shared_from_this(), wait = link_.count_wait()](const Status& reply) {
-    if (!reply) self->fail(reply.code() == ECONNRESET ? command_cut_off() : reply.error());
-  };
-  return link_.send(request, done, {.connection = connection_});
+  return send_first(request, std::nullopt);
+}
+
+Status RemoteCommand::launch_adopted(int pid) {
+  return send_first(msg::AdoptCommand{{}, id_, pid}, Adopted{});
 }
 
 Result<RemoteCommand::Event> RemoteCommand::next() {
@@ -91,7 +104,7 @@ void RemoteCommand::close_output(OutputStream stream) { tell(msg::CloseOutput{.s
 
 void RemoteCommand::signal(int number) {
   tell(msg::SignalCommand{.number = number}, nullptr,
-       [self = shared_from_this()] { self->confirm_signal(); });
+       [self = shared_from_this()] { self->confirm(SignalDelivered{}); });
 }
 
 void RemoteCommand::resize(TerminalSize size) { tell(msg::ResizeTerminal{.size = size}); }
@@ -103,6 +116,8 @@ void RemoteCommand::abandon() {
   }
   tell(msg::AbandonCommand{});
 }
+
+void RemoteCommand::release() { tell(msg::ReleaseCommand{}); }
 
 Status RemoteCommand::receive(msg::CommandOutput output) {
   const std::lock_guard lock(mutex_);
@@ -135,9 +150,9 @@ Status RemoteCommand::receive(msg::CommandEnded ended) {
   return {};
 }
 
-void RemoteCommand::confirm_signal() {
+void RemoteCommand::confirm(Event receipt) {
   const std::lock_guard lock(mutex_);
-  if (!over_) events_.emplace_back(SignalDelivered{});
+  if (!over_) events_.push_back(std::move(receipt));
   changed_.notify_all();
 }
 
@@ -170,13 +185,22 @@ Commands::Commands(Link& link) : link_(link) {
 Result<std::shared_ptr<RemoteCommand>> Commands::start(CommandSpec spec, uint64_t connection) {
   if (encode(spec).size() > kMaxCommandSize)
     return Error{E2BIG, "the command and its environment are over 2 MiB"};
+  return add(connection, [&](RemoteCommand& command) { return command.launch(std::move(spec)); });
+}
+
+Result<std::shared_ptr<RemoteCommand>> Commands::adopt(int pid, uint64_t connection) {
+  return add(connection, [&](RemoteCommand& command) { return command.launch_adopted(pid); });
+}
+
+Result<std::shared_ptr<RemoteCommand>> Commands::add(
+    uint64_t connection, const std::function<Status(RemoteCommand&)>& launch) {
   std::unique_lock lock(mutex_);
   if (refusal_) return *refusal_;
   const auto command = std::make_shared<RemoteCommand>(link_, ++last_id_, connection);
   commands_.emplace(command->id_, command);
   lock.unlock();
 
-  const Status sent = command->launch(std::move(spec));
+  const Status sent = launch(*command);
   if (sent) return command;
   lock.lock();
   commands_.erase(command->id_);

@@ -22,7 +22,9 @@ class RemoteCommand : public std::enable_shared_from_this<RemoteCommand> {
     size_t bytes = 0;
   };
   struct SignalDelivered {};
-  using Event = std::variant<msg::CommandOutput, InputCredit, SignalDelivered, msg::CommandEnded>;
+  struct Adopted {};
+  using Event =
+      std::variant<msg::CommandOutput, InputCredit, SignalDelivered, Adopted, msg::CommandEnded>;
 
   RemoteCommand(Link& link, uint64_t id, uint64_t connection);
 
@@ -37,6 +39,8 @@ class RemoteCommand : public std::enable_shared_from_this<RemoteCommand> {
   void resize(TerminalSize size);
   // Has the command ended in the sandbox, unless it is over.
   void abandon();
+  // Once an adopted command has exited.
+  void release();
 
  private:
   friend class Commands;
@@ -45,11 +49,14 @@ class RemoteCommand : public std::enable_shared_from_this<RemoteCommand> {
   template <class Request>
   void tell(Request request, Lease credit = nullptr, std::function<void()> arrived = nullptr);
   Status launch(CommandSpec spec);
+  Status launch_adopted(int pid);
+  template <class Request>
+  Status send_first(const Request& request, std::optional<Event> receipt);
   void renew_output_credit(size_t spent);
   Status receive(msg::CommandOutput output);
   Status receive(msg::InputTaken taken);
   Status receive(msg::CommandEnded ended);
-  void confirm_signal();
+  void confirm(Event receipt);
   void fail(Error error);
 
   Link& link_;
@@ -77,6 +84,8 @@ class Commands {
   // Sends the request without waiting, on `connection` alone. The caller holds Link::hold() for as
   // long as it follows the command.
   Result<std::shared_ptr<RemoteCommand>> start(CommandSpec spec, uint64_t connection);
+  // Likewise for a process that waits on a terminal of the provider's. It may go ahead at Adopted.
+  Result<std::shared_ptr<RemoteCommand>> adopt(int pid, uint64_t connection);
   // Ends every command with this error, and refuses new ones with it.
   void shut_down(const Error& why);
   size_t running() const;
@@ -84,6 +93,8 @@ class Commands {
  private:
   template <class Event>
   void subscribe();
+  Result<std::shared_ptr<RemoteCommand>> add(uint64_t connection,
+                                             const std::function<Status(RemoteCommand&)>& launch);
   void cut_off();
 
   Link& link_;

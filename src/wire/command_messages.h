@@ -6,6 +6,7 @@
 
 #include <vector>
 
+#include "base/clock.h"
 #include "base/rel_path.h"
 #include "wire/protocol.h"
 
@@ -13,6 +14,11 @@ namespace hermitfs {
 
 // The status of a command that hermitfs failed to run, or to see to its end.
 inline constexpr int kCommandFailed = 125;
+
+// How long output is awaited after the exit, when some child of the command keeps it open.
+inline constexpr auto kOutputGrace = 500ms;
+// Between SIGTERM and SIGKILL, for a command that was abandoned.
+inline constexpr auto kTimeToCleanUp = 1s;
 
 enum class OutputStream : uint8_t { kStdout, kStderr };
 
@@ -86,6 +92,21 @@ struct ResizeTerminal : CommandRequest<6> {
 
 // Nobody waits for the command any more: SIGTERM, and SIGKILL soon after.
 struct AbandonCommand : CommandRequest<7> {
+  uint64_t id = 0;
+  HERMITFS_FIELDS(id)
+};
+
+// In place of StartCommand, for a process that waits on a terminal of the provider's. It is
+// answered once every earlier request has taken effect. SignalCommand and AbandonCommand then apply
+// to it.
+struct AdoptCommand : CommandRequest<11> {
+  uint64_t id = 0;
+  int pid = 0;
+  HERMITFS_FIELDS(id, pid)
+};
+
+// The adopted command has exited. CommandEnded follows, with no status.
+struct ReleaseCommand : CommandRequest<12> {
   uint64_t id = 0;
   HERMITFS_FIELDS(id)
 };

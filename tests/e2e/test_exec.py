@@ -1,7 +1,6 @@
-"""`hermitfs exec`: streams, statuses, signals, terminals, and what becomes of a command that is cut off."""
+"""`hermitfs exec`: streams, statuses and terminals."""
 
 import concurrent.futures
-import contextlib
 import fcntl
 import os
 import random
@@ -16,38 +15,14 @@ import uuid
 import pytest
 
 from rig import populate, wait_until
+from rig.commands import kill_agents, running, sleeper, start
 
 PIPE = subprocess.PIPE
-# The command service is the same on every backend; the tests without this mark show that it is reached on each.
-on_ssh = pytest.mark.backends("ssh")
 
 
 @pytest.fixture
 def at(rig, mount):
     return mount(workspace=populate(rig.folder("workspace"), {"sub/file": "text\n"}))
-
-
-def start(at, script, *options, **popen):
-    """Returns once the script has printed its first line."""
-    client = at.rig.start(at.rig.binary, "exec", at.path, *options, "--", "sh", "-c", script, stdout=PIPE, **popen)
-    assert client.stdout.readline()
-    return client
-
-
-def sleeper():
-    """A command line that no other process has."""
-    return f"sleep 600.{uuid.uuid4().int % 10**12}"
-
-
-def running(rig, command):
-    return [pid for pid, argv in rig.processes().items() if argv == command.split()]
-
-
-def kill_agents(rig):
-    for pid, argv in rig.processes().items():
-        if argv and "hermitfs-agent" in argv[0]:
-            with contextlib.suppress(ProcessLookupError):  # one's death may take another along
-                os.kill(pid, signal.SIGKILL)
 
 
 def test_streams_and_status_are_exact(at):
@@ -64,7 +39,6 @@ def test_both_barriers_hold(rig, mount, mode):
         assert (at / "out").read_text() == f"turn {turn}"
 
 
-@on_ssh
 def test_a_command_costs_one_round_trip(at):
     at.exec("true")
     before = at.link()
@@ -75,13 +49,11 @@ def test_a_command_costs_one_round_trip(at):
     assert after["requests"] - before["requests"] <= 20  # the end of input goes along, unawaited
 
 
-@on_ssh
 def test_arguments_stay_text(at):
     words = ["", " ", "$(touch x)", "a'b\"c", "--help", "--", "-e", "[a,b]", "\n", os.fsdecode(b"\xff")]
     assert at.exec("printf", "%s\\0", *words).stdout.split("\0")[:-1] == words
 
 
-@on_ssh
 def test_statuses_of_what_cannot_run(rig, at):
     missing, plain = at.exec("no-such-program", check=False), at.exec("sub/file", check=False)
     assert (missing.returncode, plain.returncode) == (127, 126)
@@ -98,7 +70,6 @@ def test_statuses_of_what_cannot_run(rig, at):
         assert (done.returncode, complaint in done.stderr) == (125, True), done.stderr
 
 
-@on_ssh
 def test_the_folder_is_dir_or_the_current_one(rig, sandbox, at):
     (rig.home / "way-in").symlink_to(at / "sub")
     (at / "link").symlink_to("sub")
@@ -113,7 +84,6 @@ def test_the_folder_is_dir_or_the_current_one(rig, sandbox, at):
         assert rig.hermitfs("exec", *folder, "--", "pwd", "-P", cwd=cwd).stdout == f"{sandbox.remote_root}/sub\n"
 
 
-@on_ssh
 def test_the_current_folder_is_found_after_the_kernel_forgot_its_name(rig, sandbox, at):
     script = 'cd "$1/sub"; echo; read -r _; "$0" exec -- cat file'
     shell = rig.start("sh", "-c", script, rig.binary, at.path, stdin=PIPE, stdout=PIPE)
@@ -144,7 +114,6 @@ def test_a_command_inherits_nothing_odd_even_after_a_reconnect(rig, sandbox):
     assert rig.hermitfs("exec", at, "--", "sh", "-c", script).stdout.split() == clean
 
 
-@on_ssh
 @pytest.mark.concurrent
 def test_many_commands_at_once(at):
     def run(number):
@@ -158,7 +127,6 @@ def test_many_commands_at_once(at):
         assert list(pool.map(run, range(24))) == [(number, True) for number in range(24)]
 
 
-@on_ssh
 @pytest.mark.concurrent
 def test_stalled_streams_hold_up_nothing_else(at):
     with open("/dev/urandom", "rb") as endless:
@@ -174,91 +142,16 @@ def test_stalled_streams_hold_up_nothing_else(at):
     wait_until(lambda: at.status()["commands"] == 0)
 
 
-@on_ssh
 def test_a_reader_that_leaves_gives_the_command_sigpipe(at):
     client = start(at, "yes; echo yes ended with $? >&2", stderr=PIPE)
     client.stdout.close()
     assert (client.stderr.read(), client.wait()) == (b"yes ended with 141\n", 0)
 
 
-@on_ssh
 def test_output_that_cannot_be_stored_is_a_failure(at):
     with open("/dev/full", "wb") as full:
         done = at.exec("echo", "lost", stdout=full, check=False)
     assert (done.returncode, "No space left" in done.stderr) == (125, True)
-
-
-@on_ssh
-@pytest.mark.parametrize("name", ["INT", "TERM", "HUP", "QUIT", "USR1"])
-def test_signals_reach_the_whole_group(at, name):
-    child = f"trap 'echo child; exit' {name}; echo; while :; do sleep 0.05; done"
-    client = start(at, f"trap 'echo parent; exit 7' {name}; sh -c \"{child}\"", stderr=PIPE)
-    client.send_signal(signal.Signals[f"SIG{name}"])
-    assert (client.stdout.read(), client.wait()) == (b"child\nparent\n", 7)
-
-
-@on_ssh
-def test_a_command_may_outlast_a_signal(at):
-    client = start(at, "trap '' INT; echo; sleep 1.5; echo finished")
-    client.send_signal(signal.SIGINT)
-    assert (client.stdout.read(), client.wait()) == (b"finished\n", 0)
-
-
-@on_ssh
-def test_a_background_child_neither_hangs_exec_nor_dies_of_it(at):
-    done = at.shell("(until [ -e go ]; do sleep 0.05; done; echo late; touch lived) & head -c 900000 /dev/zero")
-    assert len(done.stdout) == 900_000
-    (at / "go").touch()
-    wait_until((at / "lived").exists)
-    assert at.shell("timeout 20 yes & exit 3", stdout=subprocess.DEVNULL, check=False, timeout=15).returncode == 3
-
-
-@on_ssh
-@pytest.mark.parametrize("cause", ["client", "cut", "agent", "daemon", "unmount"])
-def test_a_command_that_is_cut_off_is_ended_with_its_children(rig, sandbox, at, cause):
-    child = sleeper()
-    client = start(at, f"trap '' TERM HUP; echo run >> runs; {child} & echo; wait", stderr=PIPE)
-    wait_until(lambda: running(rig, child))
-    if cause == "client":
-        client.kill()
-    elif cause == "cut":
-        sandbox.relay.cut()
-    elif cause == "unmount":
-        at.unmount()
-    elif cause == "agent":
-        kill_agents(rig)
-    else:
-        os.kill(at.status()["pid"], signal.SIGKILL)
-    assert client.wait(20) == (-signal.SIGKILL if cause == "client" else 125)
-    assert cause == "client" or client.stderr.read().count(b"hermitfs: ") == 1
-    wait_until(lambda: not running(rig, child))
-    if cause in ("client", "cut", "agent"):
-        assert at.shell("cat runs").stdout == "run\n"
-
-
-@on_ssh
-def test_ctrl_c_frees_exec_on_a_frozen_link(rig, sandbox, at):
-    child = sleeper()
-    client = start(at, f"trap '' INT; echo; exec {child}")
-    sandbox.relay.freeze()
-    client.send_signal(signal.SIGINT)
-    assert client.wait(5) == 128 + signal.SIGINT
-    sandbox.relay.thaw()
-    wait_until(lambda: not running(rig, child))
-
-
-@on_ssh
-def test_ctrl_c_frees_exec_while_its_input_is_stuck(at):
-    client, daemon = start(at, "echo; exec cat >/dev/null", stdin=PIPE), at.status()["pid"]
-    client.stdin.write(bytes(2_000_000))
-    client.stdin.flush()
-    time.sleep(0.3)  # for all credit to come back
-    os.kill(daemon, signal.SIGSTOP)
-    at.rig.start("cat", "/dev/zero", stdout=client.stdin)
-    time.sleep(0.3)
-    client.send_signal(signal.SIGINT)
-    assert client.wait(5) == 128 + signal.SIGINT
-    os.kill(daemon, signal.SIGCONT)
 
 
 def test_a_terminal_with_piped_input(rig, at):
@@ -267,14 +160,12 @@ def test_a_terminal_with_piped_input(rig, at):
     assert (done.returncode, b"is-42\r\n" in done.stdout, b"24 80\r\n" in done.stdout) == (9, True, True)
 
 
-@pytest.mark.backends("ssh", "openshell")
 @pytest.mark.parametrize("program", [["bash", "--norc"], ["sh"], ["sh", "-c", "sh; cat; cat"]])
 def test_the_end_of_piped_input_reaches_a_terminal(rig, at, program):
     done = rig.hermitfs("exec", at.path, "--pty", "--", *program, input="sleep 0.2; echo is-$((6*7))\n", timeout=20)
     assert "is-42" in done.stdout
 
 
-@pytest.mark.backends("ssh", "openshell")
 def test_an_interactive_shell(rig, at):
     master, slave = os.openpty()
 
@@ -304,3 +195,18 @@ def test_an_interactive_shell(rig, at):
     assert (client.wait(20), termios.tcgetattr(slave)) == (5, modes)
     os.close(master)
     os.close(slave)
+
+
+def test_a_terminal_s_output_and_status_are_exact(rig, at):
+    def run(*argv, **options):
+        return rig.hermitfs("exec", at.path, "--pty", "--", *argv, check=False, **options)
+
+    data = random.Random(1).randbytes(300_000) + b"\x01"
+    (at / "data").write_bytes(data)
+    keyboard, unused = os.pipe()  # never at its end, for which Ctrl-D would be typed
+    done = run("sh", "-c", "stty raw -echo; cat data; exit 200", stdin=keyboard, text=False)
+    os.close(keyboard)
+    os.close(unused)
+    assert (done.returncode, done.stdout == data) == (200, True)
+    assert [run(name).returncode for name in ("no-such-program", "sub/file")] == [127, 126]
+    assert run("sh", "-c", "kill -KILL $$").returncode == 128 + signal.SIGKILL

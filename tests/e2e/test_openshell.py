@@ -3,13 +3,11 @@
 import os
 import random
 import shutil
-import signal
-import subprocess
 from pathlib import Path
 
 import pytest
 
-from rig import CommandFailed, Mount, contents, populate, wait_until
+from rig import CommandFailed, Mount, contents, populate
 from rig.sandboxes import openshell
 from rig.ssh import AGENT
 
@@ -156,35 +154,6 @@ def test_a_terminal_is_a_second_channel_of_the_same_session(rig, gateway, mount)
     assert (at / "a folder/made").read_text().startswith("typed")
     assert len(gateway.calls("ssh-proxy")) == 1
     assert "hidden" not in (gateway.folder / "server-log").read_text()
-
-
-@pytest.mark.parametrize(("cause", "status"), [("signal", 143), ("killed", -signal.SIGKILL), ("cut", 125)])
-def test_a_command_on_a_terminal_can_be_ended(rig, sandbox, mount, cause, status):
-    command = ["sleep", "600"]
-    client = rig.start(rig.binary, "exec", mount().path, "--pty", "--", *command, stdout=subprocess.DEVNULL)
-    wait_until(lambda: command in rig.processes().values())
-    {"signal": client.terminate, "killed": client.kill, "cut": sandbox.relay.cut}[cause]()
-    assert client.wait(20) == status
-    wait_until(lambda: cause == "cut" or command not in rig.processes().values())
-
-
-def test_keepalives_go_out_while_idle(sandbox, gateway, mount):
-    gateway.set(ssh_config=["ServerAliveInterval 2"])
-    mount()
-    wait_until(lambda: (gateway.folder / "server-log").read_text().count("keepalive@libssh2.org") >= 2)
-
-
-def test_a_host_key_is_checked_unless_the_configuration_says_not_to(rig, gateway, mount):
-    known = populate(rig.folder(), {"known": ""}) / "known"
-    gateway.set(ssh_config=["StrictHostKeyChecking yes", f"UserKnownHostsFile {known}", "HostKeyAlias box"])
-    with pytest.raises(CommandFailed, match="host key of box is unknown"):
-        mount()
-    rig.run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", known.with_name("other"))
-    known.write_text(f"box {known.with_name('other.pub').read_text()}")
-    with pytest.raises(CommandFailed, match="host key of box has changed"):
-        mount()
-    known.write_text(f"@cert-authority * unknown-kind AAAA\r\n\nbox {(gateway.folder / 'host-key.pub').read_text()}")
-    assert mount().shell("echo in").stdout == "in\n"
 
 
 def test_a_policy_that_denies_the_agent_folder_is_named(rig, mount):

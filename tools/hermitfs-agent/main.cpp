@@ -1,5 +1,6 @@
 // The program that hermitfs runs in a sandbox. It speaks on stdin and stdout.
 // usage: hermitfs-agent STATE_FOLDER
+// With --watchdog or --files it is a helper instead: see agent/lifeline.h and agent/file_tool.h.
 
 #include <sys/stat.h>
 #include <unistd.h>
@@ -10,12 +11,17 @@
 #include "agent/agent.h"
 #include "agent/command_service.h"
 #include "agent/file_service.h"
+#include "agent/file_tool.h"
+#include "agent/lifeline.h"
 #include "agent/rescue_service.h"
 #include "agent/seed_service.h"
 #include "agent/sync_service.h"
 
 int main(int argc, char** argv) {
   using namespace hermitfs;
+  const std::string_view first = argc > 1 ? argv[1] : "";
+  if (first == kWatchdogFlag) run_watchdog();
+  if (first == kFileToolFlag) return run_file_tool({argv + 2, argv + argc});
   if (argc != 2) {
     std::fputs("hermitfs-agent " HERMITFS_VERSION ": hermitfs starts this program itself\n",
                stderr);

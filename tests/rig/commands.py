@@ -1,0 +1,35 @@
+"""Commands that a test starts with `hermitfs exec`, and then looks for in the sandbox."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import uuid
+from typing import Any
+
+from rig.host import Rig
+from rig.mount import Mount
+
+
+def start(at: Mount, script: str, *options: str, **popen: Any) -> subprocess.Popen[bytes]:
+    """Returns once the script has printed its first line."""
+    argv = [at.rig.binary, "exec", at.path, *options, "--", "sh", "-c", script]
+    client = at.rig.start(*argv, stdout=subprocess.PIPE, **popen)
+    assert client.stdout and client.stdout.readline()
+    return client
+
+
+def sleeper() -> str:
+    """A command line that no other process has."""
+    return f"sleep 600.{uuid.uuid4().int % 10**12}"
+
+
+def running(rig: Rig, command: str) -> list[int]:
+    return [pid for pid, argv in rig.processes().items() if argv == command.split()]
+
+
+def kill_agents(rig: Rig) -> None:
+    for pid, argv in rig.processes().items():
+        if argv and "hermitfs-agent" in argv[0]:
+            with contextlib.suppress(ProcessLookupError):  # one's death may take another along
+                os.kill(pid, signal.SIGKILL)
