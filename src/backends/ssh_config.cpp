@@ -50,6 +50,15 @@ std::string fill_in_tokens(std::string_view command, SshValues& values) {
   return filled;
 }
 
+// `ssh -G` joins a list with spaces and drops the quotes. So the list is one path if `text` has it
+// in quotes, and otherwise each path starts with a slash.
+void add_paths(std::vector<std::string>& paths, std::string list, const std::string& text) {
+  if (text.find('"' + list + '"') == std::string::npos)
+    for (size_t end = 0; (end = list.find(" /")) != std::string::npos; list.erase(0, end + 1))
+      paths.push_back(list.substr(0, end));
+  if (!list.empty()) paths.push_back(std::move(list));
+}
+
 int number_or(const std::string& text, int otherwise) {
   int number = 0;
   return std::istringstream(text) >> number && number > 0 ? number : otherwise;
@@ -75,10 +84,9 @@ Result<SshConfig> read_ssh_config(const std::string& text, const std::stop_token
       .checks_host_key = values["stricthostkeychecking"] != "false",
       .known_as = values[aliased ? "hostkeyalias" : "hostname"],
       .port = aliased ? 22 : number_or(values["port"], 22),
-      .keepalive = std::chrono::seconds(number_or(values["serveraliveinterval"], 15)),
   };
-  std::istringstream files(values["userknownhostsfile"] + " " + values["globalknownhostsfile"]);
-  for (std::string file; files >> file;) config.known_hosts_files.push_back(file);
+  for (const char* key : {"userknownhostsfile", "globalknownhostsfile"})
+    add_paths(config.known_hosts_files, values[key], text);
   return config;
 }
 

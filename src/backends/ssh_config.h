@@ -1,6 +1,5 @@
 #pragma once
 
-#include <chrono>
 #include <stop_token>
 #include <string>
 #include <vector>
@@ -17,7 +16,6 @@ struct SshConfig {
   std::string known_as;  // the host's name in known_hosts
   int port = 22;
   std::vector<std::string> known_hosts_files;
-  std::chrono::seconds keepalive{15};
 };
 
 // Has `ssh -G` evaluate `text` for the first Host in it. Lines before that Host are noise.

@@ -258,9 +258,7 @@ class PumpedSession final : public SshSession, public std::enable_shared_from_th
     Lanes lanes;
     while (!stop.stop_requested() && !transport_->ended()) {
       admit(lanes);
-      int keepalive_s = 0;
-      ::libssh2_keepalive_send(transport_->session(), &keepalive_s);
-      if (!advance(lanes)) wait(lanes, std::chrono::seconds(keepalive_s));
+      if (!advance(lanes)) wait(lanes);
     }
     const std::lock_guard lock(mutex_);
     ended_ = true;
@@ -288,13 +286,12 @@ class PumpedSession final : public SshSession, public std::enable_shared_from_th
            (unsent >= kMostUnsent && transport_->unsent() < kMostUnsent);
   }
 
-  void wait(const Lanes& lanes, std::chrono::milliseconds longest) {
+  void wait(const Lanes& lanes) {
     std::vector<pollfd> watched{{doorbell_.fd(), POLLIN, 0}};
     if (!lanes.empty()) watched.push_back({transport_->read_fd(), POLLIN, 0});
     if (transport_->unsent() > 0) watched.push_back({transport_->write_fd(), POLLOUT, 0});
     for (const auto& lane : lanes) watched.push_back(lane->interest(*transport_));
-    if (!transport_->ended())
-      ::poll(watched.data(), watched.size(), static_cast<int>(longest.count()));
+    if (!transport_->ended()) ::poll(watched.data(), watched.size(), -1);
     if (watched[0].revents != 0) doorbell_.clear();
   }
 

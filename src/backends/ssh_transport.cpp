@@ -46,8 +46,8 @@ Status SshTransport::start(const SshConfig& config, const Patience& patience) {
   ::libssh2_session_set_blocking(session_, 0);
   ::libssh2_session_callback_set(session_, LIBSSH2_CALLBACK_SEND, reinterpret_cast<void*>(send));
   ::libssh2_session_callback_set(session_, LIBSSH2_CALLBACK_RECV, reinterpret_cast<void*>(receive));
-  // Replies would pile up in libssh2 unread, and the Link notices a dead peer by itself.
-  ::libssh2_keepalive_config(session_, 0, config.keepalive.count());
+  // No keepalives are set up. russh answers even those that want no reply, and libssh2 would keep
+  // each answer for good. The Link's own pings keep the connection in use, and notice a dead peer.
 
   TRY(complete(patience, [&] { return ::libssh2_session_handshake(session_, read_fd()); }));
   if (config.checks_host_key) TRY(check_host_key(config));
