@@ -14,9 +14,11 @@ import pytest
 
 from rig import Rig, SshServer, is_mounted, populate, wait_until
 from rig.openclaw import OpenClaw, ToolFailed, Turn, install, ssh_settings
-from rig.standins import Crabbox, OpenShell
+from rig.standins import PYTHON, Crabbox, OpenShell
 
 pytestmark = [pytest.mark.timeout(600), pytest.mark.plain_build]
+
+SENT_SKILLS = ".openclaw/sandbox-skills/skills"
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +60,7 @@ def openclaw(user, crabbox):
     for agent, workspace in claw.workspaces.items():
         (workspace / "skills/own").mkdir(parents=True)
         (workspace / "skills/own/SKILL.md").write_text("---\nname: own\ndescription: a skill\n---\nbody\n")
+        (populate(workspace, {"skills/own/bin/run": "echo ran"}) / "skills/own/bin/run").chmod(0o755)
         (workspace / "seeded.txt").write_text(f"from {agent}\n")
         (workspace / ".env").write_text("SECRET=stays home\n")
     claw.configure("plugins.allow", ["driver", "crabbox"])
@@ -157,26 +160,39 @@ def test_commands_get_workdir_environment_and_terminal(openclaw, turn):
     wait_until(lambda: (turn.workdir / "got").exists() and (turn.workdir / "got").read_text() == "typed\n")
 
 
-def test_timeout_and_cancel_end_the_command(openclaw, turn):
+def check_timeout_and_cancel(openclaw, turn, root):
     turn.exec("true")
     for limit, second in (("timeoutSeconds", 1), ("cancel_after_ms", 1000)):
         # On a busy machine, a short limit may pass before the command has begun.
         for seconds in (1, 4, 16):
             with contextlib.suppress(ToolFailed):
                 turn.exec(f"touch {limit}; sleep 987 & wait", **{limit: seconds * second})
-            if (turn.workdir / limit).exists():
+            if (root / limit).exists():
                 break
-        assert (turn.workdir / limit).exists()
+        assert (root / limit).exists()
         wait_until(lambda: ["sleep", "987"] not in openclaw.rig.processes().values())
 
 
+def test_timeout_and_cancel_end_the_command(openclaw, turn):
+    check_timeout_and_cancel(openclaw, turn, turn.workdir)
+
+
 def test_skills_are_sent_once(openclaw, request, turn):
-    skill = ".openclaw/sandbox-skills/skills/own/SKILL.md"
+    skill = f"{SENT_SKILLS}/own/SKILL.md"
     assert "body" in turn.read(skill)
     sent = (turn.workdir / skill).stat().st_ctime_ns
     again = Turn(openclaw, "main", request.node.name)
     assert "body" in again.exec("cat SKILL.md", workdir=str((turn.workdir / skill).parent))
     assert (turn.workdir / skill).stat().st_ctime_ns == sent
+
+
+def test_other_skills_in_the_sandbox_are_replaced(openclaw, request, turn):
+    assert turn.exec(f"{SENT_SKILLS}/own/bin/run") == "ran"
+    populate((turn.workdir / SENT_SKILLS).parent, {".hermitfs-digest": "of other skills", "skills/old/SKILL.md": ""})
+    again = Turn(openclaw, "main", request.node.name)
+    assert again.bridge("stat", filePath=f"{SENT_SKILLS}/old") is None
+    assert "body" in again.read(f"{SENT_SKILLS}/own/SKILL.md")
+    assert os.listdir(turn.workdir / ".openclaw") == ["sandbox-skills"]
 
 
 def test_ro_refuses_writes(openclaw):
@@ -319,6 +335,44 @@ def test_openshell_keys_give_a_mirror(openclaw):
             turn.write(path, "changed")
     assert sorted(os.listdir(home)) == [".env", "down.txt", "seeded.txt", "skills", "up.txt"]
     assert (home / ".env").read_text() == "SECRET=stays home\n"
+
+
+def bare_openshell(openclaw, **keys):
+    """Points the plugin at a gateway of its own, whose image has neither Python nor tar."""
+    openshell = OpenShell(openclaw.rig)
+    openshell.set(lacks=["tar", Path(PYTHON).resolve().name])
+    openclaw.reload_plugin({"command": str(openshell.program), **keys})
+    return openshell
+
+
+def test_a_bare_openshell_image_gets_skills_and_ends_commands(openclaw, mode):
+    openshell = bare_openshell(openclaw, mode=mode)
+    turn = Turn(openclaw, "mirrored", f"bare {mode}")
+    assert turn.exec("python3 -V 2>&- || tar --version 2>&- || echo neither") == "neither"
+    assert "body" in turn.read(f"{SENT_SKILLS}/own/SKILL.md")
+    assert "own/" in turn.ls(SENT_SKILLS)
+    assert "body" in turn.exec("cat SKILL.md", workdir=f"/sandbox/{SENT_SKILLS}/own")
+    turn.exec("rm -f timeoutSeconds cancel_after_ms")
+    check_timeout_and_cancel(openclaw, turn, openshell.disk / "sandbox")
+    assert not (openclaw.workspaces["mirrored"] / ".openclaw").exists()
+
+
+def test_a_bare_openshell_image_shows_the_agent_s_workspace(openclaw):
+    policy = populate(openclaw.rig.folder(), {"policy.yaml": "read_write: [/sandbox, /tmp, /agent]"}) / "policy.yaml"
+    bare_openshell(openclaw, policy=str(policy))
+    turn = Turn(openclaw, "viewer", "bare")
+    assert turn.read("/agent/seeded.txt") == "from viewer\n"
+    assert all(name in turn.ls("/agent") for name in ("seeded.txt", "skills/"))
+    found = turn.bridge("stat", filePath="/agent/seeded.txt")
+    assert (found["type"], found["size"]) == ("file", len("from viewer\n"))
+    assert turn.bridge("stat", filePath="/agent/.env") is None
+    with pytest.raises(ToolFailed, match="larger than 3 bytes"):
+        turn.bridge("readFile", filePath="/agent/seeded.txt", maxBytes=3)
+    with pytest.raises(ToolFailed, match="does not exist|not found"):
+        turn.read("/agent/missing")
+    turn.exec("ln -s /etc /agent/out")
+    with pytest.raises(ToolFailed, match="escapes"):
+        turn.read("/agent/out/passwd")
 
 
 def test_crabbox_keys_give_a_lease_that_outlasts_a_remount(openclaw):

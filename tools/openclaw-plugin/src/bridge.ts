@@ -1,11 +1,11 @@
-// OpenClaw's file tools, on the mount. Its own shell bridge maps their paths into the sandbox, and
-// reads the two places that the mount does not show: the agent's workspace and the sent skills.
+// OpenClaw's file tools, on the mount. Its own shell bridge only maps their paths into the sandbox.
+// Two places are read beside the mount, which may not show them: the agent's workspace and the sent skills.
 
 import path from "node:path";
 import type { BridgeContext, FileRequest, FsBridge, WriteRequest } from "openclaw/plugin-sdk/sandbox";
 
 import { SENT_SKILLS } from "./skills.ts";
-import { type Guard, isWithin, type Workspace } from "./workspace.ts";
+import { type Guard, isWithin, type Reader, type Workspace } from "./workspace.ts";
 
 // OpenClaw queues the edits of one file by what this method returns.
 const FILE_IDENTITY = Symbol.for("openclaw.sandboxFileIdentity");
@@ -14,7 +14,8 @@ export function createBridge(
   sandbox: BridgeContext,
   workspace: Workspace,
   agentDir: string,
-  shell: FsBridge,
+  shell: Pick<FsBridge, "pathMappings" | "resolvePath">,
+  unmounted: (root: string) => Reader,
 ): FsBridge {
   const inWorkspace = (folder: string): string => path.join(workspace.root, folder);
   const unseen = [inWorkspace(SENT_SKILLS), ...(isWithin(agentDir, workspace.root) ? [] : [agentDir])];
@@ -28,6 +29,11 @@ export function createBridge(
   function isMounted(request: FileRequest): boolean {
     const file = target(request);
     return !unseen.some((folder) => isWithin(folder, file));
+  }
+
+  function reader(request: FileRequest): Reader {
+    if (isMounted(request)) return workspace;
+    return unmounted(isWithin(workspace.root, target(request)) ? workspace.root : agentDir);
   }
 
   /** `withChildren` is for a change that takes along whatever lies below its target. */
@@ -55,11 +61,9 @@ export function createBridge(
       return shell.pathMappings;
     },
     resolvePath: (request) => shell.resolvePath(request),
-    stat: async (request) => (isMounted(request) ? workspace.stat(target(request)) : shell.stat(request)),
-    readDirectory: async (request) =>
-      isMounted(request) ? workspace.list(target(request)) : shell.readDirectory(request),
-    readFile: async (request) =>
-      isMounted(request) ? workspace.read(target(request), request.maxBytes) : shell.readFile(request),
+    stat: async (request) => reader(request).stat(target(request), request.signal),
+    readDirectory: async (request) => reader(request).list(target(request), request.signal),
+    readFile: async (request) => reader(request).read(target(request), request.maxBytes, request.signal),
     writeFile: async (request) => workspace.replace(await destination(request), bytesOf(request), guard()),
     createFileExclusive: async (request) => workspace.create(await destination(request), bytesOf(request), guard()),
     mkdirp: async (request) => workspace.makeFolders(target(request), guard()),

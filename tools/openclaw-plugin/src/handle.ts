@@ -18,6 +18,7 @@ import { createBridge } from "./bridge.ts";
 import type { Mount } from "./mount.ts";
 import { labelOf, type Scope } from "./scope.ts";
 import { skillSender } from "./skills.ts";
+import { Unmounted } from "./unmounted.ts";
 import { isWithin, Workspace } from "./workspace.ts";
 
 // The model chooses a command's environment. Its values must stay out of every argv, and its names
@@ -42,7 +43,7 @@ export function createHandle(id: string, params: FactoryParams, scope: Scope, mo
   const shell = createRemoteShellSandboxSession({
     buildCommand: ({ remoteCommand }) => ({ argv: execArgv([], remoteCommand), env: process.env }),
   });
-  const sendSkills = skillSender(params, workdir, shell);
+  const sendSkills = skillSender(params, workdir, new Unmounted(mount, workdir, ready));
 
   async function ready(): Promise<void> {
     params.assertRuntimeCurrent();
@@ -99,7 +100,9 @@ export function createHandle(id: string, params: FactoryParams, scope: Scope, mo
     createFsBridge({ sandbox }) {
       const folders = { remoteWorkspaceDir: workdir, remoteAgentWorkspaceDir: agentWorkdir };
       const runtime = { ...folders, runRemoteShellScript: runShellCommand };
-      return createBridge(sandbox, workspace, agentWorkdir, createRemoteShellSandboxFsBridge({ sandbox, runtime }));
+      const paths = createRemoteShellSandboxFsBridge({ sandbox, runtime });
+      const unmounted = (root: string): Unmounted => new Unmounted(mount, root, readyForCommand);
+      return createBridge(sandbox, workspace, agentWorkdir, paths, unmounted);
     },
   };
 }

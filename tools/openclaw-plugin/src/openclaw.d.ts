@@ -133,7 +133,6 @@ declare module "openclaw/plugin-sdk/sandbox" {
 
   export interface ShellSession {
     runCommand(command: Omit<ShellCommand, "script" | "args"> & { remoteCommand: string }): Promise<ShellResult>;
-    uploadDirectory(upload: { localDir: string; remoteDir: string; remoteRootDir: string }): Promise<void>;
   }
 
   export const SANDBOX_COMMAND_MAX_BUFFER_BYTES: number;

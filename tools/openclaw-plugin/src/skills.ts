@@ -2,44 +2,52 @@
 // model to find them in the sandbox. They are sent only when they have changed.
 
 import { createHash } from "node:crypto";
+import { constants } from "node:fs";
 import fs from "node:fs/promises";
 import path from "node:path";
-import { buildRemoteCommand, type FactoryParams, type ShellSession } from "openclaw/plugin-sdk/sandbox";
+import type { FactoryParams } from "openclaw/plugin-sdk/sandbox";
 
 import { unlessMissing } from "./errors.ts";
+import { type Entry, pack, type Unmounted } from "./unmounted.ts";
 
 export const SENT_SKILLS = ".openclaw/sandbox-skills";
 
 const RECEIPT = ".hermitfs-digest";
 
-async function digestOf(folder: string): Promise<string | undefined> {
-  const entries = (await unlessMissing(fs.readdir(folder, { recursive: true, withFileTypes: true }))) ?? [];
-  const files = entries.filter((entry) => entry.isFile()).map((entry) => path.join(entry.parentPath, entry.name));
-  if (files.length === 0) return undefined;
-  const hash = createHash("sha256");
-  for (const file of files.sort()) hash.update(`\0${file}\0`).update(await fs.readFile(file));
-  return hash.digest("hex");
+/** A link is sent as a link, so nothing from outside `top` goes along. */
+async function gather(top: string, folder = ""): Promise<Entry[]> {
+  const entries: Entry[] = [];
+  for (const name of ((await unlessMissing(fs.readdir(path.join(top, folder)))) ?? []).sort()) {
+    const [relative, file] = [path.join(folder, name), path.join(top, folder, name)];
+    const stats = await fs.lstat(file);
+    const add = (data: Buffer): number => entries.push({ path: relative, mode: stats.mode, data });
+    if (stats.isFile()) add(await fs.readFile(file));
+    if (stats.isSymbolicLink()) add(await fs.readlink(file, "buffer"));
+    if (!stats.isDirectory()) continue;
+    add(Buffer.alloc(0));
+    entries.push(...(await gather(top, relative)));
+  }
+  return entries;
 }
 
-async function send(localDir: string, workdir: string, shell: ShellSession): Promise<void> {
-  const remoteDir = path.join(workdir, SENT_SKILLS);
-  const digest = (await digestOf(localDir)) ?? "";
-  const run = (script: string): Promise<{ stdout: Buffer }> =>
-    shell.runCommand({ remoteCommand: buildRemoteCommand(["/bin/sh", "-ec", script, "sh", remoteDir, digest]) });
-
-  const { stdout } = await run(`[ "$(cat "$1/${RECEIPT}" 2>/dev/null)" = "$2" ] || { rm -rf "$1"; echo stale; }`);
-  if (stdout.length === 0 || !digest) return;
-  await shell.uploadDirectory({ localDir, remoteDir, remoteRootDir: workdir });
-  await run(`echo "$2" >"$1/${RECEIPT}"`);
+async function send(localDir: string, remoteDir: string, sandbox: Unmounted): Promise<void> {
+  const entries = await gather(localDir);
+  const digest = createHash("sha256").update(pack(entries)).digest("hex");
+  // Whatever is wrong with the receipt, sending mends it or says why not.
+  const sent = await sandbox.read(path.join(remoteDir, RECEIPT), 1024).catch(() => undefined);
+  const nothingToSend = entries.every(({ mode }) => (mode & constants.S_IFMT) === constants.S_IFDIR);
+  if (sent ? sent.toString() === digest : nothingToSend) return;
+  const receipt = { path: RECEIPT, mode: constants.S_IFREG | 0o644, data: Buffer.from(digest) };
+  await sandbox.replace(remoteDir, [...entries, receipt]);
 }
 
 /** The returned function does its work once, unless that fails. */
-export function skillSender(params: FactoryParams, workdir: string, shell: ShellSession): () => Promise<void> {
+export function skillSender(params: FactoryParams, workdir: string, sandbox: Unmounted): () => Promise<void> {
   const folder = params.cfg.workspaceAccess === "rw" ? params.skillsWorkspaceDir : undefined;
   let sent: Promise<void> | undefined;
   return async () => {
     if (!folder) return;
-    await (sent ??= send(folder, workdir, shell).catch((error: unknown) => {
+    await (sent ??= send(folder, path.join(workdir, SENT_SKILLS), sandbox).catch((error: unknown) => {
       sent = undefined;
       throw error;
     }));

@@ -29,7 +29,18 @@ function requirePlainFile(stats: Stats, file: string): void {
   if (stats.nlink > 1) throw new Error(`Hardlinked path is not allowed in the sandbox: ${file}`);
 }
 
-export class Workspace {
+export function withinLimit(file: string, data: Buffer, maxBytes: number): Buffer {
+  if (data.length > maxBytes) throw new RangeError(`${file} is larger than ${String(maxBytes)} bytes.`);
+  return data;
+}
+
+export interface Reader {
+  stat(file: string, signal?: AbortSignal): Promise<FileStat | null>;
+  list(folder: string, signal?: AbortSignal): Promise<{ name: string; isDirectory: boolean }[]>;
+  read(file: string, maxBytes?: number, signal?: AbortSignal): Promise<Buffer>;
+}
+
+export class Workspace implements Reader {
   readonly root: string;
   private readonly mountpoint: string;
   private readonly ready: () => Promise<void>;
@@ -71,8 +82,7 @@ export class Workspace {
       const handle = await fs.open(entry, O_RDONLY | O_NOFOLLOW | O_NONBLOCK);
       // The size is the sandbox's word and may change, so the limit is on what is read.
       const data = Buffer.concat((await handle.createReadStream({ end: maxBytes }).toArray()) as Buffer[]);
-      if (data.length > maxBytes) throw new RangeError(`${file} is larger than ${String(maxBytes)} bytes.`);
-      return data;
+      return withinLimit(file, data, maxBytes);
     });
   }
 
