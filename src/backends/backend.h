@@ -14,6 +14,9 @@ namespace hermitfs {
 // The provider has confirmed that the machine does not exist. An outage never gives this.
 inline constexpr int kMachineGone = ENXIO;
 
+// The machine is not running, but its files may well come back with it.
+inline constexpr int kMachineDormant = EAGAIN;
+
 // Whether a lost record could leave something running that costs money.
 inline bool rents_machines(BackendKind backend) {
   return backend == BackendKind::kOpenShell || backend == BackendKind::kCrabbox;
@@ -32,11 +35,18 @@ class Backend {
 
   // Whether it can serve a mount at that path.
   virtual Status admit(const std::string& /*mountpoint*/) { return {}; }
+  // Whether the folders that were asked for may be used in a sandbox whose home is `home`.
+  virtual Status admit_home(const std::string& /*home*/) { return {}; }
   // Makes the recorded sandbox ready. It stores the record before it creates anything, so that a
   // later call replays the same request. The caller stores it after a success.
   virtual Status provision(const Reservation& reservation, const Notify& notify) = 0;
   // Whether it still exists. It creates nothing.
   virtual Status look(const SandboxRecord& record) = 0;
+  // Takes back a request that never got ready, so that another can follow. False if it may still
+  // give a usable machine; with `superseded`, one that is only on its way is given up too.
+  virtual Result<bool> withdraw(const Reservation& /*reservation*/, bool /*superseded*/) {
+    return false;
+  }
   // Deletes what `owned` stands for. It succeeds if that is gone already.
   virtual Status remove(const Reservation& reservation) = 0;
 

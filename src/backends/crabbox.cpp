@@ -5,6 +5,7 @@
 #include <mntent.h>
 
 #include <algorithm>
+#include <charconv>
 #include <nlohmann/json.hpp>
 
 #include "backends/backend.h"
@@ -13,6 +14,7 @@
 #include "backends/crabbox_program.h"
 #include "backends/locks.h"
 #include "backends/process_channel.h"
+#include "backends/recorded_settings.h"
 #include "base/text.h"
 
 namespace hermitfs {
@@ -25,13 +27,29 @@ struct KnownComplaint {
   std::string_view fragment;
   int code;
   std::string_view meaning;
+  bool precedes_allocation = false;  // warmup says it before it asks the provider for a machine
 };
 
 constexpr std::string_view kClaimMoved =
     "the lease's claim has moved to another repository; move it back with Crabbox's --reclaim";
 constexpr auto kCrabboxComplaints = std::to_array<KnownComplaint>({
     {"directLeases: deny", EACCES,
-     "Crabbox's policy refuses direct leases (directLeases: deny); only its owner can allow them"},
+     "Crabbox's policy refuses direct leases (directLeases: deny); only its owner can allow them",
+     true},
+    {"requires --daytona-snapshot", EINVAL,
+     "Daytona needs a class of machine or a snapshot; give --class small (or standard, or large), "
+     "or set daytona.snapshot in Crabbox's configuration",
+     true},
+    {"has no class profile", EINVAL,
+     "the provider has no such class; give --class tiny, small, standard, fast, large or beast",
+     true},
+    {"requires DAYTONA_", EACCES,
+     "Crabbox has no login for Daytona; run `daytona login`, or set DAYTONA_API_KEY", true},
+    {"credential context changed", EACCES,
+     "the lease was made with another login to the provider; go back to that one"},
+    {"create outcome uncertain", EIO,
+     "the provider refused the machine or did not answer; check the account's quota, and try "
+     "again"},
     {"is claimed by repo", EACCES, kClaimMoved},
     {"is bound to another repository", EACCES, kClaimMoved},
     {"has expired", ETIME, "the lease has expired, and its machine is about to be deleted"},
@@ -53,12 +71,17 @@ constexpr auto kCrabboxComplaints = std::to_array<KnownComplaint>({
     {"does not support", ENOTSUP, "the provider is unsupported"},
 });
 
+const KnownComplaint* find_complaint(std::string_view output) {
+  for (const KnownComplaint& known : kCrabboxComplaints)
+    if (output.find(known.fragment) != std::string_view::npos) return &known;
+  return nullptr;
+}
+
 // In our own words only, so that it is safe for output that may hold tokens.
 std::optional<Error> recognise_complaint(std::string_view output) {
-  for (const KnownComplaint& known : kCrabboxComplaints)
-    if (output.find(known.fragment) != std::string_view::npos)
-      return Error{known.code, std::string(known.meaning)};
-  return std::nullopt;
+  const KnownComplaint* known = find_complaint(output);
+  if (known == nullptr) return std::nullopt;
+  return Error{known->code, std::string(known->meaning)};
 }
 
 Error crabbox_failure(std::string_view call, const Finished& finished) {
@@ -84,30 +107,49 @@ struct LeaseFacts {
   bool usable = false;
   std::string state;
   int64_t expires_s = 0;
+  bool expiry_is_final = false;
+
+  // Nothing is left that Crabbox could stop.
+  bool is_over() const { return released || !known; }
 };
+
+// 0 unless the label is a count of seconds, small enough to be added to a time.
+int64_t seconds_in_label(const nlohmann::json& lease, const char* label) {
+  const std::string text = lease.contains("labels") ? text_in(lease["labels"], label) : "";
+  uint32_t seconds = 0;
+  const char* end = text.data() + text.size();
+  return std::from_chars(text.data(), end, seconds).ptr == end ? seconds : 0;
+}
+
+// `expiresAt` is the earlier of the deletion and the idle deadline, so it serves only as a bound.
+LeaseFacts read_lease(const nlohmann::json& lease) {
+  const std::string state = text_in(lease, "state");
+  const bool ready = lease.contains("ready") && lease["ready"] == true;
+  const int64_t created_s = seconds_in_label(lease, "created_at");
+  const int64_t ttl_s = seconds_in_label(lease, "ttl_secs");
+  const bool labelled = created_s > 0 && ttl_s > 0;
+  return {.known = true,
+          .released = state == "released",
+          .usable = ready || state == "started" || state == "running" || state == "ready",
+          .state = state,
+          .expires_s = labelled ? created_s + ttl_s
+                                : parse_timestamp(text_in(lease, "expiresAt")).value_or(0),
+          .expiry_is_final = labelled};
+}
+
+void adopt_expiry(SandboxRecord& record, const LeaseFacts& lease) {
+  record.expires_s = lease.expires_s;
+  record.expiry_is_final = lease.expiry_is_final;
+}
 
 class CrabboxBackend final : public Backend {
  public:
   explicit CrabboxBackend(const Settings& settings) : Backend(settings) {}
 
   Result<std::string> check() override {
-    std::vector<std::string> words{"exec", "--check"};
-    add_flag(words, "--provider", *options().provider);
-    const Finished answer = TRY(run(words, {.timeout = 10s}));
-    if (auto known = recognise_complaint(answer.err); answer.status != 0 && known) return *known;
-    const nlohmann::json abilities = json_in_output(answer.out);
-    if (answer.status != 0 || !abilities.contains("execution") ||
-        !abilities.contains("currentRepoStop"))
-      return too_old(answer);
-    const std::string provider = printable(text_in(abilities, "provider"));
-    if (abilities["execution"] != true || abilities["currentRepoStop"] != true)
-      return Error{ENOTSUP,
-                   fmt::format("Crabbox's provider '{}' is unsupported: it must offer both "
-                               "claim-fenced execution and stop --current-repo, as "
-                               "daytona does. Choose another with --provider",
-                               provider)};
+    const std::string provider = TRY(check_provider({}));
     return fmt::format("{} supports the provider {}",
-                       printable(TRY(find_crabbox(*options().binary))), provider);
+                       printable(TRY(find_crabbox(*options().binary))), printable(provider));
   }
 
   Status admit(const std::string& mountpoint) override {
@@ -116,59 +158,106 @@ class CrabboxBackend final : public Backend {
 
   Status provision(const Reservation& reservation, const Notify& notify) override {
     SandboxRecord& record = reservation.record;
+    const bool was_ready = record.state == SandboxRecord::State::kReady;
     // A replay would wait behind the other mount's channel, to learn nothing new.
-    if (record.state == SandboxRecord::State::kReady && !record.has_expired(wall_time_now()) &&
-        !TRY(mountpoints_of(record)).empty())
-      return {};
-    TRY(check());
+    if (was_ready && !TRY(mountpoints_of(record)).empty()) {
+      if (!record.expiry_is_final) TRY(refresh_expiry(record));
+      if (!record.is_past_deletion(wall_time_now())) return {};
+    }
+    record.provider = TRY(check_provider(record));
     // A lease that was attached stays someone else's, also for a mount without the flag.
-    if (*settings().attach_only || (record.state == SandboxRecord::State::kReady && !record.owned))
-      return attach(record);
+    if (*settings().attach_only || (was_ready && !record.owned)) return attach(record);
+    if (!was_ready) return lease_machine(reservation, notify);
 
-    const bool first_attempt = !std::exchange(record.owned, true);
-    TRY(reservation.store());
-    if (first_attempt) notify(fmt::format("leasing the machine {} from Crabbox", record.id));
+    // Asked first, since the replay of a lease that Crabbox has forgotten makes an empty machine.
+    TRY(refresh_expiry(record));
     const Finished warmed = TRY(warm_up(reservation));
-    const Result<LeaseFacts> lease = inspect(record.id);
-    if (lease && lease->released) return lease_gone(record);
-    if (first_attempt && never_allocated(warmed, lease)) TRY(reservation.registry.forget(record));
-    if (warmed.status != 0) return warmup_failure(warmed).within(record.source);
-    if (!lease) return lease.error();
-    if (!lease->usable)
-      return Error{EHOSTDOWN, fmt::format("the machine of {} is not ready but '{}'; try again",
-                                          record.source, printable(lease->state))};
-    record.expires_s = lease->expires_s;
-    return {};
+    if (warmed.status == 0) return {};
+    if (const Status found = look(record); found.code() == kMachineGone) return found;
+    return warmup_failure(warmed).within(record.source);
   }
 
   Status look(const SandboxRecord& record) override {
-    const LeaseFacts lease = TRY(inspect(record.id));
-    if (lease.released) return lease_gone(record);
-    if (!lease.known) return Error{ENOENT, "Crabbox does not know the lease " + record.id};
+    TRY(find_lease(record));
     return {};
   }
 
   Result<bool> is_running(const SandboxRecord& record) override {
-    TRY(look(record));
-    return TRY(inspect(record.id)).usable;
+    return TRY(find_lease(record)).usable;
+  }
+
+  // Crabbox writes its claim before it asks the provider, so no claim means no machine.
+  Result<bool> withdraw(const Reservation& reservation, bool /*superseded*/) override {
+    return TRY(inspect(reservation.record)).is_over();
   }
 
   Status remove(const Reservation& reservation) override {
     const SandboxRecord& record = reservation.record;
+    const auto is_over = [&] {
+      const Result<LeaseFacts> lease = inspect(record);
+      return lease && lease->is_over();
+    };
     Status stopped = stop(reservation);
-    if (stopped || look(record).code() == kMachineGone) return {};
+    if (stopped || is_over()) return {};
     if (record.state != SandboxRecord::State::kRemovingPending) return stopped;
 
     // A machine may exist that Crabbox has no claim on yet. Only finishing the warmup settles that.
-    TRY(check());
-    const Finished warmed = TRY(warm_up(reservation));
-    const Result<LeaseFacts> lease = inspect(record.id);
-    if ((lease && lease->released) || never_allocated(warmed, lease)) return {};
-    return stop(reservation);
+    TRY(check_provider(record));
+    TRY(warm_up(reservation));
+    return is_over() ? Status() : stop(reservation);
   }
 
  private:
   const Settings::Crabbox& options() const { return settings().crabbox; }
+
+  // Crabbox finds a lease's provider from its claim, and there may be none.
+  std::vector<std::string> with_provider(std::vector<std::string> words,
+                                         const SandboxRecord& record) const {
+    add_flag(words, "--provider", record.provider.empty() ? *options().provider : record.provider);
+    return words;
+  }
+
+  // Returns the provider's name.
+  Result<std::string> check_provider(const SandboxRecord& record) const {
+    const Finished answer = TRY(run(with_provider({"exec", "--check"}, record), {.timeout = 10s}));
+    if (auto known = recognise_complaint(answer.err); answer.status != 0 && known) return *known;
+    const nlohmann::json abilities = json_in_output(answer.out);
+    if (answer.status != 0 || !abilities.contains("execution") ||
+        !abilities.contains("currentRepoStop"))
+      return too_old(answer);
+    std::string provider = text_in(abilities, "provider");
+    if (abilities["execution"] != true || abilities["currentRepoStop"] != true)
+      return Error{ENOTSUP,
+                   fmt::format("Crabbox's provider '{}' is unsupported: it must offer both "
+                               "claim-fenced execution and stop --current-repo, as "
+                               "daytona does. Choose another with --provider",
+                               printable(provider))};
+    return provider;
+  }
+
+  Status lease_machine(const Reservation& reservation, const Notify& notify) const {
+    SandboxRecord& record = reservation.record;
+    const bool first_attempt = !std::exchange(record.owned, true);
+    TRY(reservation.store());
+    if (first_attempt) notify(fmt::format("leasing the machine {} from Crabbox", record.id));
+    const Finished warmed = TRY(warm_up(reservation));
+    const Result<LeaseFacts> lease = inspect(record);
+    if (lease && lease->released) return lease_gone(record);
+    if (warmed.status != 0) {
+      Error failure = warmup_failure(warmed).within(record.source);
+      if (first_attempt && never_allocated(warmed, lease))
+        TRY(reservation.registry.forget(record));
+      else if (!lease)  // Crabbox never resolves a request that the provider has turned down
+        failure.message += ". " + advice_to_forget(record.source);
+      return failure;
+    }
+    if (!lease) return lease.error();
+    if (!lease->usable)
+      return Error{EHOSTDOWN, fmt::format("the machine of {} is not ready but '{}'; try again",
+                                          record.source, printable(lease->state))};
+    adopt_expiry(record, *lease);
+    return {};
+  }
 
   // Crabbox reads its configuration from its current folder, which must never be a sandbox's.
   Error inside_a_mount() const {
@@ -207,8 +296,7 @@ class CrabboxBackend final : public Backend {
   }
 
   Result<Finished> warm_up(const Reservation& reservation) const {
-    std::vector<std::string> words{"warmup"};
-    add_flag(words, "--provider", *options().provider);
+    std::vector<std::string> words = with_provider({"warmup"}, reservation.record);
     add_flag(words, "--class", *options().machine_class);
     words.insert(words.end(),
                  {"--lease-id", reservation.record.id, "--slug", "hermitfs", "--keep"});
@@ -226,38 +314,54 @@ class CrabboxBackend final : public Backend {
   }
 
   static bool never_allocated(const Finished& warmed, const Result<LeaseFacts>& lease) {
-    return warmed.status == kCrabboxRefused && lease && !lease->known;
+    if (warmed.status == 0 || (lease && lease->known)) return false;
+    const KnownComplaint* complaint = find_complaint(warmed.err);
+    return (complaint != nullptr && complaint->precedes_allocation) ||
+           (warmed.status == kCrabboxRefused && lease);
   }
 
-  Result<LeaseFacts> inspect(const std::string& id, const std::stop_token& stop = {}) const {
-    const Finished answer =
-        TRY(run({"inspect", "--id", id, "--json"}, {.timeout = 60s, .stop = stop}));
+  Result<LeaseFacts> inspect(const SandboxRecord& record, const std::stop_token& stop = {}) const {
+    const Finished answer = TRY(run(with_provider({"inspect", "--id", record.id, "--json"}, record),
+                                    {.timeout = 60s, .stop = stop}));
     if (answer.status == 4 && answer.err.find("not found") != std::string::npos)
       return LeaseFacts{.state = "unknown"};
-    if (answer.status != 0) return crabbox_failure("inspect", answer);
+    if (answer.status != 0) return crabbox_failure("inspect", answer).within(record.source);
     const nlohmann::json lease = json_in_output(answer.out);
-    if (text_in(lease, "id") != id)
-      return Error{EPROTO, "`crabbox inspect` did not describe the lease " + id};
-    const std::string state = text_in(lease, "state");
-    const bool ready = lease.contains("ready") && lease["ready"] == true;
-    return LeaseFacts{
-        .known = true,
-        .released = state == "released",
-        .usable = ready || state == "started" || state == "running" || state == "ready",
-        .state = state,
-        .expires_s = parse_timestamp(text_in(lease, "expiresAt")).value_or(0)};
+    if (text_in(lease, "id") != record.id)
+      return Error{EPROTO, "`crabbox inspect` did not describe the lease " + record.id};
+    return read_lease(lease);
+  }
+
+  // A lease that Crabbox does not know may be alive under another login, until its time is up.
+  Result<LeaseFacts> find_lease(const SandboxRecord& record) const {
+    LeaseFacts lease = TRY(inspect(record));
+    if (!lease.is_over()) return lease;
+    if (lease.released || record.is_past_deletion(wall_time_now())) return lease_gone(record);
+    return Error{
+        ENOENT,
+        fmt::format("Crabbox does not know the lease {} of {}. If it was made with another "
+                    "login, go back to that; if it is gone, run {}",
+                    record.id, record.source, recreate_command(record.source, "--discard"))};
+  }
+
+  Status refresh_expiry(SandboxRecord& record) const {
+    const LeaseFacts lease = TRY(find_lease(record));
+    adopt_expiry(record, lease);
+    return {};
   }
 
   Status attach(SandboxRecord& record) const {
-    const LeaseFacts lease = TRY(inspect(record.id));
-    if (lease.released || !lease.known) return lease_gone(record);
-    record.expires_s = lease.expires_s;
+    const LeaseFacts lease = TRY(inspect(record));
+    if (lease.is_over()) return lease_gone(record);
+    adopt_expiry(record, lease);
     return {};
   }
 
   Status stop(const Reservation& reservation) const {
-    const Finished stopped = TRY(run({"stop", "--current-repo", "--id", reservation.record.id},
-                                     {.timeout = 300s, .inherited_lock = reservation.lock}));
+    const SandboxRecord& record = reservation.record;
+    const Finished stopped =
+        TRY(run(with_provider({"stop", "--current-repo", "--id", record.id}, record),
+                {.timeout = 300s, .inherited_lock = reservation.lock}));
     if (stopped.status != 0) return crabbox_failure("stop", stopped);
     return {};
   }
@@ -271,15 +375,16 @@ class CrabboxBackend final : public Backend {
   Result<std::unique_ptr<Channel>> dial(const SandboxRecord& record,
                                         const Attempt& attempt) override {
     if (gone_) return lease_gone(record);
-    auto shell = TRY(open_process_channel(
-        TRY(program({"exec", "--id", record.id, "--", "/bin/sh", "-c", kRemoteShell}))));
+    std::vector<std::string> words = with_provider({"exec", "--id", record.id}, record);
+    words.insert(words.end(), {"--", "/bin/sh", "-c", kRemoteShell});
+    auto shell = TRY(open_process_channel(TRY(program(std::move(words)))));
     const Status started = start_agent(*shell, *settings().remote_dir, {attempt.stop, kWakeTime});
     if (started) return shell;
     if (started.code() != kCarrierEnded) return started.error();
 
     // exec says the same of an expiry as of an outage. Only inspect tells them apart.
     shell.reset();
-    const Result<LeaseFacts> lease = inspect(record.id, attempt.stop);
+    const Result<LeaseFacts> lease = inspect(record, attempt.stop);
     gone_ = lease && lease->released;
     if (gone_) return lease_gone(record);
     return recognise_complaint(started.error().message)

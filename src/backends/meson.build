@@ -22,6 +22,7 @@ host_sources += files(
   'process_channel.cpp',
   'recorded_settings.cpp',
   'registry.cpp',
+  'registry_file.cpp',
   'removal.cpp',
   'sandbox.cpp',
   'settings.cpp',

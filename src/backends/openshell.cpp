@@ -2,8 +2,10 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <mutex>
 #include <nlohmann/json.hpp>
+#include <regex>
 #include <thread>
 
 #include "backends/backend.h"
@@ -17,6 +19,32 @@
 
 namespace hermitfs {
 namespace {
+
+// `create`, `start`, `stop` and `resume` wait for as long as they see progress, and give up by
+// themselves. No gateway allows an image more than a day.
+constexpr Clock::duration kLeftToTheCli = 25h;
+// What a gateway allows an image unless its operator says otherwise.
+constexpr Clock::duration kImagePreparation = 30min;
+
+// What OpenShell 0.0.x puts before a bare name.
+constexpr std::string_view kCommunityImages = "ghcr.io/nvidia/openshell-community/sandboxes";
+
+struct RevivalStep {
+  std::string_view phase;
+  std::string_view command;
+  bool only_if_ours = false;  // since it ends another's processes, or runs their job once more
+};
+
+// In the order in which they are tried, once each. All of them keep the files.
+constexpr auto kRevivalSteps = std::to_array<RevivalStep>({
+    {"Suspended", "resume"},
+    {"Suspended", "stop", true},
+    {"Completed", "start"},
+    {"Completed", "stop", true},
+    {"Error", "start"},  // enough if only the main process failed
+    {"Error", "stop"},
+    {"Stopped", "start"},
+});
 
 struct OpenShellFacts {
   std::string id;
@@ -58,9 +86,9 @@ class Backoff {
   Backoff(Clock::duration limit, std::stop_token stop)
       : deadline_(Clock::now() + limit), stop_(std::move(stop)) {}
 
-  // ETIMEDOUT with `complaint` once the limit has passed.
-  Status pause(std::string complaint) {
-    if (Clock::now() > deadline_) return Error{ETIMEDOUT, std::move(complaint)};
+  // Fails with `overdue` once the limit has passed.
+  Status pause(const Error& overdue) {
+    if (Clock::now() > deadline_) return overdue;
     for (const auto end = Clock::now() + step_; Clock::now() < end;
          std::this_thread::sleep_for(20ms))
       TRY(InterruptScope::check(stop_));
@@ -90,18 +118,27 @@ class OpenShellBackend final : public Backend {
     return printable(*path);
   }
 
+  Status admit_home(const std::string& home) override {
+    TRY(check_openshell_folders(settings(), home));
+    const std::lock_guard lock(mutex_);
+    root_ = *settings().remote_dir == kOwnWorkspace ? home : *settings().remote_dir;
+    return {};
+  }
+
   Status provision(const Reservation& reservation, const Notify& notify) override {
     SandboxRecord& record = reservation.record;
     TRY(check());
     Result<OpenShellFacts> facts = get(record, {});
     if (facts && facts->phase == "Deleting") facts = await_deletion(record);
     if (facts.code() == kMachineGone && record.provider_id.empty() && !*settings().attach_only) {
-      notify("creating " + record.source);
-      TRY(create(reservation));
+      TRY(create(reservation, notify));
       facts = get(record, {});
     }
     if (!facts) return facts.error();
     record.provider_id = facts->id;
+    if (facts->phase != "Ready")
+      notify(fmt::format("waiting for {}, which is in phase {}", record.source,
+                         printable(facts->phase)));
     return await_ready(record, *facts, {});
   }
 
@@ -112,6 +149,15 @@ class OpenShellBackend final : public Backend {
   Status look(const SandboxRecord& record) override {
     TRY(get(record, {}));
     return {};
+  }
+
+  Result<bool> withdraw(const Reservation& reservation, bool superseded) override {
+    const Result<OpenShellFacts> facts = get(reservation.record, {});
+    if (facts.code() == kMachineGone) return true;
+    if (!facts) return facts.error();
+    if (facts->phase != "Error" && !(superseded && facts->phase == "Provisioning")) return false;
+    TRY(remove(reservation));
+    return true;
   }
 
   Status remove(const Reservation& reservation) override {
@@ -127,9 +173,10 @@ class OpenShellBackend final : public Backend {
   Result<std::unique_ptr<Terminal>> open_terminal(const CommandSpec& spec) override {
     std::unique_lock lock(mutex_);
     std::shared_ptr<SshSession> session = session_.lock();
+    const std::string root = root_;
     lock.unlock();
     if (!session) return Error{ECONNRESET, "the connection to the sandbox was lost"};
-    return open_ssh_terminal(std::move(session), *settings().remote_dir, spec);
+    return open_ssh_terminal(std::move(session), root, spec);
   }
 
  private:
@@ -167,21 +214,46 @@ class OpenShellBackend final : public Backend {
     return facts;
   }
 
-  Status create(const Reservation& reservation) {
-    const std::vector<std::string> words = TRY(creation_words());
+  // Whether the CLI is of the 0.0.x series, which has a catalogue of images and cannot revive.
+  Result<bool> is_early_release(const std::stop_token& stop) const {
+    const Finished version =
+        TRY(run_program({.argv = {*options().command, "--version"}, .folder = "/"},
+                        {.timeout = *options().timeout, .stop = stop}));
+    return std::regex_search(one_line(version.out), std::regex(R"(openshell 0\.0\.[1-9])"));
+  }
+
+  // Empty for the gateway's default.
+  Result<std::string> choose_image() const {
+    const Settings::Text& from = options().from;
+    if (from.given() && from->find_first_of("/:.") != std::string::npos) return *from;
+    if (TRY(is_early_release({}))) return from.given() ? *from : "openclaw";
+    if (!from.given()) return std::string();
+    return Error{EINVAL,
+                 fmt::format("{0}: '{1}' names no image since OpenShell 0.1. Write {2}/{1}:latest, "
+                             "which it used to stand for, or {1}:latest for an image that you "
+                             "built, or leave it out for the gateway's default image",
+                             from.origin, printable(*from), kCommunityImages)};
+  }
+
+  Status create(const Reservation& reservation, const Notify& notify) {
+    // Only an image of the user's choice can make other folders right.
+    if (!options().from.given()) TRY(check_openshell_folders(settings(), "/sandbox"));
+    const std::string image = TRY(choose_image());
+    const std::vector<std::string> words = TRY(creation_words(image));
     SandboxRecord& record = reservation.record;
+    Settings chosen = settings();
+    chosen.openshell.from.value = image;
+    record.options = options_to_record(chosen);
     const bool first_attempt = !std::exchange(record.owned, true);
-    // The image fills /sandbox, so nothing but this record can tell that a seed is still due.
-    record.seeding = *settings().mode == Mode::kRemote && !settings().workspace->empty() &&
-                     *settings().remote_dir == "/sandbox";
+    // The image fills its workspace, so nothing but this record can tell that a seed is still due.
+    record.seeding = *settings().mode == Mode::kRemote && !settings().workspace->empty();
     record.seeded_from = record.seeding ? *settings().workspace : "";
     TRY(reservation.store());
 
-    const auto created = call(words, {.inherited_lock = reservation.lock}, 300s);
+    notify("creating " + record.source);
+    const auto created = call(words, {.inherited_lock = reservation.lock}, kLeftToTheCli);
     if (created) return {};
-    // A claim that outlived a plain refusal would fall on whoever makes that name next.
-    if (first_attempt && created.code() == EIO && get(record, {}).code() == kMachineGone)
-      TRY(reservation.registry.forget(record));
+    if (created.code() == EIO) return failed_creation(reservation, created.error());
     if (created.code() != EEXIST) return created.error();
     if (!first_attempt) return {};
     // Someone else was quicker, so it is theirs.
@@ -190,9 +262,22 @@ class OpenShellBackend final : public Backend {
     return reservation.store();
   }
 
-  Result<std::vector<std::string>> creation_words() const {
+  // A claim on the bare name would fall on whoever makes that name next, so it is dropped if
+  // nothing was made, and tied to the id if something was.
+  Error failed_creation(const Reservation& reservation, const Error& cause) const {
+    const Result<OpenShellFacts> facts = get(reservation.record, {});
+    if (facts.code() == kMachineGone) TRY(reservation.registry.forget(reservation.record));
+    if (!facts) return cause;
+    reservation.record.provider_id = facts->id;
+    TRY(reservation.store());
+    return {cause.code, fmt::format("{}. Mount it again, with other flags if those were at fault, "
+                                    "or remove what is left with {}",
+                                    cause.message, recreate_command(reservation.record.source))};
+  }
+
+  Result<std::vector<std::string>> creation_words(const std::string& image) const {
     std::vector<std::string> words{"create", "--name", *settings().name};
-    add_flag(words, "--from", *options().from);
+    add_flag(words, "--from", image);
     add_flag(words, "--policy", *options().policy);
     if (*options().gpu) words.emplace_back("--gpu");
     words.emplace_back(*options().auto_providers ? "--auto-providers" : "--no-auto-providers");
@@ -210,26 +295,60 @@ class OpenShellBackend final : public Backend {
 
   Status await_ready(const SandboxRecord& record, OpenShellFacts facts,
                      const std::stop_token& stop) const {
-    Backoff backoff(*options().timeout, stop);
-    for (bool started = false; facts.phase != "Ready"; facts = TRY(get(record, stop))) {
-      if (facts.phase == "Error" || facts.phase == "Completed") return beyond_repair(record, facts);
-      if (facts.phase == "Stopped" && !std::exchange(started, true))
-        TRY(call({"start", *settings().name}, {.stop = stop}));
-      else
-        TRY(backoff.pause(fmt::format("{} is still {} after {}; try again, or raise --timeout",
-                                      record.source, printable(facts.phase),
-                                      format_duration(*options().timeout))));
+    const bool may_be_pulling = record.never_ready() && facts.phase == "Provisioning";
+    const auto limit =
+        std::max<Clock::duration>(*options().timeout, may_be_pulling ? kImagePreparation : 0s);
+    std::optional<Backoff> backoff;
+    std::vector<RevivalStep> steps(kRevivalSteps.begin(), kRevivalSteps.end());
+    std::erase_if(steps,
+                  [&](const RevivalStep& step) { return step.only_if_ours && !record.owned; });
+    std::string complaint;
+    std::string stopped_in;  // the phase in which a `stop` has just succeeded
+
+    for (; facts.phase != "Ready"; facts = TRY(get(record, stop))) {
+      // `stop` leaves the phase as it was only where there is nothing left to stop.
+      if (facts.phase == stopped_in) return beyond_repair(record, "its container is gone");
+      if (const auto step = std::ranges::find(steps, facts.phase, &RevivalStep::phase);
+          step != steps.end()) {
+        const auto done =
+            call({std::string(step->command), *settings().name}, {.stop = stop}, kLeftToTheCli);
+        if (done.code() == EINTR) return done.error();
+        if (!done) complaint = done.error().message;
+        stopped_in = done && step->command == "stop" ? facts.phase : "";
+        steps.erase(step);
+        backoff.reset();
+      } else if (std::ranges::count(kRevivalSteps, facts.phase, &RevivalStep::phase) > 0) {
+        return not_revived(record, facts, complaint, stop);
+      } else {
+        if (!backoff) backoff.emplace(limit, stop);
+        TRY(backoff->pause(
+            {kMachineDormant,
+             fmt::format("{} is still {} after {}; try again, or raise --timeout", record.source,
+                         printable(facts.phase),
+                         format_duration(std::chrono::floor<std::chrono::milliseconds>(limit)))}));
+      }
     }
     return {};
   }
 
-  Error beyond_repair(const SandboxRecord& record, const OpenShellFacts& facts) const {
-    return {EHOSTDOWN,
-            fmt::format("{} is in phase {}, for good: it failed to start, or its main process "
-                        "ended. `openshell sandbox get {}` tells more; {}",
-                        record.source, facts.phase, *settings().name,
-                        record.owned ? "start over with " + recreate_command(record.source)
-                                     : "whoever made it must delete it")};
+  Error beyond_repair(const SandboxRecord& record, std::string_view reason) const {
+    return {
+        EHOSTDOWN,
+        fmt::format("{} has ended for good: {}. `openshell sandbox get {}` tells more; {}",
+                    record.source, reason, *settings().name,
+                    record.owned ? "start over with " + recreate_command(record.source, "--discard")
+                                 : "whoever made it must delete it")};
+  }
+
+  Error not_revived(const SandboxRecord& record, const OpenShellFacts& facts,
+                    const std::string& complaint, const std::stop_token& stop) const {
+    if (facts.phase == "Error" && TRY(is_early_release(stop)))
+      return beyond_repair(record, "it is in phase Error, which OpenShell 0.0.x cannot end");
+    return {kMachineDormant,
+            fmt::format("{} is in phase {} and did not start again{}. OpenShell keeps its files: "
+                        "mend the cause that `openshell sandbox get {}` shows, and try again",
+                        record.source, facts.phase, complaint.empty() ? "" : ": " + complaint,
+                        *settings().name)};
   }
 
   // It ends with kMachineGone if all goes well.
@@ -237,7 +356,7 @@ class OpenShellBackend final : public Backend {
     Backoff backoff(*options().timeout, {});
     for (;;) {
       TRY(get(record, {}));
-      TRY(backoff.pause(fmt::format("OpenShell is still deleting {}", record.source)));
+      TRY(backoff.pause({ETIMEDOUT, "OpenShell is still deleting " + record.source}));
     }
   }
 
@@ -275,8 +394,9 @@ class OpenShellBackend final : public Backend {
   }
 
   std::optional<SshConfig> config_;
-  std::mutex mutex_;  // for session_
+  std::mutex mutex_;  // for session_ and root_
   std::weak_ptr<SshSession> session_;
+  std::string root_;  // absolute
 };
 
 }  // namespace

@@ -124,7 +124,7 @@ std::vector<BackendOption> make_option_table() {
     option_row("command", "PROGRAM", MEMBER(openshell.command), {kOpenShell}, kLasting,
                "The OpenShell CLI (openshell)"),
     option_row("from", "IMAGE", MEMBER(openshell.from), {kOpenShell}, kDefining,
-               "What a new sandbox is made from (openclaw)"),
+               "What a new sandbox is made from (the gateway's default image)"),
     option_row("gateway", "NAME", MEMBER(openshell.gateway), {kOpenShell}, kDefining,
                "The OpenShell gateway"),
     option_row("gateway-endpoint", "URL", MEMBER(openshell.gateway_endpoint), {kOpenShell},
@@ -142,7 +142,7 @@ std::vector<BackendOption> make_option_table() {
     option_row("remote-agent-dir", "PATH", MEMBER(openshell.agent_dir), {kOpenShell}, kLasting,
                "The agent workspace's folder in the sandbox (/agent)"),
     option_row("timeout", "DURATION", MEMBER(openshell.timeout), {kOpenShell}, kLasting,
-               "How long an OpenShell call may take (120s; creation gets at least 300s)"),
+               "How long an OpenShell call may take (120s), except for creating and starting"),
 
     option_row("binary", "PROGRAM", MEMBER(crabbox.binary), {kCrabbox}, kLasting,
                "The Crabbox CLI (a sibling build, the one in PATH, or doctor --fix's)"),

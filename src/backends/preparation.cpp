@@ -30,6 +30,7 @@ class Preparation {
         notify_(notify) {}
 
   Status run() {
+    TRY(backend_.admit_home(link_.welcome().home));
     TRY(find_root());
     if (record_.was_served() && (!root_ || root_->attr.id != record_.root_id))
       TRY(forget_old_root());
@@ -85,6 +86,11 @@ class Preparation {
   }
 
   Status fill_root() {
+    // Where there is no root, no seed is half done, and one can appear whole by a rename.
+    if (record_.seeding && !root_) {
+      record_.seeding = false;
+      record_.seeded_from.clear();
+    }
     if (record_.seeding) return resume_seed();
     if (*settings_.mode == Mode::kMirror || settings_.workspace->empty()) return make_empty_root();
     if (!record_.was_served() || record_.seeded_from.empty()) TRY(seed_unless_filled());

@@ -44,6 +44,16 @@ void merge_mode(const Settings& recorded, Settings& settings, std::vector<std::s
   }
 }
 
+// A folder that was never served holds no work, so a mount may name another. One that names none
+// inherits only a folder that was given, and not one that may be why the first mount failed.
+bool may_change_folder(const Settings& asked, const Settings& recorded,
+                       const SandboxRecord& record) {
+  if (record.root_id != FileId()) return false;
+  if (asked.remote_dir.given() || !recorded.remote_dir.given()) return true;
+  return *asked.backend == BackendKind::kOpenShell &&
+         !check_openshell_folders(recorded, "/sandbox");
+}
+
 }  // namespace
 
 Result<SandboxRecord> new_record(const Settings& settings) {
@@ -80,6 +90,19 @@ Result<Settings> recorded_settings(const SandboxRecord& record) {
     const std::string origin = stored.origin.empty() ? "" : "the registry";
     for (const std::string& text : stored.texts) TRY(option->apply(settings, text, origin));
   }
+  if (settings.crabbox.provider->empty()) settings.crabbox.provider.value = record.provider;
+  if (*settings.backend == BackendKind::kOpenShell && *settings.remote_dir == kOwnWorkspace &&
+      record.was_served())
+    settings.remote_dir.value = record.root_path;
+  return settings;
+}
+
+Result<Settings> settings_to_reach(const SandboxRecord& record, const Settings& asked) {
+  Settings settings = TRY(recorded_settings(record));
+  for (const BackendOption& option : backend_options())
+    if ((option.life == BackendOption::Life::kLasting || option.name.starts_with("ssh-")) &&
+        option.read(asked).given())
+      option.copy(asked, settings);
   return settings;
 }
 
@@ -92,6 +115,7 @@ Result<MergedSettings> merge_with_record(const Settings& asked, const SandboxRec
     const Settings::List had = option.read(recorded);
     const Settings::List wanted = option.read(asked);
     if (option.life == kMount || !option.suits(*asked.backend) || *had == *wanted) continue;
+    if (option.name == "remote-dir" && may_change_folder(asked, recorded, record)) continue;
     // How someone else's sandbox was made is not on record, so nothing can clash with it.
     if (wanted.given() && (option.life == kLasting || !record.owned)) continue;
     if (wanted.given() && option.life == kDefining) {
@@ -118,11 +142,29 @@ Result<MergedSettings> merge_with_record(const Settings& asked, const SandboxRec
   return merged;
 }
 
-std::string recreate_command(const std::string& source) {
+std::string recreate_command(const std::string& source, std::string_view flag) {
   const bool plain = std::ranges::all_of(source, [](unsigned char c) {
     return std::isalnum(c) != 0 || std::string_view("@:/._-").find(c) != std::string_view::npos;
   });
-  return fmt::format("`hermitfs recreate {}`", printable(plain ? source : shell_quote(source)));
+  return fmt::format("`hermitfs recreate {}{}{}`", printable(plain ? source : shell_quote(source)),
+                     flag.empty() ? "" : " ", flag);
+}
+
+std::string advice_to_forget(const std::string& source) {
+  return fmt::format("If that never works, {} drops the record and leaves any machine as it is",
+                     recreate_command(source, "--forget"));
+}
+
+std::string advice_for_unrecorded(const std::string& id) {
+  if (id.starts_with("cbx_"))
+    return fmt::format(
+        "Its Crabbox lease may be running until its TTL ends. Reach it as crabbox://{0} with "
+        "--attach-only and its workspace as --repository, and end it with `crabbox stop --id {0}`",
+        id);
+  if (id.starts_with("openshell_"))
+    return "Its OpenShell sandbox may be running: see `openshell sandbox list`. Mount it by its "
+           "name, and end it with `openshell sandbox delete`";
+  return "Its files are where they were: mount its source again";
 }
 
 }  // namespace hermitfs

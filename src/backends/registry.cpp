@@ -1,12 +1,16 @@
 #include "backends/registry.h"
 
+#include <fcntl.h>
 #include <fmt/chrono.h>
+#include <spdlog/spdlog.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 
 #include <algorithm>
 #include <array>
 
-#include "base/codec.h"
+#include "backends/registry_file.h"
+#include "base/io.h"
 #include "base/process.h"
 #include "base/text.h"
 #include "base/xdg.h"
@@ -14,11 +18,20 @@
 namespace hermitfs {
 namespace {
 
-// The time of last use has a column of its own, since mounts write it without the record's lock.
-constexpr const char* kRegistryFormat1 = R"(
-  CREATE TABLE sandboxes (source BLOB PRIMARY KEY, id BLOB, used INTEGER, record BLOB);
-  CREATE TABLE archives (path BLOB PRIMARY KEY, source BLOB);
-)";
+Result<std::string> registry_path() { return TRY(state_home()) + "/registry.db"; }
+
+// SQLite's own locks cover neither the records' copies nor a file that is being set aside.
+Result<UniqueFd> lock_registry(const std::string& registry) {
+  const std::string path = registry + "-lock";
+  UniqueFd lock = TRY(own_fd(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600), path));
+  TRY(check_call(TEMP_FAILURE_RETRY(::flock(lock.get(), LOCK_EX)), path));
+  return lock;
+}
+
+ino_t inode_at(const std::string& path) {
+  struct stat file {};
+  return ::stat(path.c_str(), &file) == 0 ? file.st_ino : 0;
+}
 
 std::string folder_of_sandbox(const SandboxRecord& record) { return "sandboxes/" + record.id; }
 
@@ -64,67 +77,85 @@ Result<std::string> SandboxRecord::manifest_path() const {
   return TRY(state_folder()) + "/seed-manifest";
 }
 
-Result<Registry> Registry::open(Durability durability) {
-  const char* pragma = durability == Durability::kCrash ? "PRAGMA synchronous = NORMAL"
-                                                        : "PRAGMA synchronous = FULL";
-  return Registry(
-      TRY(Database::open(TRY(state_home()) + "/registry.db", {kRegistryFormat1}, pragma)));
+template <class Work>
+std::invoke_result_t<Work, Database&> Registry::use(Work work, const Notify& notify) {
+  const UniqueFd lock = TRY(lock_registry(path_));
+  if (!database_ || inode_at(path_) != inode_) {
+    database_.reset();
+    Result<Database> opened = open_registry_file(path_, durability_);
+    if (opened.code() != kDamaged) database_.emplace(TRY(std::move(opened)));
+    inode_ = inode_at(path_);
+  }
+  if (database_)
+    if (auto outcome = work(*database_); outcome.code() != kDamaged) return outcome;
+
+  database_.reset();
+  const Notify log = [](const std::string& text) { spdlog::warn("{}", text); };
+  Database& rebuilt =
+      database_.emplace(TRY(rebuild_registry_file(path_, durability_, notify ? notify : log)));
+  inode_ = inode_at(path_);
+  return work(rebuilt);
 }
 
-Result<std::vector<SandboxRecord>> Registry::select(std::string_view sql, Database::Values values) {
-  std::vector<SandboxRecord> records;
-  TRY(database_.query(sql, values, [&](const Database::Row& row) -> Status {
-    auto record = decode<SandboxRecord>(row.bytes(0));
-    if (!record) return record.error().within("the registry of sandboxes is damaged");
-    record->used_s = row.number(1);
-    records.push_back(std::move(*record));
-    return {};
-  }));
-  return records;
+Result<Registry> Registry::open(Durability durability, const Notify& notify) {
+  Registry registry(TRY(registry_path()), durability);
+  TRY(registry.use([](Database&) { return Status(); }, notify));
+  return registry;
+}
+
+Status Registry::check() {
+  const std::string path = TRY(registry_path());
+  const UniqueFd lock = TRY(lock_registry(path));
+  const Result<Database> opened = open_registry_file(path, Durability::kPowerLoss);
+  if (opened.code() == kDamaged) return Error{kDamaged, printable(path) + " is damaged"};
+  return opened ? Status() : opened.error();
 }
 
 Result<std::optional<SandboxRecord>> Registry::find(const std::string& source) {
-  auto records = TRY(select("SELECT record, used FROM sandboxes WHERE source = ?", {source}));
-  if (records.empty()) return std::nullopt;
-  return std::move(records.front());
+  return use([&](Database& database) { return read_record(database, source); });
 }
 
-Result<std::vector<SandboxRecord>> Registry::all() {
-  return select("SELECT record, used FROM sandboxes ORDER BY source", {});
-}
+Result<std::vector<SandboxRecord>> Registry::all() { return use(read_records); }
+
+Result<std::vector<std::string>> Registry::unrecorded() { return use(describe_unrecorded); }
 
 Status Registry::store(const SandboxRecord& record) {
-  return database_.run(
-      "INSERT INTO sandboxes VALUES (?1, ?2, ?3, ?4) "
-      "ON CONFLICT DO UPDATE SET id = ?2, used = max(used, ?3), record = ?4",
-      {record.source, record.id, record.used_s, encode(record)});
+  return use([&](Database& database) { return write_record(database, record); });
 }
 
 Status Registry::touch(const SandboxRecord& record) {
-  return database_.run("UPDATE sandboxes SET used = ? WHERE source = ? AND id = ?",
-                       {seconds_of(wall_time_now()), record.source, record.id});
+  return use([&](Database& database) {
+    return database.run("UPDATE sandboxes SET used = ? WHERE source = ? AND id = ?",
+                        {seconds_of(wall_time_now()), record.source, record.id});
+  });
 }
 
 Status Registry::forget(const SandboxRecord& record) {
   TRY(delete_folder(TRY(cache_home_path()) + "/" + folder_of_sandbox(record)));
   TRY(delete_folder(TRY(record.state_path())));
-  return database_.run("DELETE FROM sandboxes WHERE source = ? AND id = ?",
-                       {record.source, record.id});
+  return use([&](Database& database) {
+    return database.run("DELETE FROM sandboxes WHERE source = ? AND id = ?",
+                        {record.source, record.id});
+  });
 }
 
 Result<std::string> Registry::reserve_archive(const SandboxRecord& record) {
   std::string path = fmt::format("{}/{}.tar.zst", TRY(state_home("saved")), record.id);
-  TRY(database_.run("INSERT OR REPLACE INTO archives VALUES (?, ?)", {path, record.source}));
+  TRY(use([&](Database& database) { return write_archive(database, path, record.source); }));
   return path;
 }
 
 Result<std::vector<SavedWork>> Registry::saved_work() {
   std::vector<SavedWork> archives;
-  TRY(database_.query("SELECT source, path FROM archives", {}, [&](const Database::Row& row) {
+  const auto add = [&](const Database::Row& row) {
     const std::string path(row.bytes(1));
     if (struct stat file{}; ::stat(path.c_str(), &file) == 0)
       archives.push_back({std::string(row.bytes(0)), path, time_from_seconds(file.st_mtime)});
     return Status();
+  };
+  TRY(use([&](Database& database) {
+    archives.clear();
+    return database.query("SELECT source, path FROM archives", {}, add);
   }));
   std::ranges::stable_sort(archives, {}, &SavedWork::time);
   return archives;

@@ -2,8 +2,11 @@
 
 // What hermitfs knows about its sandboxes, between mounts and across crashes.
 
+#include <sys/types.h>
+
 #include <optional>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 #include "backends/sandbox.h"
@@ -60,13 +63,18 @@ struct SandboxRecord {
   std::string agent_folder;  // in the sandbox, from the moment that hermitfs starts to fill it
   bool agent_sent = false;
   FileId agent_folder_id;  // on an SSH host, once it is filled
+  std::string provider;    // the one that Crabbox chose, if the user named none
+  // `expires_s` is the deletion itself. Otherwise it may be an idle deadline, which use moves on.
+  bool expiry_is_final = false;
   HERMITFS_FIELDS(source, id, state, options, policy_digest, created_s, used_s, expires_s, owned,
                   provider_id, seeding, seeded_from, root_path, root_id, agent_folder, agent_sent,
-                  agent_folder_id)
+                  agent_folder_id, provider, expiry_is_final)
 
   bool removing() const { return state == State::kRemoving || state == State::kRemovingPending; }
+  bool never_ready() const { return state == State::kPending || state == State::kRemovingPending; }
   bool was_served() const { return !root_path.empty(); }
   bool has_expired(WallTime now) const { return expires_s != 0 && seconds_of(now) >= expires_s; }
+  bool is_past_deletion(WallTime now) const { return expiry_is_final && has_expired(now); }
   // Its own folders on the host, made if missing.
   Result<std::string> state_folder() const;
   Result<std::string> cache_folder() const;
@@ -84,17 +92,24 @@ struct SavedWork {
   WallTime time;
 };
 
-// One thread at a time may use an object. Each write is atomic among processes.
+// One thread at a time may use an object. Each call is atomic among processes. One that finds the
+// registry damaged rebuilds it, logs a warning and goes on.
 class Registry {
  public:
   enum class Durability {
     kCrash,      // survives kill -9
     kPowerLoss,  // costs an fsync, for records of what costs money
   };
-  static Result<Registry> open(Durability durability = Durability::kPowerLoss);
+  // `notify`, if given, hears in place of the log of a rebuild during this call.
+  static Result<Registry> open(Durability durability = Durability::kPowerLoss,
+                               const Notify& notify = {});
+  // kDamaged if open() would have to rebuild it.
+  static Status check();
 
   Result<std::optional<SandboxRecord>> find(const std::string& source);
   Result<std::vector<SandboxRecord>> all();
+  // A sentence for each sandbox whose state folder has outlived its record.
+  Result<std::vector<std::string>> unrecorded();
   Status store(const SandboxRecord& record);
   // Changes nothing but the time of last use.
   Status touch(const SandboxRecord& record);
@@ -107,10 +122,16 @@ class Registry {
   Result<std::vector<SavedWork>> saved_work();
 
  private:
-  explicit Registry(Database database) : database_(std::move(database)) {}
-  Result<std::vector<SandboxRecord>> select(std::string_view sql, Database::Values values);
+  Registry(std::string path, Durability durability)
+      : path_(std::move(path)), durability_(durability) {}
+  // Runs `work` under the registry's lock, and again after a rebuild if it meets damage.
+  template <class Work>
+  std::invoke_result_t<Work, Database&> use(Work work, const Notify& notify = {});
 
-  Database database_;
+  std::string path_;
+  Durability durability_;
+  std::optional<Database> database_;
+  ino_t inode_ = 0;  // of database_'s file, which another process may set aside
 };
 
 // A record, held by whoever has its lock (see SandboxLock).

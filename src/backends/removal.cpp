@@ -15,15 +15,6 @@
 namespace hermitfs {
 namespace {
 
-Result<Settings> settings_for_removal(const SandboxRecord& record, const Settings& reach_with) {
-  Settings settings = TRY(recorded_settings(record));
-  for (const BackendOption& option : backend_options())
-    if ((option.life == BackendOption::Life::kLasting || option.name.starts_with("ssh-")) &&
-        option.read(reach_with).given())
-      option.copy(reach_with, settings);
-  return settings;
-}
-
 Result<std::string> save_before_removal(Backend& backend, const Reservation& reservation,
                                         const Notify& notify) {
   const Status found = backend.look(reservation.record);
@@ -41,7 +32,7 @@ Result<std::string> save_before_removal(Backend& backend, const Reservation& res
 Result<std::string> save_and_remove(const Reservation& reservation, const RemovalOptions& options) {
   using enum SandboxRecord::State;
   SandboxRecord& record = reservation.record;
-  const Settings settings = TRY(settings_for_removal(record, options.reach_with));
+  const Settings settings = TRY(settings_to_reach(record, options.reach_with));
   const std::unique_ptr<Backend> backend = Backend::create(settings);
   const std::string source = printable(record.source);
 
@@ -53,17 +44,19 @@ Result<std::string> save_and_remove(const Reservation& reservation, const Remova
     if (!saved)
       return Error{
           saved.code(),
-          fmt::format("{} was not removed, since its work could not be saved: {}. Try "
-                      "again{}",
-                      source, saved.error().message,
-                      saved.code() == EAGAIN ? "" : ", or give --discard to lose that work")};
+          fmt::format(
+              "{} was not removed, since its work could not be saved: {}. Try "
+              "again{}",
+              source, saved.error().message,
+              saved.code() == kMachineDormant ? "" : ", or give --discard to lose that work")};
     record.state = record.state == kPending ? kRemovingPending : kRemoving;
     TRY(reservation.store());
   }
   if (const Status removed = backend->remove(reservation); !removed)
-    return Error{
-        EIO, fmt::format("{} could not be removed: {}. It stays on record; retry with {}", source,
-                         removed.error().message, recreate_command(record.source))};
+    return Error{EIO,
+                 fmt::format("{} could not be removed: {}. It stays on record; retry with {}. {}",
+                             source, removed.error().message, recreate_command(record.source),
+                             advice_to_forget(record.source))};
   return saved;
 }
 
@@ -82,8 +75,12 @@ Result<Removal> remove_sandbox(Registry& registry, const std::string& source,
     return Error{EBUSY, fmt::format("{} is mounted at {}; unmount it first", printable(source),
                                     printable(mountpoints.front()))};
 
-  Removal removal{record->owned ? kRemoved : kForgotten};
-  if (record->owned) removal.saved = TRY(save_and_remove({registry, *record, lock.fd()}, options));
+  Removal removal{record->owned && !options.forget ? kRemoved : kForgotten};
+  if (record->owned && options.forget)
+    options.notify(fmt::format("{} is left as it is. {}", printable(source),
+                               advice_for_unrecorded(record->id)));
+  if (removal.outcome == kRemoved)
+    removal.saved = TRY(save_and_remove({registry, *record, lock.fd()}, options));
   removal.undo = TRY(keep_undo(*record));
   TRY(registry.forget(*record));
   return removal;
@@ -95,7 +92,9 @@ std::optional<std::string> prune_reason(const SandboxRecord& record, const Setti
     return limit > 0ms && now - time_from_seconds(since_s) > limit;
   };
   if (record.removing()) return "its removal was left unfinished";
-  if (record.has_expired(now)) return "it has expired";
+  // The time on record may be an idle deadline, and this host's clock may be wrong.
+  if (record.has_expired(now) && Backend::create(settings)->look(record).code() == kMachineGone)
+    return "it has expired";
   if (is_past(record.used_s, *settings.prune_idle))
     return "it was unused for over " + format_duration(*settings.prune_idle);
   if (is_past(record.created_s, *settings.prune_age))

@@ -12,6 +12,7 @@ namespace hermitfs {
 
 struct RemovalOptions {
   bool discard = false;  // save nothing
+  bool forget = false;   // drop the record, and neither ask nor change the sandbox
   // Asked once the sandbox's lock is held, since it may have been used meanwhile.
   std::function<bool(const SandboxRecord&)> still_wanted;
   Notify notify;
@@ -23,7 +24,7 @@ struct Removal {
   enum class Outcome {
     kUnknown,    // it is not on record
     kKept,       // `still_wanted` said no
-    kForgotten,  // hermitfs did not make it, so only the record went
+    kForgotten,  // only the record went: by `forget`, or since hermitfs did not make it
     kRemoved,
   };
   Outcome outcome;
@@ -36,6 +37,7 @@ Result<Removal> remove_sandbox(Registry& registry, const std::string& source,
                                const RemovalOptions& options);
 
 // Why `prune` would remove it at `now`, if it would. Whether it is mounted is not considered.
+// The provider is asked about a lease that seems to have expired.
 std::optional<std::string> prune_reason(const SandboxRecord& record, const Settings& settings,
                                         WallTime now);
 

@@ -113,6 +113,7 @@ class RecordedSandbox final : public Sandbox {
 
   Status provide(const Settings& asked, const SandboxLock& lock) {
     std::optional<SandboxRecord> found = TRY(registry_.find(asked.source()));
+    if (found && TRY(withdraw_failed_request(asked, {registry_, *found, lock.fd()}))) found.reset();
     if (found) {
       record_ = std::move(*found);
       TRY(follow_record(asked));
@@ -133,12 +134,35 @@ class RecordedSandbox final : public Sandbox {
     return reservation.store();
   }
 
+  // A creation that failed must not bind the next mount to its flags.
+  Result<bool> withdraw_failed_request(const Settings& asked, const Reservation& reservation) {
+    const SandboxRecord& record = reservation.record;
+    if (!record.never_ready() || !record.owned || *asked.attach_only) return false;
+    const MergedSettings merged = TRY(merge_with_record(asked, record));
+    const Result<bool> withdrawn = Backend::create(TRY(settings_to_reach(record, asked)))
+                                       ->withdraw(reservation, !merged.conflict.empty());
+    // Without the provider's word the request stands, and its replay will name the trouble.
+    if (withdrawn.code() == EINTR) return withdrawn.error();
+    if (!withdrawn || !*withdrawn) return false;
+    TRY(registry_.forget(record));
+    return true;
+  }
+
+  // Other settings need no recreate if the machine is gone anyway.
+  Error refuse_conflict(const Settings& asked, const std::string& conflict) const {
+    if (rents_machines(*asked.backend) && !*asked.attach_only) {
+      const Status found = Backend::create(TRY(settings_to_reach(record_, asked)))->look(record_);
+      if (found.code() == kMachineGone) return found.error();
+    }
+    return {EEXIST, conflict};
+  }
+
   Status follow_record(const Settings& asked) {
     if (record_.removing())
       return Error{EBUSY, fmt::format("the removal of {} is unfinished; finish it with {}",
                                       printable(record_.source), recreate_command(record_.source))};
     MergedSettings merged = TRY(merge_with_record(asked, record_));
-    if (!merged.conflict.empty()) return Error{EEXIST, merged.conflict};
+    if (!merged.conflict.empty()) return refuse_conflict(asked, merged.conflict);
     for (const std::string& notice : merged.notices) notify_(notice);
     settings_ = std::move(merged.settings);
     record_.options = options_to_record(settings_);
@@ -213,7 +237,8 @@ Result<std::unique_ptr<Sandbox>> Sandbox::acquire(const Settings& settings,
   if (!notify) notify = [](const std::string&) {};
   Registry registry =
       TRY(Registry::open(rents_machines(*settings.backend) ? Registry::Durability::kPowerLoss
-                                                           : Registry::Durability::kCrash));
+                                                           : Registry::Durability::kCrash,
+                         notify));
   auto sandbox =
       std::make_unique<RecordedSandbox>(std::move(registry), mountpoint, std::move(notify));
   TRY(sandbox->acquire(settings));

@@ -69,8 +69,8 @@ Status settle_below(Settings::Text& folder, const std::vector<std::string>& tops
     folder.value = normal;
     return {};
   }
-  return bad_setting(folder,
-                     fmt::format("must be an absolute path under {}", fmt::join(tops, " or ")));
+  return bad_setting(
+      folder, printable(fmt::format("must be an absolute path under {}", fmt::join(tops, " or "))));
 }
 
 // Relative to the home folder unless it is absolute.
@@ -171,6 +171,26 @@ void settle_providers(Settings& settings) {
   providers.value = std::move(distinct);
 }
 
+// Whether it lies in the sandbox's own workspace can be told only once there is a sandbox.
+Status settle_openshell_folder(Settings::Text& folder) {
+  if (!folder->starts_with('/') || normal_path(*folder) == "/")
+    return bad_setting(folder,
+                       "must be an absolute path under /sandbox, /agent or the image's WORKDIR");
+  folder.value = normal_path(*folder);
+  return {};
+}
+
+Status refuse_mirrored_agent_folder(const Settings& settings, const std::string& own_workspace) {
+  const std::string& root =
+      *settings.remote_dir == kOwnWorkspace ? own_workspace : *settings.remote_dir;
+  if (*settings.mode == Mode::kRemote || settings.agent_workspace->empty() ||
+      !folder_contains(root, *settings.openshell.agent_dir))
+    return {};
+  return bad_setting(
+      settings.openshell.agent_dir,
+      "lies in the workspace, so it would be mirrored back; give a --remote-dir beside it");
+}
+
 Status settle_openshell(Settings& settings) {
   Settings::OpenShell& openshell = settings.openshell;
   suggest_variable(openshell.gateway, "OPENSHELL_GATEWAY");
@@ -187,15 +207,12 @@ Status settle_openshell(Settings& settings) {
 
   if (!settings.mode.given() && !settings.workspace->empty() && !*settings.attach_only)
     settings.mode.value = Mode::kMirror;
-  if (settings.remote_dir->empty()) settings.remote_dir.value = "/sandbox";
-  TRY(settle_below(settings.remote_dir, {"/sandbox", "/agent"}));
-  TRY(settle_below(openshell.agent_dir, {"/sandbox", "/agent"}));
-  if (*settings.mode == Mode::kMirror && !settings.agent_workspace->empty() &&
-      folder_contains(*settings.remote_dir, *openshell.agent_dir))
-    return bad_setting(openshell.agent_dir,
-                       "lies in the workspace, so it would be mirrored back; give a --remote-dir "
-                       "beside it");
-  return {};
+  if (settings.remote_dir->empty())
+    settings.remote_dir.value = kOwnWorkspace;
+  else
+    TRY(settle_openshell_folder(settings.remote_dir));
+  TRY(settle_openshell_folder(openshell.agent_dir));
+  return refuse_mirrored_agent_folder(settings, "/sandbox");
 }
 
 Status settle_crabbox(Settings& settings) {
@@ -252,6 +269,17 @@ std::string_view name_of(BackendKind backend) {
 }
 
 std::string_view name_of(Mode mode) { return mode == Mode::kMirror ? "mirror" : "remote"; }
+
+Status check_openshell_folders(const Settings& settings, const std::string& own_workspace) {
+  std::vector<std::string> tops{"/sandbox", "/agent"};
+  if (own_workspace != "/" && std::ranges::count(tops, own_workspace) == 0)
+    tops.insert(tops.begin(), own_workspace);
+  for (Settings::Text folder : {settings.remote_dir, settings.openshell.agent_dir})
+    if (folder.given()) TRY(settle_below(folder, tops));
+  if (*settings.remote_dir == kOwnWorkspace && own_workspace == "/")
+    return Error{EINVAL, "the sandbox has no workspace of its own; give --remote-dir /sandbox"};
+  return refuse_mirrored_agent_folder(settings, own_workspace);
+}
 
 Status resolve_settings(Settings& settings, const std::string& source) {
   if (!source.empty()) TRY(apply_source(settings, source));

@@ -21,6 +21,10 @@ enum class Mode { kRemote, kMirror };
 std::string_view name_of(BackendKind backend);
 std::string_view name_of(Mode mode);
 
+// As `remote_dir` on OpenShell: the sandbox's own workspace, which its image chooses. It is also
+// the home there, which relative paths start from.
+inline constexpr const char* kOwnWorkspace = ".";
+
 // A value, and where it came from.
 template <class T>
 struct Setting {
@@ -74,7 +78,7 @@ struct Settings {
 
   struct OpenShell {
     Text command{"openshell"};
-    Text from{"openclaw"};
+    Text from;
     Text gateway;
     Text gateway_endpoint;
     Text workspace;  // OpenShell's own notion
@@ -140,6 +144,9 @@ Result<bool> apply_ssh_option(Settings& settings, const std::string& option);
 // the whole. An empty `source` is the default, unless `backend` is already given. It changes
 // nothing on disk. EINVAL means a mistake in usage.
 Status resolve_settings(Settings& settings, const std::string& source);
+
+// Whether the folders of `settings` suit an OpenShell sandbox with that workspace of its own.
+Status check_openshell_folders(const Settings& settings, const std::string& own_workspace);
 
 // "90s", "1h30m", "7d"; "0" needs no unit.
 Result<std::chrono::milliseconds> parse_duration(const std::string& text);

@@ -1,5 +1,6 @@
 """The Crabbox backend, against the stand-in."""
 
+import calendar
 import json
 import os
 import shutil
@@ -10,6 +11,7 @@ import time
 import pytest
 
 from rig import HERMITFS, CommandFailed, contents, populate, wait_until
+from rig.registry import listed, rewrite_as_first_release
 from rig.sandboxes import crabbox
 
 
@@ -31,12 +33,12 @@ def saved_files(rig):
 def test_flags_reach_warmup_and_the_rest_is_left_to_crabbox(provider, mount):
     mount("--class", "small", "--ttl", "2h").unmount()
     (lease,) = provider.machines()
-    warmup = f"warmup --class small --lease-id {lease} --slug hermitfs --keep --ttl 2h"
+    warmup = f"warmup --provider daytona --class small --lease-id {lease} --slug hermitfs --keep --ttl 2h"
     assert [" ".join(call["argv"]) for call in provider.calls()] == [
         "exec --check",
         warmup,
-        f"inspect --id {lease} --json",
-        f"exec --id {lease} -- /bin/sh -c exec /bin/sh",
+        f"inspect --id {lease} --json --provider daytona",
+        f"exec --id {lease} --provider daytona -- /bin/sh -c exec /bin/sh",
     ]
     assert "its class is small, not large" in mount("--class", "large").result.stderr
     assert " ".join(provider.calls("warmup")[1]["argv"]) == warmup
@@ -236,3 +238,86 @@ def test_an_attached_lease_is_neither_warmed_up_nor_stopped(rig, sandbox, provid
     mount().unmount()  # the record remembers whose it is
     rig.hermitfs("recreate", "--all")
     assert (provider.machines(), len(provider.calls("warmup"))) == ([lease], 1)
+
+
+@pytest.mark.parametrize(
+    ("state", "flags", "message"),
+    [
+        ({"snapshot": False}, [], "needs a class of machine or a snapshot; give --class small"),
+        ({}, ["--class", "enormous"], "no such class"),
+        ({"logged_out": True}, [], "no login for Daytona"),
+    ],
+)
+def test_a_refused_request_is_explained_and_can_be_corrected(rig, provider, mount, state, flags, message):
+    provider.set(provider="", **state)
+    with pytest.raises(CommandFailed, match=message):
+        mount("--provider", "daytona", *flags)
+    assert listed(rig) == []
+    provider.set(logged_out=False)
+    mount("--provider", "daytona", "--class", "small")
+    with provider.lease() as lease:
+        assert lease["intent"]["class"] == "small"
+
+
+def test_a_request_that_an_outage_cut_off_can_be_corrected(provider, mount):
+    provider.set(outage=True)
+    with pytest.raises(CommandFailed, match="cannot be reached"):
+        mount("--class", "tiny")
+    provider.set(outage=False)
+    mount("--class", "large")
+    with provider.lease() as lease:
+        assert lease["intent"]["class"] == "large"
+
+
+def test_a_lease_keeps_its_provider_when_the_configuration_changes(rig, sandbox, provider, mount):
+    mount().unmount()
+    provider.set(provider="other")
+    mount().unmount()
+    mount("--provider", "daytona").unmount()
+    rig.hermitfs("recreate", sandbox.source)
+    assert provider.machines() == []
+
+
+def expiry_on_record(rig):
+    return calendar.timegm(time.strptime(listed(rig)[0]["expires"], "%Y-%m-%dT%H:%M:%SZ"))
+
+
+def test_the_expiry_is_the_deletion_and_not_the_idle_deadline(rig, provider, mount):
+    at = mount("--ttl", "4h", "--idle-timeout", "1s")
+    with provider.lease() as lease:
+        assert expiry_on_record(rig) == int(lease["expires"])
+    assert at.status()["expiry"]["seconds_left"] > 3 * 3600
+
+
+@pytest.mark.parametrize("origin", ["first release", "no labels"])
+def test_prune_asks_before_it_takes_a_lease_for_expired(rig, provider, mount, origin):
+    """Either record holds the idle deadline."""
+    provider.set(labels=origin != "no labels")
+    mount("--ttl", "4h", "--idle-timeout", "1ms").unmount()
+    if origin == "first release":
+        rewrite_as_first_release(rig, expires_s=int(time.time()) - 60)
+    assert expiry_on_record(rig) <= time.time()
+    for outage in (True, False):
+        provider.set(outage=outage)
+        assert "Nothing to remove" in rig.hermitfs("prune").stdout
+    assert listed(rig)[0]["state"] == "ready"
+
+    expire(provider)
+    assert "it has expired" in rig.hermitfs("prune").stdout
+    assert listed(rig) == []
+
+
+def test_a_mount_corrects_the_expiry_that_the_first_release_recorded(rig, mount):
+    mount("--ttl", "4h").unmount()
+    rewrite_as_first_release(rig, expires_s=int(time.time()) - 60)
+    assert mount().status()["expiry"]["seconds_left"] > 3 * 3600
+
+
+def test_a_lease_that_crabbox_has_forgotten_is_not_replaced_unasked(rig, sandbox, provider, mount):
+    mount().unmount()
+    provider.set(leases={})
+    for attempt in (mount, lambda: rig.hermitfs("recreate", sandbox.source)):
+        with pytest.raises(CommandFailed, match="does not know the lease.*--discard"):
+            attempt()
+    rig.hermitfs("recreate", sandbox.source, "--discard")
+    assert listed(rig) == provider.machines() == []

@@ -320,12 +320,12 @@ def test_a_new_gateway_finds_its_mounts_and_prunes(openclaw):
 def test_openshell_keys_give_a_mirror(openclaw):
     Turn(openclaw, "mirrored", "made before")
     openshell, home = OpenShell(openclaw.rig), openclaw.workspaces["mirrored"]
-    openclaw.reload_plugin({"command": str(openshell.program), "from": "base", "gpu": True})
+    openclaw.reload_plugin({"command": str(openshell.program), "from": "base:1", "gpu": True})
     with pytest.raises(ToolFailed, match="openclaw sandbox recreate"):
         Turn(openclaw, "mirrored", "made before")
 
     turn = Turn(openclaw, "mirrored")
-    assert openshell.calls("create", "--from", "base", "--gpu")
+    assert openshell.calls("create", "--from", "base:1", "--gpu")
     turn.write("up.txt", "up")
     assert turn.exec("cat up.txt; echo down >down.txt") == "up"
     assert turn.read("down.txt") == (home / "down.txt").read_text() == "down\n"

@@ -29,17 +29,17 @@ def change_sandbox(gateway, **values):
 
 def test_every_flag_reaches_the_cli(rig, sandbox, gateway, mount):
     policy = populate(rig.folder(), {"policy.yaml": "version: 1"}) / "policy.yaml"
-    flags = f"--gateway g --openshell-workspace w --from base --policy {policy} --gpu --no-auto-providers"
+    flags = f"--gateway g --openshell-workspace w --from base:1 --policy {policy} --gpu --no-auto-providers"
     mount(*flags.split(), "--providers", "a,b", "--providers", "a", "--provider", "c")
     name = sandbox.source.removeprefix("openshell://")
     assert " ".join(gateway.calls("create", "--name")[0]["argv"]) == (
-        f"--gateway g --workspace w sandbox create --name {name} --from base --policy {policy} --gpu "
+        f"--gateway g --workspace w sandbox create --name {name} --from base:1 --policy {policy} --gpu "
         "--no-auto-providers --provider a --provider b --provider c --detach -- sleep infinity"
     )
 
 
 def test_an_older_cli_and_a_bare_endpoint_work(gateway, mount):
-    gateway.set(detach=False)
+    gateway.set(version=gateway.OLD, detach=False)
     assert mount("--gateway-endpoint", "http://gateway.invalid/?a='b'").shell("pwd").stdout == "/sandbox\n"
     assert gateway.calls("create", "--name")[0]["argv"][-5:] == ["--from", "openclaw", "--auto-providers", "--", "true"]
     assert gateway.calls("ssh-proxy")[0]["argv"][-2:] == ["--server", "http://gateway.invalid/?a='b'"]
@@ -70,9 +70,6 @@ def test_a_sandbox_is_awaited_started_or_explained(gateway, mount):
     # That second bounds each call too, and a busy machine may spend it on one.
     with pytest.raises(CommandFailed, match="still Provisioning after 1s|did not finish within 1 s"):
         mount("--timeout", "1")
-    change_sandbox(gateway, phase="Error")
-    with pytest.raises(CommandFailed, match="phase Error.*hermitfs recreate"):
-        mount()
     assert gateway.read()["created"] == 1
 
 
@@ -189,9 +186,9 @@ def test_a_namesake_is_not_removed(rig, sandbox, gateway, mount):
 
 def test_another_image_or_policy_needs_a_recreate(rig, mount):
     policy = populate(rig.folder(), {"policy.yaml": "version: 1"}) / "policy.yaml"
-    mount("--from", "base", "--policy", policy).unmount()
+    mount("--from", "base:1", "--policy", policy).unmount()
     mount().unmount()
-    with pytest.raises(CommandFailed, match="its from is base, not other.*recreate is needed"):
+    with pytest.raises(CommandFailed, match="its from is base:1, not other.*recreate is needed"):
         mount("--from", "other")
     policy.write_text("version: 2")
     with pytest.raises(CommandFailed, match="policy file has changed.*recreate is needed"):

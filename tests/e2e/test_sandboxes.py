@@ -235,12 +235,12 @@ def test_recreate_asks_on_a_terminal(rig, sandbox, mount, answer, left):
 
 @pytest.mark.backends("openshell")
 def test_explain_tells_where_each_setting_came_from(rig, sandbox, mount):
-    mount("--from", "base").unmount()
+    mount("--from", "base:1").unmount()
     calls = len(sandbox.provider.calls())
     argv, env = ["explain", sandbox.source, "--timeout", "5m"], {"OPENSHELL_GATEWAY_ENDPOINT": "http://a.invalid"}
     settings = report(rig, *argv, env=env)["settings"]
     assert {name: settings[name] for name in ("from", "timeout", "gpu", "gateway-endpoint")} == {
-        "from": {"value": "base", "origin": "the registry"},
+        "from": {"value": "base:1", "origin": "the registry"},
         "timeout": {"value": "5m", "origin": "--timeout"},
         "gpu": {"value": False, "origin": "default"},
         "gateway-endpoint": {"value": "http://a.invalid", "origin": "$OPENSHELL_GATEWAY_ENDPOINT"},

@@ -69,7 +69,8 @@ class Crabbox(StandIn):
 
     def machines(self) -> list[str]:
         """The leases that cost money."""
-        return [identity for identity, lease in self.read()["leases"].items() if lease["state"] != "released"]
+        leases = self.read()["leases"]
+        return [identity for identity, lease in leases.items() if lease["state"] not in ("released", "unresolved")]
 
     @contextlib.contextmanager
     def lease(self) -> Iterator[dict[str, Any]]:

@@ -3,9 +3,14 @@
 Its machines are home folders behind a real sshd. Like Daytona's gateway, it passes on neither stderr, nor the end
 of stdin, nor exit codes. The state's keys that a test may set:
 
-    version      one below 0.77 has no `exec`
+    version      one below 0.57 has no `exec`
+    provider     the one that its configuration names; "" for none
+    snapshot     false if its configuration names no snapshot, so that a class is needed
+    logged_out   it has no key for Daytona
+    labels       false for an `inspect` that shows none
     outage       the provider's API is down
     deny         the policy refuses direct leases
+    over_quota   the provider refuses to create a machine, which leaves a claim that nothing ever resolves
     grace        for how many seconds an expired machine is not yet deleted
     fail         {"warmup" or "stop": how many calls fail half way}
 """
@@ -49,7 +54,25 @@ def seconds(text: str) -> float:
 
 
 def parser(name: str) -> argparse.ArgumentParser:
-    return argparse.ArgumentParser(f"crabbox {name}", allow_abbrev=False)
+    arguments = argparse.ArgumentParser(f"crabbox {name}", allow_abbrev=False)
+    arguments.add_argument("--provider")
+    return arguments
+
+
+def select_provider(flag: str | None, identity: str | None = None) -> str:
+    """The flag's, else that of the lease's claim, else the configuration's."""
+    state = service.read()
+    provider: str = flag or ("daytona" if identity in state["leases"] else state.get("provider", "daytona"))
+    if not provider:
+        raise Failure(2, "no provider selected")
+    return provider
+
+
+def reach_daytona(flag: str | None, identity: str) -> None:
+    if (provider := select_provider(flag, identity)) != "daytona":
+        raise Failure(2, f"provider={provider} does not support fixed leases")
+    if service.read().get("logged_out"):
+        raise Failure(3, "provider=daytona requires DAYTONA_API_KEY, DAYTONA_JWT_TOKEN, or a Daytona CLI profile")
 
 
 @contextlib.contextmanager
@@ -82,10 +105,7 @@ def release(lease: Lease) -> None:
 def check(argv: list[str]) -> int:
     arguments = parser("exec")
     arguments.add_argument("--check", action="store_true")
-    arguments.add_argument("--provider", default=service.read().get("provider", "daytona"))
-    provider = arguments.parse_args(argv).provider
-    if not provider:
-        raise Failure(2, "no provider selected")
+    provider = select_provider(arguments.parse_args(argv).provider)
     abilities = {"execution": provider in ("daytona", "half"), "currentRepoStop": provider == "daytona"}
     print(json.dumps({"provider": provider, "target": "linux", **abilities}))
     return 0
@@ -94,7 +114,7 @@ def check(argv: list[str]) -> int:
 def check_replay(state: dict[str, Any], lease: Lease, identity: str, intent: dict[str, Any]) -> None:
     if lease["state"] == "released":
         raise Failure(4, f"lease_id_conflict: {identity} is terminal and cannot be replayed")
-    if state.get("outage") or is_deleted(state, lease):
+    if state.get("outage") or is_deleted(state, lease) or lease["state"] == "unresolved":
         raise Failure(1, UNRESOLVED.format(identity))
     if time.time() > lease["expires"]:
         raise Failure(4, f"lease_id_conflict: {identity} has expired")
@@ -111,17 +131,18 @@ def allocate(state: dict[str, Any], identity: str, intent: dict[str, Any]) -> Le
         raise Failure(1, UNRESOLVED.format(identity))
     # A test must know the first machine's folder before there is a lease.
     home = state["home"]
-    if any(other["home"] == home and other["state"] != "released" for other in state["leases"].values()):
+    if any(
+        other["home"] == home and other["state"] not in ("released", "unresolved") for other in state["leases"].values()
+    ):
         home += f"-{identity}"
     os.makedirs(home, exist_ok=True)
-    expires = time.time() + intent["ttl"]
-    return {"state": "creating", "intent": intent, "repository": os.getcwd(), "expires": expires, "home": home}
+    times = {"touched": time.time(), "expires": time.time() + intent["ttl"]}
+    return {"state": "creating", "intent": intent, "repository": os.getcwd(), "home": home, **times}
 
 
 def warmup(argv: list[str]) -> int:
     arguments = parser("warmup")
-    arguments.add_argument("--provider")
-    arguments.add_argument("--class", choices=["tiny", "small", "standard", "fast", "large", "beast"])
+    arguments.add_argument("--class")
     arguments.add_argument("--lease-id", type=lease_id, required=True)
     arguments.add_argument("--slug", required=True)
     arguments.add_argument("--keep", action="store_true", required=True)
@@ -129,6 +150,11 @@ def warmup(argv: list[str]) -> int:
     arguments.add_argument("--idle-timeout", type=seconds, default=1800)
     intent = vars(arguments.parse_args(argv))
     identity = intent.pop("lease_id")
+    reach_daytona(intent.pop("provider"), identity)
+    if not intent["class"] and not service.read().get("snapshot", True):
+        raise Failure(2, "provider=daytona requires --daytona-snapshot or daytona.snapshot")
+    if intent["class"] not in (None, "tiny", "small", "standard", "fast", "large", "beast"):
+        raise Failure(2, f"provider=daytona has no class profile for class={intent['class']}")
     for stream in (1, 2):
         with contextlib.suppress(BrokenPipeError):
             os.write(stream, f"ssh {SECRET}@gateway\n".encode())
@@ -139,9 +165,12 @@ def warmup(argv: list[str]) -> int:
             check_replay(state, state["leases"][identity], identity, intent)
         else:
             state["leases"][identity] = allocate(state, identity, intent)
+            if state.get("over_quota"):
+                state["leases"][identity]["state"] = "unresolved"
+                raise Failure(1, f"Daytona create outcome uncertain; replay or stop fixed lease {identity}: 403")
         if fails_half_way(state, "warmup"):
             raise Failure(5, "timed out waiting for the sandbox")
-        state["leases"][identity]["state"] = "started"
+        state["leases"][identity].update(state="started", touched=time.time())
     return 0
 
 
@@ -149,16 +178,25 @@ def inspect(argv: list[str]) -> int:
     arguments = parser("inspect")
     arguments.add_argument("--id", type=lease_id, required=True)
     arguments.add_argument("--json", action="store_true", required=True)
-    identity = arguments.parse_args(argv).id
+    options = arguments.parse_args(argv)
+    reach_daytona(options.provider, identity := options.id)
     with service.change() as state:
         if state.get("outage"):
-            raise Failure(1, "daytona: connection refused")
+            claimed = identity in state["leases"]
+            raise Failure(1, UNRESOLVED.format(identity) if claimed else "daytona: connection refused")
         if not (lease := state["leases"].get(identity)):
             raise Failure(4, "daytona sandbox not found")
+        if lease["state"] == "unresolved":
+            raise Failure(1, UNRESOLVED.format(identity))
         if is_deleted(state, lease):
             release(lease)
-    expires = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(lease["expires"]))
-    print(json.dumps({"id": identity, "provider": "daytona", "state": lease["state"], "expiresAt": expires}))
+    ttl, idle_timeout = lease["intent"]["ttl"], lease["intent"]["idle_timeout"]
+    expires = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(min(lease["expires"], lease["touched"] + idle_timeout)))
+    view = {"id": identity, "provider": "daytona", "state": lease["state"], "expiresAt": expires}
+    if state.get("labels", True):
+        labels = {"created_at": lease["expires"] - ttl, "ttl_secs": ttl, "idle_timeout_secs": idle_timeout}
+        view["labels"] = {name: str(int(value)) for name, value in labels.items()}
+    print(json.dumps(view))
     return 0
 
 
@@ -166,11 +204,14 @@ def stop(argv: list[str]) -> int:
     arguments = parser("stop")
     arguments.add_argument("--current-repo", action="store_true", required=True)
     arguments.add_argument("--id", type=lease_id, required=True)
-    identity = arguments.parse_args(argv).id
+    options = arguments.parse_args(argv)
+    reach_daytona(options.provider, identity := options.id)
     with claim_fence(identity, fcntl.LOCK_EX), service.change() as state:
         lease = state["leases"].get(identity)
         if lease and lease["state"] == "released":
             return 0
+        if lease and lease["state"] == "unresolved":
+            raise Failure(1, UNRESOLVED.format(identity))
         if not lease or lease["state"] == "creating":
             raise Failure(4, f"no completed claim for {identity}")
         if lease["repository"] != os.getcwd():
@@ -196,7 +237,7 @@ def admit(state: dict[str, Any], identity: str) -> Lease:
         raise Failure(4, "exec requires a completed fixed-ID Daytona lease")
     if lease["state"] == "destroying":
         raise Failure(4, f"lease {identity} has entered cleanup")
-    lease["state"] = "started"
+    lease.update(state="started", touched=time.time())
     return lease
 
 
@@ -209,6 +250,7 @@ def execute(argv: list[str]) -> int:
     options, command = arguments.parse_args(argv[: argv.index("--")]), argv[argv.index("--") + 1 :]
     if os.isatty(0):
         raise Failure(2, "exec requires piped or redirected stdin")
+    reach_daytona(options.provider, options.id)
     with claim_fence(options.id, fcntl.LOCK_SH):
         with service.change() as state:
             home = shlex.quote(admit(state, options.id)["home"])
@@ -227,12 +269,12 @@ def execute(argv: list[str]) -> int:
 
 
 def main(argv: list[str]) -> int:
-    version = service.read().get("version", "0.77.0")
+    version = service.read().get("version", "0.85.1")
     if argv == ["--version"]:
         print(version)
         return 0
     commands = {"warmup": warmup, "inspect": inspect, "stop": stop}
-    if version >= "0.77":
+    if version >= "0.57":
         commands["exec"] = check if argv[1:2] == ["--check"] else execute
     if not argv or argv[0] not in commands:
         raise Failure(2, f"unknown command {argv[:1]}")

@@ -6,10 +6,15 @@ Its gateway holds one sandbox, which openshell_server.py serves. The state's key
     outage       "transport", "login" or "workspace": how every call fails
     detach       false for a CLI that is older than `create --detach`
     deny         `create` is refused, and makes nothing
-    image        the files that a new /sandbox starts with
+    missing      the images that no registry has
+    pulling      for as long as this is true, a new sandbox waits for its image
+    workdir      the image's WORKDIR
+    image        the files that a new workspace starts with
+    config       the name of the CLI's own folder, where it pins host keys
     ssh_config   lines that win over the usual ones
-    fail         {"create" or "delete": how many calls fail}
-    sandbox      its "phase", and "next": the phases that later looks will find
+    fail         {"create", "delete" or "resume": how many calls fail}
+    sandbox      its "phase"; "next": the phases that later looks will find; "reason": why it is in Error;
+                 "broken": every start ends in Error; "lost": its container was deleted behind the gateway's back
 """
 
 import argparse
@@ -23,6 +28,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +36,13 @@ from service import Failure, Service, copy_stream
 
 WARNING = "\x1b[33m WARN\x1b[0m openshell_cli: {a newer version is available}"
 NOT_FOUND = "Some requested entity was not found"
+DEFAULT_IMAGE = "nvcr.io/nvidia/base/ubuntu:24.04"
+COMMUNITY = "ghcr.io/nvidia/openshell-community/sandboxes"
 NOT_READY = "The system is not in a state required for the operation's execution"
 
 service = Service(Path(sys.argv[1]))
 disk = service.folder / "disk"
+early = service.read()["version"].startswith("0.0.")
 
 
 def grpc_error(code: str, message: str) -> Failure:
@@ -42,10 +51,14 @@ def grpc_error(code: str, message: str) -> Failure:
     return Failure(1, "Error:   \u00d7 " + "\n  │ ".join(lines) + "\n")
 
 
+def cli_error(text: str) -> Failure:
+    return Failure(1, f"Error:   \u00d7 {text}")
+
+
 def reach_gateway(state: dict[str, Any]) -> None:
     if state.get("outage") == "transport":
         causes = "\n  ├─▶ tcp connect error\n  ╰─▶ Connection refused (os error 111)\n"
-        raise Failure(1, f"Error:   \u00d7 transport error{causes}")
+        raise cli_error(f"transport error{causes}")
     if state.get("outage") == "login":
         raise grpc_error("The request does not have valid authentication credentials", "invalid token")
     if state.get("outage") == "workspace":
@@ -79,6 +92,29 @@ def get(options: argparse.Namespace) -> None:
     print(json.dumps({key: sandbox[key] for key in ("id", "name", "phase")} | {"policy": {}}, indent=2))
 
 
+def is_bare(image: str) -> bool:
+    return not set(image) & set("/:.")
+
+
+def resolve_image(given: str | None) -> str | None:
+    """None is the gateway's default. 0.1.x hands a bare name to the container engine, which finds no such image."""
+    if early and is_bare(image := given or "base"):
+        return f"{COMMUNITY}/{image}:latest"
+    return None if given == DEFAULT_IMAGE else given
+
+
+def boot(state: dict[str, Any]) -> None:
+    sandbox = state["sandbox"]
+    if (image := sandbox.get("from")) and (is_bare(image) or image in state.get("missing", [])):
+        sandbox.update(phase="Error", reason="ImagePullFailed")
+    elif sandbox.get("broken"):
+        sandbox.update(phase="Error", reason="ContainerExited")
+    else:
+        sandbox.update(phase="Ready", reason=None)
+        return
+    raise cli_error(f"sandbox entered error phase while provisioning: {sandbox['reason']}: {image}")
+
+
 def create(options: argparse.Namespace) -> None:
     with service.change() as state:
         reach_gateway(state)
@@ -87,27 +123,54 @@ def create(options: argparse.Namespace) -> None:
         if state.get("deny"):
             raise grpc_error("Client specified an invalid argument", "the policy is invalid")
         state["created"] = state.get("created", 0) + 1
-        ends = state.get("detach", True) and options.tail != ["sleep", "infinity"]
         state["sandbox"] = {
             "id": f"id-{state['created']}",
             "name": options.name,
-            "phase": "Error" if ends else "Ready",
+            "phase": "Provisioning",
+            "from": resolve_image(getattr(options, "from")),
+            "workdir": state.get("workdir", "/sandbox"),
             "may_write_agent": bool(options.policy) and "/agent" in Path(options.policy).read_text(),
         }
         (disk / "sandbox").mkdir(parents=True, exist_ok=True)
         for name, text in state.get("image", {}).items():
             (disk / "sandbox" / name).parent.mkdir(parents=True, exist_ok=True)
             (disk / "sandbox" / name).write_text(text)
+    while service.read().get("pulling"):
+        time.sleep(0.05)
+    with service.change() as state:
+        boot(state)
+        if state.get("detach", True) and options.tail != ["sleep", "infinity"]:
+            state["sandbox"]["phase"] = "Error" if early else "Completed"
         fail_if_asked(state, "create")
     print(f"\x1b[1mCreated sandbox:\x1b[0m {options.name}")
+
+
+def require_phase(sandbox: dict[str, Any], action: str, *phases: str) -> None:
+    if sandbox["phase"] not in phases:
+        raise grpc_error(NOT_READY, f"sandbox must be {phases[0]} to {action} (current phase: {sandbox['phase']})")
 
 
 def start(options: argparse.Namespace) -> None:
     with service.change() as state:
         sandbox = find(state, options.name)
-        if sandbox["phase"] != "Stopped":
-            raise grpc_error(NOT_READY, "sandbox is not stopped")
-        sandbox.update(phase="Starting", next=["Ready"])
+        ended = ["Completed", "Error"] if sandbox.get("reason") == "MainProcessFailed" else ["Completed"]
+        require_phase(sandbox, "start", "Stopped", *([] if early else ended))
+        boot(state)
+
+
+def stop(options: argparse.Namespace) -> None:
+    with service.change() as state:
+        sandbox = find(state, options.name)
+        require_phase(sandbox, "stop", "Ready", "Stopped", *([] if early else ["Completed", "Error", "Suspended"]))
+        if not sandbox.get("lost"):
+            sandbox["phase"] = "Stopped"
+
+
+def resume(options: argparse.Namespace) -> None:
+    with service.change() as state:
+        require_phase(find(state, options.name), "resume", "Suspended")
+        fail_if_asked(state, "resume")
+        boot(state)
 
 
 def delete(options: argparse.Namespace) -> None:
@@ -116,33 +179,54 @@ def delete(options: argparse.Namespace) -> None:
         fail_if_asked(state, "delete")
         sandbox.update(phase="Deleting", next=[])
         subprocess.run(["sh", "-c", 'chmod -R u+rwX "$1"; rm -rf "$1"', "sh", disk], check=True, capture_output=True)
-    print(f"✓ Deleted sandbox {options.name}")
+    print(f"✓ Deleted sandbox {options.name}" if early else "deletion accepted; cleanup is pending")
+
+
+def host_alias(options: argparse.Namespace) -> str:
+    return f"openshell-{options.name}.{options.workspace}"
 
 
 def ssh_config(options: argparse.Namespace) -> None:
     """Built locally, so it succeeds for a missing sandbox too."""
     gateway = options.gateway or options.gateway_endpoint or "local"
     proxy = ["ssh-proxy", "--gateway-name", gateway, "--name", options.name, "--workspace", options.workspace]
+    checking = ["StrictHostKeyChecking no", "UserKnownHostsFile /dev/null"]
+    if not early:
+        known_hosts = service.folder / service.read().get("config", "config") / "known_hosts" / host_alias(options)
+        proxy += ["--known-hosts", str(known_hosts)]
+        checking = [
+            "StrictHostKeyChecking yes",
+            f'UserKnownHostsFile "{known_hosts}"',
+            f"HostKeyAlias {host_alias(options)}",
+            "HostKeyAlgorithms ssh-ed25519",
+            "VerifyHostKeyDNS no",
+            "UpdateHostKeys no",
+        ]
     lines = [
         *service.read().get("ssh_config", []),
         "User sandbox",
-        "StrictHostKeyChecking no",
-        "UserKnownHostsFile /dev/null",
+        *checking,
         "GlobalKnownHostsFile /dev/null",
         "LogLevel ERROR",
         "ServerAliveInterval 15",
         "ServerAliveCountMax 3",
         f"ProxyCommand {shlex.join([str(service.folder / 'openshell'), *proxy])}",
     ]
-    print(f"Host openshell-{options.name}.{options.workspace}", *lines, sep="\n    ")
+    print(f"Host {host_alias(options)}", *lines, sep="\n    ")
 
 
 def ssh_proxy(options: argparse.Namespace) -> None:
     if "://" in options.gateway_name and not options.server:
-        raise Failure(1, f"Error:   \u00d7 Unknown gateway '{options.gateway_name}'")
+        raise cli_error(f"Unknown gateway '{options.gateway_name}'")
     with service.change() as state:
         if find(state, options.name)["phase"] != "Ready":
             raise grpc_error(NOT_READY, "sandbox is not ready")
+    if not early:
+        options.known_hosts.parent.mkdir(parents=True, exist_ok=True)
+        draft = options.known_hosts.with_name(f"draft-{os.getpid()}")
+        key = (service.folder / "host-key.pub").read_text()
+        draft.write_text(f"# Managed by OpenShell\n{host_alias(options)} {key}")
+        draft.replace(options.known_hosts)
     with socket.socket() as link:
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if link.connect_ex(("127.0.0.1", state["port"])):
@@ -164,7 +248,7 @@ def sandbox_name(text: str) -> str:
 
 def declare_create(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--name", type=sandbox_name, required=True)
-    parser.add_argument("--from", required=True)
+    parser.add_argument("--from")
     parser.add_argument("--policy")
     parser.add_argument("--gpu", action="store_true")
     parser.add_argument("--auto-providers", action=argparse.BooleanOptionalAction, required=True)
@@ -184,11 +268,13 @@ def parse(argv: list[str]) -> argparse.Namespace:
     proxy = groups.add_parser("ssh-proxy", allow_abbrev=False)
     proxy.set_defaults(run=ssh_proxy)
     proxy.add_argument("--server")
+    if not early:
+        proxy.add_argument("--known-hosts", type=Path, required=True)
     for flag in ("--gateway-name", "--name", "--workspace"):
         proxy.add_argument(flag, required=True)
 
     commands = groups.add_parser("sandbox").add_subparsers(required=True)
-    for run in (get, create, start, delete, ssh_config):
+    for run in (get, create, start, stop, delete, ssh_config, *([] if early else [resume])):
         command = commands.add_parser(run.__name__.replace("_", "-"), allow_abbrev=False)
         command.set_defaults(run=run)
         if run is create:

@@ -75,8 +75,7 @@ TEST(Settings, MistakesAreUsageErrorsThatNameTheCause) {
       {"openshell://a--b", {}, "OpenShell takes"},
       {"openshell://" + std::string(20, 'a'), {}, "OpenShell takes"},
       {"openshell://a", {{"remote-dir", "sandbox"}}, "absolute path"},
-      {"openshell://a", {{"remote-dir", "/sandboxes"}}, "absolute path"},
-      {"openshell://a", {{"remote-agent-dir", "/agent/../etc"}}, "absolute path"},
+      {"openshell://a", {{"remote-agent-dir", "/agent/.."}}, "absolute path"},
       {"openshell://a", {{"timeout", "0"}}, "at least 1s"},
       {"openshell://a",
        {{"workspace", "/a"}, {"agent-workspace", "/b"}, {"remote-agent-dir", "/sandbox/b"}},
@@ -91,6 +90,19 @@ TEST(Settings, MistakesAreUsageErrorsThatNameTheCause) {
     EXPECT_NE(settings.error().message.find(c.cause), std::string::npos)
         << settings.error().message;
   }
+}
+
+TEST(Settings, OpenShellFoldersLieUnderAManagedRoot) {
+  const auto allowed = [](const char* flag, const char* folder, const char* own_workspace) {
+    return !check_openshell_folders(*settings_for("openshell://a", {{flag, folder}}), own_workspace)
+                .code();
+  };
+  EXPECT_TRUE(allowed("remote-dir", "/app/src", "/app"));
+  EXPECT_TRUE(allowed("remote-dir", "/agent/a", "/app"));
+  EXPECT_FALSE(allowed("remote-dir", "/app", "/sandbox"));
+  EXPECT_FALSE(allowed("remote-dir", "/sandboxes", "/sandbox"));
+  EXPECT_FALSE(allowed("remote-dir", "/etc", "/"));
+  EXPECT_FALSE(allowed("remote-agent-dir", "/agent/../etc", "/app"));
 }
 
 TEST(Settings, TheDefaultSandboxIsNamedAfterTheWholePath) {

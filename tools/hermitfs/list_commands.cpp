@@ -10,6 +10,7 @@
 #include "backends/recorded_settings.h"
 #include "base/text.h"
 #include "commands.h"
+#include "console.h"
 #include "sandbox_report.h"
 
 namespace hermitfs {
@@ -37,7 +38,7 @@ struct ListedSandbox {
 
   std::string state() const {
     const bool ready = record.state == SandboxRecord::State::kReady;
-    if (ready && record.has_expired(wall_time_now())) return "expired";
+    if (ready && record.is_past_deletion(wall_time_now())) return "expired";
     return ready && record.seeding ? "seeding" : std::string(name_of(record.state));
   }
 
@@ -109,6 +110,7 @@ class ListCommand final : public Command {
       TRY(print_json(sandboxes, archives, undo));
     else
       print_text(sandboxes, archives, undo);
+    for (const std::string& sentence : TRY(registry.unrecorded())) print_error(sentence);
     return 0;
   }
 

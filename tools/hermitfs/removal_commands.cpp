@@ -36,7 +36,7 @@ class RemovingCommand : public Command {
       say("Removed", source, reason);
       report_kept(*removal, note(source, "removed", reason));
     } else if (removal->outcome == kForgotten) {
-      say("Forgot", source, "hermitfs did not make it, so its files stay");
+      say("Forgot", source, options_.forget ? "" : "hermitfs did not make it, so its files stay");
       report_kept(*removal, note(source, "forgotten", reason));
     }
   }
@@ -93,12 +93,16 @@ class RecreateCommand final : public RemovingCommand {
   void declare(Arguments& arguments) override {
     arguments.flag("--all", all_, "Every sandbox on record");
     arguments.flag("--force", force_, "Do not ask first");
+    arguments.flag("--forget", options().forget,
+                   "Only drop the record, and leave the sandbox as it is");
     declare_common(arguments);
     source_.declare(arguments, "The sandbox, as for mount");
   }
 
   Result<int> run() override {
     if (all_ == source_.given()) return usage_error("give either a SOURCE or --all");
+    if (options().forget && options().discard)
+      return usage_error("--forget leaves the sandbox as it is, so it cannot go with --discard");
     Registry registry = TRY(Registry::open());
     const std::vector<std::string> sources = TRY(choose(registry));
     if (!sources.empty() && !confirm(sources)) return Error{ECANCELED, "nothing was removed"};
@@ -121,6 +125,9 @@ class RecreateCommand final : public RemovingCommand {
 
   bool confirm(const std::vector<std::string>& sources) {
     if (force_ || ::isatty(STDIN_FILENO) == 0) return true;
+    if (options().forget)
+      return ask_yes_or_no(
+          fmt::format("Forget {}, which may go on running?", fmt::join(sources, ", ")));
     return ask_yes_or_no(
         fmt::format("Remove {}, {}?", fmt::join(sources, ", "),
                     options().discard ? "without saving any work" : "after saving the work there"));

@@ -18,7 +18,7 @@ Error with_way_out(Error error, std::string_view way_out) {
 
 Result<std::vector<SandboxRecord>> read_sound_registry() {
   TRY(cache_home());
-  TRY(Database::check(TRY(state_home()) + "/registry.db"));
+  TRY(Registry::check());
   return TRY(Registry::open()).all();
 }
 
