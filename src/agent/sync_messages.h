@@ -35,7 +35,8 @@ struct SyncSurvey : SyncRequest<1, SyncFacts> {};
 struct SyncOpened {
   sync::Summary actual;
   sync::Report report;
-  HERMITFS_FIELDS(actual, report)
+  std::string boot;  // see sync::boot_of()
+  HERMITFS_FIELDS(actual, report, boot)
 };
 
 // Starts a session, in place of any other.
@@ -68,10 +69,19 @@ struct SyncRead : SyncRequest<6, sync::Contents> {
 };
 
 struct SyncChunks : SyncRequest<7, sync::Chunks> {
-  RelPath path;
-  uint64_t length = 0;
-  uint64_t average = 0;
-  HERMITFS_FIELDS(path, length, average)
+  sync::ChunkQuery query;
+  HERMITFS_FIELDS(query)
+};
+
+struct SyncAdmit : SyncRequest<11, Done> {
+  sync::Step first;
+  HERMITFS_FIELDS(first)
+};
+
+// Later requests are answered while this one waits for the disk.
+struct SyncFlush : SyncRequest<12, Done> {
+  std::vector<RelPath> paths;
+  HERMITFS_FIELDS(paths)
 };
 
 // All that the host has for this session is on its way.

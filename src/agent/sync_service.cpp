@@ -4,6 +4,7 @@
 #include <poll.h>
 
 #include "base/interrupt.h"
+#include "sync/flush.h"
 
 namespace hermitfs {
 namespace {
@@ -13,6 +14,8 @@ namespace {
 constexpr auto kGatherTime = 200ms;
 constexpr auto kTimeToMakeRoot = 15s;
 
+Error no_session() { return {ESTALE, "the sandbox's workspace was replaced"}; }
+
 }  // namespace
 
 SyncService::SyncService(Agent& agent) : agent_(agent) {
@@ -21,8 +24,7 @@ SyncService::SyncService(Agent& agent) : agent_(agent) {
   server.handle_later<msg::SyncOpen>(
       [this](msg::SyncOpen request, const Server::Respond<msg::SyncOpened>& respond) {
         const auto tree = agent_.tree();
-        if (!tree || (*tree)->root_id() != request.root)
-          return respond(Error{ESTALE, "the sandbox's workspace was replaced"});
+        if (!tree || (*tree)->root_id() != request.root) return respond(no_session());
         const std::string cache =
             agent_.state_folder() + "/digests-" + Digest::of(agent_.root_path()).hex();
         owes_news_ = request.mirrors;
@@ -34,13 +36,21 @@ SyncService::SyncService(Agent& agent) : agent_(agent) {
   serve(&SyncService::apply);
   serve(&SyncService::read);
   serve(&SyncService::chunks);
+  serve(&SyncService::admit);
+  server.handle_later<msg::SyncFlush>([this](msg::SyncFlush request,
+                                             const Server::Respond<Done>& respond) {
+    post([=, this] {
+      if (!replica_) return respond(no_session());
+      flusher_.post([respond, flush = replica_->flush_job(request.paths)] { respond(flush()); });
+    });
+  });
 }
 
 template <class Request>
 void SyncService::serve(Result<typename Request::Reply> (SyncService::*handler)(Request)) {
   agent_.server().handle_later<Request>([this, handler](Request request, auto respond) {
     post([this, handler, request = std::move(request), respond]() mutable {
-      if (!replica_) return respond(Error{ESTALE, "the sandbox's workspace was replaced"});
+      if (!replica_) return respond(no_session());
       respond((this->*handler)(std::move(request)));
     });
   });
@@ -75,12 +85,11 @@ void SyncService::report_changes(const std::function<void()>& done) {
     if (replica_ && mirrors_) {
       // After a failure the host is made to ask for more, and so learns of it.
       sync::Report report{.more = true};
-      if (refresh(sync::Depth::kBarrier)) {
+      if (refresh(sync::Depth::kCommand)) {
         report = replica_->take_findings();
         replica_->enclose_contents(report);
       }
-      if (report.more || !report.findings.empty())
-        agent_.server().emit(msg::SyncNews{session_, std::move(report)});
+      if (!report.empty()) agent_.server().emit(msg::SyncNews{session_, std::move(report)});
     }
     done();
   });
@@ -146,7 +155,7 @@ Result<msg::SyncOpened> SyncService::open(msg::SyncOpen request, std::shared_ptr
   for (const auto& [path, record] : index.records()) actual.add(path, record.node);
   std::erase_if(index.changed(),
                 [&](const RelPath& path) { return !actual.differs_at(path, request.believed); });
-  return msg::SyncOpened{std::move(actual), replica_->take_findings()};
+  return msg::SyncOpened{std::move(actual), replica_->take_findings(), sync::boot_of(index.tree())};
 }
 
 Result<Done> SyncService::close(msg::SyncClose) {
@@ -181,7 +190,11 @@ Result<sync::Contents> SyncService::read(msg::SyncRead request) {
 }
 
 Result<sync::Chunks> SyncService::chunks(msg::SyncChunks request) {
-  return replica_->chunks(request.path, request.length, request.average).take();
+  return replica_->chunks(request.query).take();
+}
+
+Result<Done> SyncService::admit(msg::SyncAdmit request) {
+  return replica_->admit(request.first).take();
 }
 
 // A failure ends the session.

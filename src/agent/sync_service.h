@@ -42,6 +42,7 @@ class SyncService final : public Service {
   Result<sync::Report> apply(msg::SyncApply request);
   Result<sync::Contents> read(msg::SyncRead request);
   Result<sync::Chunks> chunks(msg::SyncChunks request);
+  Result<Done> admit(msg::SyncAdmit request);
   Status refresh(sync::Depth depth, std::vector<RelPath> doubted = {});
   void check();
 
@@ -60,6 +61,7 @@ class SyncService final : public Service {
   bool mirrors_ = false;
   bool stirred_ = false;  // the host has been told, and has not looked yet
 
+  Worker flusher_;  // waits for the disk, so that commands need not
   Worker worker_;
 };
 

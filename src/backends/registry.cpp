@@ -82,7 +82,7 @@ std::invoke_result_t<Work, Database&> Registry::use(Work work, const Notify& not
   const UniqueFd lock = TRY(lock_registry(path_));
   if (!database_ || inode_at(path_) != inode_) {
     database_.reset();
-    Result<Database> opened = open_registry_file(path_, durability_);
+    Result<Database> opened = open_registry_file(path_);
     if (opened.code() != kDamaged) database_.emplace(TRY(std::move(opened)));
     inode_ = inode_at(path_);
   }
@@ -91,14 +91,13 @@ std::invoke_result_t<Work, Database&> Registry::use(Work work, const Notify& not
 
   database_.reset();
   const Notify log = [](const std::string& text) { spdlog::warn("{}", text); };
-  Database& rebuilt =
-      database_.emplace(TRY(rebuild_registry_file(path_, durability_, notify ? notify : log)));
+  Database& rebuilt = database_.emplace(TRY(rebuild_registry_file(path_, notify ? notify : log)));
   inode_ = inode_at(path_);
   return work(rebuilt);
 }
 
-Result<Registry> Registry::open(Durability durability, const Notify& notify) {
-  Registry registry(TRY(registry_path()), durability);
+Result<Registry> Registry::open(const Notify& notify) {
+  Registry registry(TRY(registry_path()));
   TRY(registry.use([](Database&) { return Status(); }, notify));
   return registry;
 }
@@ -106,7 +105,7 @@ Result<Registry> Registry::open(Durability durability, const Notify& notify) {
 Status Registry::check() {
   const std::string path = TRY(registry_path());
   const UniqueFd lock = TRY(lock_registry(path));
-  const Result<Database> opened = open_registry_file(path, Durability::kPowerLoss);
+  const Result<Database> opened = open_registry_file(path);
   if (opened.code() == kDamaged) return Error{kDamaged, printable(path) + " is damaged"};
   return opened ? Status() : opened.error();
 }

@@ -92,17 +92,12 @@ struct SavedWork {
   WallTime time;
 };
 
-// One thread at a time may use an object. Each call is atomic among processes. One that finds the
-// registry damaged rebuilds it, logs a warning and goes on.
+// One thread at a time may use an object. Each call is atomic among processes, and on the disk
+// when it returns. One that finds the registry damaged rebuilds it, logs a warning and goes on.
 class Registry {
  public:
-  enum class Durability {
-    kCrash,      // survives kill -9
-    kPowerLoss,  // costs an fsync, for records of what costs money
-  };
   // `notify`, if given, hears in place of the log of a rebuild during this call.
-  static Result<Registry> open(Durability durability = Durability::kPowerLoss,
-                               const Notify& notify = {});
+  static Result<Registry> open(const Notify& notify = {});
   // kDamaged if open() would have to rebuild it.
   static Status check();
 
@@ -122,14 +117,12 @@ class Registry {
   Result<std::vector<SavedWork>> saved_work();
 
  private:
-  Registry(std::string path, Durability durability)
-      : path_(std::move(path)), durability_(durability) {}
+  explicit Registry(std::string path) : path_(std::move(path)) {}
   // Runs `work` under the registry's lock, and again after a rebuild if it meets damage.
   template <class Work>
   std::invoke_result_t<Work, Database&> use(Work work, const Notify& notify = {});
 
   std::string path_;
-  Durability durability_;
   std::optional<Database> database_;
   ino_t inode_ = 0;  // of database_'s file, which another process may set aside
 };

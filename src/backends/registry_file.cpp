@@ -109,10 +109,8 @@ Status write_copy(const SandboxRecord& record) {
   return check_call(::ftruncate(file.get(), static_cast<off_t>(bytes.size())), path);
 }
 
-Result<Database> connect_registry(const std::string& path, Registry::Durability durability) {
-  return Database::open(path, {kRegistryFormat1},
-                        durability == Registry::Durability::kCrash ? "PRAGMA synchronous = NORMAL"
-                                                                   : "PRAGMA synchronous = FULL");
+Result<Database> connect_registry(const std::string& path) {
+  return Database::open(path, {kRegistryFormat1}, "PRAGMA synchronous = FULL");
 }
 
 bool is_empty_or_absent(const std::string& path) {
@@ -127,11 +125,11 @@ bool blames_schema(const Error& error) {
       [&](const char* words) { return error.message.find(words) != std::string::npos; });
 }
 
-Result<Database> open_and_verify(const std::string& path, Registry::Durability durability) {
+Result<Database> open_and_verify(const std::string& path) {
   const auto folders = TRY(entries_of_state("sandboxes"));
   if (!folders.empty() && is_empty_or_absent(path))
     return damaged_registry("its file is empty or missing");
-  Database database = TRY(connect_registry(path, durability));
+  Database database = TRY(connect_registry(path));
   // Unlike Database::check(), this compares the index of sources with the rows.
   TRY(database.query("PRAGMA integrity_check(1)", {}, [](const Database::Row& row) {
     return row.bytes(0) == "ok" ? Status() : damaged_registry("its pages do not fit together");
@@ -186,8 +184,7 @@ Result<SalvagedRegistry> salvage_registry(const std::string& path) {
       if (copy->created_s >= kept.created_s) kept = *copy;
     }
   if (!is_empty_or_absent(path))
-    if (auto damaged = connect_registry(path, Registry::Durability::kCrash))
-      salvage_rows(*damaged, salvaged);
+    if (auto damaged = connect_registry(path)) salvage_rows(*damaged, salvaged);
 
   for (const std::filesystem::path& archive : TRY(entries_of_state("saved"))) {
     const std::string name = archive.filename();
@@ -201,8 +198,8 @@ Result<SalvagedRegistry> salvage_registry(const std::string& path) {
 
 }  // namespace
 
-Result<Database> open_registry_file(const std::string& path, Registry::Durability durability) {
-  Result<Database> database = open_and_verify(path, durability);
+Result<Database> open_registry_file(const std::string& path) {
+  Result<Database> database = open_and_verify(path);
   if (!database && blames_schema(database.error()))
     return damaged_registry("its tables are not as they were made");
   return database;
@@ -230,8 +227,7 @@ Status write_archive(Database& database, const std::string& path, const std::str
   return database.run("INSERT OR REPLACE INTO archives VALUES (?, ?)", {path, source});
 }
 
-Result<Database> rebuild_registry_file(const std::string& path, Registry::Durability durability,
-                                       const Notify& notify) {
+Result<Database> rebuild_registry_file(const std::string& path, const Notify& notify) {
   SalvagedRegistry salvaged = TRY(salvage_registry(path));
   for (auto& [source, record] : salvaged.records) {
     // A copy does not know the last use, and `prune` must not take the sandbox for idle.
@@ -241,7 +237,7 @@ Result<Database> rebuild_registry_file(const std::string& path, Registry::Durabi
   }
   const bool existed = ::access(path.c_str(), F_OK) == 0;
   const std::string aside = TRY(Database::set_aside(path));
-  Database database = TRY(connect_registry(path, durability));
+  Database database = TRY(connect_registry(path));
   TRY(database.transact([&]() -> Status {
     for (const auto& [source, record] : salvaged.records) TRY(write_record(database, record));
     for (const auto& [archive, source] : salvaged.archives)

@@ -13,7 +13,7 @@
 namespace hermitfs {
 
 // Reads all of it. kDamaged if the file or a row is unsound, or a record with a copy is missing.
-Result<Database> open_registry_file(const std::string& path, Registry::Durability durability);
+Result<Database> open_registry_file(const std::string& path);
 
 // Ordered by source.
 Result<std::vector<SandboxRecord>> read_records(Database& database);
@@ -23,8 +23,7 @@ Status write_archive(Database& database, const std::string& path, const std::str
 
 // Sets the damaged file aside, and makes a new one from the copies and the rows that are sound. It
 // deletes nothing, and tells `notify` what happened.
-Result<Database> rebuild_registry_file(const std::string& path, Registry::Durability durability,
-                                       const Notify& notify);
+Result<Database> rebuild_registry_file(const std::string& path, const Notify& notify);
 
 // A sentence for each state folder that no record owns.
 Result<std::vector<std::string>> describe_unrecorded(Database& database);

@@ -235,10 +235,7 @@ Result<std::unique_ptr<Sandbox>> Sandbox::acquire(const Settings& settings,
   TRY(check_host_folder(settings.workspace));
   TRY(check_host_folder(settings.agent_workspace));
   if (!notify) notify = [](const std::string&) {};
-  Registry registry =
-      TRY(Registry::open(rents_machines(*settings.backend) ? Registry::Durability::kPowerLoss
-                                                           : Registry::Durability::kCrash,
-                         notify));
+  Registry registry = TRY(Registry::open(notify));
   auto sandbox =
       std::make_unique<RecordedSandbox>(std::move(registry), mountpoint, std::move(notify));
   TRY(sandbox->acquire(settings));

@@ -287,7 +287,7 @@ void Daemon::report_at_end(const std::string& text) {
 
 Result<int> Daemon::do_last_work() {
   if (mirror_) {
-    const Result<SyncReport> report = mirror_->sync(false, show_sync_progress(ending_));
+    const Result<SyncReport> report = mirror_->finish(show_sync_progress(ending_));
     if (!report) return report.error().within("the last sync failed; mount again to finish it");
     for (const std::string& text : report->notices) report_at_end(text);
     TRY(save_expiring_work());

@@ -49,17 +49,22 @@ class LiveMirror final : public Mirror {
   }
 
   Result<Turn> before_command() override {
-    const Lease engine = TRY(take_engine());
-    TRY(noting_failure(engine_->push()));
-    return Turn{peer_.connection(), engine_->undo_log().cut(), engine_->deletions().tally()};
+    Lease engine;
+    TRY(noting_failure(run_pass(engine, [this] { return engine_->push(); })));
+    return Turn{peer_.connection(), engine_->undo_log().cut(), engine_->mark(),
+                engine_->wipe_guard().removed_files()};
   }
 
   Result<SyncReport> after_command(const Turn& turn, bool exited) override {
-    const Lease engine = TRY(take_engine());
-    const Status settled =
-        engine_->settle({.depth = exited ? sync::Depth::kNone : sync::Depth::kBarrier});
+    Lease engine;
+    const Status settled = run_pass(engine, [&] {
+      return engine_->settle({.depth = exited ? sync::Depth::kNone : sync::Depth::kBarrier,
+                              .command_mark = turn.engine_mark});
+    });
+    if (!engine) return settled.error();
     const Status joined = engine_->undo_log().join_since(turn.first_undo_step);
     TRY(noting_failure(settled ? joined : settled));
+    announce_removals(turn.removed_files);
     return take_report();
   }
 
@@ -67,10 +72,18 @@ class LiveMirror final : public Mirror {
     return settle({.accept_deletes = accept_deletes, .meter = progress});
   }
 
+  Result<SyncReport> finish(const SyncProgress& progress) override {
+    background_ = {};
+    SyncReport report = TRY(sync(false, progress));
+    Lease engine;
+    TRY(run_pass(engine, [this] { return engine_->finish(); }));
+    return report;
+  }
+
   Result<SyncReport> undo() override {
-    const Lease engine = TRY(take_engine());
+    Lease engine = TRY(take_engine(Priority::kHigh));
     const size_t paths = TRY(engine_->undo());
-    const Status sent = engine_->deliver();
+    const Status sent = run_pass(engine, [this] { return engine_->deliver(); });
     SyncReport report{.notices = take_report().notices};
     report.notices.push_back(fmt::format("gave back {} path{}", paths, paths == 1 ? "" : "s"));
     if (!sent) report.notices.push_back("the sandbox is yet to follow: " + sent.error().message);
@@ -93,36 +106,62 @@ class LiveMirror final : public Mirror {
   }
 
  private:
+  // The background comes last, and so does a caller that is copying a large file.
+  enum class Priority { kHigh, kLow, kBackground };
+
   Status open_engine() {
     engine_ = TRY(sync::Engine::open({.host = options_.workspace,
                                       .state_folder = options_.state_folder,
                                       .read_only = options_.read_only,
-                                      .undo_quota = options_.undo_quota},
+                                      .undo_quota = options_.undo_quota,
+                                      .is_wanted = [this] { return callers_waiting_ > 0; }},
                                      peer_));
     return {};
   }
 
-  Result<SyncReport> settle(sync::Engine::Barrier barrier) {
-    const Lease engine = TRY(take_engine());
-    const Status settled = engine_->settle(std::move(barrier));
-    engine_->undo_log().cut();
+  Result<SyncReport> settle(const sync::Engine::Barrier& barrier) {
+    Lease engine = TRY(take_engine(Priority::kHigh));
+    const uint64_t removed_files = engine_->wipe_guard().removed_files();
+    const Status settled = run_pass(engine, [&] { return engine_->settle(barrier); });
+    if (engine) engine_->undo_log().cut();
     TRY(noting_failure(settled));
+    if (!barrier.accept_deletes) announce_removals(removed_files);
     return take_report();
   }
 
-  // The engine is the caller's for as long as it holds the result. The background comes last.
-  Result<Lease> take_engine(bool in_background = false) {
+  void announce_removals(uint64_t count_before) {
+    const uint64_t files = engine_->wipe_guard().removed_files() - count_before;
+    if (files <= sync::WipeGuard::kFreeLosses) return;
+    engine_->remarks().announce(fmt::format(
+        "{} files were deleted or emptied on the host; `hermitfs undo` gives them back", files));
+  }
+
+  // Takes the engine, unless `engine` has it, and lends it to other callers whenever the pass
+  // pauses. `engine` has it afterwards, unless the wait for it was interrupted.
+  Status run_pass(Lease& engine, const std::function<Status()>& pass) {
+    if (!engine) engine = TRY(take_engine(Priority::kHigh));
+    for (;;) {
+      Status status = pass();
+      if (status.code() != sync::kPaused) return status;
+      engine.reset();
+      engine = TRY(take_engine(Priority::kLow));
+    }
+  }
+
+  // The engine is the caller's for as long as it holds the result.
+  Result<Lease> take_engine(Priority priority) {
+    const bool is_urgent = priority == Priority::kHigh;
     std::unique_lock lock(mutex_);
-    if (!in_background) ++callers_waiting_;
+    if (is_urgent) ++callers_waiting_;
     const Status free = wait_until(engine_freed_, lock, [&] {
-      return !engine_taken_ && (!in_background || callers_waiting_ == 0);
+      return !engine_taken_ && (is_urgent || callers_waiting_ == 0);
     });
-    if (!in_background) --callers_waiting_;
+    if (is_urgent) --callers_waiting_;
     TRY(free);
     engine_taken_ = true;
-    return Lease(this, [this, in_background](void*) {
+    return Lease(this, [this, priority](void*) {
       // A caller's pass may have taken hints off the watcher, or left something to do.
-      if (!in_background) doorbell_.ring();
+      if (priority != Priority::kBackground) doorbell_.ring();
       const std::lock_guard releasing(mutex_);
       engine_taken_ = false;
       engine_freed_.notify_all();
@@ -130,7 +169,7 @@ class LiveMirror final : public Mirror {
   }
 
   Status noting_failure(Status status) {
-    if (status.code() == EINTR) return status;
+    if (status.code() == EINTR || status.code() == sync::kPaused) return status;
     const std::string problem = status ? "" : status.error().message;
     const std::lock_guard lock(mutex_);
     if (!status && problem != problem_) spdlog::warn("sync failed: {}", problem);
@@ -157,11 +196,11 @@ class LiveMirror final : public Mirror {
       pause(stop, kMirrorGatherTime + kGatherTimePerPath * engine_->pending(), false);
       doorbell_.clear();
       Status flowed;
-      if (const Result<Lease> engine = take_engine(true)) {
+      if (const Result<Lease> engine = take_engine(Priority::kBackground)) {
         flowed = flow_once();
         due = engine_->due();
       }
-      if (flowed) {
+      if (flowed || flowed.code() == sync::kPaused) {
         retry = kFirstFlowRetry;
         continue;
       }
@@ -205,8 +244,8 @@ class LiveMirror final : public Mirror {
 
   mutable std::mutex mutex_;  // guards the next three; never held during a pass
   bool engine_taken_ = false;
-  size_t callers_waiting_ = 0;
-  std::string problem_;  // why the latest pass failed
+  std::atomic<size_t> callers_waiting_ = 0;  // a pass reads it without the lock
+  std::string problem_;                      // why the latest pass failed
   std::condition_variable engine_freed_;
 
   std::jthread background_;

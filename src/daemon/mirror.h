@@ -31,14 +31,15 @@ struct Turn {
   // changes.
   uint64_t connection = 0;
   uint64_t first_undo_step = 0;
-  Lease deletions;  // while it is held, deletions add up from one barrier to the next
+  uint64_t engine_mark = 0;
+  uint64_t removed_files = 0;  // the wipe guard's count at the start
 };
 
 // What a sync, or an undo, has to tell the user.
 struct SyncReport {
   // False after a new conflict, an unreadable file or a held change: the command exits with 1.
   bool settled = true;
-  // Printable lines that nobody has been shown yet.
+  // Printable lines: what is new, and always why it is not settled.
   std::vector<std::string> notices;
 };
 
@@ -66,8 +67,10 @@ class Mirror {
   // `exited` says that the agent reported the command's exit, and so has announced its changes.
   virtual Result<SyncReport> after_command(const Turn& turn, bool exited) = 0;
 
-  // Returns once both sides agree. It is also the last sync, after the kernel has let go.
+  // Returns once both sides agree.
   virtual Result<SyncReport> sync(bool accept_deletes, const SyncProgress& progress) = 0;
+  // The last sync, after the kernel has let go. It also waits for both disks.
+  virtual Result<SyncReport> finish(const SyncProgress& progress) = 0;
   // Gives back what the last command or sync changed on the host.
   virtual Result<SyncReport> undo() = 0;
 

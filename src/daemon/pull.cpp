@@ -76,6 +76,7 @@ Result<Pulled> pull(Link& link, const PullOptions& options, const SyncProgress& 
     TRY(engine->preview(options.accept_deletes));
   } else {
     TRY(engine->settle({.accept_deletes = options.accept_deletes, .meter = progress}));
+    TRY(engine->finish());
   }
 
   auto [settled, notices] = engine->remarks().take_news();

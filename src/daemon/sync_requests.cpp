@@ -35,8 +35,6 @@ Result<ctl::Synced> answer_sync(const SyncContext& context, ctl::Sync request, A
   }
   const SyncReport report =
       TRY(context.mirror->sync(request.accept_deletes, show_sync_progress(caller)));
-  if (!report.settled && report.notices.empty())
-    caller.notice("some paths are still held or not synced; `hermitfs status` lists them");
   return pass_on(report, caller);
 }
 

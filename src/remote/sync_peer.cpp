@@ -27,7 +27,7 @@ Error malformed(std::string_view what) {
 
 bool is_well_formed(const sync::Node& node) {
   using sync::Kind;
-  if (node.kind > Kind::kUnreadable) return false;
+  if (node.kind > Kind::kLast) return false;
   if (node.absent()) return node == sync::Node();
   if (node.carried() && (node.mode & ~sync::kCarriedModeBits) != 0) return false;
   if (node.is_file()) return node.size <= sync::kMaxFileSize;
@@ -43,7 +43,8 @@ Result<size_t> check_report(sync::Report& report) {
     outcome.message = printable(outcome.message.substr(0, kLongestMessage));
     bytes += sizeof outcome + outcome.message.size();
   }
-  for (const auto& [path, node, content] : report.findings) {
+  for (const RelPath& path : report.postponed) bytes += sizeof path + path.str().size();
+  for (const auto& [path, node, content, open] : report.findings) {
     if (path.is_root() || !is_well_formed(node))
       return malformed("an impossible type, mode or size for " + printable(path.str()));
     bytes += sizeof(sync::Finding) + path.str().size() + (content ? content->size() : 0);
@@ -85,7 +86,7 @@ class SyncPeer::Inbox {
       health_ = malformed("a flood of changes");
     } else {
       if (lists) more_ = report->more;
-      if (!report->more && report->findings.empty() && report->outcomes.empty()) return;
+      if (report->empty()) return;
       bytes_ += *bytes;
       reports_.emplace_back(std::move(*report), *bytes);
     }
@@ -214,22 +215,23 @@ Result<sync::Peer::Opening> SyncPeer::open(const RuleSet& rules, const sync::Sum
                               .rules = rules,
                               .believed = believed,
                               .mirrors = wake_ != nullptr};
-  const Future<sync::Summary> actual;
+  const Future<Opening> actual;
   const auto opened = [box, actual](Result<msg::SyncOpened> reply) {
     if (!reply) return actual.set(reply.error());
     box->deliver(std::move(reply->report), false, true);
-    actual.set(std::move(reply->actual));
+    actual.set(Opening{.actual = std::move(reply->actual), .boot = Digest::of(reply->boot).hex()});
   };
   const Future<Survey> surveyed = start_survey();
   TRY(link_.send(request, opened, {.connection = connection_, .deadline = kScanDeadline}));
   const Lease waiting = link_.count_wait();
   const Survey survey = TRY(surveyed.take());
   TRY(check(survey));
-  sync::Summary summary = TRY(actual.take());
-  if (summary.sums.size() != believed.sums.size()) return malformed("a summary of the wrong size");
-  return Opening{.actual = std::move(summary),
-                 .least_gap_ns = survey.facts.clock_ns - survey.answered_ns,
-                 .most_gap_ns = survey.facts.clock_ns - survey.asked_ns};
+  Opening opening = TRY(actual.take());
+  if (opening.actual.sums.size() != believed.sums.size())
+    return malformed("a summary of the wrong size");
+  opening.least_gap_ns = survey.facts.clock_ns - survey.answered_ns;
+  opening.most_gap_ns = survey.facts.clock_ns - survey.asked_ns;
+  return opening;
 }
 
 void SyncPeer::caught_up() {
@@ -328,9 +330,21 @@ Future<sync::Contents> SyncPeer::read(std::vector<sync::Extent> extents) {
   return contents;
 }
 
-Future<sync::Chunks> SyncPeer::chunks(const RelPath& path, uint64_t length, uint64_t average) {
-  return link_.start(msg::SyncChunks{.path = path, .length = length, .average = average},
-                     {.connection = connection_, .deadline = kScanDeadline});
+template <class Request>
+Future<typename Request::Reply> SyncPeer::ask(const Request& request) {
+  return link_.start(request, {.connection = connection_, .deadline = kScanDeadline});
+}
+
+Future<sync::Chunks> SyncPeer::chunks(const sync::ChunkQuery& query) {
+  return ask(msg::SyncChunks{.query = query});
+}
+
+Future<Done> SyncPeer::admit(const sync::Step& first) {
+  return ask(msg::SyncAdmit{.first = first});
+}
+
+Future<Done> SyncPeer::flush(std::vector<RelPath> paths) {
+  return ask(msg::SyncFlush{.paths = std::move(paths)});
 }
 
 }  // namespace hermitfs

@@ -42,7 +42,9 @@ class SyncPeer final : public sync::Peer {
   Status apply(std::vector<sync::Step> steps) override;
   Result<std::optional<sync::Report>> next_report() override;
   Future<sync::Contents> read(std::vector<sync::Extent> extents) override;
-  Future<sync::Chunks> chunks(const RelPath& path, uint64_t length, uint64_t average) override;
+  Future<sync::Chunks> chunks(const sync::ChunkQuery& query) override;
+  Future<Done> admit(const sync::Step& first) override;
+  Future<Done> flush(std::vector<RelPath> paths) override;
 
  private:
   class Inbox;
@@ -52,6 +54,8 @@ class SyncPeer final : public sync::Peer {
   Status check(const Survey& survey);
   Error replace_root();
   Result<std::shared_ptr<Inbox>> inbox() const;
+  template <class Request>
+  Future<typename Request::Reply> ask(const Request& request);
   template <class Request>
   void tell(const Request& request);
   template <class Request>

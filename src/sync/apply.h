@@ -1,8 +1,8 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
-#include <string_view>
 
 #include "sync/draft.h"
 #include "sync/index.h"
@@ -17,48 +17,60 @@ class Keeper {
 
   // Before anything is written, with its first step.
   virtual Status admit(const Step& step) = 0;
-  // Just before `before` gives way to `after`.
-  virtual Status keep(const RelPath& path, const Node& before, const Node& after) = 0;
+  // Just before `before` gives way to `after`, or with `appends` grows into it.
+  virtual Status keep(const RelPath& path, const Node& before, const Node& after, bool appends) = 0;
   // The change that was kept last did not happen.
   virtual void cancel() = 0;
 };
 
-// The guarded apply. Each target is looked at again just before it is changed. New content is put
-// together under another name and renamed into place, so that no reader sees half of it, and the
-// old file's other names keep what they had.
+// The guarded apply. Each target is looked at again just before it is changed, and left alone while
+// a program writes to it. New content is put together under another name and checked. It is then
+// renamed into place, so that no reader sees half of it, or appended if that is all that changed,
+// so that a reader can follow it.
 class Applier {
  public:
   // `keeper` may be null.
   Applier(Index& index, Keeper* keeper) : index_(index), tree_(index.tree()), keeper_(keeper) {}
 
-  // After a last step, what is at its path now.
-  std::optional<Result<Node>> apply(const Step& step);
-  // Drops a change whose last step will not come.
-  void abandon() { draft_.reset(); }
+  // See Side::admit().
+  Status admit(const Step& first);
+  // Has an outcome after a last step. A new file gets the owner and the extended attributes of the
+  // one that it replaces, or of the open file `model`, if that is given with its first step.
+  std::optional<Outcome> apply(const Step& step, int model = -1);
+  // Drops the changes whose last steps will not come.
+  void abandon() { incoming_.clear(); }
 
  private:
   using Record = Index::Record;
 
-  Status add_piece(const Step& step);
-  Status copy_in(const Extent& extent);
-  Result<Node> finish(const Step& step);
-  Result<Node> change(const Step& step, const Record& old);
+  // A change whose steps are coming.
+  struct Incoming {
+    Status so_far = changed_meanwhile();
+    std::unique_ptr<Draft> draft;
+    std::optional<Content> reused;  // the file that its pieces are copied from
+    bool displaced = false;         // what was at its path is gone
+    bool split_hard_link = false;
+  };
+
+  Status begin(const Step& step, int model, Incoming& incoming);
+  Status add_piece(const Step& step, Incoming& incoming);
+  Status copy_in(const Extent& extent, Incoming& incoming);
+  Result<Node> finish(const Step& step, Incoming& incoming);
+  Result<Node> move_aside(const Step& step);
+  Status release(const RelPath& path, Record& old);
+  UniqueFd open_to_append(const RelPath& path, const Draft& draft, const Node& old,
+                          const Node& wanted);
+  Result<Node> append(const RelPath& path, int file, const Node& old, const Node& wanted,
+                      Incoming& incoming);
+  Result<Node> install_file(const RelPath& path, const Node& sealed, const Record& old,
+                            Incoming& incoming);
+  Result<Node> change(const Step& step, const Record& old, Incoming& incoming);
   Result<Node> retouch(const Step& step);
-  Result<Node> install_file(const RelPath& path, const Node& sealed, const Record& old);
-  Result<Node> install_symlink(const Step& step, const Record& old);
-  Status put_draft_at(const RelPath& path, const Record& old);
-  Status remove(const RelPath& path, const Record& old);
-  Status keep_as_conflict(const RelPath& displaced, const RelPath& path);
-  Status move_to_free_name(const RelPath& from, const RelPath& to);
-  bool is_untouched(const RelPath& displaced, const Record& old);
 
   Index& index_;
   PinnedTree& tree_;
   Keeper* const keeper_;
-  std::unique_ptr<Draft> draft_;
-  // Of the change whose steps are coming.
-  Status so_far_;
-  bool displaced_ = false;  // what was at its path is gone
+  std::map<RelPath, Incoming> incoming_;
 };
 
 }  // namespace hermitfs::sync

@@ -3,35 +3,69 @@
 #include "base/codec.h"
 
 namespace hermitfs::sync {
+namespace {
+
+// For rows of a path and a record.
+Status read_agreements(Database& database, const char* sql,
+                       const std::function<void(const RelPath&, const Agreement&)>& visit) {
+  return database.query(sql, {}, [&](const Database::Row& row) -> Status {
+    const Result<RelPath> path = RelPath::parse(std::string(row.bytes(0)));
+    const Result<Agreement> agreement = decode<Agreement>(row.bytes(1));
+    if (!path || path->is_root() || !agreement)
+      return Error{kDamaged, "an entry of the baseline is damaged"};
+    visit(*path, *agreement);
+    return {};
+  });
+}
+
+}  // namespace
 
 Result<Baseline> Baseline::open(const std::string& path, Ledger& ledger) {
+  TRY(check(path));
   // A command's turn must not wait for the disk. A power cut may lose the latest transactions.
   Baseline baseline(TRY(Database::open(
       path,
       {"CREATE TABLE header (id INTEGER PRIMARY KEY, record BLOB NOT NULL);"
-       "CREATE TABLE agreements (path BLOB PRIMARY KEY, record BLOB NOT NULL) WITHOUT ROWID"},
+       "CREATE TABLE agreements (path BLOB PRIMARY KEY, record BLOB NOT NULL) WITHOUT ROWID",
+       "CREATE TABLE journal (id INTEGER PRIMARY KEY, path BLOB NOT NULL, record BLOB)"},
       "PRAGMA synchronous = NORMAL")));
-  Database& database = baseline.database_;
-  TRY(database.query("SELECT record FROM header", {}, [&](const Database::Row& row) -> Status {
-    baseline.header_ = TRY(decode<Header>(row.bytes(0)));
+  TRY(baseline.load(ledger));
+  return baseline;
+}
+
+Status Baseline::load(Ledger& ledger) {
+  TRY(database_.query("SELECT record FROM header", {}, [&](const Database::Row& row) -> Status {
+    const Result<Header> header = decode<Header>(row.bytes(0));
+    if (!header) return Error{kDamaged, "the header of the baseline is damaged"};
+    header_ = *header;
     return {};
   }));
-  const auto restore = [&](const Database::Row& row) -> Status {
-    ledger.restore(TRY(RelPath::parse(std::string(row.bytes(0)))),
-                   TRY(decode<Agreement>(row.bytes(1))));
-    return {};
-  };
-  TRY(database.query("SELECT path, record FROM agreements", {}, restore));
-  return baseline;
+  TRY(read_journal([](const RelPath&, const Agreement&) {}));
+  TRY(database_.query("SELECT max(id) FROM journal", {}, [&](const Database::Row& row) {
+    journal_end_ = row.number(0);
+    return Status();
+  }));
+  return read_agreements(
+      database_, "SELECT path, record FROM agreements",
+      [&](const RelPath& path, const Agreement& agreement) { ledger.restore(path, agreement); });
 }
 
 Status Baseline::save(const Header& header, Ledger& ledger) {
   if (header == header_ && ledger.unsaved().empty()) return {};
+  // A crash can be recognised only by boot ids that reached the disk before it.
+  const bool flushes = header.boots != header_.boots;
+  if (flushes) TRY(database_.run("PRAGMA synchronous = FULL"));
   TRY(database_.transact([&]() -> Status {
-    if (header.identity != header_.identity) TRY(database_.run("DELETE FROM agreements"));
+    if (header.identity != header_.identity) {
+      TRY(database_.run("DELETE FROM agreements"));
+      TRY(database_.run("DELETE FROM journal"));
+    }
     if (header != header_)
       TRY(database_.run("REPLACE INTO header VALUES (1, ?)", {encode(header)}));
     for (const RelPath& path : ledger.unsaved()) {
+      TRY(database_.run(
+          "INSERT INTO journal VALUES (?1, ?2, (SELECT record FROM agreements WHERE path = ?2))",
+          {++journal_end_, path.str()}));
       const Agreement& agreement = ledger.at(path).agreed;
       if (agreement == Agreement())
         TRY(database_.run("DELETE FROM agreements WHERE path = ?", {path.str()}));
@@ -43,6 +77,27 @@ Status Baseline::save(const Header& header, Ledger& ledger) {
   }));
   header_ = header;
   ledger.unsaved() = std::vector<RelPath>();
+  return flushes ? database_.run("PRAGMA synchronous = NORMAL") : Status();
+}
+
+Result<std::vector<RelPath>> Baseline::journaled_paths(size_t most) {
+  std::vector<RelPath> paths;
+  TRY(database_.query("SELECT DISTINCT path FROM journal LIMIT ?", {static_cast<int64_t>(most + 1)},
+                      [&](const Database::Row& row) -> Status {
+                        paths.push_back(TRY(RelPath::parse(std::string(row.bytes(0)))));
+                        return {};
+                      }));
+  return paths;
+}
+
+Status Baseline::read_journal(const std::function<void(const RelPath&, const Agreement&)>& visit) {
+  return read_agreements(database_, "SELECT path, record FROM journal", visit);
+}
+
+Status Baseline::confirm(int64_t end) {
+  TRY(end == journal_end_ ? database_.run("DELETE FROM journal")
+                          : database_.run("DELETE FROM journal WHERE id <= ?", {end}));
+  confirmed_ = end;
   return {};
 }
 

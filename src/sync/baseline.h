@@ -1,6 +1,8 @@
 #pragma once
 
+#include <functional>
 #include <string>
+#include <vector>
 
 #include "base/database.h"
 #include "sync/ledger.h"
@@ -8,29 +10,50 @@
 namespace hermitfs::sync {
 
 // A Ledger's agreements on the disk. They are stored after the changes that they record, each time
-// in one transaction. So after a crash they are behind at worst, and what both sides have alike is
+// in one transaction. So after a kill they are behind at worst, and what both sides have alike is
 // simply agreed on again.
+//
+// A power cut can also leave them ahead of the files. So an agreement is provisional until both
+// sides have flushed its path, and a journal keeps what it replaced until then.
 class Baseline {
  public:
   struct Header {
     std::string identity;  // of the pair of trees; empty before the first sync
     bool holding_deletions = false;
-    HERMITFS_FIELDS(identity, holding_deletions)
+    uint64_t lost_files = 0;  // the wipe guard's count
+    // See boot_of(). Both are empty after a clean end, when a reboot can have lost nothing.
+    Both<std::string> boots;
+    HERMITFS_FIELDS(identity, holding_deletions, lost_files, boots)
     bool operator==(const Header&) const = default;
   };
 
-  // Fills `ledger`, which is empty.
+  // Fills `ledger`, which is empty. After kDamaged it may hold a part.
   static Result<Baseline> open(const std::string& path, Ledger& ledger);
+  // Changes nothing. kDamaged if the file is there, and damaged.
+  static Status check(const std::string& path) { return Database::check(path); }
 
   const Header& header() const { return header_; }
   // Under a new identity, the ledger's unsaved agreements replace all the others.
   Status save(const Header& header, Ledger& ledger);
 
+  bool has_journal() const { return confirmed_ < journal_end_; }
+  // Grows with each entry.
+  int64_t journal_end() const { return journal_end_; }
+  // Some paths of the journal: all of them, unless there are more than `most`.
+  Result<std::vector<RelPath>> journaled_paths(size_t most);
+  // Each entry is a path and an agreement that it had before.
+  Status read_journal(const std::function<void(const RelPath&, const Agreement&)>& visit);
+  // Drops the entries up to an earlier journal_end(), whose paths both sides have since flushed.
+  Status confirm(int64_t end);
+
  private:
   explicit Baseline(Database database) : database_(std::move(database)) {}
+  Status load(Ledger& ledger);
 
   Database database_;
   Header header_;
+  int64_t confirmed_ = 0;
+  int64_t journal_end_ = 0;
 };
 
 }  // namespace hermitfs::sync

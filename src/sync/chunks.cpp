@@ -5,7 +5,8 @@
 #include <bit>
 #include <map>
 
-#include "base/blocks.h"
+#include "base/interrupt.h"
+#include "sync/content.h"
 
 namespace hermitfs::sync {
 namespace {
@@ -13,49 +14,79 @@ namespace {
 constexpr uint64_t kLeastAverage = 16 << 10;
 // No chunk is under half the average, so a list is at most twice this long.
 constexpr uint64_t kAverageChunksPerFile = 16384;
+// A hole of less than this many chunks is read as zeros, which bounds the list of a ragged file.
+constexpr uint64_t kLeastHoleInChunks = 4;
+constexpr uint64_t kGearWindow = 64;
 
 // Finds cuts with a gear hash, whose top bits depend on the last 64 bytes.
 class Cutter {
  public:
-  explicit Cutter(uint64_t average)
-      : least_(average / 2), most_(average * 4), threshold_(UINT64_MAX / least_) {
+  Cutter(uint64_t average, Chunks& chunks)
+      : least_(average / 2), most_(average * 4), threshold_(UINT64_MAX / least_), chunks_(chunks) {
     for (size_t byte = 0; byte < gears_.size(); ++byte)
       gears_[byte] = Digest::of(std::string(1, static_cast<char>(byte))).low;
   }
 
   void add(std::string_view bytes) {
-    size_t start = 0;
-    for (size_t at = 0; at < bytes.size(); ++at) {
-      rolling_ = (rolling_ << 1) + gears_[static_cast<unsigned char>(bytes[at])];
-      ++length_;
-      if (length_ < least_ || (rolling_ > threshold_ && length_ < most_)) continue;
-      hasher_.add(bytes.substr(start, at + 1 - start));
-      start = at + 1;
-      cut();
+    while (!bytes.empty()) {
+      const std::optional<size_t> end = find_cut(bytes);
+      const std::string_view part = bytes.substr(0, end.value_or(bytes.size()));
+      hasher_.add(part);
+      length_ += part.size();
+      bytes.remove_prefix(part.size());
+      if (end) cut();
     }
-    hasher_.add(bytes.substr(start));
   }
 
-  Chunks finish() {
-    if (length_ > 0) cut();
-    return std::move(chunks_);
+  void cut() {
+    if (length_ == 0) return;
+    chunks_.list.push_back({std::exchange(length_, 0), hasher_.digest()});
+    hasher_ = Hasher();
   }
 
  private:
-  void cut() {
-    chunks_.list.push_back({std::exchange(length_, 0), hasher_.digest()});
-    hasher_ = Hasher();
+  // How many of `bytes` complete the current chunk, if they do.
+  std::optional<size_t> find_cut(std::string_view bytes) {
+    const auto missing_to = [this](uint64_t length) { return length - std::min(length, length_); };
+    const size_t least = missing_to(least_);
+    const size_t most = missing_to(most_);
+    const size_t end = std::min(bytes.size(), most);
+    uint64_t rolling = rolling_;
+    for (size_t at = missing_to(least_ - kGearWindow); at < end;) {
+      rolling = (rolling << 1) + gears_[static_cast<unsigned char>(bytes[at++])];
+      if (rolling <= threshold_ && at >= least) return at;
+    }
+    rolling_ = rolling;
+    return end == most ? std::optional(end) : std::nullopt;
   }
 
   const uint64_t least_;
   const uint64_t most_;
   const uint64_t threshold_;
+  Chunks& chunks_;
   std::array<uint64_t, 256> gears_{};
   uint64_t rolling_ = 0;
   uint64_t length_ = 0;
   Hasher hasher_;
-  Chunks chunks_;
 };
+
+// The first hole of at least `least` bytes from `offset` on; an empty one at `end` if there is
+// none.
+Result<ByteRange> next_hole(const Content& content, uint64_t offset, uint64_t end, uint64_t least) {
+  while (offset < end) {
+    const ByteRange data = content.next_data(offset, end);
+    if (data.offset - offset >= least) return ByteRange{offset, data.offset - offset};
+    offset = data.end();
+    TRY(InterruptScope::check());
+  }
+  return ByteRange{end, 0};
+}
+
+Result<bool> begins_with(const Content& content, const Node& prefix) {
+  Hasher hasher;
+  TRY(content.add_to(hasher, 0, prefix.size));
+  return hasher.digest() == prefix.digest;
+}
 
 bool adds_up_to(const Chunks& chunks, uint64_t size) {
   for (const Chunk& chunk : chunks.list) {
@@ -66,6 +97,7 @@ bool adds_up_to(const Chunks& chunks, uint64_t size) {
 }
 
 bool continues(const Span& earlier, const Span& later) {
+  if (earlier.is_hole != later.is_hole) return false;
   if (!earlier.basis_offset || !later.basis_offset)
     return earlier.basis_offset == later.basis_offset;
   return *earlier.basis_offset + earlier.length == *later.basis_offset;
@@ -77,13 +109,23 @@ uint64_t average_chunk_size(uint64_t file_size) {
   return std::max(kLeastAverage, std::bit_ceil(file_size / kAverageChunksPerFile));
 }
 
-Result<Chunks> chunk_file(int fd, uint64_t length, uint64_t average) {
-  Cutter cutter(std::max(average, average_chunk_size(length)));
-  TRY(for_each_block(fd, 0, length, [&](std::string_view block) {
-    cutter.add(block);
-    return Status();
-  }));
-  return cutter.finish();
+Result<Chunks> chunk_file(const Content& content, const ChunkQuery& query) {
+  Chunks chunks{.has_prefix = query.prefix && TRY(begins_with(content, *query.prefix))};
+  const uint64_t average = std::max(query.average, average_chunk_size(query.length));
+  Cutter cutter(average, chunks);
+  const auto take = [&](std::string_view block) { return cutter.add(block), Status(); };
+  for (uint64_t offset = chunks.has_prefix ? query.prefix->size : 0; offset < query.length;) {
+    const ByteRange hole =
+        TRY(next_hole(content, offset, query.length, kLeastHoleInChunks * average));
+    if (query.average != 0 && !chunks.has_prefix)
+      TRY(content.for_each(offset, hole.offset - offset, take, nullptr));
+    else if (hole.offset > offset)
+      chunks.list.push_back({.length = hole.offset - offset});
+    cutter.cut();
+    if (hole.length > 0) chunks.list.push_back({.length = hole.length, .is_hole = true});
+    offset = hole.end();
+  }
+  return chunks;
 }
 
 std::vector<Span> plan_spans(const Chunks& basis, const Chunks& wanted, uint64_t size) {
@@ -91,14 +133,14 @@ std::vector<Span> plan_spans(const Chunks& basis, const Chunks& wanted, uint64_t
   std::map<std::pair<Digest, uint64_t>, uint64_t> offsets;
   uint64_t offset = 0;
   for (const Chunk& chunk : basis.list) {
-    offsets.try_emplace({chunk.digest, chunk.length}, offset);
+    if (!chunk.is_hole) offsets.try_emplace({chunk.digest, chunk.length}, offset);
     offset += chunk.length;
   }
   std::vector<Span> spans;
   for (const Chunk& chunk : wanted.list) {
-    Span span{.length = chunk.length};
-    if (const auto found = offsets.find({chunk.digest, chunk.length}); found != offsets.end())
-      span.basis_offset = found->second;
+    Span span{.length = chunk.length, .is_hole = chunk.is_hole};
+    const auto found = offsets.find({chunk.digest, chunk.length});
+    if (!chunk.is_hole && found != offsets.end()) span.basis_offset = found->second;
     if (!spans.empty() && continues(spans.back(), span))
       spans.back().length += span.length;
     else

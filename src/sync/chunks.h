@@ -9,31 +9,48 @@
 #include <vector>
 
 #include "base/digest.h"
+#include "base/rel_path.h"
 #include "base/result.h"
+#include "sync/node.h"
 
 namespace hermitfs::sync {
+
+class Content;
 
 struct Chunk {
   uint64_t length = 0;
   Digest digest;
-  HERMITFS_FIELDS(length, digest)
+  bool is_hole = false;
+  HERMITFS_FIELDS(length, digest, is_hole)
+};
+
+// Asks how the first `length` bytes of a file are made up.
+struct ChunkQuery {
+  RelPath path;
+  uint64_t length = 0;
+  uint64_t average = 0;        // of the chunks; with 0 the file is cut only at its holes
+  std::optional<Node> prefix;  // a file that this one may begin with
+  HERMITFS_FIELDS(path, length, average, prefix)
 };
 
 struct Chunks {
   std::vector<Chunk> list;
-  HERMITFS_FIELDS(list)
+  // The file begins with the query's prefix. The list is then of the rest, cut only at its holes.
+  bool has_prefix = false;
+  HERMITFS_FIELDS(list, has_prefix)
 };
 
 // A stretch of a new file.
 struct Span {
   uint64_t length = 0;
   std::optional<uint64_t> basis_offset;  // where the old file has it, if it does
+  bool is_hole = false;
   bool operator==(const Span&) const = default;
 };
 
 // A power of two that grows with the file, so that its list always fits one message.
 uint64_t average_chunk_size(uint64_t file_size);
-Result<Chunks> chunk_file(int fd, uint64_t length, uint64_t average);
+Result<Chunks> chunk_file(const Content& content, const ChunkQuery& query);
 
 // How to make `wanted`, a file of `size` bytes, given `basis`. Lists that make no sense give one
 // span that reuses nothing.

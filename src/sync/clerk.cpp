@@ -11,6 +11,11 @@ namespace {
 
 constexpr size_t kDigestTagLength = 12;
 
+// What the sandbox did to a path, given what it has left there.
+const char* verb_for(const Node& left) {
+  return left.absent() ? "deleted" : left.is_file() ? "emptied" : "replaced";
+}
+
 }  // namespace
 
 void Clerk::file(Plan& plan, const Policy& policy) {
@@ -27,18 +32,31 @@ void Clerk::file(Plan& plan, const Policy& policy) {
   for (const Ledger::Line* line : std::exchange(plan.foreign, {})) close_foreign(*line);
 }
 
-void Clerk::mark_held(const Ledger::Lines& removals, bool held) {
+void Clerk::mark_held(const Ledger::Lines& removals, size_t files, uint64_t earlier) {
+  const bool held = files > 0;
+  remarks_.set_summary(held ? summarise_wipe(files, earlier) : "");
   for (const Ledger::Line* removal : removals) {
-    const RelPath& path = removal->first;
+    const auto& [path, row] = *removal;
     if (held && has_parent(Role::kSandbox, path))
-      remarks_.set(path, {.topic = Remark::Topic::kHeld,
-                          .reason = "the sandbox deleted it; `hermitfs sync "
-                                    "--accept-deletes` deletes it on the host too",
-                          .unsettling = true,
-                          .quiet = true});
+      remarks_.set(path,
+                   {.topic = Remark::Topic::kHeld,
+                    .reason = fmt::format("the sandbox {} it; `hermitfs {} --accept-deletes` "
+                                          "does so on the host too",
+                                          verb_for(row.now.sandbox), one_way_ ? "pull" : "sync"),
+                    .unsettling = true,
+                    .quiet = true});
     else
       remarks_.clear(path);
   }
+}
+
+std::string Clerk::summarise_wipe(size_t files, uint64_t earlier) const {
+  return fmt::format(
+      "held: the sandbox deleted or emptied {} file{}, {}most of the workspace; {}", files,
+      files == 1 ? "" : "s", earlier > 0 ? fmt::format("which with {} before is ", earlier) : "",
+      one_way_ ? "pull with --accept-deletes to do so in the copy too"
+               : "`hermitfs sync --accept-deletes` does so on the host too, and `hermitfs undo` "
+                 "gives them back to the sandbox");
 }
 
 void Clerk::close(const Ledger::Line& line, const Agreement& agreement,

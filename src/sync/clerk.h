@@ -19,13 +19,15 @@ class Clerk {
   // Leaves `plan` with its additions and removals alone, and among them the changes that settle its
   // conflicts. `policy` is the one that it was made under.
   void file(Plan& plan, const Policy& policy);
-  // Says of each of `removals`, which are from the host, whether it is held.
-  void mark_held(const Ledger::Lines& removals, bool held);
+  // Says that `removals`, which are from the host, are held, or with no `files` that they are not.
+  // The host has lost `earlier` files before them.
+  void mark_held(const Ledger::Lines& removals, size_t files, uint64_t earlier);
 
  private:
   void close(const Ledger::Line& line, const Agreement& agreement, std::optional<Remark> remark);
   void close_agreed(const Ledger::Line& line);
   void close_foreign(const Ledger::Line& line);
+  std::string summarise_wipe(size_t files, uint64_t earlier) const;
   void announce_kept(const Ledger::Line& line);
   void set_aside(const Ledger::Line& line, Plan& plan, const Policy& policy);
   void copy_aside(const Ledger::Line& line, Plan& plan, const Policy& policy);

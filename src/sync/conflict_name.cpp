@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "sync/draft.h"
+
 namespace hermitfs::sync {
 namespace {
 
@@ -16,6 +18,10 @@ Result<RelPath> conflict_path(const RelPath& path, std::string_view tag) {
   const auto splits_character = [&] { return kept < name.size() && (name[kept] & 0xC0) == 0x80; };
   while (kept > 0 && splits_character()) --kept;
   return path.parent().child(std::string(name.substr(0, kept)).append(kConflictMark).append(tag));
+}
+
+Result<RelPath> unique_conflict_path(const RelPath& path) {
+  return conflict_path(path, unique_tag());
 }
 
 bool is_conflict_name(std::string_view name) {

@@ -30,11 +30,19 @@ bool needs_content(const Change& change) {
          !change.source.same_content(change.expected);
 }
 
+bool is_large(const Change& change) {
+  return needs_content(change) && change.source.size >= kLargeFile;
+}
+
 }  // namespace
 
 void Courier::stock(std::string content) {
   parcel_bytes_ += content.size() + sizeof(Parcels::value_type);
   if (parcel_bytes_ <= kMostParcelBytes) parcels_.try_emplace(Digest::of(content), content);
+}
+
+bool Courier::is_bulk(const Change& change) const {
+  return is_large(change) && !ledger_.find_copy(change.to, change.source);
 }
 
 Result<bool> Courier::send(Role to, std::vector<Change> changes, const Meter& meter) {
@@ -45,6 +53,7 @@ Result<bool> Courier::send(Role to, std::vector<Change> changes, const Meter& me
            (change.source.is_folder() ||
             (needs_content(change) && ledger_.find_copy(to, change.source)));
   });
+  std::ranges::stable_partition(changes, [&](const Change& change) { return !is_bulk(change); });
 
   Parcels parcels;
   if (to == Role::kHost) {
@@ -56,20 +65,58 @@ Result<bool> Courier::send(Role to, std::vector<Change> changes, const Meter& me
   for (auto change = changes.begin(); change != changes.end();) {
     std::vector<Shipment> shipments;
     for (; change != changes.end() && shipments.size() < kShipmentsAtOnce; ++change) {
-      Shipment& shipment = shipments.emplace_back(pack(*change));
-      find_reuse(*change, shipment, shipped);
-      plain &= !change->aside && !shipment.twin && !shipment.shares_chunks;
+      const Shipment& shipment = shipments.emplace_back(TRY(prepare(*change, shipped)));
+      plain &= !change->aside && !shipment.twin && !shipment.shares_chunks && !shipment.asks_first;
       under_way_[to].push_back(std::move(*change));
     }
-    TRY(transfer(*sides_[opposite(to)], *sides_[to], shipments, parcels, meter));
+    const size_t sent = TRY(
+        transfer(*sides_[opposite(to)], *sides_[to], shipments, {parcels, meter, should_pause_}));
+    if (sent == shipments.size()) continue;
+    for (; shipments.size() > sent; shipments.pop_back(), under_way_[to].pop_back()) {
+      if (shipments.back().rest.empty()) continue;
+      const Change& unfinished = under_way_[to].back();
+      paused_[unfinished.path] = {unfinished, std::move(shipments.back())};
+    }
+    return Error{kPaused, "a large file is on its way"};
   }
   return plain;
+}
+
+Result<Shipment> Courier::prepare(const Change& change, std::map<Digest, RelPath>& shipped) {
+  if (auto paused = paused_.extract(change.path)) {
+    if (paused.mapped().change == change) return std::move(paused.mapped().shipment);
+    TRY(cancel(paused.mapped().change, paused.mapped().shipment));
+  }
+  Shipment shipment = pack(change);
+  find_reuse(change, shipment, shipped);
+  shipment.may_pause = is_bulk(change);
+  // Asking the sandbox would hold up a run of new files, of which hardly any is refused.
+  shipment.asks_first = is_large(change) && (change.to == Role::kHost || change.expected.is_file());
+  return shipment;
+}
+
+Status Courier::cancel(const Change& change, const Shipment& shipment) {
+  return sides_[change.to]->apply({{.path = shipment.step.path, .last = false}});
+}
+
+Status Courier::cancel_stale() {
+  for (auto next = paused_.begin(); next != paused_.end();) {
+    const auto paused = next++;
+    const auto& [change, shipment] = paused->second;
+    const Both<Node>& now = ledger_.at(change.path).now;
+    if (now[change.to] == change.expected && now[opposite(change.to)] == change.source) continue;
+    TRY(cancel(change, shipment));
+    paused_.erase(paused);
+  }
+  return {};
 }
 
 void Courier::find_reuse(const Change& change, Shipment& shipment,
                          std::map<Digest, RelPath>& shipped) const {
   if (!needs_content(change) || attempts_at(change) == kMostAttempts - 1) return;
   shipment.twin = ledger_.find_copy(change.to, change.source);
+  shipment.step.moved = shipment.twin && shipment.step.expected.absent() &&
+                        ledger_.at(*shipment.twin).now[opposite(change.to)].absent();
   if (shipment.twin || change.source.size < kLeastChunkedSize) return;
   const auto [first, is_first] = shipped.try_emplace(change.source.digest, shipment.step.path);
   if (!is_first) shipment.twin = first->second;
@@ -101,16 +148,31 @@ Status Courier::book(Role to, const Outcome& outcome) {
   under_way_[to].pop_front();
   if (outcome.code == 0) {
     land(change, outcome.landed);
+    if (outcome.split_hard_link && split_links_[to].count++ == 0)
+      split_links_[to].first = change.path;
     return {};
   }
-  const bool raced = outcome.code == kRaced;
+  // A large file that is raced twice is left until its side reports it again, which it does seldom.
+  const bool retries =
+      outcome.code == kRaced && !(is_large(change) && setbacks_.contains(change.path));
   setbacks_[change.path] = {
-      change, {outcome.code, outcome.message}, raced ? attempts_at(change) + 1 : kMostAttempts};
-  if (raced) {
+      change, {outcome.code, outcome.message}, retries ? attempts_at(change) + 1 : kMostAttempts};
+  if (retries) {
     doubts_.host.push_back(change.path);
     doubts_.sandbox.push_back(change.path);
   }
   return {};
+}
+
+void Courier::announce_split_links() {
+  for (const Role role : {Role::kHost, Role::kSandbox}) {
+    const auto [first, count] = std::exchange(split_links_[role], {});
+    if (count == 0) continue;
+    remarks_.announce(
+        fmt::format("{}{}: a hard link was split {}; the file's other names there keep what it was",
+                    printable(first.str()), count > 1 ? fmt::format(" and {} more", count - 1) : "",
+                    place_of(role)));
+  }
 }
 
 void Courier::settle_by_looking(Role to) {
@@ -145,7 +207,8 @@ void Courier::land(const Change& change, const Node& landed) {
       to == Role::kSandbox
           ? change.source.carried() &&
                 (earlier.supplied || !change.source.same_content(earlier.nodes.host))
-          : landed.carried() && earlier.supplied && !change.expected.absent();
+          : earlier.supplied && landed.kind == change.expected.kind &&
+                (landed.size > 0 || change.expected.size == 0);
   ledger_.observe(to, change.path, landed);
   ledger_.agree(change.path, agreement);
   if (to == Role::kHost && landed.has_content() && !landed.same_content(change.expected))
@@ -166,6 +229,7 @@ void Courier::announce_conflict(const Change& change) {
 void Courier::forget() {
   under_way_ = {};
   setbacks_.clear();
+  paused_.clear();
 }
 
 int Courier::attempts_at(const Change& change) const {
@@ -182,6 +246,11 @@ std::optional<Remark> Courier::objection(const Change& change) const {
   return remark_on_failure(change.to, setbacks_.at(change.path).error);
 }
 
+bool Courier::is_blocked(const RelPath& path) const {
+  const auto found = setbacks_.find(path);
+  return found != setbacks_.end() && found->second.error.code != kRaced;
+}
+
 void Courier::forgive_vanished() {
   std::erase_if(setbacks_,
                 [this](const auto& setback) { return !ledger_.rows().contains(setback.first); });
@@ -190,8 +259,19 @@ void Courier::forgive_vanished() {
 bool Courier::forgive(Role to) {
   return std::erase_if(setbacks_, [&](const auto& setback) {
            const auto& [change, error, attempts] = setback.second;
-           return change.to == to && (to == Role::kSandbox || error.code != kRefused);
+           const bool is_lasting = (to == Role::kHost && error.code == kRefused) ||
+                                   (error.code == kRaced && is_large(change));
+           return change.to == to && !is_lasting;
          }) > 0;
+}
+
+bool Courier::forgive_in_use(Role to, const RelPath& path) {
+  const auto found = setbacks_.find(path);
+  if (found == setbacks_.end() || found->second.change.to != to ||
+      found->second.error.code != kInUse)
+    return false;
+  setbacks_.erase(found);
+  return true;
 }
 
 }  // namespace hermitfs::sync

@@ -7,12 +7,16 @@
 #include <cstdio>
 #include <span>
 
+#include "base/clock.h"
 #include "base/io.h"
 
 namespace hermitfs::sync {
 namespace {
 
 constexpr size_t kMaxCacheBytes = size_t{1} << 30;
+// The kernel may take this long to write a file back. If the machine went down before that, the
+// file can have its new stamp without its new content.
+constexpr std::chrono::nanoseconds kWritebackTime = 5min;
 
 template <class T>
 std::string_view bytes_of(const T& items) {
@@ -26,7 +30,13 @@ Digest cache_key(const FileId& id, const Stamp& stamp) {
 }
 
 std::string cache_header(std::string_view body) {
-  return "hermitfs digests 1 " + Digest::of(body).hex() + '\n';
+  return "hermitfs digests 2 " + Digest::of(body).hex() + '\n';
+}
+
+// Stands in the file's last slot, with the time of the save for its content.
+Digest boot_key() {
+  const Result<std::string> boot = read_boot_id();
+  return Digest::of(boot ? *boot : "");
 }
 
 }  // namespace
@@ -39,11 +49,17 @@ DigestCache DigestCache::load(const std::string& path) {
   if (!file->starts_with(cache_header(body))) return cache;
   cache.slots_.resize(body.size() / sizeof(Slot));
   body.copy(reinterpret_cast<char*>(cache.slots_.data()), cache.slots_.size() * sizeof(Slot));
+  if (cache.slots_.empty()) return cache;
+  const Slot saved = cache.slots_.back();
+  cache.slots_.pop_back();
+  if (saved.key != boot_key())
+    cache.trusted_until_ns_ = static_cast<int64_t>(saved.content.low) - kWritebackTime.count();
   return cache;
 }
 
 Status DigestCache::save(const std::string& path) {
   std::ranges::sort(slots_, {}, &Slot::key);
+  slots_.push_back({boot_key(), {.low = static_cast<uint64_t>(wall_clock_ns())}});
   // Rival writers may spoil the file, which its header then shows.
   const std::string draft = path + ".new";
   const UniqueFd file =
@@ -58,7 +74,7 @@ void DigestCache::add(const FileId& id, const Stamp& stamp, const Digest& digest
 }
 
 std::optional<Digest> DigestCache::find(const FileId& id, const Stamp& stamp) const {
-  if (slots_.empty()) return std::nullopt;
+  if (slots_.empty() || stamp.ctime_ns > trusted_until_ns_) return std::nullopt;
   const Digest key = cache_key(id, stamp);
   const auto slot = std::ranges::lower_bound(slots_, key, {}, &Slot::key);
   if (slot == slots_.end() || slot->key != key) return std::nullopt;

@@ -16,6 +16,7 @@ class DigestCache {
  public:
   // Empty if the file is missing, damaged or in another format.
   static DigestCache load(const std::string& path);
+  // The last use of an object.
   Status save(const std::string& path);
 
   void add(const FileId& id, const Stamp& stamp, const Digest& digest);
@@ -27,7 +28,8 @@ class DigestCache {
     Digest key;
     Digest content;
   };
-  std::vector<Slot> slots_;  // sorted by key on the disk
+  std::vector<Slot> slots_;               // sorted by key on the disk
+  int64_t trusted_until_ns_ = INT64_MAX;  // for files that last changed before this
 };
 
 }  // namespace hermitfs::sync

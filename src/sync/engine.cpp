@@ -7,6 +7,8 @@
 #include "base/io.h"
 #include "base/text.h"
 #include "base/xdg.h"
+#include "sync/flush.h"
+#include "sync/recovery.h"
 #include "sync/undo.h"
 
 namespace hermitfs::sync {
@@ -39,6 +41,10 @@ Error listing_too_long() {
           "name their folder in .hermitignore"};
 }
 
+Depth depth_of(const Engine::Barrier& barrier) {
+  return barrier.command_mark ? Depth::kCommand : Depth::kBarrier;
+}
+
 Meter running_totals(Meter meter) {
   return [meter = std::move(meter), files = uint64_t{0}, bytes = uint64_t{0}](
              uint64_t more_files, uint64_t more_bytes) mutable {
@@ -60,10 +66,30 @@ Result<std::unique_ptr<Engine>> Engine::open(EngineOptions options, Peer& peer) 
   std::unique_ptr<Engine> engine(new Engine(std::move(options), peer, std::move(rule_source),
                                             std::move(rules), std::move(undo_log)));
   engine->state_lock_ = std::move(lock);
-  engine->baseline_ = TRY(Baseline::open(folder + "/baseline.db", engine->ledger_));
-  engine->identity_ = engine->baseline_->header().identity;
-  if (engine->baseline_->header().holding_deletions) engine->deletions_.resume_holding();
+  TRY(engine->open_baseline());
   return engine;
+}
+
+Status Engine::open_baseline() {
+  const std::string path = options_.state_folder + "/baseline.db";
+  Result<Baseline> opened = Baseline::open(path, ledger_);
+  if (opened.code() == kDamaged) {
+    remarks_.announce(fmt::format(
+        "the record of what was synced was damaged, and is now {}. This is a first sync again: "
+        "nothing is deleted, and {}",
+        printable(TRY(Database::set_aside(path))),
+        options_.one_way ? "a file that differs arrives as a conflict copy"
+                         : "what the sandbox has beyond the host's files stays there, left alone"));
+    ledger_ = Ledger();
+    opened = Baseline::open(path, ledger_);
+  }
+  Baseline& baseline = baseline_.emplace(TRY(std::move(opened)));
+  identity_ = baseline.header().identity;
+  boots_ = baseline.header().boots;
+  wipe_guard_.resume({baseline.header().holding_deletions, baseline.header().lost_files});
+  checkpointer_.emplace(Both<Side*>{&host_, &peer_}, baseline,
+                        TRY(PinnedTree::pin(options_.state_folder)), undo_log_.get());
+  return {};
 }
 
 Engine::Engine(EngineOptions options, Peer& peer, std::unique_ptr<WorkspaceRules> rule_source,
@@ -75,8 +101,8 @@ Engine::Engine(EngineOptions options, Peer& peer, std::unique_ptr<WorkspaceRules
       undo_log_(std::move(undo_log)),
       gate_(*options_.host, ledger_, rules_, undo_log_.get()),
       host_(options_.host, rules_, options_.state_folder + "/digests", &gate_),
-      deletions_(options_.one_way),
-      courier_({&host_, &peer_}, ledger_, remarks_),
+      wipe_guard_(ledger_, options_.one_way),
+      courier_({&host_, &peer_}, ledger_, remarks_, options_.is_wanted),
       clerk_(ledger_, remarks_, rules_, options_.one_way) {}
 
 void Engine::set_root_is_home(bool is_home) {
@@ -94,20 +120,29 @@ Status Engine::flow() {
   return run([this]() -> Status {
     if (!peer_.is_open()) TRY(open_session());
     if (peer_.is_stirred()) TRY(peer_.look(Depth::kQuiet, {}));
+    if (checkpointer_) TRY(checkpointer_->advance());
     return rounds(Pass::kFlow, {});
   });
 }
 
 std::optional<Clock::time_point> Engine::due() const {
-  const std::optional<Clock::time_point> scan = host_.index().due();
-  if (new_rules_) return std::min(new_rules_->second, scan.value_or(new_rules_->second));
-  return must_plan_ && peer_.is_open() && !peer_.is_busy() ? Clock::now() : scan;
+  std::optional<Clock::time_point> due = host_.index().due();
+  const auto no_later_than = [&](std::optional<Clock::time_point> time) {
+    if (time) due = std::min(*time, due.value_or(*time));
+  };
+  if (new_rules_) {
+    no_later_than(new_rules_->second);
+  } else if (peer_.is_open()) {
+    if (must_plan_ && !peer_.is_busy()) no_later_than(Clock::now());
+    if (checkpointer_) no_later_than(checkpointer_->due());
+  }
+  return due;
 }
 
 Status Engine::push() {
   host_news_ |= courier_.forgive(Role::kSandbox);
   return run([this]() -> Status {
-    TRY(look_at_host(Depth::kBarrier));
+    TRY(look_at_host(Depth::kCommand));
     if (!peer_.is_open()) TRY(open_session());
     return host_news_ ? rounds(Pass::kPush, {}) : Status();
   });
@@ -131,9 +166,20 @@ Status Engine::settle(Barrier barrier) {
     // The two sides look at the same time.
     if (peer_.is_open() && barrier.depth != Depth::kNone) TRY(peer_.look(barrier.depth, {}));
     if (identity_.empty() && !options_.one_way) TRY(seed_while_scanning(barrier));
-    TRY(look_at_host(thorough ? Depth::kThorough : Depth::kBarrier));
+    TRY(look_at_host(thorough ? Depth::kThorough : depth_of(barrier)));
     if (!peer_.is_open()) TRY(open_session());
     return rounds(Pass::kBarrier, barrier);
+  });
+}
+
+Status Engine::finish() {
+  if (!baseline_ || !checkpointer_) return {};
+  return run([this]() -> Status {
+    TRY(save());
+    if (baseline_->has_journal() && !peer_.is_open()) TRY(open_session());
+    TRY(checkpointer_->finish());
+    boots_ = {};
+    return save();
   });
 }
 
@@ -155,13 +201,14 @@ Status Engine::seed_while_scanning(const Barrier& barrier) {
 }
 
 Status Engine::preview(bool accept_deletes) {
+  checkpointer_.reset();
   baseline_.reset();
   TRY(run([this]() -> Status {
     TRY(host_.look(Depth::kThorough, {}));
     TRY(absorb(Role::kHost));
     return open_session();
   }));
-  const Policy everything = policy(Pass::kBarrier);
+  const Policy everything = policy(Pass::kBarrier, {});
   Plan plan = reconcile(ledger_, everything);
   clerk_.file(plan, everything);
   for (const Change& change : plan.additions.host) ledger_.note_arrival(change.path);
@@ -175,11 +222,13 @@ Result<size_t> Engine::undo() {
   TRY(look_at_host(Depth::kBarrier));
   const Result<Undone> undone = undo_latest(*undo_log_, host_.index(), remarks_);
   TRY(absorb(Role::kHost));
-  size_t paths = TRY(undone).paths;
-  if (undone->held_deletions && deletions_.holding()) {
-    // Without a baseline they are new on the host, and go up again.
-    for (const Ledger::Line* held : reconcile(ledger_, policy(Pass::kBarrier)).host_removals) {
-      ledger_.agree(held->first, {});
+  const Undone done = TRY(undone);
+  size_t paths = done.paths;
+  wipe_guard_.credit(done.recovered);
+  if (done.held_deletions && wipe_guard_.state().holding) {
+    // They then seem new on the host, and go up again.
+    for (const Ledger::Line* held : reconcile(ledger_, policy(Pass::kBarrier, {})).host_removals) {
+      ledger_.agree(held->first, {.nodes = {.sandbox = held->second.now.sandbox}});
       ++paths;
     }
     may_remove({}, false);
@@ -188,7 +237,7 @@ Result<size_t> Engine::undo() {
   TRY(save());
   publish();
   // A step that only held deletions has nothing to give back once they are settled.
-  if (paths == 0 && !undone->had_changes) return undo();
+  if (paths == 0 && !done.had_changes) return undo();
   return paths;
 }
 
@@ -197,16 +246,27 @@ Status Engine::run(const std::function<Status()>& pass) {
   for (int restarts = 0; restarts <= kMostRestarts; ++restarts) {
     status = pass();
     if (status) break;
+    host_news_ = must_plan_ = true;
+    if (status.code() == kPaused) {
+      if (absorb(Role::kHost)) std::ignore = save();
+      break;
+    }
     peer_.close();
-    host_.abandon();
+    drop_unfinished();
     if (absorb(Role::kHost)) courier_.settle_by_looking(Role::kHost);
     std::ignore = save();
-    host_news_ = must_plan_ = true;
     if (status.code() != ECONNRESET && status.code() != ESTALE) break;
   }
   if (!host_news_) peer_.caught_up();
+  courier_.announce_split_links();
   publish();
   return status;
+}
+
+void Engine::drop_unfinished() {
+  host_.abandon();
+  courier_.forget_paused();
+  if (checkpointer_) checkpointer_->abandon();
 }
 
 void Engine::publish() {
@@ -234,6 +294,7 @@ Status Engine::look_at_host(Depth depth) {
 }
 
 Status Engine::open_session() {
+  drop_unfinished();
   const FileId& own = options_.host->root_id();
   const std::string identity = fmt::format("{} {} {}", TRY(peer_.meet()), own.inode, own.birth_ns);
   if (identity != identity_) TRY(forget_sandbox());
@@ -245,7 +306,8 @@ Status Engine::open_session() {
   TRY(absorb(Role::kSandbox));
   courier_.settle_by_looking(Role::kSandbox);
   host_news_ = must_plan_ = true;
-  if (identity == identity_) return {};
+  const Both<std::string> boots{boot_of(*options_.host), opening.boot};
+  if (identity == identity_) return recover(boots);
 
   // The identity is stored with these marks or not at all, and before anything is sent.
   if (!options_.one_way) {
@@ -254,6 +316,24 @@ Status Engine::open_session() {
         ledger_.agree(path, {.nodes = {.sandbox = row.now.sandbox}, .foreign = true});
   }
   identity_ = identity;
+  boots_ = boots;
+  return save();
+}
+
+Status Engine::recover(const Both<std::string>& boots) {
+  const auto crashed = [&](Role role) {
+    return !boots_[role].empty() && boots_[role] != boots[role];
+  };
+  const Both<bool> sides{crashed(Role::kHost), crashed(Role::kSandbox)};
+  if (baseline_ && (sides.host || sides.sandbox)) {
+    TRY(save());
+    if (const size_t paths = TRY(distrust_unflushed(ledger_, *baseline_, sides)); paths > 0)
+      remarks_.announce(fmt::format(
+          "{} went down before {} synced path{} had reached the disk; the other side's version "
+          "comes back, or both are kept",
+          sides.host ? "the host" : "the sandbox", paths, paths == 1 ? "" : "s"));
+  }
+  boots_ = boots;
   return save();
 }
 
@@ -265,7 +345,7 @@ Status Engine::forget_sandbox() {
   identity_.clear();
   ledger_.forget_sandbox();
   courier_.forget();
-  deletions_.lets_through({}, true, ledger_);
+  may_remove({}, true);
   return save();
 }
 
@@ -291,13 +371,27 @@ Status Engine::take_in(Role role, Report report) {
     TRY(courier_.book(role, outcome));
     host_news_ |= role == Role::kSandbox && outcome.code == kRaced;
   }
-  for (auto& [path, node, content] : report.findings) {
-    if (role == Role::kHost) host_news_ |= node.carried() || ledger_.at(path).now.host.carried();
-    ledger_.observe(role, path, node);
-    if (content) courier_.stock(std::move(*content));
-  }
   must_plan_ |= !report.outcomes.empty() || !report.findings.empty();
+  for (Finding& finding : report.findings) take_in(role, std::move(finding));
+  for (const RelPath& path : report.postponed)
+    remarks_.announce(
+        fmt::format("on its way: {}: a program {} keeps writing to it, so the other side has an "
+                    "earlier version",
+                    printable(path.str()), place_of(role)));
   return {};
+}
+
+void Engine::take_in(Role role, Finding finding) {
+  const auto& [path, node, content, open_for_writing] = finding;
+  if (role == Role::kHost)
+    host_news_ |= node.carried() || ledger_.at(path).now.host.carried();
+  else if (node.size >= kLargeFile)
+    large_files_[path] = ++large_findings_;
+  else
+    large_files_.erase(path);
+  if (!open_for_writing && courier_.forgive_in_use(role, path)) host_news_ = true;
+  ledger_.observe(role, path, node);
+  if (finding.content) courier_.stock(std::move(*finding.content));
 }
 
 Status Engine::rounds(Pass pass, const Barrier& barrier) {
@@ -305,18 +399,23 @@ Status Engine::rounds(Pass pass, const Barrier& barrier) {
     // The reply that it waits for will call the background again.
     if (pass == Pass::kFlow && peer_.is_busy()) return {};
     TRY(absorb(Role::kSandbox));
-    TRY(resolve_doubts(pass == Pass::kFlow ? Depth::kQuiet : Depth::kBarrier));
+    TRY(resolve_doubts(pass == Pass::kFlow ? Depth::kQuiet : depth_of(barrier)));
     if (pass == Pass::kFlow && !must_plan_) return {};
 
+    TRY(courier_.cancel_stale());
     const Policy bounds =
-        policy(pass, std::max(kLeastPlanLimit, ledger_.open().size() / kPlanParts));
-    Plan plan = reconcile(ledger_, bounds);
+        policy(pass, barrier, std::max(kLeastPlanLimit, ledger_.open().size() / kPlanParts));
+    Plan plan = TRY(make_plan(bounds));
+    const bool leaves_some = std::ranges::any_of(plan.objections, [](const auto& objection) {
+      return objection.second.topic == Remark::Topic::kOnItsWay;
+    });
     clerk_.file(plan, bounds);
     courier_.forgive_vanished();
     // A seed's new paths depend on nothing that is unsaved, and the agent should not wait for it.
     if (host_.index().is_whole() || !plan.sandbox_removals.empty()) TRY(save());
     const Next next = TRY(carry_out(std::move(plan), pass, barrier, round + 1 == kMostRounds));
-    must_plan_ = next != Next::kNothing || pass == Pass::kPush;
+    must_plan_ = next != Next::kNothing || pass == Pass::kPush || leaves_some;
+    host_news_ |= leaves_some;
     if (pass == Pass::kFlow || next == Next::kNothing) return save();
     if (pass == Pass::kPush && next == Next::kOutcomes) return {};
     if (next != Next::kRestOfPlan && ++round == kMostRounds) return give_up();
@@ -340,20 +439,36 @@ Status Engine::resolve_doubts(Depth depth) {
   return absorb(Role::kSandbox);
 }
 
-Policy Engine::policy(Pass pass, size_t limit) const {
-  return {.one_way = options_.one_way,
-          .adds_to_host = pass != Pass::kPush,
-          .removes_from_host = pass == Pass::kBarrier,
-          .limit = limit,
-          .objection = [this](const Change& change) { return objection(change); }};
+Result<Plan> Engine::make_plan(const Policy& policy) {
+  Plan plan = reconcile(ledger_, policy);
+  if (options_.one_way) return plan;
+  Ledger::Lines fresh = plan.conflicts;
+  std::erase_if(fresh, [&](const Ledger::Line* line) { return courier_.is_blocked(line->first); });
+  if (TRY(resolve_prefixes(fresh, ledger_, {&host_, &peer_}))) return reconcile(ledger_, policy);
+  return plan;
 }
 
-std::optional<Remark> Engine::objection(const Change& change) const {
+Policy Engine::policy(Pass pass, const Barrier& barrier, size_t limit) const {
+  return {
+      .one_way = options_.one_way,
+      .changes_host = pass != Pass::kPush,
+      .limit = limit,
+      .objection = [this, barrier](const Change& change) { return objection(change, barrier); }};
+}
+
+std::optional<Remark> Engine::objection(const Change& change, const Barrier& barrier) const {
   if (change.to == Role::kHost) {
     if (options_.read_only) return Remark{Remark::Topic::kHeld, "the mount is read-only"};
     if (std::optional<Remark> remark = gate_.objection(change)) return remark;
   }
-  return courier_.objection(change);
+  if (std::optional<Remark> remark = courier_.objection(change)) return remark;
+  if (!barrier.command_mark || !courier_.is_bulk(change)) return std::nullopt;
+  const auto found = large_files_.find(change.path);
+  if (change.to == Role::kHost && found != large_files_.end() &&
+      found->second > *barrier.command_mark)
+    return std::nullopt;
+  return Remark{Remark::Topic::kOnItsWay,
+                "it is large, and is copied in the background; `hermitfs sync` waits for it", true};
 }
 
 Result<Engine::Next> Engine::carry_out(Plan plan, Pass pass, const Barrier& barrier,
@@ -369,10 +484,14 @@ Result<Engine::Next> Engine::carry_out(Plan plan, Pass pass, const Barrier& barr
 
   // Deletions go last, once it is known which of them are only moves. But they do not wait for
   // ever behind a file that keeps changing.
-  const bool may_delete = pass == Pass::kBarrier && !plan.partial && (down.empty() || last_round);
-  std::span<const Ledger::Line* const> removals;
-  if (may_delete && may_remove(plan.host_removals, barrier.accept_deletes))
-    removals = plan.host_removals;
+  Ledger::Lines allowed;
+  if (!plan.partial && (down.empty() || last_round)) {
+    if (pass == Pass::kFlow)
+      allowed = wipe_guard_.lets_through_early(plan.host_removals);
+    else if (pass == Pass::kBarrier && may_remove(plan.host_removals, barrier.accept_deletes))
+      allowed = std::move(plan.host_removals);
+  }
+  std::span<const Ledger::Line* const> removals = allowed;
   host_news_ = plan.partial;
   if (up.empty() && down.empty() && removals.empty()) return Next::kNothing;
 
@@ -395,24 +514,17 @@ Status Engine::bring_down(std::vector<Change> changes, const Meter& meter) {
 }
 
 bool Engine::may_remove(const Ledger::Lines& removals, bool accepted) {
-  const size_t held_before = deletions_.held_files();
-  const bool was_holding = deletions_.holding();
-  const bool allowed = deletions_.lets_through(removals, accepted, ledger_);
-  clerk_.mark_held(removals, !allowed);
-  if (allowed || deletions_.held_files() == held_before) return allowed;
-
-  const char* ways_out = options_.one_way
-                             ? "pull with --accept-deletes to delete them"
-                             : "`hermitfs sync --accept-deletes` deletes them on the host too, and "
-                               "`hermitfs undo` gives them back to the sandbox";
-  remarks_.announce(fmt::format("held: the sandbox deleted {} files, most of the workspace; {}",
-                                deletions_.held_files(), ways_out));
-  if (undo_log_ && !was_holding) std::ignore = undo_log_->note_held_deletions();
-  return false;
+  const bool was_holding = wipe_guard_.state().holding;
+  const bool allowed = wipe_guard_.lets_through(removals, accepted);
+  clerk_.mark_held(removals, allowed ? 0 : wipe_guard_.held_files(), wipe_guard_.state().lost);
+  if (!allowed && undo_log_ && !was_holding) std::ignore = undo_log_->note_held_deletions();
+  return allowed;
 }
 
 Status Engine::save() {
-  return baseline_ ? baseline_->save({identity_, deletions_.holding()}, ledger_) : Status();
+  if (!baseline_) return {};
+  const WipeGuard::State& guard = wipe_guard_.state();
+  return baseline_->save({identity_, guard.holding, guard.lost, boots_}, ledger_);
 }
 
 }  // namespace hermitfs::sync

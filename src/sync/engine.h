@@ -7,13 +7,14 @@
 #include <vector>
 
 #include "sync/baseline.h"
+#include "sync/checkpoint.h"
 #include "sync/clerk.h"
 #include "sync/courier.h"
-#include "sync/deletion_guard.h"
 #include "sync/gate.h"
 #include "sync/peer.h"
 #include "sync/replica.h"
 #include "sync/undo_log.h"
+#include "sync/wipe_guard.h"
 #include "tree/workspace_rules.h"
 
 namespace hermitfs::sync {
@@ -30,6 +31,9 @@ struct EngineOptions {
   uint64_t undo_quota = 0;
   // The sandbox's listing is refused once the Ledger would weigh more.
   uint64_t listing_limit = uint64_t{768} << 20;
+  // Whether somebody waits for the engine. A pass then stops between the pieces of a large file,
+  // with kPaused, and is to be called again.
+  std::function<bool()> is_wanted;
 };
 
 // One pass is: learn what both sides have, then plan and carry out until nothing is left to do. A
@@ -42,6 +46,9 @@ class Engine {
     Depth depth = Depth::kThorough;
     bool accept_deletes = false;
     Meter meter;  // told the totals so far
+    // At the end of a command: what mark() gave at its start. The barrier then leaves to the
+    // background the large files that cannot be the command's own work.
+    std::optional<uint64_t> command_mark;
   };
 
   static Result<std::unique_ptr<Engine>> open(EngineOptions options, Peer& peer);
@@ -61,8 +68,11 @@ class Engine {
   Status push();
   // As push(), and always waits.
   Status deliver();
-  // Returns once both sides agree, as far as they can. Only here do deletions come down.
+  // Returns once both sides agree, as far as they can. Only here does the host lose files that it
+  // supplied.
   Status settle(Barrier barrier);
+  // Returns once all that was agreed on is on both disks. It is the last pass of an object.
+  Status finish();
   // Tells on_pull()'s listener what settle() would do. It changes neither side, and is the last use
   // of an object.
   Status preview(bool accept_deletes);
@@ -70,7 +80,8 @@ class Engine {
   Result<size_t> undo();
 
   UndoLog& undo_log() { return *undo_log_; }
-  DeletionGuard& deletions() { return deletions_; }
+  const WipeGuard& wipe_guard() const { return wipe_guard_; }
+  uint64_t mark() const { return large_findings_; }
   // Hears of each change to the host just before it is tried.
   void on_pull(std::function<void(const Change&)> listener) { on_pull_ = std::move(listener); }
 
@@ -92,18 +103,23 @@ class Engine {
   Engine(EngineOptions options, Peer& peer, std::unique_ptr<WorkspaceRules> rule_source,
          Rules rules, std::unique_ptr<UndoLog> undo_log);
 
+  Status open_baseline();
   Status run(const std::function<Status()>& pass);
+  void drop_unfinished();
   void publish();
   Status seed_while_scanning(const Barrier& barrier);
   Status look_at_host(Depth depth);
   Status open_session();
   Status forget_sandbox();
+  Status recover(const Both<std::string>& boots);
   Status absorb(Role role);
   Status take_in(Role role, Report report);
+  void take_in(Role role, Finding finding);
   Status rounds(Pass pass, const Barrier& barrier);
   Status resolve_doubts(Depth depth);
-  Policy policy(Pass pass, size_t limit = SIZE_MAX) const;
-  std::optional<Remark> objection(const Change& change) const;
+  Result<Plan> make_plan(const Policy& policy);
+  Policy policy(Pass pass, const Barrier& barrier, size_t limit = SIZE_MAX) const;
+  std::optional<Remark> objection(const Change& change, const Barrier& barrier) const;
   Result<Next> carry_out(Plan plan, Pass pass, const Barrier& barrier, bool last_round);
   Status bring_down(std::vector<Change> changes, const Meter& meter);
   Status give_up();
@@ -121,12 +137,17 @@ class Engine {
   Remarks remarks_;
   Gate gate_;
   Replica host_;
-  DeletionGuard deletions_;
+  WipeGuard wipe_guard_;
   Courier courier_;
   Clerk clerk_;
+  std::optional<Checkpointer> checkpointer_;  // whenever there is a baseline
   std::function<void(const Change&)> on_pull_;
 
   std::string identity_;  // that the Ledger's agreements belong to
+  Both<std::string> boots_;
+  // The sandbox's large files, each with the count of such findings when its own came.
+  std::map<RelPath, uint64_t> large_files_;
+  uint64_t large_findings_ = 0;
   // Rules that differ from those in force, and when the background may take them up.
   std::optional<std::pair<RuleSet, Clock::time_point>> new_rules_;
   bool host_news_ = true;  // the sandbox may lack something of the host's

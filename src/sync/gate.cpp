@@ -11,7 +11,8 @@ namespace {
 // Sync leaves free a twentieth of the host's disk, or this much if that is less.
 constexpr uint64_t kSpareBytes = uint64_t{256} << 20;
 constexpr uint64_t kSpareShare = 20;
-// From this size on, room is checked before a file is fetched.
+// From this size on, room is checked before a file is fetched: here, or for a large file by
+// admit(), once its holes are known.
 constexpr uint64_t kCostlyToFetch = 1 << 20;
 constexpr int kMostLinksFollowed = 40;
 
@@ -26,21 +27,26 @@ Status enforce(const RelPath& path, const Verdict& verdict) {
 
 Error leads_outside() { return {kRefused, "it is a link that could lead out of the workspace"}; }
 
-std::string name_of(Role role) { return role == Role::kHost ? "on the host" : "in the sandbox"; }
-
 Remark remark_on(Role role, const RelPath& path, const Node& node, const Rules& rules) {
   const auto left_out = [](std::string why) { return Remark{Remark::Topic::kLeftOut, why}; };
   switch (node.kind) {
     case Kind::kUnreadable:
       return {.topic = Remark::Topic::kFailed,
-              .reason = os_error("it is unreadable " + name_of(role), node.error).message,
+              .reason = os_error("it is unreadable " + place_of(role), node.error).message,
               .unsettling = true};
+    case Kind::kBusyDatabase:
+      return {.topic = Remark::Topic::kFailed,
+              .reason = "the database is in the middle of a transaction " + place_of(role) +
+                        "; it crosses once that is committed or rolled back",
+              .unsettling = true};
+    case Kind::kSideFile:
+      return left_out("it is a side file of a database " + place_of(role));
     case Kind::kSpecial:
-      return left_out("it is a FIFO, socket or device " + name_of(role));
+      return left_out("it is a FIFO, socket or device " + place_of(role));
     case Kind::kEscapingLink:
-      return left_out(name_of(role) + ", " + leads_outside().message);
+      return left_out(place_of(role) + ", " + leads_outside().message);
     case Kind::kTooLarge:
-      return left_out("it is larger than 1 TiB " + name_of(role));
+      return left_out("it is larger than 1 TiB " + place_of(role));
     default:
       const Verdict verdict = rules.judge(path, Rules::kind_of(node.mode));
       return left_out(verdict.goes_up() ? "the sandbox withholds it"
@@ -57,11 +63,12 @@ std::optional<Remark> Gate::objection(const Change& change) const {
     if (change.source.carried()) TRY(check_rules(change.path, change.source));
     if (change.expected.carried() && change.expected.kind != change.source.kind)
       TRY(check_rules(change.path, change.expected));
-    if (change.source.size < kCostlyToFetch || change.source.same_content(change.expected))
+    if (change.source.carried() && change.expected.absent()) TRY(check_not_side_file(change.path));
+    if (change.source.size < kCostlyToFetch || change.source.size >= kLargeFile ||
+        change.source.same_content(change.expected))
       return {};
-    TRY(check_space(change.source));
-    return undo_ != nullptr && change.expected.is_file() ? undo_->check_room(change.expected)
-                                                         : Status();
+    TRY(check_space(change.source.size));
+    return change.expected.is_file() ? check_undo_room(change.path) : Status();
   };
   const Status allowed = check();
   if (allowed) return std::nullopt;
@@ -72,11 +79,13 @@ Status Gate::admit(const Step& step) {
   if (step.wanted.absent() || step.wanted.same_content(step.expected)) return {};
   if (step.wanted.is_symlink() && Digest::of(step.data) == step.wanted.digest)
     TRY(check_link(step.path, step.data));
-  return check_space(step.wanted);
+  TRY(check_space(step.new_bytes()));
+  const bool is_replaced = step.expected.is_file() && !step.appends;
+  return is_replaced && step.wanted.size >= kLargeFile ? check_undo_room(step.path) : Status();
 }
 
-Status Gate::keep(const RelPath& path, const Node& before, const Node& after) {
-  return undo_ != nullptr ? undo_->keep(host_, path, before, after) : Status();
+Status Gate::keep(const RelPath& path, const Node& before, const Node& after, bool appends) {
+  return undo_ != nullptr ? undo_->keep(host_, path, before, after, appends) : Status();
 }
 
 void Gate::cancel() {
@@ -127,11 +136,26 @@ Status Gate::check_destination(const RelPath& place) const {
   return Error{kRefused, leads_outside().message + ", by way of " + printable(way_out->str())};
 }
 
-Status Gate::check_space(const Node& wanted) const {
+// SQLite would play such a file into the host's database, which may be one that never crosses.
+Status Gate::check_not_side_file(const RelPath& path) const {
+  const std::optional<RelPath> database = database_of(path);
+  if (!database) return {};
+  const Result<Content> content = Content::open(host_, *database);
+  if (!content || !content->is_database()) return {};
+  return Error{kRefused,
+               "it has the name of a side file of the database " + printable(database->str())};
+}
+
+Status Gate::check_undo_room(const RelPath& path) const {
+  const Result<Attr> attr = host_.stat(path);
+  return undo_ != nullptr && attr ? undo_->check_room(stored_size(*attr)) : Status();
+}
+
+Status Gate::check_space(uint64_t bytes) const {
   const Space space = TRY(host_.space());
   if (space.blocks == 0) return {};  // this filesystem does not say
   const uint64_t spare = std::min(kSpareBytes, space.blocks * space.block_size / kSpareShare);
-  if (wanted.size + spare <= space.available_blocks * space.block_size) return {};
+  if (bytes + spare <= space.available_blocks * space.block_size) return {};
   return os_error("it would fill the disk", ENOSPC);
 }
 
@@ -139,18 +163,26 @@ Rules::IsGitFolder Gate::git_folders() const {
   return [this](const RelPath& folder) { return ledger_.is_git_folder(folder); };
 }
 
+std::string place_of(Role role) { return role == Role::kHost ? "on the host" : "in the sandbox"; }
+
 Remark remark_on_failure(Role to, const Error& error) {
+  if (error.code == kInUse)
+    return {Remark::Topic::kFailed,
+            place_of(to) + ", " + error.message + "; the other side's change waits until that ends",
+            true};
   if (to == Role::kHost && (error.code == kRefused || error.code == EDQUOT))
     return {Remark::Topic::kHeld, error.message, error.code == EDQUOT};
-  return {Remark::Topic::kFailed, "it was not stored " + name_of(to) + ": " + error.message, true};
+  return {Remark::Topic::kFailed, "it was not stored " + place_of(to) + ": " + error.message, true};
 }
 
 std::optional<Remark> remark_on_uncarried(const Ledger::Line& line, const Rules& rules) {
   const auto& [path, row] = line;
-  const Role role = row.now.host.stays() && row.now.sandbox.kind != Kind::kUnreadable
-                        ? Role::kHost
-                        : Role::kSandbox;
+  const Role role =
+      row.now.host.stays() && !row.now.sandbox.is_obscured() ? Role::kHost : Role::kSandbox;
   if (!row.now[role].stays()) return std::nullopt;
+  // Side files come and go with each connection, and their content crosses in the database.
+  const Node& other = row.now[opposite(role)];
+  if (row.now[role].kind == Kind::kSideFile && !other.carried()) return std::nullopt;
   return remark_on(role, path, row.now[role], rules);
 }
 

@@ -25,14 +25,16 @@ class Gate final : public Keeper {
   std::optional<Remark> objection(const Change& change) const;
 
   Status admit(const Step& step) override;
-  Status keep(const RelPath& path, const Node& before, const Node& after) override;
+  Status keep(const RelPath& path, const Node& before, const Node& after, bool appends) override;
   void cancel() override;
 
  private:
   Status check_rules(const RelPath& path, const Node& node) const;
   Status check_link(RelPath link, std::string target) const;
   Status check_destination(const RelPath& place) const;
-  Status check_space(const Node& wanted) const;
+  Status check_not_side_file(const RelPath& path) const;
+  Status check_space(uint64_t bytes) const;
+  Status check_undo_room(const RelPath& path) const;
   Rules::IsGitFolder git_folders() const;
 
   PinnedTree& host_;
@@ -41,6 +43,8 @@ class Gate final : public Keeper {
   UndoLog* const undo_;
 };
 
+// "on the host" or "in the sandbox".
+std::string place_of(Role role);
 // What to say of a change to side `to` that failed.
 Remark remark_on_failure(Role to, const Error& error);
 // What to say of a path at which either side has something that is not carried.

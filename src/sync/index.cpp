@@ -2,16 +2,22 @@
 
 #include <algorithm>
 
-#include "base/blocks.h"
 #include "base/interrupt.h"
 #include "sync/draft.h"
+#include "sync/writers.h"
 #include "tree/symlink_rule.h"
 
 namespace hermitfs::sync {
 namespace {
 
-// How long a file that is still open must go without a write.
-constexpr auto kQuietMoment = 1s;
+// How long after a write a file is read, unless it is closed before that.
+constexpr auto kWaitForClose = 1s;
+// A large file that keeps changing in place is copied anew each time, and so no faster than this.
+constexpr uint64_t kBusyBytesPerSecond = 10 << 20;
+// Reading one that keeps growing takes at most one part in this many of a core.
+constexpr int kGrowthShare = 8;
+// A command waits for this much of a file that is still open to be read, and no more.
+constexpr uint64_t kMostOpenBytesForCommand = 256 << 20;
 // A file this young, met in a folder that had no watch, may still be open.
 constexpr std::chrono::nanoseconds kYoungFile = 200ms;
 constexpr auto kLeastPollInterval = 1s;
@@ -64,7 +70,8 @@ std::optional<Clock::time_point> Index::due() const {
   if (must_scan_all_) return Clock::now();
   std::optional<Clock::time_point> earliest;
   if (!unwatched_folders_.empty()) earliest = next_poll_;
-  for (const auto& [path, when] : hinted_) earliest = std::min(when, earliest.value_or(when));
+  for (const auto& [path, look] : hinted_)
+    earliest = std::min(look.when, earliest.value_or(look.when));
   return earliest;
 }
 
@@ -75,6 +82,8 @@ Status Index::refresh(Depth depth) {
 
   const bool patient = depth == Depth::kQuiet;
   const auto start = Clock::now();
+  const Scan shallow{.patient = patient, .hurried = depth == Depth::kCommand};
+  std::erase_if(throttled_, [&](const auto& file) { return file.second.until <= start; });
   const bool polls = !patient || start >= next_poll_;
   std::set<RelPath> subtrees;
   std::set<RelPath> paths;
@@ -85,7 +94,7 @@ Status Index::refresh(Depth depth) {
     unentered_.clear();
   }
   for (auto hint = hinted_.begin(); hint != hinted_.end();) {
-    if (patient && hint->second > start)
+    if (patient && hint->second.when > start)
       ++hint;
     else
       paths.insert(std::move(hinted_.extract(hint++).key()));
@@ -93,7 +102,8 @@ Status Index::refresh(Depth depth) {
 
   must_scan_all_ = true;  // if this fails, what it took is lost
   TRY(forget_moved_folders(paths));
-  Scan deep{.deep = true, .patient = patient};
+  Scan deep = shallow;
+  deep.deep = true;
   if (depth == Depth::kPartial) deep.most_records = records_.size() + kPathsPerPartialScan;
   TRY(scan_all(subtrees, deep));
   while (!is_whole() && records_.size() < deep.most_records)
@@ -101,8 +111,8 @@ Status Index::refresh(Depth depth) {
   if (polls && !subtrees.empty())
     next_poll_ = Clock::now() +
                  std::max<Clock::duration>(kLeastPollInterval, kPollShare * (Clock::now() - start));
-  TRY(scan_all(paths, {.patient = patient}));
-  TRY(scan_other_names({.patient = patient}));
+  TRY(scan_all(paths, shallow));
+  TRY(scan_other_names(shallow));
   must_scan_all_ = false;
 
   if (!is_whole()) return {};
@@ -113,6 +123,7 @@ Status Index::refresh(Depth depth) {
 
 void Index::doubt(const RelPath& path) {
   hinted_[path] = {};
+  database_stamps_.erase(path);
   if (const auto found = records_.find(path); found != records_.end()) found->second.id = {};
 }
 
@@ -134,6 +145,19 @@ void Index::learn(const RelPath& path, const Node& node, const Attr& attr) {
   ++unsaved_digests_;
 }
 
+void Index::note_writer(const RelPath& path) {
+  const auto found = records_.find(path);
+  if (found == records_.end()) return;
+  found->second.open_for_writing = true;
+  unheard_.insert(path);
+}
+
+std::vector<RelPath> Index::filesystems() const {
+  std::vector<RelPath> folders{RelPath()};
+  for (const auto& [device, folder] : other_filesystems_) folders.push_back(folder);
+  return folders;
+}
+
 void Index::listen() {
   const int64_t now_ns = wall_clock_ns();
   const auto now = Clock::now();
@@ -148,18 +172,28 @@ void Index::listen() {
       if (hint.written || moved_folder) found->second.id = {};
       if (moved_folder) stop_hearing(found, end_of(path, found));
     }
-    if (hint.written && !hint.closed)
-      hinted_[path] = now + kQuietMoment;
-    else if (hint.closed || hint.renamed)
-      hinted_[path] = now;
-    else
-      hinted_.try_emplace(path, now);
+    look_later(path, hint, now);
+    if (const std::optional<RelPath> database = database_of(path))
+      look_later(*database, {.written = true}, now);
   }
   if (hints.lost) {
     stop_hearing(records_.begin(), records_.end());
     must_scan_all_ = true;
   }
   heard_until_ns_ = now_ns;
+}
+
+// Further writes do not put the look off, or a growing log would never show.
+void Index::look_later(const RelPath& path, const Watcher::Hint& hint, Clock::time_point now) {
+  Pending& pending = hinted_.try_emplace(path, Pending{now}).first->second;
+  if (hint.written && !hint.closed) {
+    if (!pending.deadline) pending.deadline = now + kWaitForClose;
+    pending.when = *pending.deadline;
+  } else if (hint.closed || hint.renamed) {
+    pending.when = now;
+  }
+  if (const auto throttled = throttled_.find(path); throttled != throttled_.end())
+    pending.when = std::max(pending.when, throttled->second.until);
 }
 
 void Index::stop_hearing(Records::iterator first, Records::iterator last) {
@@ -220,7 +254,7 @@ Status Index::scan(const RelPath& path, Scan how) {
     TRY(note_failure(path, attr.error()));
   } else {
     // A file that a hint names has had its wait, unless its first write is yet to come.
-    Scan first{.deep = how.deep, .patient = how.patient && attr->size == 0};
+    Scan first{.deep = how.deep, .patient = how.patient && attr->size == 0, .hurried = how.hurried};
     TRY(visit(path, *attr, rules_.judge(path, Rules::kind_of(attr->mode)), first));
     how.folders = std::move(first.folders);
     if (how.folders.empty() && attr->is_folder() && records_.at(path).node.is_folder()) return {};
@@ -272,6 +306,8 @@ Status Index::list(const RelPath& folder, const Verdict& verdict, Scan& scan) {
 Status Index::visit(const RelPath& path, const Attr& attr, const Verdict& verdict, Scan& scan) {
   if (!verdict.goes_up()) {
     put(path, {.kind = Kind::kLeftOut, .mode = static_cast<uint16_t>(attr.mode & S_IFMT)});
+  } else if (attr.problem != 0) {
+    put_unreadable(path, attr.problem);
   } else if (attr.is_folder()) {
     const Node node{.kind = Kind::kFolder, .mode = carried_mode(attr)};
     const auto known = records_.find(path);
@@ -279,57 +315,127 @@ Status Index::visit(const RelPath& path, const Attr& attr, const Verdict& verdic
         known->second.id != attr.id)
       scan.folders.emplace_back(path, verdict);
     put(path, node).id = attr.id;
+    if (attr.id.device != 0) other_filesystems_.try_emplace(attr.id.device, path);
   } else if (attr.is_symlink()) {
     put(path, symlink_node(contained_target(path, attr.target, tree_->root_path()))).id = attr.id;
   } else if (!attr.is_file()) {
     put(path, {.kind = Kind::kSpecial});
   } else if (attr.size > kMaxFileSize) {
     put(path, {.kind = Kind::kTooLarge});
+  } else if (is_side_file(*tree_, path)) {
+    put(path, {.kind = Kind::kSideFile});
   } else {
-    return visit_file(path, attr, scan.patient);
+    return visit_file(path, attr, scan);
   }
   return {};
 }
 
-Status Index::visit_file(const RelPath& path, const Attr& attr, bool patient) {
+Status Index::visit_file(const RelPath& path, const Attr& attr, const Scan& scan) {
   const int64_t now_ns = wall_clock_ns();
-  const auto known = records_.find(path);
-  const bool same = known != records_.end() && known->second.node.is_file() &&
-                    known->second.id == attr.id && stamp_of(known->second) == attr.stamp();
+  const auto found = records_.find(path);
+  Record* const known = found == records_.end() ? nullptr : &found->second;
+  const bool same = known != nullptr && known->node.is_file() && known->id == attr.id &&
+                    stamp_of(*known) == attr.stamp();
   if (!same && attr.links > 1) linked_.insert(attr.id);
   std::optional<Digest> digest;
-  if (same && (known->second.settled || known->second.heard))
-    digest = known->second.node.digest;
-  else if (known == records_.end())
+  if (same && (known->settled || known->heard))
+    digest = known->node.digest;
+  else if (known == nullptr)
     digest = cache_.find(attr.id, attr.stamp());
-
-  if (!digest) {
-    if (patient && is_being_written(path, attr, now_ns)) {
-      if (known != records_.end()) known->second.scan = scans_;
-      return {};
-    }
-    const Result<UniqueFd> file = open_regular(*tree_, path);
-    const Result<Digest> read = file ? digest_file(file->get(), attr.size) : file.error();
-    if (!read) return note_failure(path, read.error());
-    digest = *read;
-    ++unsaved_digests_;
+  if (digest && !(has_database_size(attr.size) && has_live_side_file(*tree_, path))) {
+    recheck_writer(path, put_file(path, attr, {attr.size, attr.mtime_ns, *digest}, now_ns));
+    return {};
   }
+  if (known != nullptr && known->node.is_file() && is_unchanged_database(path)) {
+    known->scan = scans_;
+    recheck_writer(path, *known);
+    return {};
+  }
+
+  const bool waits = scan.hurried ? would_delay_command(path, attr)
+                                  : scan.patient && is_being_written(path, attr, now_ns);
+  if (!waits) return read_file(path, attr, known != nullptr ? known->node : Node());
+  if (scan.hurried) {
+    look_later(path, {}, Clock::now());
+    postponed_.insert(path);
+  }
+  if (known != nullptr) known->scan = scans_;
+  return {};
+}
+
+Status Index::read_file(const RelPath& path, const Attr& attr, const Node& earlier) {
+  const int64_t now_ns = wall_clock_ns();
+  const auto start = Clock::now();
+  const bool was_there = earlier.is_file() || earlier.kind == Kind::kBusyDatabase;
+  const Digest earlier_digest = earlier.digest;
+  database_stamps_.erase(path);
+  const Result<Reading> reading = read_content(*tree_, path, attr, earlier);
+  if (reading.code() == kInUse) {
+    recheck_writer(path, put(path, {.kind = Kind::kBusyDatabase}));
+    unheard_.insert(path);
+    return {};
+  }
+  if (!reading) return note_failure(path, reading.error());
+  ++unsaved_digests_;
+
+  Record& record = put_file(path, attr, *reading, now_ns);
+  recheck_writer(path, record);
+  if (reading->log_stamp) {
+    record.id = {};
+    unheard_.insert(path);
+    if (Stamp{0, reading->mtime_ns, reading->mtime_ns}.is_settled(now_ns))
+      database_stamps_[path] = *reading->log_stamp;
+  }
+  if (reading->size >= kLargeFile && was_there && reading->digest != earlier_digest &&
+      (reading->is_database || has_writer_now(path))) {
+    const auto seconds = static_cast<int64_t>(stored_size(attr) / kBusyBytesPerSecond);
+    const Clock::duration rest =
+        reading->extends ? kGrowthShare * (Clock::now() - start) : 1s * seconds;
+    throttled_[path] = {start + rest, !reading->extends};
+  }
+  return {};
+}
+
+bool Index::is_unchanged_database(const RelPath& path) const {
+  const auto known = database_stamps_.find(path);
+  return known != database_stamps_.end() && known->second == database_stamp(*tree_, path);
+}
+
+bool Index::would_delay_command(const RelPath& path, const Attr& attr) const {
+  const auto throttle = throttled_.find(path);
+  const bool is_busy = throttle != throttled_.end() && throttle->second.in_place;
+  return (is_busy || stored_size(attr) > kMostOpenBytesForCommand) && has_writer_now(path);
+}
+
+Index::Record& Index::put_file(const RelPath& path, const Attr& attr, const Reading& reading,
+                               int64_t read_ns) {
   Record& record = put(path, {.kind = Kind::kFile,
                               .mode = carried_mode(attr),
-                              .size = attr.size,
-                              .mtime_ns = attr.mtime_ns,
-                              .digest = *digest});
+                              .size = reading.size,
+                              .mtime_ns = reading.mtime_ns,
+                              .digest = reading.digest});
   record.id = attr.id;
   record.ctime_ns = attr.ctime_ns;
-  record.settled = attr.stamp().is_settled(now_ns);
+  record.settled = attr.stamp().is_settled(read_ns);
   record.heard = is_heard(path, attr);
-  return {};
+  return record;
+}
+
+void Index::recheck_writer(const RelPath& path, Record& record) {
+  if (!record.open_for_writing) return;
+  record.open_for_writing = has_writer_now(path);
+  (record.open_for_writing ? unheard_ : changed_).insert(path);
+}
+
+bool Index::has_writer_now(const RelPath& path) const {
+  const Result<UniqueFd> file = open_regular(*tree_, path);
+  return file && has_writer(file->get());
 }
 
 bool Index::is_being_written(const RelPath& path, const Attr& attr, int64_t now_ns) {
   if (hinted_.contains(path)) return true;
   if (attr.ctime_ns > now_ns || attr.ctime_ns < now_ns - kYoungFile.count()) return false;
-  hinted_[path] = Clock::now() + kYoungFile;
+  hinted_[path] = {Clock::now() + kYoungFile};
   return true;
 }
 
@@ -340,10 +446,13 @@ bool Index::is_heard(const RelPath& path, const Attr& attr) {
 
 Status Index::note_failure(const RelPath& path, const Error& error) {
   if (error.code == ESTALE || error.code == EINTR) return error;
-  if (means_vanished(error.code)) return {};
-  put(path, {.kind = Kind::kUnreadable, .error = static_cast<uint8_t>(error.code)});
-  unheard_.insert(path);
+  if (!means_vanished(error.code)) put_unreadable(path, error.code);
   return {};
+}
+
+void Index::put_unreadable(const RelPath& path, int code) {
+  put(path, {.kind = Kind::kUnreadable, .error = static_cast<uint8_t>(code)});
+  unheard_.insert(path);
 }
 
 Index::Record& Index::put(const RelPath& path, const Node& node) {
@@ -361,8 +470,13 @@ void Index::sweep(const RelPath& path) {
     if (record->second.scan == scans_)
       ++record;
     else
-      changed_.insert(std::move(records_.extract(record++).key()));
+      forget(record++);
   }
+}
+
+void Index::forget(Records::iterator record) {
+  database_stamps_.erase(record->first);
+  changed_.insert(std::move(records_.extract(record).key()));
 }
 
 Index::Records::iterator Index::end_of(const RelPath& folder, Records::iterator from) {

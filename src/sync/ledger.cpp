@@ -11,10 +11,6 @@ namespace {
 constexpr uint64_t kRowOverhead = 320;
 constexpr int kMostCopiesTried = 8;
 
-bool counts_as_supplied(const Agreement& agreement) {
-  return agreement.supplied && agreement.nodes.host.has_content();
-}
-
 }  // namespace
 
 const Row& Ledger::at(const RelPath& path) const {
@@ -77,10 +73,8 @@ Ledger::Line& Ledger::line_for(const RelPath& path) {
 void Ledger::set_agreement(Line& line, const Agreement& agreement) {
   Agreement& agreed = line.second.agreed;
   by_digest_.erase({agreed.nodes.host.digest.low, &line});
-  if (counts_as_supplied(agreed)) --supplied_files_;
   agreed = agreement;
   if (agreed.nodes.host.is_file()) by_digest_.emplace(agreed.nodes.host.digest.low, &line);
-  if (counts_as_supplied(agreed)) ++supplied_files_;
 }
 
 void Ledger::close(const Line& line) {

@@ -61,6 +61,7 @@ class Ledger {
   void note_arrival(const RelPath& path) { arrivals_.insert(&line_for(path)); }
   // The caller empties it once the deletions are through.
   std::set<const Line*, ByPath>& arrivals() { return arrivals_; }
+  const std::set<const Line*, ByPath>& arrivals() const { return arrivals_; }
 
   // Forgets what the sandbox has said since the last agreements.
   void revert_sandbox();
@@ -76,7 +77,6 @@ class Ledger {
   bool is_git_folder(const RelPath& folder) const;
   // A link of the host's, at or below `path`, that could lead out of the workspace.
   std::optional<RelPath> way_out_of(const RelPath& path) const;
-  size_t supplied_files() const { return supplied_files_; }
   // Roughly the memory that its lines take, and that one line does.
   uint64_t weight() const { return weight_; }
   static uint64_t weight_of(const RelPath& path);
@@ -92,7 +92,6 @@ class Ledger {
   std::set<std::pair<uint64_t, const Line*>> by_digest_;
   std::set<std::pair<std::string, std::string>> git_names_;  // folder in lower case, and path
   std::set<RelPath> ways_out_;
-  size_t supplied_files_ = 0;
   uint64_t weight_ = 0;
 };
 

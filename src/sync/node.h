@@ -23,6 +23,9 @@ enum class Kind : uint8_t {
   kEscapingLink,
   kTooLarge,
   kUnreadable,
+  kSideFile,      // of a database
+  kBusyDatabase,  // in the middle of a transaction
+  kLast = kBusyDatabase,
 };
 
 // What one side has at one path. A symlink's content is its target.
@@ -38,11 +41,14 @@ struct Node {
 
   bool absent() const { return kind == Kind::kAbsent; }
   bool is_file() const { return kind == Kind::kFile; }
+  bool is_empty_file() const { return is_file() && size == 0; }
   bool is_folder() const { return kind == Kind::kFolder; }
   bool is_symlink() const { return kind == Kind::kSymlink; }
   bool has_content() const { return is_file() || is_symlink(); }
   bool carried() const { return has_content() || is_folder(); }
   bool stays() const { return !absent() && !carried(); }
+  // It would be carried, if it could be read now.
+  bool is_obscured() const { return kind == Kind::kUnreadable || kind == Kind::kBusyDatabase; }
 
   // Modes and times aside.
   bool same_content(const Node& other) const {

@@ -17,6 +17,7 @@ class Peer : public Side {
     // Bounds on how far its clock is ahead.
     int64_t least_gap_ns = 0;
     int64_t most_gap_ns = 0;
+    std::string boot;  // see boot_of()
   };
 
   // The two halves of starting a session. meet() returns the sandbox's identity, which is another

@@ -11,9 +11,7 @@ using Line = Ledger::Line;
 // Where either side has what is not carried. The baseline is kept for as long as something may yet
 // be merged against it.
 Action decide_uncarried(const Both<Node>& now) {
-  const auto matters = [](const Node& node) {
-    return node.carried() || node.kind == Kind::kUnreadable;
-  };
+  const auto matters = [](const Node& node) { return node.carried() || node.is_obscured(); };
   return matters(now.host) || matters(now.sandbox) ? Action::kWait : Action::kAgree;
 }
 
@@ -98,9 +96,11 @@ class Planner {
 
   void propose(Role to, const Line& line, const Ancestry& ancestry) {
     const Node& source = line.second.now[opposite(to)];
-    const bool removes =
-        source.absent() || (line.second.now[to].is_folder() && !source.is_folder());
-    if (to == Role::kHost && !(removes ? policy_.removes_from_host : policy_.adds_to_host)) {
+    const bool removes = source.absent() ||
+                         (line.second.now[to].is_folder() && !source.is_folder()) ||
+                         (to == Role::kHost && is_guarded(line.second, policy_.one_way) &&
+                          loses_content(line.second));
+    if (to == Role::kHost && !policy_.changes_host) {
       ++plan_.put_off;
       return;
     }
@@ -147,7 +147,9 @@ class Planner {
     bool settled = true;  // what stays is not waiting for anything
     if (line.second.now[to].is_folder()) {
       for (const Line& inner : ledger_.below(line.first)) {
-        if (inner.second.now[to].absent() || going_.contains(&inner)) continue;
+        // A database takes its side files with it.
+        const Node& node = inner.second.now[to];
+        if (node.absent() || node.kind == Kind::kSideFile || going_.contains(&inner)) continue;
         emptied = false;
         settled &= action_for(inner.second) == Action::kAgree || kept_.contains(&inner);
       }
@@ -194,7 +196,19 @@ Action decide(const Row& row) {
   if (host.absent()) return Action::kPull;
   if (sandbox.absent() || host.same_content(sandbox)) return Action::kPush;
   if (!foreign && !row.content_changed(Role::kSandbox)) return Action::kPush;
-  return row.content_changed(Role::kHost) ? Action::kConflict : Action::kPull;
+  if (!row.content_changed(Role::kHost)) return Action::kPull;
+  // It beats an emptied file too, which is what a power cut makes of a new one.
+  if (foreign || !host.is_file() || !sandbox.is_file()) return Action::kConflict;
+  return host.size == 0 ? Action::kPull : sandbox.size == 0 ? Action::kPush : Action::kConflict;
+}
+
+bool is_guarded(const Row& row, bool one_way) {
+  return row.agreed.nodes.host.carried() && row.agreed.supplied != one_way;
+}
+
+bool loses_content(const Row& row) {
+  const auto& [host, sandbox] = row.now;
+  return host.has_content() && (sandbox.kind != host.kind || (sandbox.size == 0 && host.size > 0));
 }
 
 Action decide_one_way(const Row& row) {
@@ -211,6 +225,19 @@ Action decide_one_way(const Row& row) {
 }
 
 Plan reconcile(const Ledger& ledger, const Policy& policy) { return Planner(ledger, policy).run(); }
+
+Ledger::Lines unguarded_deletions(const Ledger::Lines& removals) {
+  Ledger::Lines deletions;
+  std::unordered_set<RelPath> staying_folders;
+  for (const Line* line : removals) {
+    const auto& [path, row] = *line;
+    if (row.now.sandbox.absent() && !row.agreed.supplied && !staying_folders.contains(path))
+      deletions.push_back(line);
+    else
+      staying_folders.insert(path.parent());
+  }
+  return deletions;
+}
 
 std::vector<Change> removals_from_host(std::span<const Line* const> lines, bool one_way) {
   std::vector<Change> changes;

@@ -26,6 +26,12 @@ Action decide(const Row& row);
 // Likewise for a copy, in which nothing goes up, and only what came down may be replaced.
 Action decide_one_way(const Row& row);
 
+// Whether the wipe guard protects the host's file: it is one that the host supplied, or in a copy,
+// one that came down.
+bool is_guarded(const Row& row, bool one_way);
+// Whether the host's file would be gone, empty or of another type if it followed the sandbox.
+bool loses_content(const Row& row);
+
 // Makes one side's path like the other's.
 struct Change {
   Role to = Role::kHost;
@@ -43,10 +49,8 @@ struct Change {
 
 struct Policy {
   bool one_way = false;
-  // What is turned off here is left for a later plan.
-  bool adds_to_host = true;
-  bool removes_from_host = true;
-  size_t limit = SIZE_MAX;  // roughly, of additions and of removals from the sandbox
+  bool changes_host = true;  // if not, that is left for a later plan
+  size_t limit = SIZE_MAX;   // roughly, of additions and of removals from the sandbox
   // Why a change must not be made, if it must not.
   std::function<std::optional<Remark>(const Change&)> objection;
 };
@@ -56,7 +60,8 @@ struct Plan {
   Both<std::vector<Change>> additions;
   // Deletions, and folders that give way to something else, each folder after what it holds.
   std::vector<Change> sandbox_removals;
-  // All of them, whatever the limit, since they are judged together. See removals_from_host().
+  // All of them, whatever the limit, since they are judged together. Guarded files that lose their
+  // content in any other way count too. See removals_from_host().
   Ledger::Lines host_removals;
   Ledger::Lines conflicts;
   Ledger::Lines agreed;
@@ -73,6 +78,8 @@ struct Plan {
 
 // For the Ledger's open lines.
 Plan reconcile(const Ledger& ledger, const Policy& policy);
+// Those of a Plan's host_removals that only delete what the sandbox made itself.
+Ledger::Lines unguarded_deletions(const Ledger::Lines& removals);
 // For some of a Plan's host_removals. A path that the host has edited since is passed over.
 std::vector<Change> removals_from_host(std::span<const Ledger::Line* const> lines, bool one_way);
 

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "base/text.h"
 
 namespace hermitfs::sync {
@@ -21,6 +23,8 @@ const char* label_of(Remark::Topic topic) {
       return "not synced";
     case Remark::Topic::kLeftAlone:
       return "left alone";
+    case Remark::Topic::kOnItsWay:
+      return "on its way";
   }
   return "";
 }
@@ -31,28 +35,33 @@ void Remarks::set(const RelPath& path, Remark remark) {
   const std::lock_guard lock(mutex_);
   Remark& standing = standing_[path];
   if (standing == remark) return;
-  if (standing.unsettling) --unsettling_;
+  // That it is being tried again does not end a failure.
+  if (remark.topic == Remark::Topic::kOnItsWay && standing.unsettling) return;
   standing = std::move(remark);
-  if (standing.unsettling) ++unsettling_;
-  if (standing.quiet)
-    unshown_.erase(path);
-  else
-    unshown_.insert(path);
+  unshown_.erase(path);
+  repeated_.erase(path);
+  if (!standing.quiet) (standing.unsettling ? repeated_ : unshown_).insert(path);
 }
 
 void Remarks::clear(const RelPath& path) {
   const std::lock_guard lock(mutex_);
-  const auto removed = standing_.extract(path);
-  if (!removed) return;
-  if (removed.mapped().unsettling) --unsettling_;
+  if (standing_.erase(path) == 0) return;
   unshown_.erase(path);
+  repeated_.erase(path);
+}
+
+void Remarks::set_summary(std::string line) {
+  const std::lock_guard lock(mutex_);
+  summary_ = std::move(line);
 }
 
 void Remarks::announce(std::string line, bool unsettling) {
   const std::lock_guard lock(mutex_);
   if (unsettling) announced_.settled = false;
-  if (announced_.notices.size() < kNoticesPerTopic)
-    announced_.notices.push_back(std::move(line));
+  std::vector<std::string>& notices = announced_.notices;
+  if (std::ranges::find(notices, line) != notices.end()) return;
+  if (notices.size() < kNoticesPerTopic)
+    notices.push_back(std::move(line));
   else
     ++more_announced_;
 }
@@ -60,17 +69,20 @@ void Remarks::announce(std::string line, bool unsettling) {
 Remarks::News Remarks::take_news() {
   const std::lock_guard lock(mutex_);
   News news = std::exchange(announced_, {});
-  if (unsettling_ > 0) news.settled = false;
+  if (!repeated_.empty() || !summary_.empty()) news.settled = false;
+  if (!summary_.empty()) news.notices.push_back(summary_);
   size_t more = std::exchange(more_announced_, 0);
   std::map<Remark::Topic, size_t> told;
-  for (const RelPath& path : std::exchange(unshown_, {})) {
+  const auto tell = [&](const RelPath& path) {
     const Remark& remark = standing_.at(path);
     if (++told[remark.topic] > kNoticesPerTopic)
       ++more;
     else
       news.notices.push_back(
           fmt::format("{}: {}: {}", label_of(remark.topic), printable(path.str()), remark.reason));
-  }
+  };
+  std::ranges::for_each(repeated_, tell);
+  std::ranges::for_each(std::exchange(unshown_, {}), tell);
   if (more > 0) news.notices.push_back(fmt::format("and {} more like these", more));
   return news;
 }

@@ -19,6 +19,7 @@ struct Remark {
     kLeftOut,
     kFailed,  // it could not be read, or written
     kLeftAlone,
+    kOnItsWay,  // a large file that the background brings
   };
 
   Topic topic = Topic::kLeftOut;
@@ -36,9 +37,11 @@ class Remarks {
     std::vector<std::string> notices;  // printable lines
   };
 
-  // A remark stands until it is cleared, and is a notice once.
+  // A remark stands until it is cleared. It is a notice once, or if it is unsettling, every time.
   void set(const RelPath& path, Remark remark);
   void clear(const RelPath& path);
+  // An unsettling line that stands for many quiet remarks; empty for none.
+  void set_summary(std::string line);
   // Something that happened. If `unsettling`, it spoils the next News alone.
   void announce(std::string line, bool unsettling = false);
 
@@ -51,7 +54,8 @@ class Remarks {
   mutable std::mutex mutex_;  // guards the rest
   std::map<RelPath, Remark> standing_;
   std::set<RelPath> unshown_;
-  size_t unsettling_ = 0;
+  std::set<RelPath> repeated_;  // unsettling, and not quiet
+  std::string summary_;
   News announced_;
   size_t more_announced_ = 0;
 };

@@ -1,6 +1,6 @@
 #include "sync/replica.h"
 
-#include "base/io.h"
+#include "sync/flush.h"
 #include "tree/symlink_rule.h"
 
 namespace hermitfs::sync {
@@ -9,6 +9,7 @@ namespace {
 constexpr size_t kFindingsPerReport = 4096;
 constexpr size_t kPathBytesPerReport = 512 << 10;
 constexpr size_t kMostFindingsWithContent = 64;
+constexpr size_t kMostPostponed = 8;
 
 template <class T>
 Future<T> at_hand(Result<T> result) {
@@ -20,6 +21,7 @@ Future<T> at_hand(Result<T> result) {
 }  // namespace
 
 Status Replica::look(Depth depth, std::vector<RelPath> doubted) {
+  reading_.reset();
   for (const RelPath& path : doubted) index_.doubt(path);
   return index_.refresh(depth);
 }
@@ -32,15 +34,12 @@ Status Replica::apply(std::vector<Step> steps) {
       burst.reset();
     else if (!burst)
       burst.emplace(index_.tree());
-    const std::optional<Result<Node>> landed = applier_.apply(step);
-    if (!landed) continue;
-    if (!*landed) {
-      outcomes_.push_back({.code = landed->code(), .message = landed->error().message});
-      continue;
-    }
-    outcomes_.push_back({.landed = **landed});
+    std::optional<Outcome> outcome = applier_.apply(step);
+    if (!outcome) continue;
+    outcomes_.push_back(std::move(*outcome));
+    if (outcomes_.back().code != 0) continue;
     // The outcome tells of it, so a finding is needed only if it has changed again.
-    if (node_at(step.path) == **landed)
+    if (record_at(step.path).node == outcomes_.back().landed)
       index_.changed().erase(step.path);
     else
       index_.changed().insert(step.path);
@@ -51,7 +50,7 @@ Status Replica::apply(std::vector<Step> steps) {
 
 Result<std::optional<Report>> Replica::next_report() {
   if (!outcomes_.empty()) return take_outcomes();
-  if (!index_.changed().empty()) return take_findings();
+  if (!index_.changed().empty() || !index_.postponed().empty()) return take_findings();
   return std::nullopt;
 }
 
@@ -63,17 +62,21 @@ Report Replica::take_findings() {
          bytes < kPathBytesPerReport) {
     RelPath path = std::move(changed.extract(changed.begin()).value());
     bytes += path.str().size();
-    const Node node = node_at(path);
-    report.findings.push_back({std::move(path), node});
+    const Index::Record record = record_at(path);
+    report.findings.push_back({.path = std::move(path),
+                               .node = record.node,
+                               .open_for_writing = record.open_for_writing});
   }
   report.more = !changed.empty();
+  for (const RelPath& path : std::exchange(index_.postponed(), {}))
+    if (report.postponed.size() < kMostPostponed) report.postponed.push_back(path);
   return report;
 }
 
 void Replica::enclose_contents(Report& report) {
   if (report.findings.size() > kMostFindingsWithContent) return;
   uint64_t room = kBatchBytes;
-  for (auto& [path, node, content] : report.findings) {
+  for (auto& [path, node, content, open] : report.findings) {
     if (!node.has_content() || node.size > room) continue;
     room -= node.size;
     if (auto read = read_extent({path, 0, node.size, node.is_symlink()}))
@@ -92,26 +95,47 @@ Future<Contents> Replica::read(std::vector<Extent> extents) {
   return at_hand<Contents>(std::move(contents));
 }
 
-Future<Chunks> Replica::chunks(const RelPath& path, uint64_t length, uint64_t average) {
-  const Result<UniqueFd> file = open_regular(index_.tree(), path);
-  Result<Chunks> chunks = file ? chunk_file(file->get(), length, average) : file.error();
+Future<Chunks> Replica::chunks(const ChunkQuery& query) {
+  const Result<Content> content = Content::open(index_.tree(), query.path);
+  Result<Chunks> chunks = content ? chunk_file(*content, query) : content.error();
   if (!chunks && chunks.code() != EINTR) chunks = Chunks();  // the file then goes whole
   return at_hand(std::move(chunks));
 }
 
-void Replica::reclaim_drafts() {
-  for (const RelPath& path : index_.take_drafts()) reclaim_draft(index_.tree(), path);
+Future<Done> Replica::admit(const Step& first) { return at_hand(applier_.admit(first)); }
+
+Future<Done> Replica::flush(std::vector<RelPath> paths) {
+  Future<Done> flushed;
+  flusher_.post([flushed, job = flush_job(std::move(paths))] { flushed.set(job()); });
+  return flushed;
 }
 
-Node Replica::node_at(const RelPath& path) const {
+std::function<Status()> Replica::flush_job(std::vector<RelPath> paths) const {
+  return [tree = index_.shared_tree(), paths = std::move(paths), folders = index_.filesystems()] {
+    return paths.empty() ? flush_filesystems(*tree, folders) : flush_paths(*tree, paths);
+  };
+}
+
+void Replica::reclaim_drafts() {
+  std::erase_if(index_.drafts(),
+                [this](const RelPath& path) { return reclaim_draft(index_.tree(), path); });
+}
+
+Index::Record Replica::record_at(const RelPath& path) const {
   const auto found = index_.records().find(path);
-  return found == index_.records().end() ? Node() : found->second.node;
+  return found == index_.records().end() ? Index::Record() : found->second;
 }
 
 Result<std::string> Replica::read_extent(const Extent& extent) {
   PinnedTree& tree = index_.tree();
-  if (!extent.of_symlink)
-    return read_at(TRY(open_regular(tree, extent.path)).get(), extent.offset, extent.length);
+  if (!extent.of_symlink) {
+    if (extent.offset == 0 || !reading_ || reading_->first != extent.path)
+      reading_.emplace(extent.path, TRY(Content::open(tree, extent.path)));
+    Result<std::string> piece = reading_->second.read(extent.offset, extent.length);
+    // Only a write-ahead log is costly to open, and a file that is held cannot free its space.
+    if (reading_->second.log() == nullptr) reading_.reset();
+    return piece;
+  }
   const std::string target = TRY(tree.stat(extent.path)).target;
   return contained_target(extent.path, target, tree.root_path())
       .value_or("")

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "base/worker.h"
 #include "sync/apply.h"
 #include "sync/index.h"
 #include "sync/side.h"
@@ -11,7 +12,8 @@
 namespace hermitfs::sync {
 
 // A side on this machine's disk: the host's workspace in the daemon, and the sandbox's in the
-// agent. Every call has taken effect when it returns. One thread at a time may use an object.
+// agent. Every call but flush() has taken effect when it returns. One thread at a time may use an
+// object.
 class Replica final : public Side {
  public:
   // `keeper` may be null.
@@ -23,7 +25,11 @@ class Replica final : public Side {
   Status apply(std::vector<Step> steps) override;
   Result<std::optional<Report>> next_report() override;
   Future<Contents> read(std::vector<Extent> extents) override;
-  Future<Chunks> chunks(const RelPath& path, uint64_t length, uint64_t average) override;
+  Future<Chunks> chunks(const ChunkQuery& query) override;
+  Future<Done> admit(const Step& first) override;
+  Future<Done> flush(std::vector<RelPath> paths) override;
+  // The work of flush(), for any thread, and safe to run after this object is gone.
+  std::function<Status()> flush_job(std::vector<RelPath> paths) const;
 
   // The two halves of next_report(). Findings come as many at a time as fit a message.
   Report take_outcomes() { return {.outcomes = std::exchange(outcomes_, {})}; }
@@ -31,7 +37,7 @@ class Replica final : public Side {
   // Adds the content of small files to a report that names only a few.
   void enclose_contents(Report& report);
 
-  // Drops a change whose last step will not come.
+  // Drops the changes whose last steps will not come.
   void abandon() { applier_.abandon(); }
   // Removes what killed transfers left, as far as scans have met it.
   void reclaim_drafts();
@@ -40,12 +46,15 @@ class Replica final : public Side {
   const Index& index() const { return index_; }
 
  private:
-  Node node_at(const RelPath& path) const;
+  Index::Record record_at(const RelPath& path) const;
   Result<std::string> read_extent(const Extent& extent);
 
   Index index_;
   Applier applier_;
   std::vector<Outcome> outcomes_;
+  // The database of the latest read, whose next piece is likely to be asked for.
+  std::optional<std::pair<RelPath, Content>> reading_;
+  Worker flusher_;
 };
 
 }  // namespace hermitfs::sync

@@ -15,6 +15,8 @@ namespace hermitfs::sync {
 
 // The size that data is cut and batched to.
 inline constexpr size_t kBatchBytes = 128 << 10;
+// From this size on, a file's transfer is worth a round trip to prepare, and gives way to commands.
+inline constexpr uint64_t kLargeFile = 8 << 20;
 
 // How hard a side looks for changes.
 enum class Depth : uint8_t {
@@ -23,6 +25,7 @@ enum class Depth : uint8_t {
   kBarrier,   // those too, and wherever no watch can be trusted
   kThorough,  // at every path
   kPartial,   // as at a barrier, but it stops entering new folders after some thousands of paths
+  kCommand,   // as at a barrier, but it postpones open files that would keep a command waiting
 };
 
 // A part of a file, or a symlink's target.
@@ -34,7 +37,8 @@ struct Extent {
   HERMITFS_FIELDS(path, offset, length, of_symlink)
 };
 
-// Turns `expected` into `wanted`. New content comes in consecutive steps, a piece in each.
+// Turns `expected` into `wanted`. New content comes in steps, a piece in each, and those of other
+// paths may come between them. A first step drops what earlier ones brought for its path.
 struct Step {
   RelPath path;
   Node expected;
@@ -44,18 +48,38 @@ struct Step {
   std::string data;
   std::optional<Extent> reuse;   // in place of `data`: bytes that this side has already
   std::optional<RelPath> aside;  // in place of all else: the name to move `path` to
-  HERMITFS_FIELDS(path, expected, wanted, first, last, data, reuse, aside)
+  uint64_t hole = 0;             // in place of `data`: this many zeros
+  // These three are about the whole change.
+  bool appends = false;     // `wanted` begins with `expected`, and the pieces are the rest
+  bool moved = false;       // the file that it reuses is this one, under its former name
+  uint64_t hole_bytes = 0;  // in all of its steps
+  HERMITFS_FIELDS(path, expected, wanted, first, last, data, reuse, aside, hole, appends, moved,
+                  hole_bytes)
+
+  // Such a step only drops what earlier ones brought.
+  bool cancels() const { return first && !last && wanted.absent(); }
+  // The disk space that the change takes.
+  uint64_t new_bytes() const { return wanted.size - hole_bytes - (appends ? expected.size : 0); }
 };
 
 // The code of a step that met something other than was planned for, and changed nothing.
 inline constexpr int kRaced = EAGAIN;
+inline Error changed_meanwhile() { return {kRaced, "it kept changing while it was synced"}; }
+// The code of a step that changed nothing because a program is writing to its target.
+inline constexpr int kInUse = ETXTBSY;
+
+// Errors of the link or of the caller, as against those of one file or disk.
+inline bool ends_session(int code) {
+  return code == EINTR || code == ECONNRESET || code == ESTALE || code == EPROTO;
+}
 
 // What a last step led to.
 struct Outcome {
   Node landed;
   int code = 0;
   std::string message;
-  HERMITFS_FIELDS(landed, code, message)
+  bool split_hard_link = false;  // the file that was replaced lives on under other names
+  HERMITFS_FIELDS(landed, code, message, split_hard_link)
 };
 
 // A path that differs from what was last said of it.
@@ -63,14 +87,20 @@ struct Finding {
   RelPath path;
   Node node;
   std::optional<std::string> content;  // sent along, if small, to save a round trip
-  HERMITFS_FIELDS(path, node, content)
+  // Known only for a file that a change found in use. Its close is then a finding too.
+  bool open_for_writing = false;
+  HERMITFS_FIELDS(path, node, content, open_for_writing)
 };
 
 struct Report {
   std::vector<Outcome> outcomes;  // in the order of their steps
   std::vector<Finding> findings;
   bool more = false;  // the findings were cut short
-  HERMITFS_FIELDS(outcomes, findings, more)
+  // Some of the files that a look at Depth::kCommand left for later.
+  std::vector<RelPath> postponed;
+  HERMITFS_FIELDS(outcomes, findings, more, postponed)
+
+  bool empty() const { return outcomes.empty() && findings.empty() && !more && postponed.empty(); }
 };
 
 // One piece for each Extent: shorter than asked, or empty, if the file has changed.
@@ -91,7 +121,12 @@ class Side {
   virtual Result<std::optional<Report>> next_report() = 0;
 
   virtual Future<Contents> read(std::vector<Extent> extents) = 0;
-  virtual Future<Chunks> chunks(const RelPath& path, uint64_t length, uint64_t average) = 0;
+  virtual Future<Chunks> chunks(const ChunkQuery& query) = 0;
+  // Fails as the change that `first` begins would, if that can be told without its content.
+  virtual Future<Done> admit(const Step& first) = 0;
+  // Puts these paths on the disk as they are now; the whole tree if none is named. Later calls do
+  // not wait for it.
+  virtual Future<Done> flush(std::vector<RelPath> paths) = 0;
 };
 
 }  // namespace hermitfs::sync

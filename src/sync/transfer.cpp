@@ -8,26 +8,43 @@ namespace {
 
 constexpr size_t kStepsPerBatch = 256;
 constexpr size_t kBatchesInFlight = 32;
-constexpr size_t kChunkListsInFlight = 8;
+constexpr size_t kSurveysInFlight = 8;
 // Reuse is cut up too, so that no single request takes the receiver long.
 constexpr uint64_t kLongestReuse = 64 << 20;
 
+bool has_new_content(const Step& step) {
+  return step.wanted.size > 0 && !step.wanted.same_content(step.expected);
+}
+
+// Whether the sender is asked how the file is made up before any of it is sent.
+bool needs_survey(const Shipment& shipment) {
+  return shipment.rest.empty() && has_new_content(shipment.step) &&
+         (shipment.shares_chunks || shipment.step.wanted.size >= kLargeFile);
+}
+
+uint64_t hole_bytes_in(const std::vector<Span>& spans) {
+  uint64_t bytes = 0;
+  for (const Span& span : spans) bytes += span.is_hole ? span.length : 0;
+  return bytes;
+}
+
 class Stream {
  public:
-  Stream(Side& from, Side& to, const Parcels& parcels, const Meter& meter)
-      : from_(from), to_(to), parcels_(parcels), meter_(meter) {}
+  Stream(Side& from, Side& to, const TransferOptions& options)
+      : from_(from), to_(to), options_(options) {}
 
-  Status run(const std::vector<Shipment>& shipments) {
-    auto ahead = shipments.begin();
-    for (const Shipment& shipment : shipments) {
+  Result<size_t> run(std::vector<Shipment>& shipments) {
+    size_t sent = 0;
+    for (auto ahead = shipments.begin(); sent < shipments.size(); ++sent) {
       TRY(InterruptScope::check());
-      for (; ahead != shipments.end() && chunk_lists_.size() < kChunkListsInFlight; ++ahead)
-        if (ahead->shares_chunks) ask_for_chunks(*ahead);
-      TRY(ship(shipment));
+      if (pauses(shipments[sent])) break;
+      for (; ahead != shipments.end() && surveys_.size() < kSurveysInFlight; ++ahead)
+        if (needs_survey(*ahead))
+          surveys_.push_back(start_survey(*ahead, ahead->step.wanted.size < kLargeFile));
+      if (!TRY(ship(shipments[sent]))) break;
     }
-    TRY(close_batch());
-    while (!in_flight_.empty()) TRY(deliver());
-    return {};
+    TRY(drain());
+    return sent;
   }
 
  private:
@@ -40,51 +57,108 @@ class Stream {
     uint64_t reused = 0;
     std::optional<Future<Contents>> contents;
   };
-  struct ChunkLists {
-    Future<Chunks> basis;
+  struct Survey {
+    std::optional<Future<Chunks>> basis;  // the receiver's old file, if chunks are compared
     Future<Chunks> wanted;
   };
 
-  void ask_for_chunks(const Shipment& shipment) {
+  bool pauses(const Shipment& shipment) const {
+    return shipment.may_pause && options_.should_pause && options_.should_pause();
+  }
+
+  // Without `compares`, it only finds the holes, and whether the file has just grown. That is far
+  // quicker, and so comes first for a large file.
+  Survey start_survey(const Shipment& shipment, bool compares) {
     const Step& step = shipment.step;
-    const uint64_t average = average_chunk_size(std::max(step.expected.size, step.wanted.size));
-    chunk_lists_.push_back({to_.chunks(step.path, step.expected.size, average),
-                            from_.chunks(shipment.origin, step.wanted.size, average)});
+    ChunkQuery query{.path = shipment.origin, .length = step.wanted.size};
+    const bool is_first = !compares || step.wanted.size < kLargeFile;
+    if (is_first && may_have_grown(shipment)) query.prefix = step.expected;
+    if (!compares) return {.wanted = from_.chunks(query)};
+    query.average = average_chunk_size(std::max(step.expected.size, step.wanted.size));
+    return {to_.chunks({step.path, step.expected.size, query.average}), from_.chunks(query)};
   }
 
-  Result<std::vector<Span>> spans_of(const Shipment& shipment) {
+  static bool may_have_grown(const Shipment& shipment) {
+    return shipment.shares_chunks && shipment.step.expected.size < shipment.step.wanted.size;
+  }
+
+  static Result<std::vector<Span>> finish_survey(const Survey& survey, Shipment& shipment) {
+    Step& step = shipment.step;
+    const Chunks wanted = TRY(survey.wanted.take());
+    step.appends = wanted.has_prefix && may_have_grown(shipment);
+    shipment.offset = step.appends ? step.expected.size : 0;
+    const Chunks basis = survey.basis && !step.appends ? TRY(survey.basis->take()) : Chunks();
+    std::vector<Span> spans = plan_spans(basis, wanted, step.wanted.size - shipment.offset);
+    step.hole_bytes = hole_bytes_in(spans);
+    return spans;
+  }
+
+  // No spans if the receiver will not take the file.
+  Result<std::vector<Span>> spans_of(Shipment& shipment) {
     const uint64_t size = shipment.step.wanted.size;
-    if (shipment.twin) return std::vector{Span{.length = size, .basis_offset = 0}};
-    if (!shipment.shares_chunks) return std::vector{Span{.length = size}};
-    const ChunkLists lists = std::move(chunk_lists_.front());
-    chunk_lists_.pop_front();
-    const Chunks basis = TRY(lists.basis.take());
-    return plan_spans(basis, TRY(lists.wanted.take()), size);
-  }
-
-  Status ship(const Shipment& shipment) {
-    Step step = shipment.step;
-    if (step.wanted.size == 0 || step.wanted.same_content(step.expected)) return add(step);
-    if (const auto parcel = parcels_.find(step.wanted.digest);
-        parcel != parcels_.end() && !shipment.shares_chunks) {
-      step.data = parcel->second;
-      return add(step);
+    std::vector<Span> spans{{.length = size}};
+    if (needs_survey(shipment)) {
+      const Survey survey = std::move(surveys_.front());
+      surveys_.pop_front();
+      spans = TRY(finish_survey(survey, shipment));
+      if (shipment.asks_first && !TRY(is_admitted(shipment.step))) return std::vector<Span>();
+      if (!survey.basis && shipment.shares_chunks && !shipment.step.appends)
+        spans = TRY(finish_survey(start_survey(shipment, true), shipment));
     }
     uint64_t offset = 0;
-    for (const Span& span : TRY(spans_of(shipment))) {
-      for (uint64_t done = 0, length = 0; done < span.length; done += length, offset += length) {
-        length = std::min(span.length - done, span.basis_offset ? kLongestReuse : kBatchBytes);
-        step.first = offset == 0;
-        step.last = offset + length == step.wanted.size;
-        step.reuse.reset();
-        if (span.basis_offset)
-          step.reuse = {shipment.twin.value_or(step.path), *span.basis_offset + done, length};
-        else
-          await({shipment.origin, offset, length, step.wanted.is_symlink()});
-        TRY(add(step));
-      }
+    for (Span& span : spans) {
+      if (shipment.twin && !span.is_hole) span.basis_offset = offset;
+      offset += span.length;
     }
-    return {};
+    return spans;
+  }
+
+  Result<bool> is_admitted(const Step& first) {
+    const Status admitted = to_.admit(first).take();
+    if (ends_session(admitted.code())) return admitted.error();
+    return static_cast<bool>(admitted);
+  }
+
+  // Returns false if it paused.
+  Result<bool> ship(Shipment& shipment) {
+    Step& step = shipment.step;
+    if (const auto parcel = options_.parcels.find(step.wanted.digest);
+        parcel != options_.parcels.end() && has_new_content(step) && !step.moved &&
+        !needs_survey(shipment)) {
+      step.data = parcel->second;
+    } else if (shipment.rest.empty() && has_new_content(step)) {
+      shipment.rest = TRY(spans_of(shipment));
+      std::ranges::reverse(shipment.rest);
+    }
+    // A file that was refused goes without its content, and so gets the refusal as its outcome.
+    if (shipment.rest.empty()) TRY(add(step));
+    while (!shipment.rest.empty()) {
+      if (pauses(shipment)) return false;
+      TRY(add(next_piece(shipment)));
+    }
+    return true;
+  }
+
+  Step next_piece(Shipment& shipment) {
+    Step piece = shipment.step;
+    Span& span = shipment.rest.back();
+    uint64_t length = span.length;
+    if (span.is_hole) {
+      piece.hole = length;
+    } else if (span.basis_offset) {
+      length = std::min(length, kLongestReuse);
+      piece.reuse = {shipment.twin.value_or(piece.path), *span.basis_offset, length};
+      *span.basis_offset += length;
+    } else {
+      length = std::min<uint64_t>(length, kBatchBytes);
+      await({shipment.origin, shipment.offset, length, piece.wanted.is_symlink()});
+    }
+    shipment.offset += length;
+    span.length -= length;
+    if (span.length == 0) shipment.rest.pop_back();
+    shipment.step.first = false;
+    piece.last = shipment.rest.empty();
+    return piece;
   }
 
   // For the step that is added next.
@@ -94,8 +168,8 @@ class Stream {
     batch_.extents.push_back(std::move(extent));
   }
 
-  Status add(const Step& step) {
-    batch_.steps.push_back(step);
+  Status add(Step next) {
+    const Step& step = batch_.steps.emplace_back(std::move(next));
     batch_.bytes += step.path.str().size() + step.data.size();
     if (step.reuse) {
       batch_.bytes += step.reuse->path.str().size();
@@ -119,6 +193,12 @@ class Stream {
     return {};
   }
 
+  Status drain() {
+    TRY(close_batch());
+    while (!in_flight_.empty()) TRY(deliver());
+    return {};
+  }
+
   Status deliver() {
     Batch batch = std::move(in_flight_.front());
     in_flight_.pop_front();
@@ -133,24 +213,23 @@ class Stream {
     const auto files = std::ranges::count_if(
         batch.steps, [](const Step& step) { return step.last && step.wanted.has_content(); });
     TRY(to_.apply(std::move(batch.steps)));
-    if (meter_) meter_(files, bytes);
+    if (options_.meter) options_.meter(files, bytes);
     return {};
   }
 
   Side& from_;
   Side& to_;
-  const Parcels& parcels_;
-  const Meter& meter_;
-  std::deque<ChunkLists> chunk_lists_;  // for the next shipments that share chunks
+  const TransferOptions& options_;
+  std::deque<Survey> surveys_;  // for the next shipments that need one
   Batch batch_;
   std::deque<Batch> in_flight_;
 };
 
 }  // namespace
 
-Status transfer(Side& from, Side& to, const std::vector<Shipment>& shipments,
-                const Parcels& parcels, const Meter& meter) {
-  return Stream(from, to, parcels, meter).run(shipments);
+Result<size_t> transfer(Side& from, Side& to, std::vector<Shipment>& shipments,
+                        const TransferOptions& options) {
+  return Stream(from, to, options).run(shipments);
 }
 
 }  // namespace hermitfs::sync

@@ -7,14 +7,23 @@
 #include <set>
 
 #include "base/blocks.h"
+#include "base/damage.h"
 #include "base/io.h"
 #include "base/text.h"
 #include "sync/apply.h"
+#include "sync/reconcile.h"
 
 namespace hermitfs::sync {
 namespace {
 
-bool alike(const Node& a, const Node& b) { return a.same_content(b) && a.mode == b.mode; }
+// Format 1 has other digests for files past this size, if they hold long runs of zeros.
+constexpr uint64_t kLargestPlainDigest = 64 << 20;
+
+bool alike(const Node& a, const Node& b) {
+  const bool same_large_file = a.is_file() && b.is_file() && a.size > kLargestPlainDigest &&
+                               a.size == b.size && a.mtime_ns == b.mtime_ns;
+  return (a.same_content(b) || same_large_file) && a.mode == b.mode;
+}
 
 // Walks through steps from the latest change back.
 class Rewinder {
@@ -23,73 +32,123 @@ class Rewinder {
       : log_(log), host_(host), applier_(host, nullptr), remarks_(remarks) {}
 
   Status rewind(uint64_t step) {
-    const std::vector<UndoLog::Entry> entries = TRY(log_.entries(step));
+    bool is_whole = true;
+    const std::vector<UndoLog::Entry> entries = TRY(log_.entries(step, &is_whole));
+    // A kept file is deleted only once it is back in the tree.
+    const std::vector<uint64_t> files = log_.files(step);
+    std::set<uint64_t> unnamed(files.begin(), files.end());
     std::vector<uint64_t> spared;
     for (const UndoLog::Entry& entry : std::views::reverse(entries)) {
-      held_deletions_ |= entry.held_deletions;
+      undone_.held_deletions |= entry.held_deletions;
       if (entry.path.is_root()) continue;
-      had_changes_ = true;
+      undone_.had_changes = true;
+      unnamed.erase(entry.file);
       synced_[entry.path].push_back(entry.after);
       if (entry.passing) continue;
       const Status given = give_back(step, entry);
       synced_.erase(entry.path);
       if (given) continue;
-      if (given.code() != kRaced)
+      if (given.code() != kRaced && given.code() != kDamaged)
         return given.error().within("cannot undo the change to " + printable(entry.path.str()));
-      explain_skip(step, entry);
+      explain_skip(step, entry, given.code());
       if (entry.file != 0) spared.push_back(entry.file);
     }
+    if (!is_whole || !unnamed.empty()) explain_damage(step, !unnamed.empty());
+    spared.insert(spared.end(), unnamed.begin(), unnamed.end());
     std::ranges::sort(spared);
     log_.retire(step, spared);
     return {};
   }
 
-  Undone result() const { return {restored_.size(), had_changes_, held_deletions_}; }
+  Undone result() {
+    undone_.paths = restored_.size();
+    return undone_;
+  }
 
  private:
-  // kRaced if the host has changed the path since.
+  // kRaced if the host has changed the path since, and kDamaged if the kept file has changed.
   Status give_back(uint64_t step, const UndoLog::Entry& entry) {
     const Node present = TRY(host_.examine(entry.path)).node;
     if (present == entry.before) return {};
+    if (present.kind == Kind::kBusyDatabase) return Error{kInUse, "a transaction is writing to it"};
     const auto is_present = [&](const Node& node) { return alike(node, present); };
-    if (std::ranges::none_of(synced_[entry.path], is_present)) return Error{kRaced, "edited since"};
+    if (std::ranges::none_of(synced_[entry.path], is_present)) return changed_meanwhile();
 
     Step change{.path = entry.path, .expected = present, .wanted = entry.before};
     if (entry.file != 0) {
-      TRY(feed(log_.file_path(step, entry.file), change));
+      TRY(feed(log_.file_path(step, entry.file), entry.kept_as_is, change));
+    } else if (entry.appended) {
+      change.reuse = {.path = entry.path, .length = entry.before.size};
     } else if (entry.before.is_symlink()) {
       change.data = entry.target;
       change.wanted.size = entry.target.size();
       change.wanted.digest = Digest::of(entry.target);
     }
-    TRY(*applier_.apply(change));
+    Outcome outcome = applier_.apply(change).value_or(Outcome());
+    if (outcome.code != 0) return Error{outcome.code, std::move(outcome.message)};
+    if (entry.owner) restore_owner(entry.path, *entry.owner);
     restored_.insert(entry.path);
+    if (loses_content({.now = {entry.before, entry.after}})) ++undone_.recovered;
     return {};
   }
 
   // Applies all of a kept file but for the last, empty step, which `change` becomes.
-  Status feed(const std::string& path, Step& change) {
-    const UniqueFd file = TRY(own_fd(::open(path.c_str(), O_RDONLY | O_CLOEXEC), path));
-    // A program that had the file open may have written to it since it was kept.
+  Status feed(const std::string& path, bool kept_as_is, Step& change) {
+    const Error damaged{kDamaged, printable(path) + " is damaged"};
+    Result<UniqueFd> opened = own_fd(::open(path.c_str(), O_RDONLY | O_CLOEXEC), path);
+    if (opened.code() == ENOENT) return damaged;
+    const UniqueFd file = TRY(std::move(opened));
+    // Format 1 kept files that were still open, and so may have been written to since.
+    const Node recorded = change.wanted;
     change.wanted.size = TRY(host_.tree().stat_fd(file.get())).size;
     change.wanted.digest = TRY(digest_file(file.get(), change.wanted.size));
+    if (kept_as_is ? !change.wanted.same_content(recorded) : change.wanted.size < recorded.size)
+      return damaged;
+
     change.last = false;
-    TRY(for_each_block(file.get(), 0, change.wanted.size, [&](std::string_view block) {
-      change.data = block;
-      applier_.apply(change);
+    change.hole_bytes = change.wanted.size - stored_size(TRY(host_.tree().stat_fd(file.get())));
+    const auto add = [&](std::string_view data, uint64_t hole) {
+      change.data = data;
+      change.hole = hole;
+      applier_.apply(change, file.get());
       change.first = false;
       return Status();
-    }));
+    };
+    TRY(add({}, 0));
+    TRY(for_each_block(
+        file.get(), 0, change.wanted.size, [&](std::string_view block) { return add(block, 0); },
+        [&](uint64_t hole) { return add({}, hole); }));
     change.data.clear();
+    change.hole = 0;
     change.last = true;
     return {};
   }
 
-  void explain_skip(uint64_t step, const UndoLog::Entry& entry) {
+  // As far as this user may.
+  void restore_owner(const RelPath& path, const UndoLog::Owner& owner) {
+    const Result<UniqueFd> file = host_.tree().open_fd(path, O_PATH);
+    if (file && ::fchownat(file->get(), "", owner.user, owner.group, AT_EMPTY_PATH) != 0)
+      std::ignore = ::fchownat(file->get(), "", -1, owner.group, AT_EMPTY_PATH);
+  }
+
+  void explain_skip(uint64_t step, const UndoLog::Entry& entry, int code) {
     if (!entry.before.has_content() && !entry.after.has_content()) return;
-    std::string line = "not undone: " + printable(entry.path.str()) + ": it has changed since";
-    if (entry.file != 0)
-      line += "; its earlier content is in " + printable(log_.file_path(step, entry.file));
+    const std::string kept = printable(log_.file_path(step, entry.file));
+    std::string line = "not undone: " + printable(entry.path.str()) + ": ";
+    if (code == kDamaged)
+      line += "the copy that was kept of it is damaged or missing: " + kept;
+    else
+      line += entry.file == 0 ? "it has changed since"
+                              : "it has changed since; its earlier content is in " + kept;
+    remarks_.announce(std::move(line));
+  }
+
+  void explain_damage(uint64_t step, bool has_files) {
+    undone_.had_changes = true;
+    std::string line = "the log of this step is cut short or damaged, so only a part was undone";
+    if (has_files)
+      line += "; the earlier contents that it does not name stay in " +
+              printable(log_.step_folder(step));
     remarks_.announce(std::move(line));
   }
 
@@ -100,8 +159,7 @@ class Rewinder {
   // What a sync may have left at a path. A crash can come between an entry and its change.
   std::unordered_map<RelPath, std::vector<Node>> synced_;
   std::set<RelPath> restored_;
-  bool had_changes_ = false;
-  bool held_deletions_ = false;
+  Undone undone_;
 };
 
 }  // namespace

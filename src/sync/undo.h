@@ -8,6 +8,7 @@ namespace hermitfs::sync {
 
 struct Undone {
   size_t paths = 0;
+  size_t recovered = 0;         // of those, files that had been deleted or emptied
   bool had_changes = false;     // whether or not they could be given back
   bool held_deletions = false;  // the step had some held back
 };

@@ -10,18 +10,24 @@
 
 #include "base/blocks.h"
 #include "base/codec.h"
+#include "base/damage.h"
 #include "base/io.h"
+#include "base/text.h"
 #include "base/xdg.h"
-#include "sync/chunks.h"
 #include "sync/draft.h"
+#include "sync/flush.h"
+#include "tree/ownership.h"
 
 namespace hermitfs::sync {
 namespace {
 
 namespace fs = std::filesystem;
 
-// A log is this line, then entries as repeated field 1 of a Protocol Buffers message.
-constexpr std::string_view kLogHeader = "hermitfs undo 1\n";
+// A log is this line, then entries as repeated field 1 of a Protocol Buffers message. Format 2
+// only adds to the fields of format 1.
+constexpr std::string_view kLogMagic = "hermitfs undo ";
+constexpr std::string_view kFirstLogHeader = "hermitfs undo 1\n";
+constexpr std::string_view kLogHeader = "hermitfs undo 2\n";
 constexpr uint64_t kDiskBlock = 4096;
 // An undo reads a step's log whole.
 constexpr uint64_t kMostLogBytes = uint64_t{512} << 20;
@@ -34,8 +40,8 @@ uint64_t on_disk(uint64_t size) { return (size / kDiskBlock + 1) * kDiskBlock; }
 uint64_t number_named(const fs::path& path) {
   const std::string name = path.filename();
   uint64_t number = 0;
-  std::from_chars(name.data(), name.data() + name.size(), number);
-  return number;
+  const char* const end = name.data() + name.size();
+  return std::from_chars(name.data(), end, number).ptr == end ? number : 0;
 }
 
 std::vector<fs::path> names_in(const std::string& folder) {
@@ -50,8 +56,21 @@ std::vector<fs::path> names_in(const std::string& folder) {
 Status copy_out(int source, uint64_t size, const std::string& path) {
   const UniqueFd copy =
       TRY(own_fd(::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600), path));
-  return for_each_block(source, 0, size,
-                        [&](std::string_view block) { return write_all(copy.get(), block); });
+  inherit_ownership(source, copy.get());
+  uint64_t offset = 0;
+  const auto add_block = [&](std::string_view block) {
+    return write_at(copy.get(), std::exchange(offset, offset + block.size()), block);
+  };
+  TRY(for_each_block(source, 0, size, add_block,
+                     [&](uint64_t hole) { return offset += hole, Status(); }));
+  return check_call(::ftruncate(copy.get(), static_cast<off_t>(offset)), path);
+}
+
+std::optional<UndoLog::Owner> owner_of(const PinnedTree& tree, const RelPath& path) {
+  const Result<UniqueFd> file = tree.open_fd(path, O_PATH);
+  struct stat facts {};
+  if (!file || ::fstat(file->get(), &facts) != 0) return std::nullopt;
+  return UndoLog::Owner{facts.st_uid, facts.st_gid};
 }
 
 }  // namespace
@@ -65,20 +84,36 @@ Result<std::unique_ptr<UndoLog>> UndoLog::open(std::string folder, uint64_t quot
   return log;
 }
 
+Status UndoLog::check(const std::string& folder) {
+  const UndoLog log(folder, 0);
+  for (const fs::path& name : names_in(folder)) {
+    const uint64_t step = number_named(name);
+    const Result<std::vector<Entry>> entries = log.entries(step);
+    if (step == 0 || entries.code() == ENOENT) continue;  // it was undone
+    for (const Entry& entry : TRY(entries)) {
+      std::error_code missing;
+      const std::string kept = log.file_path(step, entry.file);
+      if (entry.file != 0 && (fs::file_size(kept, missing) < entry.before.size || missing))
+        return Error{kDamaged, printable(kept) + " is damaged"};
+    }
+  }
+  return {};
+}
+
 void UndoLog::measure(uint64_t step) {
   StepInfo& info = steps_[step];
   total_bytes_ -= info.bytes;
   info = {.undoable = ::access(log_path(step).c_str(), F_OK) == 0};
-  std::error_code error;
   for (const fs::path& name : names_in(step_folder(step)))
-    if (const uint64_t size = fs::file_size(name, error); !error) info.bytes += on_disk(size);
+    if (struct stat file{}; ::stat(name.c_str(), &file) == 0)
+      info.bytes += on_disk(std::min<uint64_t>(file.st_size, file.st_blocks * 512));
   total_bytes_ += info.bytes;
 }
 
-Status UndoLog::check_room(const Node& before) const {
+Status UndoLog::check_room(uint64_t bytes) const {
   const auto own = steps_.find(current_);
   const uint64_t used = own == steps_.end() ? 0 : own->second.bytes;
-  if (used + on_disk(before.size) <= quota_) return {};
+  if (used + on_disk(bytes) <= quota_) return {};
   return Error{EDQUOT,
                fmt::format("its present content does not fit what is left of the {} MiB kept for "
                            "undo; sync again, move it away, or mount with a larger --undo-quota",
@@ -92,20 +127,26 @@ Status UndoLog::check_log_room() const {
                "this step of undo is full; sync again, or mount with a larger --undo-quota"};
 }
 
-Status UndoLog::keep(PinnedTree& tree, const RelPath& path, const Node& before, const Node& after) {
+Status UndoLog::keep(PinnedTree& tree, const RelPath& path, const Node& before, const Node& after,
+                     bool appends) {
   TRY(begin_step());
   TRY(check_log_room());
-  Entry entry{path, before, after};
+  Entry entry{.path = path, .before = before, .after = after, .appended = appends};
   const auto written = written_.find(path);
   entry.passing = before.is_file() && after.is_file() && written != written_.end() &&
-                  written->second == before.digest;
+                  written->second.digest == before.digest &&
+                  (appends || !written->second.only_appended);
   if (before.is_symlink()) entry.target = TRY(tree.stat(path)).target;
-  if (before.is_file() && !entry.passing && !before.same_content(after)) {
-    TRY(check_room(before));
-    make_room(on_disk(before.size));
+  if (before.carried() && !before.is_file()) entry.owner = owner_of(tree, path);
+  if (before.is_file() && !entry.passing && !appends && !before.same_content(after)) {
+    const uint64_t bytes = stored_size(TRY(tree.stat(path)));
+    TRY(check_room(bytes));
+    latest_file_bytes_ = on_disk(bytes);
+    make_room(latest_file_bytes_);
     entry.file = ++files_;
-    steps_[current_].bytes += on_disk(before.size);
-    total_bytes_ += on_disk(before.size);
+    entry.kept_as_is = true;
+    steps_[current_].bytes += latest_file_bytes_;
+    total_bytes_ += latest_file_bytes_;
   }
   latest_ = entry;
   log_size_before_latest_ = log_size_;
@@ -115,19 +156,30 @@ Status UndoLog::keep(PinnedTree& tree, const RelPath& path, const Node& before, 
     cancel();
     return kept.error().within("its present content cannot be kept for undo");
   }
-  if (written_.size() >= kMostWrittenRemembered) written_.clear();
-  if (after.is_file() && (entry.passing || !before.same_content(after)))
-    written_[path] = after.digest;
-  else
-    written_.erase(path);
+  remember(entry);
   return {};
 }
 
-// A second link costs nothing, and also catches what a program that has the file open writes later.
-// A file that has other names could go on changing, so that one is copied.
+void UndoLog::remember(const Entry& entry) {
+  if (!entry.passing && written_.size() >= kMostWrittenRemembered) written_.clear();
+  if (entry.passing)
+    written_[entry.path].digest = entry.after.digest;
+  else if (entry.after.is_file() && !entry.before.same_content(entry.after))
+    written_[entry.path] = {entry.after.digest, entry.appended};
+  else
+    written_.erase(entry.path);
+}
+
+void UndoLog::note_unflushed(const std::string& path) {
+  if (unflushed_.size() <= kMostPathsToFlush) unflushed_.insert(path.substr(folder_.size() + 1));
+}
+
+// A second link costs nothing, and keeps the owner too. A file that has other names could go on
+// changing, so that one is copied.
 Status UndoLog::store(PinnedTree& tree, const Entry& entry) {
   const UniqueFd file = TRY(open_regular(tree, entry.path));
   const std::string kept = file_path(current_, entry.file);
+  note_unflushed(kept);
   if (TRY(tree.stat_fd(file.get())).links == 1 &&
       ::linkat(AT_FDCWD, proc_path(file.get()).c_str(), AT_FDCWD, kept.c_str(),
                AT_SYMLINK_FOLLOW) == 0)
@@ -138,8 +190,8 @@ Status UndoLog::store(PinnedTree& tree, const Entry& entry) {
 void UndoLog::cancel() {
   if (latest_.file != 0) {
     ::unlink(file_path(current_, latest_.file).c_str());
-    steps_[current_].bytes -= on_disk(latest_.before.size);
-    total_bytes_ -= on_disk(latest_.before.size);
+    steps_[current_].bytes -= latest_file_bytes_;
+    total_bytes_ -= latest_file_bytes_;
   }
   written_.erase(latest_.path);
   latest_ = {};
@@ -159,6 +211,7 @@ Status UndoLog::begin_step() {
   UniqueFd log =
       TRY(own_fd(::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600), path));
   TRY(write_all(log.get(), kLogHeader));
+  note_unflushed(step_folder(current_));
   log_ = std::move(log);
   steps_[current_] = {};
   log_size_ = 0;
@@ -178,6 +231,7 @@ Status UndoLog::append(const Entry& entry) {
   protozero::pbf_writer(bytes).add_bytes(1, encode(entry));
   make_room(bytes.size());
   TRY(write_at(log_.get(), log_size_, bytes));
+  note_unflushed(log_path(current_));
   set_log_size(log_size_ + bytes.size());
   return {};
 }
@@ -220,30 +274,57 @@ Result<std::vector<uint64_t>> UndoLog::latest_steps() {
   for (const auto& [step, info] : std::views::reverse(steps_)) {
     if (step < first) break;
     if (!info.undoable) continue;
-    if (found.empty()) {
-      const std::vector<Entry> all = TRY(entries(step));
+    const Result<std::vector<Entry>> read = entries(step);
+    if (read.code() == kDamaged) return set_aside(step);
+    const std::vector<Entry> all = TRY(read);
+    if (found.empty())
       first = all.empty() || all.back().joins_step == 0 ? step : all.back().joins_step;
-    }
     found.push_back(step);
   }
   return found;
 }
 
-Result<std::vector<UndoLog::Entry>> UndoLog::entries(uint64_t step) const {
+Error UndoLog::set_aside(uint64_t step) {
+  const std::string aside = damaged_path(step_folder(step));
+  if (::rename(step_folder(step).c_str(), aside.c_str()) != 0) return os_error(printable(aside));
+  total_bytes_ -= steps_.extract(step).mapped().bytes;
+  return {kDamaged, fmt::format("nothing was undone, since the log of a step is damaged. It is now "
+                                "in {}, beside the earlier contents that it kept, as numbered "
+                                "files. The next undo goes on without that step",
+                                printable(aside))};
+}
+
+Result<std::vector<UndoLog::Entry>> UndoLog::entries(uint64_t step, bool* is_whole) const {
   const std::string log = TRY(read_file(log_path(step), SIZE_MAX));
   std::vector<Entry> entries;
-  if (log.size() < kLogHeader.size()) return entries;
-  if (!log.starts_with(kLogHeader))
+  if (log.empty() && files(step).empty()) return entries;  // a kill came before its header
+  if (!log.starts_with(kLogHeader) && !log.starts_with(kFirstLogHeader)) {
+    const size_t end = log.find_first_not_of("0123456789", kLogMagic.size());
+    if (!log.starts_with(kLogMagic) || end == log.npos || end == kLogMagic.size() ||
+        log[end] != '\n')
+      return Error{kDamaged, printable(log_path(step)) + " is damaged"};
     return Error{EPROTO, log_path(step) + " was written by a later hermitfs; upgrade this one"};
+  }
   try {
     protozero::pbf_reader reader(log.data() + kLogHeader.size(), log.size() - kLogHeader.size());
-    while (reader.next(1, protozero::pbf_wire_type::length_delimited))
-      entries.push_back(TRY(decode<Entry>(reader.get_bytes())));
-  } catch (const protozero::exception&) {
-    // A crash tore the last entry, so its change was never made.
-    return entries;
+    while (reader.next()) {
+      if (reader.wire_type() != protozero::pbf_wire_type::length_delimited) break;
+      Result<Entry> entry = decode<Entry>(reader.get_bytes());
+      if (!entry) break;
+      entries.push_back(std::move(*entry));
+      if (reader.length() == 0) return entries;
+    }
+  } catch (const protozero::exception&) {  // NOLINT(bugprone-empty-catch): told below
   }
+  if (is_whole != nullptr && log.size() > kLogHeader.size()) *is_whole = false;
   return entries;
+}
+
+std::vector<uint64_t> UndoLog::files(uint64_t step) const {
+  std::vector<uint64_t> numbers;
+  for (const fs::path& name : names_in(step_folder(step)))
+    if (const uint64_t number = number_named(name); number != 0) numbers.push_back(number);
+  return numbers;
 }
 
 void UndoLog::retire(uint64_t step, const std::vector<uint64_t>& spared) {

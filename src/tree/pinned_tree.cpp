@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <thread>
 
 #include "base/io.h"
 #include "base/text.h"
@@ -18,6 +19,8 @@
 
 namespace hermitfs {
 namespace {
+
+constexpr int kMostLeaseWaits = 1000;
 
 long open_beneath(int root, const RelPath& path, int flags, uint32_t mode) {
   open_how how{.flags = static_cast<uint64_t>(flags),
@@ -229,8 +232,16 @@ Result<std::unique_ptr<DiskFile>> PinnedTree::open_by_name(const RelPath& path,
   // Truncating waits for the identity check, unless there is none to wait for.
   const bool truncate = (options.flags & O_TRUNC) != 0;
   const bool truncate_now = truncate && !options.expected;
-  auto file = std::make_unique<DiskFile>(
-      TRY(open_fd(path, flags | (truncate_now ? O_TRUNC : 0), options.mode)), root_device_);
+  const auto try_open = [&] {
+    return open_fd(path, flags | (truncate_now ? O_TRUNC : 0), options.mode);
+  };
+  Result<UniqueFd> fd = try_open();
+  // O_NONBLOCK is meant for FIFOs, but also fails during the brief lease of sync::has_writer().
+  for (int tries = 0; fd.code() == EWOULDBLOCK && tries < kMostLeaseWaits; ++tries) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    fd = try_open();
+  }
+  auto file = std::make_unique<DiskFile>(TRY(std::move(fd)), root_device_);
   const Attr attr = TRY(file->stat());
   if (!may_copy_up) TRY(check_identity(attr));
   if (!attr.is_file()) return error_at(path, attr.is_folder() ? EISDIR : EINVAL);

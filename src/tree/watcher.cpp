@@ -21,7 +21,14 @@ constexpr uint32_t kWriteEvents = IN_MODIFY | IN_CLOSE_WRITE;
 constexpr uint32_t kFolderEvents = kNameEvents | kWriteEvents | IN_ATTRIB | IN_EXCL_UNLINK;
 constexpr size_t kMaxFileWatches = 4096;
 
-// On these, other machines can write without this kernel hearing of it.
+// gVisor misses changes made from outside it, and always gives this build date.
+bool is_gvisor() {
+  utsname kernel{};
+  return ::uname(&kernel) == 0 && std::strstr(kernel.version, "Sun Jan 10 15:06:54 PST 2016");
+}
+
+}  // namespace
+
 bool is_shared_filesystem(int fd) {
   constexpr std::array<uint32_t, 9> kShared = {
       NFS_SUPER_MAGIC,  SMB_SUPER_MAGIC,  CIFS_SUPER_MAGIC, SMB2_SUPER_MAGIC, V9FS_MAGIC,
@@ -30,14 +37,6 @@ bool is_shared_filesystem(int fd) {
   return ::fstatfs(fd, &found) != 0 ||
          std::ranges::count(kShared, static_cast<uint32_t>(found.f_type)) > 0;
 }
-
-// gVisor misses changes made from outside it, and always gives this build date.
-bool is_gvisor() {
-  utsname kernel{};
-  return ::uname(&kernel) == 0 && std::strstr(kernel.version, "Sun Jan 10 15:06:54 PST 2016");
-}
-
-}  // namespace
 
 Watcher::Watcher(std::shared_ptr<const PinnedTree> tree) : tree_(std::move(tree)) {
   if (!is_gvisor()) inotify_ = UniqueFd(::inotify_init1(IN_NONBLOCK | IN_CLOEXEC));

@@ -10,6 +10,9 @@
 
 namespace hermitfs {
 
+// Whether other machines can write to the filesystem of `fd` without this kernel hearing of it.
+bool is_shared_filesystem(int fd);
+
 // Hints, from inotify, about where a PinnedTree changed: look again at what they name. Nothing is
 // heard of a write through a hard link in another folder. One thread at a time may use an object.
 class Watcher {

@@ -1,6 +1,5 @@
 """Mirror mode: both sides' work is kept."""
 
-import itertools
 import os
 import pty
 import random
@@ -10,8 +9,8 @@ import time
 
 import pytest
 
-from rig import BACKENDS, Mount, contents, populate, wait_until
-from rig.mirroring import numbered, paths, start
+from rig import BACKENDS, Mount, contents, populate, run, wait_until
+from rig.mirroring import both_sides, numbered, paths, start
 from rig.unprivileged import UnprivilegedRig
 
 # For what does not depend on the channel.
@@ -64,18 +63,9 @@ def test_a_file_being_written_waits_for_its_close(mirror, sandbox):
         file.write("half")
         file.flush()
         (at.workspace / "other").write_text("other")
-        seen, writes = set(), [opened]
-
-        def other_arrived():
-            file.write(".")
-            file.flush()
-            seen.add((sandbox.root / "slow").read_text())
-            writes.append(time.monotonic())
-            return (sandbox.root / "other").exists()
-
-        wait_until(other_arrived)
-        # A second without a write lets the file go, and a busy machine can hold this test up for as long.
-        assert seen == {"old"} or max(later - earlier for earlier, later in itertools.pairwise(writes)) > 0.5
+        wait_until((sandbox.root / "other").exists)
+        # After a second the file goes as it is, and a busy machine can hold this test up for as long.
+        assert (sandbox.root / "slow").read_text() == "old" or time.monotonic() - opened > 0.9
     wait_until(lambda: contents(sandbox.root) == contents(at.workspace))
 
 
@@ -258,12 +248,35 @@ def test_a_hard_link_outside_keeps_its_content_and_mode(rig, mirror):
     for name in os.listdir(at.workspace):
         (at.workspace / name).chmod(0o644)
         os.link(at.workspace / name, outside / name)
-    at.shell("echo new > edited; chmod 600 retouched")
+    told = at.shell("echo new > edited; chmod 600 retouched").stderr
+    assert "edited and 1 more: a hard link was split on the host" in told
     assert (at / "edited").read_text() == "new\n" and (outside / "edited").read_text() == "old"
     assert [stat.S_IMODE((root / "retouched").stat().st_mode) for root in (at.workspace, outside)] == [0o600, 0o644]
     at.sync()
     (outside / "written").write_text("through the other name")
     assert at.shell("cat written").stdout == "through the other name"
+
+
+@one_backend
+@both_sides
+@pytest.mark.parametrize("change", ["echo new > f", "echo more >> f", "echo new > t; mv t f", "mv f moved"])
+def test_a_replaced_file_keeps_its_owner_and_attributes(mirror, sides, change):
+    at = mirror({"f": "old"})
+    there, here = sides(at)
+    os.chown(here / "f", 33, 44)
+    os.setxattr(here / "f", "user.tag", b"red")
+
+    def facts(path):
+        return path.stat().st_uid, path.stat().st_gid, os.getxattr(path, "user.tag")
+
+    at.sandbox.relay.freeze()
+    run("sh", "-ec", change, cwd=there)
+    at.sandbox.relay.thaw()
+    at.sync()
+    assert [facts(path) for path in here.iterdir()] == [(33, 44, b"red")]
+    if here == at.workspace:
+        at.rig.hermitfs("undo", at.path)
+        assert (here / "f").read_text() == "old" and facts(here / "f") == (33, 44, b"red")
 
 
 def test_names_are_bytes(mirror, sandbox):

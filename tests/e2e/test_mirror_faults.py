@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from rig import Mount, Sandbox, SshServer, alive, contents, populate, run, wait_until
+from rig.mirroring import agents, drafts
 
 pytestmark = pytest.mark.backends("ssh")
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can mount a small disk")
@@ -16,14 +17,6 @@ needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can mount a
 WITHOUT_WATCHES = """#!/bin/sh
 exec unshare -Ur sh -c 'echo 0 > /proc/sys/user/max_inotify_watches && eval "$SSH_ORIGINAL_COMMAND"'
 """
-
-
-def agents(rig):
-    return [pid for pid, argv in rig.processes().items() if argv and "agent" in Path(argv[0]).name]
-
-
-def drafts(*roots):
-    return [path for root in roots for path in root.rglob(".hermitfs-*")]
 
 
 def small_disk(folder):
@@ -112,6 +105,11 @@ def test_a_full_disk_damages_nothing(rig, mount, sandbox, full):
     failed = at.sync(check=False)
     assert failed.returncode == 1 and f"not stored {full}" in failed.stderr and "No space left" in failed.stderr
     assert [entry["path"] for entry in at.status()["sync"]["unreadable"]] == ["file"]
+    for _ in range(2):
+        assert "No space left" in at.shell("true").stderr
+    ended = at.unmount(check=False)
+    assert ended.returncode == 1 and "No space left" in ended.stderr
+    at = mount(mode="mirror", workspace=host)
     (small / ".env").unlink()
     assert contents(small) == {"file": b"old", "small": b"fits"}
     at.sync()

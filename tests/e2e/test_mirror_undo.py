@@ -29,15 +29,78 @@ def test_a_slow_wipe_is_held(mirror, sandbox):
     assert contents(at.workspace) == contents(sandbox.root) and len(contents(at.workspace)) == 140
 
 
-def test_other_barriers_do_not_let_a_wipe_through_in_slices(mirror, sandbox):
+def test_a_wipe_in_slices_adds_up_over_commands_and_mounts(mirror, sandbox):
     at = mirror(numbered(60))
-    command = start(at, "touch started; while [ ! -e go ]; do sleep 0.05; done")
-    wait_until((sandbox.root / "started").exists)
     for first in range(0, 60, 15):
         at.shell(f"for n in $(seq {first} {first + 14}); do rm src/f$n; done")
-    (at / "go").touch()
-    command.wait(30)
-    assert len(contents(at.workspace / "src")) == 30
+        at.unmount(check=False)
+        at = Mount(at.rig, sandbox, mode="mirror", workspace=at.workspace)
+    assert len(contents(at.workspace)) == 30
+
+
+@pytest.mark.parametrize("way_back", [["sync", "--accept-deletes"], ["undo"]], ids=["accepted", "undone"])
+def test_the_count_starts_again(mirror, way_back):
+    at = mirror(numbered(18, "a") | numbered(18, "b") | numbered(10, "c"))
+    at.shell("rm -r a")
+    at.rig.hermitfs(*way_back, at.path)
+    assert at.shell("rm -r b").stderr == "" and not (at.workspace / "b").exists()
+
+
+@pytest.mark.parametrize("ruin", [": > $f", "rm $f; mkdir $f; echo x > $f/x", "ln -sf gone $f", "mv $f node_modules"])
+def test_every_way_to_lose_the_content_is_held(mirror, sandbox, ruin):
+    at = mirror(numbered(30) | {"README": "text"})
+    before = contents(at.workspace / "src")
+    for script in (f"mkdir node_modules; for f in src/*; do {ruin}; sleep 0.01; done", "true"):
+        assert "held: the sandbox deleted or emptied 30 files" in at.shell(script).stderr
+    assert contents(at.workspace / "src") == before
+    at.sync("--accept-deletes")
+    assert contents(at.workspace) == contents(sandbox.root)
+
+
+def test_undo_fills_held_emptied_files_again(mirror, sandbox):
+    at = mirror(numbered(30))
+    before = contents(at.workspace)
+    at.shell("for f in src/*; do : > $f; done")
+    at.rig.hermitfs("undo", at.path)
+    assert contents(at.workspace) == contents(sandbox.root) == before
+
+
+def test_all_of_a_small_project_is_held(mirror):
+    at = mirror({"main.py": "main", "util.py": "util", "README": "text", ".gitignore": "*.pyc"})
+    assert at.shell("rm README").stderr == ""
+    assert "--accept-deletes" in at.shell("rm -r *").stderr
+    assert sorted(os.listdir(at.workspace)) == [".gitignore", "main.py", "util.py"]
+
+
+@pytest.mark.parametrize("folder", ["node_modules/p", "env"])
+def test_dependencies_are_in_neither_sum(mirror, folder):
+    files = numbered(25) | numbered(200, folder) | {"env/pyvenv.cfg": "home = /usr/bin", "README": "text"}
+    at = mirror(files)
+    assert "--accept-deletes" in at.shell("touch src/pyvenv.cfg; rm src/f*").stderr
+    at.rig.hermitfs("undo", at.path)
+    told = at.shell(f"rm {folder}/f*").stderr
+    assert told == "hermitfs: 200 files were deleted or emptied on the host; `hermitfs undo` gives them back\n"
+
+
+@pytest.mark.parametrize("name", ["a", "gone"])
+def test_undo_refuses_a_file(mirror, name):
+    at = mirror({"a": "old", "gone": "old"})
+    at.shell("echo new > a; rm gone")
+    refused = at.rig.hermitfs("undo", at / name, check=False)
+    assert refused.returncode == 2 and "whole step" in refused.stderr
+    assert contents(at.workspace) == {"a": b"new\n"}
+
+
+def test_undo_gives_a_folder_and_a_link_their_owners_back(mirror):
+    at = mirror({"d/file": "x", "other": "x"})
+    (at.workspace / "d/link").symlink_to("file")
+    for name in ("d", "d/file", "d/link"):
+        os.lchown(at.workspace / name, 33, 44)
+    at.shell("rm -r d")
+    at.rig.hermitfs("undo", at.path)
+    assert {
+        (facts.st_uid, facts.st_gid) for facts in (os.lstat(at.workspace / name) for name in ("d", "d/file", "d/link"))
+    } == {(33, 44)}
 
 
 def test_undo_skips_a_hold_that_was_accepted(mirror):
@@ -63,7 +126,7 @@ def test_undo_gives_held_files_back_to_the_sandbox(mirror, sandbox):
 def test_tidying_up_and_moving_need_no_consent(mirror):
     at = mirror(numbered(30))
     at.shell("mkdir node_modules; for n in $(seq 200); do echo $n > node_modules/m$n; done")
-    assert at.shell("rm -r node_modules; mv src lib").stderr == ""
+    assert "held" not in at.shell("rm -r node_modules; mv src lib").stderr
     assert contents(at.workspace) == {name: text.encode() for name, text in numbered(30, "lib").items()}
     assert "held" in at.shell("rm -r lib").stderr
 

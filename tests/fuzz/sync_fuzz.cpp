@@ -19,7 +19,8 @@ void check_plan(Ledger& ledger) {
   const Plan plan = reconcile(ledger, {});
   for (const auto& changes : {plan.additions.host, removals_from_host(plan.host_removals, false)})
     for (const Change& change : changes)
-      if (!change.expected.absent() && ledger.at(change.path).content_changed(Role::kHost))
+      if (!change.expected.absent() && !change.expected.is_empty_file() &&
+          ledger.at(change.path).content_changed(Role::kHost))
         std::abort();
   for (const Ledger::Line* line : plan.agreed) {
     ledger.agree(line->first, {.nodes = line->second.now});

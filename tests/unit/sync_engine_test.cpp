@@ -46,8 +46,10 @@ class TamperedPeer final : public Peer {
   Future<Contents> read(std::vector<Extent> extents) override {
     return tampered(real_.read(std::move(extents)));
   }
-  Future<Chunks> chunks(const RelPath& path, uint64_t length, uint64_t average) override {
-    return tampered(real_.chunks(path, length, average));
+  Future<Chunks> chunks(const ChunkQuery& query) override { return tampered(real_.chunks(query)); }
+  Future<Done> admit(const Step& first) override { return tampered(real_.admit(first)); }
+  Future<Done> flush(std::vector<RelPath> paths) override {
+    return tampered(real_.flush(std::move(paths)));
   }
 
  private:
@@ -317,7 +319,7 @@ class SyncProperty : public SyncEngine, public testing::WithParamInterface<int> 
       default:
         if (!is_file) fs::remove_all(path);
         bench_.write(
-            path, "edit " + std::to_string(++edits_) + std::string(one_in(8) ? 300'000 : 0, '.'));
+            path, "edit " + std::to_string(++edits_) + std::string(one_in(8) ? 300'000 : 1, '.'));
     }
   }
 

@@ -8,11 +8,13 @@
 #include <algorithm>
 #include <csignal>
 #include <random>
+#include <set>
 #include <thread>
 
+#include "base/codec.h"
 #include "sync/baseline.h"
 #include "sync/replica.h"
-#include "sync/undo_log.h"
+#include "sync/undo.h"
 #include "workbench.h"
 
 namespace hermitfs::sync {
@@ -29,7 +31,9 @@ class SyncReplica : public testing::Test {
     std::function<void()> meddle = [] {};
     int cancelled = 0;
     Status admit(const Step&) override { return {}; }
-    Status keep(const RelPath&, const Node&, const Node&) override { return meddle(), Status(); }
+    Status keep(const RelPath&, const Node&, const Node&, bool) override {
+      return meddle(), Status();
+    }
     void cancel() override { ++cancelled; }
   };
 
@@ -197,6 +201,33 @@ TEST_F(SyncReplica, ASaveWhileAnotherIsPutBackIsKept) {
             1);
 }
 
+TEST_F(SyncReplica, AFileThatIsOpenedAfterTheLastLookIsPutBack) {
+  for (const bool replaces : {true, false}) {
+    bench_.write("tree/file", "old");
+    start();
+    UniqueFd writer;
+    meddler_.meddle = [&] { writer = UniqueFd(::open((bench_ / "tree/file").c_str(), O_WRONLY)); };
+    EXPECT_EQ(replaces ? put("file", node("file"), "synced")
+                       : outcome({Workbench::rel("file"), node("file"), Node()}),
+              kInUse);
+    ASSERT_TRUE(write_all(writer.get(), "later"));
+    EXPECT_EQ(bench_.listing("tree"), (Workbench::Listing{{"file", "later"}}));
+  }
+}
+
+// The second mirror of a folder must not take the user's displaced file for a leftover.
+TEST_F(SyncReplica, NoDraftIsReclaimedDuringASwap) {
+  bench_.write("tree/.hermitfs-0123456789abcdef.tmp", "displaced");
+  start();
+  {
+    const SwapLock lock(**PinnedTree::pin(bench_ / "tree"));
+    replica_->reclaim_drafts();
+    EXPECT_EQ(bench_.listing("tree").size(), 1U);
+  }
+  replica_->reclaim_drafts();
+  EXPECT_TRUE(bench_.listing("tree").empty());
+}
+
 TEST_F(SyncReplica, AChangeRightAfterOurOwnIsHeard) {
   bench_.write("tree/old");
   start();
@@ -228,8 +259,9 @@ TEST(SyncChunks, AnInsertionLeavesTheRestToReuse) {
   const std::string wanted = old.substr(0, 700'000) + "inserted" + old.substr(700'000);
   const auto chunks_of = [&](const std::string& content) {
     bench.write("file", content);
-    const UniqueFd file(::open((bench / "file").c_str(), O_RDONLY));
-    return *chunk_file(file.get(), content.size(), average_chunk_size(content.size()));
+    const RelPath path = Workbench::rel("file");
+    return *chunk_file(*Content::open(**PinnedTree::pin(bench.root()), path),
+                       {path, content.size(), average_chunk_size(content.size())});
   };
 
   std::string built;
@@ -243,6 +275,28 @@ TEST(SyncChunks, AnInsertionLeavesTheRestToReuse) {
   EXPECT_LT(sent, 100'000U);
 }
 
+TEST(SyncDigest, AHoleEqualsItsZerosHoweverTheyAreCut) {
+  constexpr uint64_t kStart = (64 << 20) - 1000;
+  std::mt19937 random(1);
+  std::set<Digest> seen;
+  for (int round = 0; round < 4; ++round) {
+    Hasher by_holes;
+    Hasher by_bytes;
+    by_holes.add_zeros(kStart);
+    by_bytes.add_zeros(kStart);
+    for (int part = 0; part < 12; ++part) {
+      const std::string zeros(random() % 300'000, '\0');
+      const size_t cut = random() % (zeros.size() + 1);
+      by_holes.add_zeros(zeros.size());
+      EXPECT_TRUE(seen.insert(by_holes.digest()).second);
+      by_holes.add("x");
+      by_bytes.add(zeros.substr(0, cut));
+      by_bytes.add(zeros.substr(cut) + "x");
+      ASSERT_EQ(by_holes.digest(), by_bytes.digest());
+    }
+  }
+}
+
 TEST(SyncChunks, AListThatDoesNotAddUpIsIgnored) {
   const Chunks absurd{{{UINT64_MAX, {}}, {11, {}}}};
   EXPECT_EQ(plan_spans(absurd, absurd, 10), std::vector{Span{.length = 10}});
@@ -250,9 +304,54 @@ TEST(SyncChunks, AListThatDoesNotAddUpIsIgnored) {
 
 TEST(SyncFormats, ABaselineOfALaterVersionIsRefused) {
   const Workbench bench;
-  ASSERT_TRUE(Database::open(bench / "db", {"CREATE TABLE a (b)", "CREATE TABLE c (d)"}));
+  ASSERT_TRUE(Database::open(bench / "db", {"CREATE TABLE a (b)", "", "", ""}));
   Ledger ledger;
   EXPECT_EQ(Baseline::open(bench / "db", ledger).code(), EPROTO);
+}
+
+// As the first release wrote them: no journal, and a header of two fields.
+TEST(SyncFormats, ABaselineOfFormat1Opens) {
+  const Workbench bench;
+  const Node file{Kind::kFile, 0, 0644, 1, 7, Digest::of("x")};
+  const Agreement agreement{.nodes = {file, file}, .supplied = true};
+  {
+    Database old = std::move(*Database::open(
+        bench / "db",
+        {"CREATE TABLE header (id INTEGER PRIMARY KEY, record BLOB NOT NULL);"
+         "CREATE TABLE agreements (path BLOB PRIMARY KEY, record BLOB NOT NULL) WITHOUT ROWID"}));
+    ASSERT_TRUE(old.run("INSERT INTO header VALUES (1, x'0a03626f781001')"));
+    ASSERT_TRUE(old.run("INSERT INTO agreements VALUES (?, ?)", {"file", encode(agreement)}));
+  }
+  Ledger ledger;
+  Result<Baseline> baseline = Baseline::open(bench / "db", ledger);
+  ASSERT_TRUE(baseline);
+  EXPECT_EQ(baseline->header(), (Baseline::Header{"box", true}));
+  EXPECT_EQ(ledger.at(Workbench::rel("file")).agreed, agreement);
+  ledger.agree(Workbench::rel("file"), {});
+  EXPECT_TRUE(baseline->save(baseline->header(), ledger) && baseline->has_journal());
+}
+
+struct UndoEntry1 {
+  RelPath path;
+  Node before;
+  Node after;
+  std::string target;
+  uint64_t file = 0;
+  HERMITFS_FIELDS(path, before, after, target, file)
+};
+
+TEST_F(SyncReplica, AnUndoLogOfFormat1IsUndone) {
+  std::string log = "hermitfs undo 1\n";
+  const Node old{Kind::kFile, 0, 0644, 3, 7, Digest::of("old")};
+  protozero::pbf_writer(log).add_bytes(1,
+                                       encode(UndoEntry1{Workbench::rel("file"), old, {}, "", 1}));
+  bench_.write("undo/1/log", log);
+  bench_.write("undo/1/1", "old, and written to later");
+  start();
+  Remarks remarks;
+  ASSERT_TRUE(UndoLog::check(bench_ / "undo"));
+  ASSERT_TRUE(undo_latest(**UndoLog::open(bench_ / "undo", 1 << 20), replica_->index(), remarks));
+  EXPECT_EQ(bench_.listing("tree"), (Workbench::Listing{{"file", "old, and written to later"}}));
 }
 
 TEST(SyncUndoLog, EntriesCountAgainstTheQuota) {
@@ -263,7 +362,7 @@ TEST(SyncUndoLog, EntriesCountAgainstTheQuota) {
   for (const char* step : {"undo/1/log", "undo/2/log"}) {
     Status kept;
     for (uint64_t count = 0; kept && count < kQuota; ++count)
-      kept = log->keep(*tree, Workbench::rel("folder"), {}, {.kind = Kind::kFolder});
+      kept = log->keep(*tree, Workbench::rel("folder"), {}, {.kind = Kind::kFolder}, false);
     EXPECT_EQ(kept.code(), EDQUOT);
     EXPECT_NEAR(fs::file_size(bench / step), kQuota, 200);
     EXPECT_EQ(log->depth(), 1U);
@@ -277,7 +376,7 @@ TEST(SyncFormats, AnUndoLogSurvivesATornEntry) {
   {
     const auto log = std::move(*UndoLog::open(bench / "undo", 1 << 20));
     for (const char* path : {"first", "second"})
-      ASSERT_TRUE(log->keep(*tree, Workbench::rel(path), {}, {.kind = Kind::kFolder}));
+      ASSERT_TRUE(log->keep(*tree, Workbench::rel(path), {}, {.kind = Kind::kFolder}, false));
   }
   fs::resize_file(bench / "undo/1/log", fs::file_size(bench / "undo/1/log") - 3);
   const auto entries = (*UndoLog::open(bench / "undo", 1 << 20))->entries(1);

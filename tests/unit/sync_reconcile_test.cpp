@@ -16,6 +16,8 @@ const Node kNothing;
 const Node kA = file_of("a");
 const Node kB = file_of("b");
 const Node kC = file_of("c");
+const Node kEmpty = file_of("");
+const Node kBusy{.kind = Kind::kBusyDatabase};
 const Node kTouchedA = file_of("a", 0644, 1);
 const Node kFolder{.kind = Kind::kFolder, .mode = 0755};
 const Node kIgnored{.kind = Kind::kLeftOut};
@@ -41,6 +43,12 @@ TEST(SyncReconcile, NeverDiscardsAnEdit) {
       {"host content beats a time", kA, kB, kTouchedA, kPush},
       {"sandbox content beats a time", kA, kTouchedA, kB, kPull},
       {"same content, other time", kNothing, kA, kTouchedA, kPush},
+      {"host edit beats emptying", kA, kB, kEmpty, kPush},
+      {"sandbox edit beats emptying", kA, kEmpty, kB, kPull},
+      {"new content beats a new empty file", kNothing, kEmpty, kB, kPull},
+      {"emptying alone", kA, kEmpty, kA, kPush},
+      {"a transaction in the sandbox", kA, kB, kBusy, kWait},
+      {"a transaction against delete", kA, kBusy, kNothing, kWait},
       {"rival edits", kA, kB, kC, kConflict},
       {"rival creates", kNothing, kB, kC, kConflict},
       {"edit against folder", kA, kB, kFolder, kConflict},

@@ -38,7 +38,18 @@ class SyncCommand final : public Command {
 class UndoCommand final : public Command {
  public:
   void declare(Arguments& arguments) override { arguments.folder_operand(folder_); }
-  Result<int> run() override { return ask_for_sync(TRY(find_mount(folder_)), ctl::Undo{}); }
+  Result<int> run() override {
+    const MountClient client = TRY(find_mount(folder_));
+    // A name that is gone counts too: it is most likely the file that the user wants back.
+    std::error_code missing;
+    if (folder_ != "." && !client.folder.is_root() &&
+        !std::filesystem::is_directory(folder_, missing))
+      return usage_error(fmt::format(
+          "{} is not a folder. Undo takes back a whole step, and no single file; for that, run: "
+          "hermitfs undo {}",
+          printable(folder_), printable(client.mount.mountpoint)));
+    return ask_for_sync(client, ctl::Undo{});
+  }
 
  private:
   std::string folder_;

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "base/clock.h"
+#include "base/worker.h"
+#include "sync/baseline.h"
+#include "sync/side.h"
+#include "sync/undo_log.h"
+
+namespace hermitfs::sync {
+
+// Makes agreements durable, in batches. A checkpoint has both sides flush the paths in the
+// Baseline's journal, and then drops those entries. Nothing but finish() waits for a disk.
+class Checkpointer {
+ public:
+  // `state` is the folder of the baseline and of `undo`, which may be null.
+  Checkpointer(Both<Side*> sides, Baseline& baseline, std::shared_ptr<PinnedTree> state,
+               UndoLog* undo)
+      : sides_(sides), baseline_(baseline), state_(std::move(state)), undo_(undo) {}
+
+  // When advance() is to be called next, if at all.
+  std::optional<Clock::time_point> due() const;
+  // Starts a checkpoint, or completes one, as far as that is due. It needs an open session.
+  Status advance();
+  // Returns once all that is in the journal is on both disks.
+  Status finish();
+  // For a session that has ended. Its journal entries stay for the next checkpoint.
+  void abandon() { running_.reset(); }
+
+ private:
+  struct Running {
+    int64_t journal_end = 0;
+    Both<Future<Done>> sides;
+    Future<Done> state;
+  };
+
+  Status start();
+  Future<Done> flush_state();
+  Status complete();
+
+  const Both<Side*> sides_;
+  Baseline& baseline_;
+  const std::shared_ptr<PinnedTree> state_;
+  UndoLog* const undo_;
+  std::optional<Clock::time_point> start_at_;
+  std::optional<Running> running_;
+  Worker flusher_;
+};
+
+}  // namespace hermitfs::sync

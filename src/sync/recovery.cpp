@@ -1,0 +1,97 @@
+#include "sync/recovery.h"
+
+#include <map>
+
+namespace hermitfs::sync {
+namespace {
+
+// What a power cut leaves of a file is whole pages.
+constexpr uint64_t kPageSize = 4096;
+constexpr size_t kMostPrefixQueries = 256;
+
+// Rewrites an agreement so that only `winner` seems to have changed the path.
+void let_win(Role winner, const RelPath& path, Ledger& ledger) {
+  const Row& row = ledger.at(path);
+  const Node& losing = row.now[opposite(winner)];
+  Agreement agreement{.supplied = row.agreed.supplied};
+  agreement.nodes[opposite(winner)] = losing;
+  agreement.nodes[winner] = row.now[winner].absent() ? losing : Node();
+  ledger.agree(path, agreement);
+}
+
+// An edit moves a file's time. The same time with other bytes means that they missed the disk.
+bool is_remnant_of(const Node& version, const Node& found) {
+  return found.same_content(version) ||
+         (found.is_file() && version.is_file() && found.mtime_ns == version.mtime_ns);
+}
+
+Role longer_side(const Row& row) {
+  return row.now.host.size > row.now.sandbox.size ? Role::kHost : Role::kSandbox;
+}
+
+// A file that was made shorter on purpose is an edit like any other.
+bool may_be_prefix(const Row& row) {
+  const Role shorter = opposite(longer_side(row));
+  const uint64_t size = row.now[shorter].size;
+  return !row.agreed.foreign && row.now.host.is_file() && row.now.sandbox.is_file() &&
+         row.now.host.size != row.now.sandbox.size &&
+         (size > row.agreed.nodes[shorter].size || size % kPageSize == 0);
+}
+
+}  // namespace
+
+Result<size_t> distrust_unflushed(Ledger& ledger, Baseline& baseline, Both<bool> crashed) {
+  const auto is_suspect = [&](const Row& row, Role role) {
+    return crashed[role] && !row.agreed.foreign && !row.now[role].stays() &&
+           row.content_changed(role) && !row.now.host.same_content(row.now.sandbox);
+  };
+  // For each suspect path, the sides that have nothing there, or nothing new.
+  std::map<RelPath, Both<bool>> behind;
+  TRY(baseline.read_journal([&](const RelPath& path, const Agreement& earlier) {
+    const Row& row = ledger.at(path);
+    for (const Role role : {Role::kHost, Role::kSandbox})
+      if (is_suspect(row, role))
+        behind[path][role] |= row.now[role].absent() ||
+                              is_remnant_of(row.agreed.nodes[role], row.now[role]) ||
+                              is_remnant_of(earlier.nodes[role], row.now[role]);
+  }));
+  // The journal may lack a path: a program's own save can be lost before sync sees it, and the
+  // host's crash takes the journal's end along.
+  for (const Ledger::Line* line : ledger.open()) {
+    const auto& [path, row] = *line;
+    for (const Role role : {Role::kHost, Role::kSandbox})
+      if (is_suspect(row, role) &&
+          (row.now[role].is_empty_file() || is_remnant_of(row.now[opposite(role)], row.now[role])))
+        behind[path][role] = true;
+  }
+
+  for (const auto& [path, is_behind] : behind) {
+    const Row& row = ledger.at(path);
+    const Role winner = is_behind.host ? Role::kSandbox : Role::kHost;
+    if (is_behind.host != is_behind.sandbox && !is_suspect(row, winner))
+      let_win(winner, path, ledger);
+    else
+      ledger.agree(path, {.supplied = row.agreed.supplied});
+  }
+  return behind.size();
+}
+
+Result<bool> resolve_prefixes(const Ledger::Lines& conflicts, Ledger& ledger, Both<Side*> sides) {
+  std::vector<std::pair<const Ledger::Line*, Future<Chunks>>> queries;
+  for (const Ledger::Line* line : conflicts) {
+    const auto& [path, row] = *line;
+    if (!may_be_prefix(row) || queries.size() == kMostPrefixQueries) continue;
+    const Node& shorter = row.now[opposite(longer_side(row))];
+    queries.emplace_back(line, sides[longer_side(row)]->chunks(
+                                   {.path = path, .length = shorter.size, .prefix = shorter}));
+  }
+  bool found = false;
+  for (const auto& [line, answer] : queries) {
+    if (!TRY(answer.take()).has_prefix) continue;
+    let_win(longer_side(line->second), line->first, ledger);
+    found = true;
+  }
+  return found;
+}
+
+}  // namespace hermitfs::sync

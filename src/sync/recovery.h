@@ -1,0 +1,21 @@
+#pragma once
+
+// Telling what a crash did to a file from an edit.
+
+#include "sync/baseline.h"
+#include "sync/ledger.h"
+#include "sync/side.h"
+
+namespace hermitfs::sync {
+
+// For a current Ledger, after the sides in `crashed` went down in the middle of a sync. Where one
+// has lost what it had yet to flush, the agreement is changed so that the other side's version
+// comes back. Where that cannot be told, both versions will be kept. Returns how many paths it
+// changed.
+Result<size_t> distrust_unflushed(Ledger& ledger, Baseline& baseline, Both<bool> crashed);
+
+// Among `conflicts`, finds the files of which one side has only the beginning, as after an append
+// that was cut off or went unrecorded. The longer one is to win. Returns whether there were any.
+Result<bool> resolve_prefixes(const Ledger::Lines& conflicts, Ledger& ledger, Both<Side*> sides);
+
+}  // namespace hermitfs::sync

@@ -1,0 +1,89 @@
+#include "sync/swap.h"
+
+#include <cstdio>
+
+#include "sync/conflict_name.h"
+#include "sync/writers.h"
+
+namespace hermitfs::sync {
+namespace {
+
+Status check_untouched(PinnedTree& tree, const RelPath& displaced, const Index::Record& old) {
+  // Writers first: one that closes the file between the two checks leaves its mark for the second.
+  TRY(check_not_in_use(tree, displaced));
+  const Result<Attr> attr = tree.stat(displaced);
+  const bool same =
+      attr && attr->id == old.id &&
+      (!attr->is_file() || (attr->size == old.node.size && attr->mtime_ns == old.node.mtime_ns));
+  return same ? Status() : changed_meanwhile();
+}
+
+Status keep_as_conflict(PinnedTree& tree, const RelPath& displaced, const RelPath& path) {
+  return move_to_free_name(tree, displaced, TRY(unique_conflict_path(path)));
+}
+
+}  // namespace
+
+Status check_not_in_use(PinnedTree& tree, const RelPath& path) {
+  const Result<UniqueFd> file = open_regular(tree, path);
+  if (file && has_writer(file->get())) return Error{kInUse, "a program has it open for writing"};
+  return {};
+}
+
+Status swap_in(PinnedTree& tree, Draft& draft, const RelPath& path, const Index::Record& old,
+               bool& displaced) {
+  if (old.node.is_folder()) TRY(tree.rmdir(path));
+  if (!old.node.has_content()) {
+    draft.close(!old.node.absent());
+    TRY(move_to_free_name(tree, draft.path(), path));
+    draft.was_moved();
+    displaced = true;
+    return {};
+  }
+  const SwapLock lock(tree);
+  draft.close(true);
+  const Attr own = TRY(tree.stat(draft.path()));
+  Status exchanged = tree.rename(draft.path(), path, RENAME_EXCHANGE);
+  const bool can_exchange = exchanged.code() != EINVAL && exchanged.code() != ENOSYS;
+  if (!can_exchange) exchanged = tree.rename(draft.path(), path, 0);
+  TRY(exchanged);
+  displaced = true;
+  Status untouched = can_exchange ? check_untouched(tree, draft.path(), old) : Status();
+  if (untouched) return {};
+
+  // From here on the draft's name may hold a user's work, which must outlive every failure.
+  draft.was_moved();
+  if (tree.rename(draft.path(), path, RENAME_EXCHANGE)) {
+    displaced = false;
+    // A second save, or another mirror, may have come between the two exchanges.
+    const Index::Record ours{{.size = own.size, .mtime_ns = own.mtime_ns}, own.id};
+    if (check_untouched(tree, draft.path(), ours)) {
+      std::ignore = tree.unlink(draft.path());
+      return untouched;
+    }
+  }
+  TRY(keep_as_conflict(tree, draft.path(), path));
+  return changed_meanwhile();
+}
+
+Status swap_out(PinnedTree& tree, const RelPath& path, const Index::Record& old) {
+  if (old.node.is_folder()) return tree.rmdir(path);
+  const SwapLock lock(tree);
+  const RelPath displaced = TRY(draft_path_beside(path));
+  // On a full disk only the plain way may work.
+  if (!tree.rename(path, displaced, 0)) return tree.unlink(path);
+  Status untouched = check_untouched(tree, displaced, old);
+  if (untouched) return tree.unlink(displaced);
+  if (!move_to_free_name(tree, displaced, path)) TRY(keep_as_conflict(tree, displaced, path));
+  return untouched;
+}
+
+Status move_to_free_name(PinnedTree& tree, const RelPath& from, const RelPath& to) {
+  const Status moved = tree.rename(from, to, RENAME_NOREPLACE);
+  if (moved.code() != EINVAL && moved.code() != ENOSYS) return moved;
+  // This filesystem knows no such flag, which leaves a moment between the look and the rename.
+  if (tree.stat(to).code() != ENOENT) return changed_meanwhile();
+  return tree.rename(from, to, 0);
+}
+
+}  // namespace hermitfs::sync

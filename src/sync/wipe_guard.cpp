@@ -1,0 +1,152 @@
+#include "sync/wipe_guard.h"
+
+#include <algorithm>
+#include <array>
+#include <unordered_set>
+
+#include "sync/reconcile.h"
+
+namespace hermitfs::sync {
+namespace {
+
+using namespace std::string_view_literals;
+
+constexpr std::array kDependencyNames{"node_modules"sv, "bower_components"sv,
+                                      "__pycache__"sv,  "site-packages"sv,
+                                      ".venv"sv,        "venv"sv};
+// Of a Python environment and of a cache, under any name.
+constexpr std::array kDependencyMarkers{"pyvenv.cfg"sv, "CACHEDIR.TAG"sv};
+// Of a `vendor` folder that Go or Composer filled.
+constexpr std::array kVendorMarkers{"modules.txt"sv, "autoload.php"sv};
+
+// Finds the folders that a package manager can make again. Their many files would hide the loss of
+// a project's own, and reinstalling them is no wipe.
+class DependencyFolders {
+ public:
+  DependencyFolders(const Ledger& ledger, bool one_way) : ledger_(ledger), one_way_(one_way) {}
+
+  bool hold(const RelPath& path) {
+    RelPath folder = path.parent();
+    if (folder == latest_folder_) return latest_answer_;
+    latest_folder_ = folder;
+    while (!folder.is_root() && !is_one(folder)) folder = folder.parent();
+    return latest_answer_ = !folder.is_root();
+  }
+
+ private:
+  // A marker counts only if it is guarded, or the sandbox could plant one to disarm the guard.
+  bool is_one(const RelPath& folder) const {
+    const auto has = [&](std::string_view marker) {
+      const Result<RelPath> path = folder.child(marker);
+      return path && is_guarded(ledger_.at(*path), one_way_);
+    };
+    return std::ranges::find(kDependencyNames, folder.name()) != kDependencyNames.end() ||
+           std::ranges::any_of(kDependencyMarkers, has) ||
+           (folder.name() == "vendor" && std::ranges::any_of(kVendorMarkers, has));
+  }
+
+  const Ledger& ledger_;
+  const bool one_way_;
+  RelPath latest_folder_;  // siblings mostly come in a row
+  bool latest_answer_ = false;
+};
+
+// What `rm -rf *` leaves behind.
+bool is_hidden(const RelPath& path) { return path.str().starts_with('.'); }
+
+// Those of `lines` that have content on that side, in the order of its digest.
+template <class Range>
+Ledger::Lines by_content(const Range& lines, Role role) {
+  Ledger::Lines sorted;
+  for (const Ledger::Line* line : lines)
+    if (line->second.now[role].has_content()) sorted.push_back(line);
+  std::stable_sort(sorted.begin(), sorted.end(), [role](const auto* a, const auto* b) {
+    return a->second.now[role].digest < b->second.now[role].digest;
+  });
+  return sorted;
+}
+
+}  // namespace
+
+// What some removals would cost the host. Moves are no loss.
+struct WipeGuard::Losses {
+  size_t files = 0;
+  size_t old_files = 0;                             // of those, that did not only just come down
+  std::unordered_set<const Ledger::Line*> guarded;  // of those, outside dependency folders
+  Ledger::Lines heirs;                              // the new names of guarded files
+};
+
+WipeGuard::Losses WipeGuard::assess(const Ledger::Lines& removals) const {
+  Losses losses;
+  if (removals.empty()) return losses;
+  DependencyFolders dependencies(ledger_, one_way_);
+  const Ledger::Lines arrived = by_content(ledger_.arrivals(), Role::kSandbox);
+  auto arrival = arrived.begin();
+  for (const Ledger::Line* removal : by_content(removals, Role::kHost)) {
+    const auto& [path, row] = *removal;
+    const Digest& digest = row.now.host.digest;
+    const bool guarded = is_guarded(row, one_way_);
+    const bool counts = guarded && !dependencies.hold(path);
+    while (arrival != arrived.end() && (*arrival)->second.now.sandbox.digest < digest) ++arrival;
+    // In a dependency folder, a moved file would be guarded no longer.
+    if (arrival != arrived.end() && (*arrival)->second.now.sandbox.digest == digest &&
+        !(counts && dependencies.hold((*arrival)->first))) {
+      if (guarded && !one_way_) losses.heirs.push_back(*arrival);
+      ++arrival;
+      continue;
+    }
+    ++losses.files;
+    if (counted_.contains(path)) continue;
+    if (guarded || !ledger_.arrivals().contains(removal)) ++losses.old_files;
+    if (counts) losses.guarded.insert(removal);
+  }
+  return losses;
+}
+
+bool WipeGuard::is_wipe(const Losses& losses) const {
+  if (losses.guarded.empty()) return false;
+  // Once held, they are not let through just because the host has supplied more since.
+  if (state_.holding) return true;
+  const uint64_t lost = state_.lost + losses.guarded.size();
+  bool takes_most = lost > kFreeLosses;
+  bool takes_all = lost > 1 && !std::ranges::all_of(losses.guarded, [](const Ledger::Line* line) {
+                     return is_hidden(line->first);
+                   });
+  DependencyFolders dependencies(ledger_, one_way_);
+  uint64_t left = 0;
+  for (const Ledger::Line& line : ledger_.rows()) {
+    if (!takes_most && !takes_all) break;
+    const auto& [path, row] = line;
+    if (!is_guarded(row, one_way_) || !row.now.host.has_content() ||
+        losses.guarded.contains(&line) || counted_.contains(path) || dependencies.hold(path))
+      continue;
+    if (++left >= lost) takes_most = false;
+    if (!is_hidden(path)) takes_all = false;
+  }
+  return takes_most || takes_all;
+}
+
+bool WipeGuard::lets_through(const Ledger::Lines& removals, bool accepted) {
+  std::erase_if(counted_, [this](const RelPath& path) { return !loses_content(ledger_.at(path)); });
+  const Losses losses = assess(removals);
+  state_.holding = !accepted && is_wipe(losses);
+  held_files_ = state_.holding ? losses.files : 0;
+  if (state_.holding) return false;
+
+  state_.lost = accepted ? 0 : state_.lost + losses.guarded.size();
+  removed_files_ += losses.old_files;
+  for (const Ledger::Line* line : losses.guarded) counted_.insert(line->first);
+  ledger_.arrivals().clear();
+  for (const Ledger::Line* heir : losses.heirs)
+    ledger_.agree(heir->first, {.nodes = heir->second.agreed.nodes, .supplied = true});
+  return true;
+}
+
+Ledger::Lines WipeGuard::lets_through_early(const Ledger::Lines& removals) {
+  Ledger::Lines deletions = unguarded_deletions(removals);
+  if (deletions.empty() || is_wipe(assess(removals))) return {};
+  removed_files_ += assess(deletions).old_files;
+  return deletions;
+}
+
+}  // namespace hermitfs::sync

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <set>
+
+#include "sync/ledger.h"
+
+namespace hermitfs::sync {
+
+// Tells commands that tidy up from those that wipe the workspace. It counts the guarded files (see
+// is_guarded()) that the host has lost since it last accepted a loss.
+class WipeGuard {
+ public:
+  // This many may always go, unless they are the whole project.
+  static constexpr size_t kFreeLosses = 20;
+
+  struct State {
+    bool holding = false;
+    uint64_t lost = 0;
+  };
+
+  WipeGuard(Ledger& ledger, bool one_way) : ledger_(ledger), one_way_(one_way) {}
+
+  const State& state() const { return state_; }
+  // As an earlier process left it.
+  void resume(const State& state) { state_ = state; }
+
+  // At a barrier: whether `removals`, all of them from the host, may be made. A file that was moved
+  // hands its `supplied` on, in the Ledger.
+  bool lets_through(const Ledger::Lines& removals, bool accepted);
+  // Between barriers: those of `removals` that need not wait for one.
+  Ledger::Lines lets_through_early(const Ledger::Lines& removals);
+  // After an undo has given back this many.
+  void credit(uint64_t files) { state_.lost -= std::min(files, state_.lost); }
+
+  size_t held_files() const { return held_files_; }
+  // How many files of any kind it has let go so far, but for those that had only just come down.
+  uint64_t removed_files() const { return removed_files_; }
+
+ private:
+  struct Losses;
+
+  Losses assess(const Ledger::Lines& removals) const;
+  bool is_wipe(const Losses& losses) const;
+
+  Ledger& ledger_;
+  const bool one_way_;
+  State state_;
+  // Those that it has let through, and that are still there, as when a program has them open.
+  std::set<RelPath> counted_;
+  size_t held_files_ = 0;
+  uint64_t removed_files_ = 0;
+};
+
+}  // namespace hermitfs::sync

@@ -1,0 +1,80 @@
+#include "sync/writers.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <filesystem>
+#include <set>
+
+#include "base/clock.h"
+#include "tree/watcher.h"
+
+namespace hermitfs::sync {
+namespace {
+
+using DeviceAndInode = std::pair<dev_t, ino_t>;
+
+// Reading /proc takes at most one part in this many of a thread's time.
+constexpr int kProcShare = 4;
+
+// A writer that comes while a lease is held has SIGIO sent here, which by default is fatal.
+bool survive_lease_breaks() {
+  struct sigaction present {};
+  if (::sigaction(SIGIO, nullptr, &present) == 0 && present.sa_handler == SIG_DFL)
+    std::signal(SIGIO, SIG_IGN);
+  return true;
+}
+
+template <class Visit>
+void for_each_name(const std::filesystem::path& folder, Visit visit) {
+  std::error_code gone;
+  for (std::filesystem::directory_iterator next(folder, gone), end; !gone && next != end;
+       next.increment(gone))
+    visit(next->path());
+}
+
+// A descriptor's link in /proc has the owner's write bit if it is open for writing.
+std::set<DeviceAndInode> files_written_by_processes() {
+  std::set<DeviceAndInode> files;
+  for_each_name("/proc", [&](const std::filesystem::path& process) {
+    if (std::isdigit(static_cast<unsigned char>(process.filename().native().front())) == 0) return;
+    for_each_name(process / "fd", [&](const std::filesystem::path& descriptor) {
+      struct stat link {};
+      struct statx file {};
+      // Without DONT_SYNC, a file on a mount that hangs would hang this too.
+      if (::lstat(descriptor.c_str(), &link) == 0 && (link.st_mode & S_IWUSR) != 0 &&
+          ::statx(AT_FDCWD, descriptor.c_str(), AT_STATX_DONT_SYNC, STATX_INO, &file) == 0)
+        files.emplace(makedev(file.stx_dev_major, file.stx_dev_minor), file.stx_ino);
+    });
+  });
+  return files;
+}
+
+bool has_writer_in_proc(int fd) {
+  thread_local std::set<DeviceAndInode> files;
+  thread_local Clock::time_point stale_at;
+  if (const auto start = Clock::now(); start >= stale_at) {
+    files = files_written_by_processes();
+    stale_at = start + kProcShare * (Clock::now() - start);
+  }
+  struct stat file {};
+  return ::fstat(fd, &file) == 0 && files.contains({file.st_dev, file.st_ino});
+}
+
+}  // namespace
+
+// The kernel grants a read lease only on a file that nobody has open for writing.
+bool has_writer(int fd) {
+  [[maybe_unused]] static const bool survives = survive_lease_breaks();
+  if (::fcntl(fd, F_SETLEASE, F_RDLCK) == 0) {
+    ::fcntl(fd, F_SETLEASE, F_UNLCK);
+    return false;
+  }
+  // NFS and SMB also say EAGAIN whenever the server has not delegated the file.
+  return (errno == EAGAIN && !is_shared_filesystem(fd)) || has_writer_in_proc(fd);
+}
+
+}  // namespace hermitfs::sync

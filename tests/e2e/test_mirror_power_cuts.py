@@ -1,0 +1,150 @@
+"""Mirror mode and pull after a power cut of either machine, and with damaged state."""
+
+import os
+import sqlite3
+
+import pytest
+
+from rig import Mount, contents, populate, wait_until
+from rig.mirroring import MirrorOnDisks, numbered, paths
+
+pytestmark = pytest.mark.backends("ssh")
+
+
+@pytest.fixture
+def pair(rig, sandbox):
+    return MirrorOnDisks(rig, sandbox)
+
+
+def baseline_of(rig):
+    (path,) = rig.state.glob("sandboxes/*/mirror/baseline.db")
+    return path
+
+
+def is_checkpointed(rig):
+    database = sqlite3.connect(f"file:{baseline_of(rig)}?mode=ro", uri=True)
+    try:
+        return database.execute("select count(*) from journal").fetchone() == (0,)
+    finally:
+        database.close()
+
+
+@pytest.mark.parametrize("victim", ["host", "sandbox"])
+@pytest.mark.parametrize("writer", ["host", "sandbox"])
+def test_a_cut_just_after_a_sync_empties_nothing(pair, victim, writer):
+    pair.mount(numbered(30, "old"))
+    pair.at.unmount()
+    pair.mount()
+    root = pair.roots[writer]
+    populate(root, numbered(30, "new") | {"old/f1": "edited", "old/f2": os.urandom(300_000)})
+    with open(root / "old/f3", "a") as log:
+        log.write(" and more")
+    (root / "old/f4").rename(root / "renamed")
+    wanted = contents(root)
+    pair.at.sync()
+    pair.cut_power(victim)
+    pair.at.sync()
+    assert contents(pair.roots["host"]) == contents(pair.roots["sandbox"]) == wanted
+
+
+def test_a_cut_of_the_sandbox_just_after_the_first_sync(pair):
+    pair.mount(numbered(200))
+    wanted = contents(pair.roots["host"])
+    pair.cut_power("sandbox")
+    pair.at.sync()
+    assert contents(pair.roots["host"]) == contents(pair.roots["sandbox"]) == wanted
+
+
+@pytest.mark.parametrize("files", [3, 300])
+@pytest.mark.parametrize("wait", ["idle", "unmount"])
+def test_what_was_synced_reaches_both_disks_by_itself(pair, files, wait):
+    pair.mount({"edited": "old"})
+    populate(pair.roots["host"], numbered(files, "up"))
+    pair.at.shell("cp -r up down; echo new > edited")
+    wanted = contents(pair.roots["host"])
+    pair.at.unmount() if wait == "unmount" else wait_until(lambda: is_checkpointed(pair.rig))
+    pair.cut_power("host", "sandbox", remount=False)
+    assert contents(pair.roots["host"]) == contents(pair.roots["sandbox"]) == wanted
+    pair.mount()
+    pair.rig.hermitfs("undo", pair.at.path)
+    assert (pair.at / "edited").read_text() == "old"
+
+
+@pytest.mark.parametrize("victim", ["host", "sandbox"])
+def test_a_save_that_the_cut_emptied_is_no_edit(pair, victim):
+    pair.mount({"file": "good", "other": "other"})
+    wait_until(lambda: is_checkpointed(pair.rig))
+    pair.sandbox.relay.freeze()
+    (pair.roots[victim] / "file").unlink()
+    (pair.roots[victim] / "file").write_text("never flushed")
+    pair.cut_power(victim, remount=False)
+    assert (pair.roots[victim] / "file").read_text() == ""
+    assert "went down" in pair.mount().result.stderr
+    assert contents(pair.roots["host"]) == contents(pair.roots["sandbox"]) == {"file": b"good", "other": b"other"}
+
+
+def test_a_reboot_after_an_unmount_undoes_no_edit(pair):
+    pair.mount({"emptied": "old", "deleted": "old", "other": "other"})
+    pair.at.unmount()
+    (pair.roots["host"] / "emptied").write_text("")
+    (pair.roots["host"] / "deleted").unlink()
+    pair.cut_power("host", remount=False)
+    pair.mount()
+    assert contents(pair.roots["host"]) == contents(pair.roots["sandbox"]) == {"emptied": b"", "other": b"other"}
+
+
+def test_a_pull_is_on_the_disk_when_it_returns(pair):
+    populate(pair.roots["sandbox"], numbered(20))
+    at = Mount(pair.rig, pair.sandbox)
+    pair.rig.hermitfs("pull", at.path, "--to", pair.roots["host"])
+    pair.cut_power("host", remount=False)
+    assert contents(pair.roots["host"]) == contents(pair.roots["sandbox"])
+
+
+@pytest.mark.parametrize("damage", ["all", "a page", "a record"])
+def test_a_damaged_baseline_is_set_aside(rig, mirror, sandbox, damage):
+    at = mirror(numbered(200))
+    daemon = at.status()["pid"]
+    at.unmount()
+    wait_until(lambda: daemon not in rig.processes())
+    populate(sandbox.root, {"new": "the sandbox's", "src/f1": "the sandbox's"})
+    (sandbox.root / "src/f2").unlink()
+    path, before = baseline_of(rig), contents(at.workspace)
+    if damage == "a record":
+        database = sqlite3.connect(path, isolation_level=None)
+        database.execute("update agreements set record = x'0aff' where path = cast('src/f9' as blob)")
+        database.close()
+    else:
+        with open(path, "r+b") as file:
+            file.seek(0 if damage == "all" else 2 * 4096)
+            file.write(b"\xa5" * 8192)
+
+    at = Mount(rig, sandbox, mode="mirror", workspace=at.workspace)
+    (aside,) = path.parent.glob("baseline.db.damaged-*[0-9]")
+    assert "damaged" in at.result.stderr and str(aside) in at.result.stderr
+    assert contents(at.workspace) == before
+    assert [contents(sandbox.root)[name] for name in paths(at, "left_alone")] == 2 * [b"the sandbox's"]
+
+
+@pytest.mark.parametrize("damage", ["zeroed log", "empty log", "zeroed end", "changed file", "missing file"])
+def test_a_damaged_undo_step_costs_no_kept_file(rig, mirror, damage):
+    at = mirror({"earlier": "earlier", "a": "old a", "b": "old b"})
+    at.shell("echo new > earlier")
+    at.shell("echo new | tee a b")
+    (step,) = (folder for folder in rig.state.glob("sandboxes/*/mirror/undo/*") if (folder / "2").exists())
+    log = (step / "log").read_bytes()
+    if damage == "missing file":
+        (step / "2").unlink()
+    elif damage == "changed file":
+        (step / "2").write_text("old ?")
+    else:
+        intact = {"zeroed log": 0, "empty log": 0, "zeroed end": len(log) * 3 // 4}[damage]
+        (step / "log").write_bytes(log[:intact].ljust(0 if damage == "empty log" else len(log), b"\0"))
+
+    told = rig.hermitfs("undo", at.path, check=False).stderr
+    assert "damaged" in told and "upgrade" not in told
+    everywhere = [*contents(at.workspace).values(), *contents(step.parent).values()]
+    assert b"old a" in everywhere and (damage.endswith("file") or b"old b" in everywhere)
+    assert (at / "b").read_text() in ("new\n", "old b") and (at / "earlier").read_text() == "new\n"
+    rig.hermitfs("undo", at.path)
+    assert (at / "earlier").read_text() == "earlier"
