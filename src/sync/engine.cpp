@@ -83,7 +83,8 @@ Status Engine::open_baseline() {
     ledger_ = Ledger();
     opened = Baseline::open(path, ledger_);
   }
-  Baseline& baseline = baseline_.emplace(TRY(std::move(opened)));
+  if (!opened) return opened.error();
+  Baseline& baseline = baseline_.emplace(std::move(*opened));
   identity_ = baseline.header().identity;
   boots_ = baseline.header().boots;
   wipe_guard_.resume({baseline.header().holding_deletions, baseline.header().lost_files});
