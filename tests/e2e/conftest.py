@@ -11,6 +11,7 @@ adds a test to the run under ThreadSanitizer, and `plain_build` keeps it out of 
 """
 
 import functools
+import signal
 import threading
 
 import pytest
@@ -19,6 +20,16 @@ from rig import BACKENDS, Mount, Rig, SshServer, populate
 
 # OpenSSH's first choices cost more than most tests do. The benchmark keeps them, as users do.
 SshServer.common_settings = "KexAlgorithms curve25519-sha256\nCiphers aes128-gcm@openssh.com,aes128-ctr"
+
+
+def pytest_configure():
+    """A run in a script's background, or under nohup, starts with these ignored, and so would all that the tests start.
+
+    A handler that does nothing leaves this process as it was, and is not inherited.
+    """
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 def pytest_addoption(parser):
