@@ -136,6 +136,7 @@ Result<Node> Applier::finish(const Step& step, Incoming& incoming) {
   if (step.aside) return move_aside(step);
   // Sealed first, to leave little time between the look and the change.
   Node wanted = incoming.draft ? TRY(incoming.draft->seal(step.wanted)) : step.wanted;
+  if (incoming.draft && step.moved) incoming.draft->start_writeback();
   // For a new file, the rename that replaces nothing is guard enough.
   const bool is_new = incoming.draft && step.expected.absent();
   Record old = is_new ? Record() : TRY(index_.examine(step.path));

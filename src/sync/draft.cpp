@@ -129,9 +129,8 @@ Result<Node> Draft::seal(const Node& wanted) {
   return sealed;
 }
 
-void Draft::close(bool replaces) {
-  if (file_ && replaces) ::sync_file_range(file_.get(), 0, 0, SYNC_FILE_RANGE_WRITE);
-  file_ = UniqueFd();
+void Draft::start_writeback() {
+  if (file_) ::sync_file_range(file_.get(), 0, 0, SYNC_FILE_RANGE_WRITE);
 }
 
 Result<Attr> set_mode_and_time(const PinnedTree& tree, int fd, const Node& wanted) {

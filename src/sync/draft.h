@@ -56,9 +56,11 @@ class Draft {
   // Sets the mode and the time, and returns the node as the disk keeps it. kRaced if the content is
   // not that of `wanted`.
   Result<Node> seal(const Node& wanted);
-  // A file that replaces another starts for the disk now, so that a power cut is unlikely to leave
-  // neither. Closing before the rename spares the watcher a hint of a write under the final name.
-  void close(bool replaces);
+  // For a file that takes over from another, as ext4 does for a rename over one. Its content then
+  // reaches the disk ahead of the other's removal, so that a power cut leaves one of the two.
+  void start_writeback();
+  // Closing before the rename spares the watcher a hint of a write under the final name.
+  void close() { file_ = UniqueFd(); }
 
   const RelPath& path() const { return path_; }
   // Open for reading too, until close().

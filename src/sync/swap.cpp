@@ -33,15 +33,16 @@ Status check_not_in_use(PinnedTree& tree, const RelPath& path) {
 Status swap_in(PinnedTree& tree, Draft& draft, const RelPath& path, const Index::Record& old,
                bool& displaced) {
   if (old.node.is_folder()) TRY(tree.rmdir(path));
+  if (!old.node.absent()) draft.start_writeback();
   if (!old.node.has_content()) {
-    draft.close(!old.node.absent());
+    draft.close();
     TRY(move_to_free_name(tree, draft.path(), path));
     draft.was_moved();
     displaced = true;
     return {};
   }
   const SwapLock lock(tree);
-  draft.close(true);
+  draft.close();
   const Attr own = TRY(tree.stat(draft.path()));
   Status exchanged = tree.rename(draft.path(), path, RENAME_EXCHANGE);
   const bool can_exchange = exchanged.code() != EINVAL && exchanged.code() != ENOSYS;

@@ -47,6 +47,18 @@ def test_a_cut_just_after_a_sync_empties_nothing(pair, victim, writer):
     assert contents(pair.roots["host"]) == contents(pair.roots["sandbox"]) == wanted
 
 
+@pytest.mark.parametrize(("writer", "mover"), [("host", "sandbox"), ("sandbox", "host")])
+def test_a_flushed_file_survives_a_rename_on_the_other_side_and_a_cut_of_both(pair, writer, mover):
+    pair.mount({"other": "other"})
+    (pair.roots[writer] / "file").write_text("flushed")
+    pair.disks[writer].flush()
+    pair.at.sync()
+    (pair.roots[mover] / "file").rename(pair.roots[mover] / "renamed")
+    pair.at.sync()
+    pair.cut_power("host", "sandbox")
+    assert contents(pair.roots["host"]) == contents(pair.roots["sandbox"]) == {"renamed": b"flushed", "other": b"other"}
+
+
 def test_a_cut_of_the_sandbox_just_after_the_first_sync(pair):
     pair.mount(numbered(200))
     wanted = contents(pair.roots["host"])
