@@ -14,6 +14,11 @@ namespace {
 
 constexpr size_t kStatusDigits = 3;
 
+// A signal that the SSH server or a profile ignores would stay ignored in the command, and no shell
+// can undo that. The env of coreutils 8.31 or later can; with another, this expands to nothing.
+constexpr std::string_view kWithDefaultSignals =
+    "$(env --default-signal true 2>/dev/null && echo env --default-signal)";
+
 int leading_number(std::string_view digits) {
   int number = 0;
   std::from_chars(digits.data(), digits.data() + digits.size(), number);
@@ -36,7 +41,8 @@ std::string status_reporter(const std::string& script, uint64_t nonce) {
                   R"((exec /bin/sh -c "$0" 2>&3 3>&-); status=$?; )"
                   R"(printf '\001%s%0{}d' {} $status; exit $status)",
                   kStatusDigits, nonce);
-  return fmt::format("exec /bin/sh -c {} {}", shell_quote(reporter), shell_quote(script));
+  return fmt::format("exec {} /bin/sh -c {} {}", kWithDefaultSignals, shell_quote(reporter),
+                     shell_quote(script));
 }
 
 // In braces, so that a script which a lost link cut short is a syntax error, not another command.

@@ -102,7 +102,14 @@ def test_only_named_variables_cross_and_never_in_an_argv(rig, at):
     assert secret not in rig.logs()
 
 
-@pytest.mark.backends("local")
+@pytest.mark.parametrize("options", [[], ["--pty"]], ids=["pipes", "terminal"])
+def test_a_command_starts_with_default_signals_and_three_descriptors(rig, at, options):
+    script = "grep -E '^Sig(Blk|Ign)' /proc/self/status | cut -f2; ls -1 /proc/self/fd"
+    done = rig.hermitfs("exec", at.path, *options, "--", "sh", "-c", script)
+    assert done.stdout.split() == ["0" * 16, "0" * 16, "0", "1", "2", "3"]  # the last is that of ls
+
+
+@pytest.mark.backends("local")  # elsewhere the umask is the sandbox's own
 def test_a_command_inherits_nothing_odd_even_after_a_reconnect(rig, sandbox):
     at = rig.folder("mnt")
     rig.hermitfs("mount", sandbox.source, at, umask=0o027)

@@ -16,11 +16,8 @@ from rig.ssh import AGENT
 from rig.syscalls import outcome
 
 PIPE = subprocess.PIPE
-CAUSES = ["client", "cut", "agent", "daemon", "unmount"]
-# OpenShell denies signals to a group, and makes the terminals itself. On the other backends the kernel and the agent
-# do both, as they do over ssh.
-both_ways = pytest.mark.backends("ssh", "openshell")
-over_a_link = pytest.mark.backends("ssh", "openshell", "crabbox")
+over_a_link = pytest.mark.backends("ssh", "openshell", "crabbox")  # a local sandbox has none to cut or freeze
+pipes_and_terminal = pytest.mark.parametrize("options", [[], ["--pty"]], ids=["pipes", "terminal"])
 
 
 @pytest.fixture
@@ -54,7 +51,7 @@ def test_a_background_child_neither_hangs_exec_nor_dies_of_it(at):
     assert at.shell("timeout 20 yes & exit 3", stdout=subprocess.DEVNULL, check=False, timeout=15).returncode == 3
 
 
-@pytest.mark.parametrize("options", [[], ["--pty"]], ids=["pipes", "terminal"])
+@pipes_and_terminal
 def test_a_command_that_a_signal_ends_gives_128_and_its_number(at, options):
     child = sleeper()
     client = start(at, f"{child} & echo; wait", *options)
@@ -86,17 +83,23 @@ def check_cut_off(at, cause, *options):
         assert at.shell("cat runs").stdout == "run\n"
 
 
-@pytest.mark.parametrize("cause", [cause for cause in CAUSES if cause != "cut"])
-def test_a_command_that_is_cut_off_is_ended_with_its_children(at, cause):
-    check_cut_off(at, cause)
+@pytest.mark.concurrent
+@pipes_and_terminal
+@pytest.mark.parametrize("cause", ["client", "agent", "daemon", "unmount"])
+def test_a_command_that_is_cut_off_is_ended_with_its_children(at, cause, options):
+    check_cut_off(at, cause, *options)
+
+
+@pytest.mark.concurrent
+@over_a_link
+@pipes_and_terminal
+def test_a_command_ends_with_its_link(at, options):
+    check_cut_off(at, "cut", *options)
 
 
 @over_a_link
-def test_a_command_ends_with_its_link(at):
-    check_cut_off(at, "cut")
-
-
-def check_frozen_link(at, *options):
+@pipes_and_terminal
+def test_ctrl_c_frees_exec_on_a_frozen_link(at, options):
     rig, sandbox, child = at.rig, at.sandbox, sleeper()
     client = start(at, f"trap '' INT; echo; exec {child}", *options)
     wait_until(lambda: running(rig, child))
@@ -105,11 +108,6 @@ def check_frozen_link(at, *options):
     assert client.wait(5) == 128 + signal.SIGINT
     sandbox.relay.thaw()
     wait_until(lambda: not running(rig, child))
-
-
-@over_a_link
-def test_ctrl_c_frees_exec_on_a_frozen_link(at):
-    check_frozen_link(at)
 
 
 def test_ctrl_c_frees_exec_while_its_input_is_stuck(at):
@@ -125,7 +123,6 @@ def test_ctrl_c_frees_exec_while_its_input_is_stuck(at):
     os.kill(daemon, signal.SIGCONT)
 
 
-@both_ways
 def test_signals_reach_the_whole_group_on_a_terminal(at):
     for name in ["INT", "TERM", "HUP", "QUIT", "USR1", "USR2"]:
         client = start(at, trapping_family(name), "--pty", stdin=PIPE)
@@ -133,7 +130,6 @@ def test_signals_reach_the_whole_group_on_a_terminal(at):
         assert (client.stdout.read().split()[-2:], client.wait()) == ([b"child", b"parent"], 7)
 
 
-@both_ways
 def test_a_signal_reaches_an_interactive_shell(at):
     client = start(at, "echo; exec bash --norc", "--pty", stdin=PIPE)
     client.stdin.write(b"touch prompted\n")
@@ -145,19 +141,6 @@ def test_a_signal_reaches_an_interactive_shell(at):
     assert (client.returncode, at.status()["commands"]) == (128 + signal.SIGHUP, 0)
 
 
-@both_ways
-@pytest.mark.concurrent
-@pytest.mark.parametrize("cause", CAUSES)
-def test_a_command_on_a_terminal_is_cut_off_too(at, cause):
-    check_cut_off(at, cause, "--pty")
-
-
-@both_ways
-def test_ctrl_c_frees_a_terminal_on_a_frozen_link(at):
-    check_frozen_link(at, "--pty")
-
-
-@both_ways
 def test_a_background_child_does_not_hold_a_terminal(rig, at):
     script = "trap '' HUP; (until [ -e go ]; do sleep 0.05; done; echo late; touch lived) & echo early; exit 3"
     done = rig.hermitfs("exec", at.path, "--pty", "--", "sh", "-c", script, check=False, timeout=20)
@@ -166,15 +149,13 @@ def test_a_background_child_does_not_hold_a_terminal(rig, at):
     wait_until((at / "lived").exists)
 
 
-@both_ways
 def test_a_reader_that_leaves_hangs_up_a_terminal(at):
     client = start(at, "trap 'exit 7' HUP; while :; do echo; sleep 0.05; done", "--pty", stdin=PIPE)
     client.stdout.close()
     assert client.wait(20) == 7
 
 
-@both_ways
-@pytest.mark.parametrize("options", [[], ["--pty"]], ids=["pipes", "terminal"])
+@pipes_and_terminal
 def test_a_killed_exec_leaves_its_command_time_to_clean_up(at, options):
     script = "trap '' HUP; trap ': >cleaned; exit' TERM; echo; while :; do sleep 0.05; done"
     start(at, script, *options, stdin=PIPE).kill()
@@ -182,7 +163,6 @@ def test_a_killed_exec_leaves_its_command_time_to_clean_up(at, options):
     wait_until(lambda: at.status()["commands"] == 0)
 
 
-@both_ways
 def test_no_child_slips_through_a_signal_by_being_forked_meanwhile(rig, at):
     child = sleeper()
     for _ in range(5):
@@ -192,7 +172,6 @@ def test_no_child_slips_through_a_signal_by_being_forked_meanwhile(rig, at):
     wait_until(lambda: not running(rig, child))
 
 
-@both_ways
 def test_a_signal_touches_nothing_else(rig, at):
     stopped, outside, neighbour = sleeper(), sleeper(), sleeper()
     other = start(at, f"echo; exec {neighbour}")
@@ -216,7 +195,6 @@ def is_stopped(pid):
     return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].startswith("T")
 
 
-@both_ways
 @pytest.mark.parametrize("cause", ["client", "agent"])
 def test_a_child_that_keeps_changing_its_pid_is_killed(rig, sandbox, at, cause):
     populate(sandbox.root, {"hop": "[ -e hop ] && { sh hop & }"})

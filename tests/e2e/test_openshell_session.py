@@ -60,6 +60,11 @@ def test_a_command_that_was_given_up_while_its_terminal_opened_never_runs(rig, s
     assert (at.status()["commands"], (sandbox.root / "ran").exists()) == (0, False)
 
 
+def test_a_terminal_works_where_env_cannot_reset_signals(rig, gateway, mount):
+    gateway.set(lacks=["env"])
+    assert rig.hermitfs("exec", mount().path, "--pty", "--", "echo", "in").stdout == "in\n"
+
+
 def test_the_server_s_keepalives_are_answered_and_no_reply_is_left_unread(gateway, mount):
     gateway.set(ssh_config=["ServerAliveInterval 1"], probe_seconds=1)
     at = mount()

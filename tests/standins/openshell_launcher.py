@@ -50,6 +50,8 @@ def main(pid_fd: str, streams: str, *rest: str) -> None:
         report.write(str(os.getpid()))
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
+    for ignored_by_a_background_job in (signal.SIGINT, signal.SIGQUIT):  # as a script may start the supervisor
+        signal.signal(ignored_by_a_background_job, signal.SIG_IGN)
     os.environ.pop("LC_CTYPE", None)  # Python's own addition
     dashes = rest.index("--")
     restrict(list(rest[:dashes]))
