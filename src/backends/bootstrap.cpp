@@ -24,16 +24,18 @@ static_assert(kUploadPart % kUploadPiece == 0);
 // One for each place that the script tries.
 constexpr size_t kMostUploads = 5;
 
-// Follows lines that set $root, $cpu, $sum, $size and $step. It looks in every place before it
-// installs in any, so that a reconnect finds the same state folder, and the journal in it.
+// Follows lines that set $root, $home_turn, $cpu, $sum, $size and $step. It looks in every place
+// before it installs in any, so that a reconnect finds the same state folder, and the journal in
+// it.
 constexpr std::string_view kStartScript = R"sh(
 case $root in /*) ;; *) root=$HOME/$root ;; esac
 cd -P -- "$root" 2>/dev/null && root=$PWD
 tried=
 each_place() {
-  try "$1" "$HOME" .cache/hermitfs-agent
+  [ "$home_turn" = first ] && try "$1" "$HOME" .cache/hermitfs-agent
   own=hermitfs-agent-$(id -u)
   for base in "${TMPDIR:-/tmp}" /var/tmp "$XDG_RUNTIME_DIR" /dev/shm; do try "$1" "$base" "$own"; done
+  [ "$home_turn" = last ] && try "$1" "$HOME" .cache/hermitfs-agent
 }
 try() {
   [ -n "$2" ] && cd -P -- "$2" 2>/dev/null || return
@@ -103,9 +105,11 @@ Result<const AgentFile*> file_of(const AgentBinary& agent) {
   return &by_cpu.at(agent.cpu);
 }
 
-Result<std::string> start_script(const std::string& root, const std::vector<AgentBinary>& agents) {
-  std::string script = fmt::format("root={} step={}\ncpu=$(uname -m)\ncase $cpu in\n",
-                                   shell_quote(root), kUploadPart);
+Result<std::string> start_script(const std::string& root, HomeIs home,
+                                 const std::vector<AgentBinary>& agents) {
+  std::string script =
+      fmt::format("root={} home_turn={} step={}\ncpu=$(uname -m)\ncase $cpu in\n",
+                  shell_quote(root), home == HomeIs::kPrivate ? "first" : "last", kUploadPart);
   for (const AgentBinary& agent : agents) {
     const AgentFile* file = TRY(file_of(agent));
     script += fmt::format("{}) sum={} size={} ;;\n", agent.cpu, file->sum, file->size);
@@ -129,10 +133,10 @@ Error explain_refusal(const Remark& remark, const std::vector<AgentBinary>& agen
 
 }  // namespace
 
-Status start_agent(Channel& shell, const std::string& root, const Patience& patience) {
+Status start_agent(Channel& shell, const std::string& root, const Patience& patience, HomeIs home) {
   const std::vector<AgentBinary> agents = TRY(find_agent_binaries());
   Dialogue dialogue(shell, patience);
-  TRY(dialogue.send_script(TRY(start_script(root, agents))));
+  TRY(dialogue.send_script(TRY(start_script(root, home, agents))));
   for (size_t asked = 0;; ++asked) {
     const Remark remark = TRY(dialogue.next_remark());
     if (remark.verb == "agent") return {};

@@ -382,7 +382,7 @@ class OpenShellBackend final : public Backend {
     const Patience patience{stop, attempt.first ? *options().timeout : LinkOptions().silence};
     const std::shared_ptr<SshSession> session = TRY(SshSession::connect(*config_, patience));
     auto shell = TRY(session->open(kRemoteShell));
-    TRY(start_agent(*shell, *settings().remote_dir, patience));
+    TRY(start_agent(*shell, *settings().remote_dir, patience, HomeIs::kAWorkspace));
     const std::lock_guard lock(mutex_);
     session_ = session;
     return shell;
