@@ -214,8 +214,10 @@ Status apply_scope(Settings& settings, const OpenClawScope& scope) {
   else
     settings.name.set(scope.name, kFromOpenClaw);
   const bool configured = scope.config.contains("remoteWorkspaceDir");
-  settings.remote_dir.suggest(
-      scope.workdir, configured ? scope.config_key + ".remoteWorkspaceDir" : kFromOpenClaw);
+  // An OpenShell sandbox of our own has its workspace where its image says.
+  if (configured || scope.made_by_openclaw || *settings.backend != BackendKind::kOpenShell)
+    settings.remote_dir.suggest(
+        scope.workdir, configured ? scope.config_key + ".remoteWorkspaceDir" : kFromOpenClaw);
   if (scope.read_only) settings.read_only.suggest(true, "sandbox.workspaceAccess");
   TRY(apply_workspaces(settings, scope));
   TRY(apply_plugin_keys(settings, scope));

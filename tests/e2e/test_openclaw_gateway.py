@@ -357,6 +357,15 @@ def test_a_bare_openshell_image_gets_skills_and_ends_commands(openclaw, mode):
     assert not (openclaw.workspaces["mirrored"] / ".openclaw").exists()
 
 
+def test_an_openshell_image_s_workdir_needs_no_key(openclaw):
+    openshell = bare_openshell(openclaw, **{"from": "app:1", "mode": "remote"})
+    openshell.set(workdir="/srv/my app")
+    turn = Turn(openclaw, "main", "in a workdir")
+    turn.write("/srv/my app/a", "text")
+    assert turn.exec("pwd; cat a") == "/srv/my app\ntext"
+    assert str(turn.workdir) == str(Turn(openclaw, "main", "in a workdir").workdir) == "/srv/my app"
+
+
 def test_a_bare_openshell_image_shows_the_agent_s_workspace(openclaw):
     policy = populate(openclaw.rig.folder(), {"policy.yaml": "read_write: [/sandbox, /tmp, /agent]"}) / "policy.yaml"
     bare_openshell(openclaw, policy=str(policy))

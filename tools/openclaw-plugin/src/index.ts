@@ -3,7 +3,7 @@ import { type Backend, registerSandboxBackend } from "openclaw/plugin-sdk/sandbo
 
 import { createHandle } from "./handle.ts";
 import { Mount } from "./mount.ts";
-import { describeScope, labelOf, placeOf, type PluginConfig, sandboxName } from "./scope.ts";
+import { describeScope, imageChoosesWorkdir, labelOf, placeOf, type PluginConfig, sandboxName } from "./scope.ts";
 
 // `openclaw sandbox` finds a backend's plugin by this one name.
 const ID = "hermitfs";
@@ -26,12 +26,17 @@ function createBackend(config: PluginConfig, log: (message: string) => void): Ba
   const mountOf = (name: string): Mount => new Mount(name, config.hermitfs ?? "hermitfs", log);
   return {
     reserveRuntimeId: sandboxName,
-    resolveWorkdir: (params) => placeOf(params, config).workdir,
+    resolveWorkdir(params) {
+      const place = placeOf(params, config);
+      const known = imageChoosesWorkdir(place, config) ? mountOf(sandboxName(params)).knownWorkdir() : undefined;
+      return known ?? place.workdir;
+    },
     async factory(params) {
       const mount = mountOf(params.runtimeId);
       const scope = describeScope(params, config);
       await mount.open(scope);
-      return createHandle(ID, params, scope, mount);
+      const workdir = imageChoosesWorkdir(scope, config) ? await mount.workdir() : scope.workdir;
+      return createHandle(ID, params, { ...scope, workdir }, mount);
     },
     manager: {
       async describeRuntime({ entry }) {

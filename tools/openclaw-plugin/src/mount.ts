@@ -1,10 +1,12 @@
 // One sandbox's mount. All that is known of it lies in one folder, so that any process finds it again:
 //
 //   $XDG_STATE_HOME/hermitfs/openclaw/NAME/scope.json   what it was mounted with
+//                                          workdir      its folder in the sandbox, if the image chose that
 //                                          workspace/   the mountpoint, once it has been mounted
 
 import { execFile } from "node:child_process";
-import { createHash } from "node:crypto";
+import { createHash, randomUUID } from "node:crypto";
+import { readFileSync } from "node:fs";
 import fs from "node:fs/promises";
 import os from "node:os";
 import path from "node:path";
@@ -27,6 +29,7 @@ export class Mount {
   readonly point: string;
   private readonly folder: string;
   private readonly scopeFile: string;
+  private readonly workdirFile: string;
   private readonly log: (message: string) => void;
 
   constructor(name: string, program: string, log: (message: string) => void) {
@@ -35,6 +38,7 @@ export class Mount {
     this.folder = path.join(stateHome(), "hermitfs/openclaw", name);
     this.point = path.join(this.folder, "workspace");
     this.scopeFile = path.join(this.folder, "scope.json");
+    this.workdirFile = path.join(this.folder, "workdir");
   }
 
   /** Runs for every turn of an agent. With the mount up and its settings as before, it starts no process. */
@@ -70,6 +74,26 @@ export class Mount {
   async storedScope(): Promise<Scope | undefined> {
     const text = await unlessMissing(fs.readFile(this.scopeFile, "utf8"));
     return text === undefined ? undefined : (JSON.parse(text) as Scope);
+  }
+
+  /** The mounted folder's path in the sandbox. Only the first call after a mount starts a process. */
+  async workdir(): Promise<string> {
+    const known = this.knownWorkdir();
+    if (known) return known;
+    const status = JSON.parse(await this.run(["status", this.point, "--json"])) as { remote_dir: string };
+    const draft = `${this.workdirFile}.${randomUUID()}`;
+    await fs.writeFile(draft, status.remote_dir);
+    await fs.rename(draft, this.workdirFile);
+    return status.remote_dir;
+  }
+
+  knownWorkdir(): string | undefined {
+    try {
+      return readFileSync(this.workdirFile, "utf8");
+    } catch (error) {
+      if (hasCode(error, "ENOENT")) return undefined;
+      throw error;
+    }
   }
 
   async remove(): Promise<void> {
@@ -121,6 +145,7 @@ export class Mount {
   private async start(): Promise<void> {
     const first = !(await this.wasMounted());
     if (first) await fs.mkdir(this.point, { mode: 0o700 });
+    await fs.rm(this.workdirFile, { force: true }); // this mount may make a new sandbox
     try {
       await this.hermitfs("mount", `openclaw://${this.scopeFile}`, this.point);
     } catch (error) {

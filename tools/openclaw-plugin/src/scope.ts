@@ -72,6 +72,11 @@ export function placeOf(params: ScopeParams, config: PluginConfig): Place {
   };
 }
 
+/** If so, `workdir` is only a guess, and the mount knows the truth. */
+export function imageChoosesWorkdir({ backend }: Place, config: PluginConfig): boolean {
+  return backend === "openshell" && config.remoteWorkspaceDir === undefined;
+}
+
 export function describeScope(params: FactoryParams, config: PluginConfig): Scope {
   const { docker, browser, scope, workspaceAccess, prune, ssh } = params.cfg;
   if (docker.binds?.length) throw new Error("hermitfs cannot honour sandbox.docker.binds: remove that setting.");
