@@ -37,7 +37,7 @@ class Preparation {
     if (*settings_.attach_only) {
       if (!root_) return missing_root("its maker has not created it yet");
     } else {
-      TRY(fill_root());
+      if (const Status filled = fill_root(); !filled) return with_folder_advice(filled.error());
       TRY(send_agent_workspace());
     }
     return mark_served();
@@ -83,6 +83,17 @@ class Preparation {
   Error missing_root(std::string_view advice) const {
     return {ENOENT, fmt::format("{} has no folder {}; {}", printable(record_.source),
                                 printable(*settings_.remote_dir), advice)};
+  }
+
+  // OpenShell's default policy lets a sandbox write only to its own workspace and /tmp.
+  Error with_folder_advice(Error failure) const {
+    const std::string home = link_.welcome().home;
+    if (*settings_.backend == BackendKind::kOpenShell && !root_ &&
+        (failure.code == EACCES || failure.code == EROFS) &&
+        !folder_contains(home, *settings_.remote_dir))
+      failure.message += fmt::format(". The sandbox's own workspace is {}: leave out {} to use it",
+                                     printable(home), settings_.remote_dir.origin);
+    return failure;
   }
 
   Status fill_root() {

@@ -50,8 +50,9 @@ bool may_change_folder(const Settings& asked, const Settings& recorded,
                        const SandboxRecord& record) {
   if (record.root_id != FileId()) return false;
   if (asked.remote_dir.given() || !recorded.remote_dir.given()) return true;
+  // An image with another WORKDIR may have no /sandbox.
   return *asked.backend == BackendKind::kOpenShell &&
-         !check_openshell_folders(recorded, "/sandbox");
+         (recorded.openshell.from.given() || !check_openshell_folders(recorded, "/sandbox"));
 }
 
 }  // namespace

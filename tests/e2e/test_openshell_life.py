@@ -193,6 +193,14 @@ def test_a_folder_outside_the_managed_roots_is_refused_and_can_be_corrected(rig,
     assert contents(sandbox.root) == {"below/a": b"text"}
 
 
+def test_a_folder_that_the_image_lacks_is_explained_and_can_be_left_out(rig, sandbox, gateway, mount, mode):
+    gateway.set(workdir="/work")
+    workspace = populate(rig.folder(), {"a": "text"})
+    with pytest.raises(CommandFailed, match="own workspace is /work: leave out --remote-dir"):
+        mount("--from", IMAGE, "--remote-dir", "/sandbox", mode=mode, workspace=workspace)
+    assert mount(mode=mode, workspace=workspace).shell("pwd; ls -A").stdout == "/work\na\n"
+
+
 def test_an_agent_folder_in_a_mirrored_workdir_is_refused(rig, gateway, mount):
     gateway.set(workdir="/work")
     with pytest.raises(CommandFailed, match="mirrored back"):
