@@ -9,10 +9,24 @@ from typing import Any
 from rig.host import Rig
 
 # A record's fields in hermitfs 0.1.0, in the order of their numbers.
-FIRST_FIELDS = (
-    "source id state options policy_digest created_s used_s expires_s owned provider_id seeding seeded_from "
-    "root_path root_id agent_folder agent_sent"
-).split()
+FIRST_FIELDS = [
+    "source",
+    "id",
+    "state",
+    "options",
+    "policy_digest",
+    "created_s",
+    "used_s",
+    "expires_s",
+    "owned",
+    "provider_id",
+    "seeding",
+    "seeded_from",
+    "root_path",
+    "root_id",
+    "agent_folder",
+    "agent_sent",
+]
 
 
 def listed(rig: Rig) -> list[dict[str, Any]]:
