@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 
+#include "base/text.h"
+
 namespace hermitfs {
 namespace {
 
@@ -92,6 +94,7 @@ Status RemoteFile::open_to_write(Lock& lock, const RelPath& path, const Attr& at
       !by_name && (options.held || (is_restless(attr) && !(other && other->unanswered() > 0)));
   const std::optional<RelPath> true_path = options.held && other ? other->path : path;
   attach(path, attr, flags);
+  from_scratch_ = write_only && (flags & O_TRUNC) != 0;
   msg::Open request{image_.announce(*file_, *handle_), flags, attr.mode & ACCESSPERMS, by_name};
   request.handle.held = options.held;
   file_->path = true_path;
@@ -104,6 +107,9 @@ Status RemoteFile::open_to_write(Lock& lock, const RelPath& path, const Attr& at
 // If the file is replaced meanwhile an open can be tried again, and a read cannot. So this returns
 // only once the agent holds the file, or all of it is here.
 Status RemoteFile::open_to_read(Lock& lock, const RelPath& path, const Attr& attr) {
+  if (const auto loss = image_.writes.why_withheld(attr))
+    return WriteTracker::refuse(
+        *loss, printable(path.str()) + " has lost a write, so it can be read only with exec");
   attach(path, attr, O_RDONLY);
   if (!attr.owned && (attr.mode & S_IROTH) == 0) TRY(refresh_by_handle(lock));
   // The first piece costs the same now as at the first read.
@@ -149,6 +155,7 @@ Status RemoteFile::create(Lock& lock, const RelPath& path, const OpenOptions& op
           .ctime_ns = now,
           .owned = true},
          options.flags);
+  from_scratch_ = (options.flags & O_ACCMODE) == O_WRONLY;
   file_->latest.mtime_ns = file_->latest.ctime_ns = 0;  // the agent's stamp for "not there"
   TRY(send_change(msg::Open{image_.announce(*file_, *handle_), options.flags, options.mode}));
   if (foreseeable) {
@@ -195,9 +202,18 @@ Status RemoteFile::send_change(const Request& request, Lease credit) {
   return {};
 }
 
+// The agent says ESTALE of any file that it cannot find. If the file's creation failed, or a
+// restart undid it, then that is what the caller has to know.
+Error RemoteFile::root_cause(const Error& error, const Outcome& outcome, const OpenHandle& handle) {
+  if (error.code != ESTALE) return error;
+  if (outcome.for_close) return *outcome.for_close;
+  return handle.caught_by_restart ? WriteTracker::restart_error() : error;
+}
+
 void RemoteFile::take_answer(SandboxImage& image, const Sent& sent, Result<msg::Effects> effects) {
   OpenFile& file = *sent.file;
   Outcome& outcome = *sent.outcome;
+  if (!effects) effects = root_cause(effects.error(), outcome, *sent.handle);
   if (sent.opens) {
     if (effects && !effects->files.empty()) image.adopt(effects->files.front().after.id, sent.file);
     if (effects && effects->diverted)
@@ -265,7 +281,7 @@ Status RemoteFile::send_data(std::optional<uint64_t> offset, std::string_view da
       credit = std::move(*reserved);
       lock.lock();
     }
-    if (auto earlier = std::exchange(outcome_->for_write, std::nullopt)) return *earlier;
+    if (auto earlier = report(outcome_->for_write)) return *earlier;
 
     Attr& attr = file_->attr;
     const uint64_t at = offset ? *offset + done : attr.size;
@@ -341,9 +357,19 @@ Status RemoteFile::settle(Lock& lock) {
   return outcome_->for_close ? *outcome_->for_close : Status();
 }
 
+std::optional<Error> RemoteFile::report(std::optional<Error>& failure) {
+  outcome_->reported |= failure.has_value();
+  return std::exchange(failure, std::nullopt);
+}
+
 Status RemoteFile::flush() {
   Lock lock(image_.mutex);
-  TRY(settle(lock));
+  const Status settled = settle(lock);
+  if (outcome_->for_close && from_scratch_) {
+    std::ignore = refresh_by_handle(lock);  // a write that fails can still change the file's times
+    image_.writes.withhold(file_->attr, !outcome_->reported);
+  }
+  TRY(settled);
   // Unlike a write that failed, a restart has shown in no answer.
   if (handle_->caught_by_restart && outcome_->sent > 0) return WriteTracker::restart_error();
   return {};
@@ -362,8 +388,8 @@ Status RemoteFile::sync() {
   if ((code == EIO || code == ENOSPC || code == EDQUOT) && image_.link.connection() != 0 &&
       image_.writes.unflushed(id))
     image_.writes.lost(id, file_->path, status.error());
-  if (auto earlier = std::exchange(outcome_->for_sync, std::nullopt)) return *earlier;
-  TRY(status);
+  if (auto earlier = report(outcome_->for_sync)) return *earlier;
+  if (!status) return root_cause(status.error(), *outcome_, *handle_);
   TRY(image_.writes.report_restart(id, restarts_known_));
   if (file_->sent == covered) image_.writes.flushed(id);
   return {};

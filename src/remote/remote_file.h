@@ -46,6 +46,7 @@ class RemoteFile final : public File {
     std::optional<Error> for_close;
     std::optional<Error> for_write;
     std::optional<Error> for_sync;
+    bool reported = false;  // a write or an fsync has failed, as it would on a local disk
   };
 
   // remote_file.cpp: opening and changing.
@@ -75,12 +76,14 @@ class RemoteFile final : public File {
     bool changes_content = false;
     bool overwrites = false;
   };
+  static Error root_cause(const Error& error, const Outcome& outcome, const OpenHandle& handle);
   static void take_answer(SandboxImage& image, const Sent& sent, Result<msg::Effects> effects);
   static void track(SandboxImage& image, const Sent& sent, const Result<msg::Effects>& effects);
   Status send_data(std::optional<uint64_t> offset, std::string_view data);
   void foresee(const AttrChange& change);
   Status change_and_wait(Lock& lock, const msg::Modify& request);
   Status settle(Lock& lock);
+  std::optional<Error> report(std::optional<Error>& failure);
 
   // remote_file_read.cpp.
   Result<bool> refresh(Lock& lock);
@@ -101,6 +104,7 @@ class RemoteFile final : public File {
   std::shared_ptr<OpenHandle> handle_;
   std::shared_ptr<Outcome> outcome_ = std::make_shared<Outcome>();
   uint64_t restarts_known_ = 0;  // see WriteTracker::report_restart()
+  bool from_scratch_ = false;    // it made or emptied the file, only to write it, as `>` does
   bool whole_on_disk_ = false;
   uint64_t run_start_ = 0;  // of the sequential reads so far
   uint64_t run_end_ = 0;

@@ -47,7 +47,8 @@ Result<bool> RemoteFile::refresh(Lock& lock) {
   if (status.code() == ESTALE) image_.fall_back(*file_);
   const bool whole_here =
       whole_on_disk_ || image_.contents.has_all(file_->attr.id, file_->attr.size);
-  if (status.code() != ESTALE || handle_->access != O_RDONLY || !whole_here) TRY(status);
+  if (!status && (status.code() != ESTALE || handle_->access != O_RDONLY || !whole_here))
+    return root_cause(status.error(), *outcome_, *handle_);
   file_->checked = Clock::now();
   return false;
 }
@@ -86,6 +87,7 @@ Result<std::string> RemoteFile::read(uint64_t offset, size_t size) {
   TRY(refresh(lock));
   auto data = read_range(lock, offset, size);
   if (data.code() == ESTALE && image_.fall_back(*file_)) return read_range(lock, offset, size);
+  if (!data) return root_cause(data.error(), *outcome_, *handle_);
   return data;
 }
 

@@ -1,7 +1,5 @@
 #include "remote/remote_tree.h"
 
-#include <spdlog/spdlog.h>
-
 #include <algorithm>
 #include <cstdio>
 
@@ -150,13 +148,9 @@ class CachedRemoteTree final : public RemoteTree {
     return Source{image_.writes.loss(id), image_.writes.unflushed(id)};
   }
 
-  // With the write's own error where that says why, and is not taken for a verdict on the rename.
   static Error refuse_to_replace(const RelPath& path, const Error& loss) {
-    const bool telling = loss.code == ENOSPC || loss.code == EDQUOT || loss.code == EFBIG;
-    const Error refusal{telling ? loss.code : EIO,
-                        printable(path.str()) + " is not replaced by a file that has lost a write"};
-    spdlog::error("{}", refusal.message);
-    return refusal;
+    return WriteTracker::refuse(
+        loss, printable(path.str()) + " is not replaced by a file that has lost a write");
   }
 
   // Listing the mountpoint's parent must neither wait for the sandbox nor wake it.

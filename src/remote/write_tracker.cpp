@@ -23,6 +23,13 @@ Error WriteTracker::restart_error() {
   return {EIO, "the sandbox restarted before the change was known to be on its disk"};
 }
 
+// With the write's own code where that says why, and is not taken for a verdict on the call.
+Error WriteTracker::refuse(const Error& loss, std::string why) {
+  spdlog::error("{}", why);
+  const bool telling = loss.code == ENOSPC || loss.code == EDQUOT || loss.code == EFBIG;
+  return {telling ? loss.code : EIO, std::move(why)};
+}
+
 const WriteTracker::Record* WriteTracker::find(const FileId& id) const {
   const auto record = records_.find(id);
   return record == records_.end() ? nullptr : &record->second;
@@ -87,10 +94,18 @@ void WriteTracker::lost(const FileId& id, const std::optional<RelPath>& path, co
     spdlog::error("a write to a file that has no name any more was lost ({})", cause.message);
 }
 
+void WriteTracker::withhold(const Attr& attr, bool withheld) {
+  const auto record = records_.find(attr.id);
+  if (record == records_.end() || !record->second.loss) return;
+  record->second.withheld = withheld;
+  record->second.own_stamp = attr.stamp();
+}
+
 void WriteTracker::emptied(const FileId& id) {
   const auto record = records_.find(id);
   if (record == records_.end()) return;
   record->second.loss.reset();
+  record->second.withheld = false;
   record->second.restart = 0;
   record->second.overwritten = false;
   with_loss_.erase(id);
@@ -174,6 +189,10 @@ bool WriteTracker::is_last_changed_by_us(const Attr& attr) const {
 std::optional<Error> WriteTracker::loss(const FileId& id) const {
   const Record* record = find(id);
   return record == nullptr ? std::nullopt : record->loss;
+}
+
+std::optional<Error> WriteTracker::why_withheld(const Attr& attr) const {
+  return is_last_changed_by_us(attr) && find(attr.id)->withheld ? loss(attr.id) : std::nullopt;
 }
 
 std::optional<msg::Unflushed> WriteTracker::unflushed(const FileId& id) const {

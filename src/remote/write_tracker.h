@@ -41,6 +41,9 @@ class WriteTracker {
   // An fsync has covered all changes so far.
   void flushed(const FileId& id);
   void lost(const FileId& id, const std::optional<RelPath>& path, const Error& cause);
+  // Whether the file with this loss, as it is now, must not be read: its writer may take it for
+  // whole, and have it copied over another.
+  void withhold(const Attr& attr, bool withheld);
   // The file was cut to nothing, so no earlier loss matters.
   void emptied(const FileId& id);
 
@@ -59,6 +62,8 @@ class WriteTracker {
   bool is_created_by_us(const FileId& id) const;
   bool is_last_changed_by_us(const Attr& attr) const;
   std::optional<Error> loss(const FileId& id) const;
+  // The loss for which it is withheld, unless someone else has changed it since.
+  std::optional<Error> why_withheld(const Attr& attr) const;
   std::optional<msg::Unflushed> unflushed(const FileId& id) const;
   // Those that still have a name, by path.
   std::vector<LostWrite> lost_writes() const;
@@ -70,6 +75,8 @@ class WriteTracker {
   Status report_restart(const FileId& id, uint64_t& known);
 
   static Error restart_error();
+  // For a call that is refused because of `loss`. It logs `why`.
+  static Error refuse(const Error& loss, std::string why);
 
  private:
   struct Record {
@@ -80,6 +87,7 @@ class WriteTracker {
     Stamp own_stamp;
     bool is_file = true;
     bool created = false;
+    bool withheld = false;
     bool overwritten = false;  // since it was last flushed
     uint64_t restart = 0;      // the latest that caught it unflushed, by count
     uint64_t restart_reported = 0;

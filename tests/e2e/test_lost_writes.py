@@ -46,6 +46,26 @@ def test_a_file_with_a_lost_write_replaces_no_other(rig, full):
     assert full.exec("true").stderr == full.sync().stderr == full.unmount().stderr == ""
 
 
+@pytest.mark.parametrize("copy", ["cp draft good", "mv draft other; cp other good", "mv draft ~/good"])
+def test_a_file_with_a_lost_write_is_copied_over_no_other(rig, full, copy):
+    populate(rig.home, {"good": "precious"})
+    copied = rig.run("bash", "-ec", f"printf new > draft; {copy}", cwd=full.path, check=False)
+    assert copied.returncode and "No space left" in copied.stderr
+    assert (full.sandbox.root / "good").read_text() == (rig.home / "good").read_text() == "precious"
+    (name,) = lost(full)
+    full.shell(f"rm filler; printf a > {name}")
+    assert (full / name).read_text() == "a"
+
+
+def test_a_file_stays_readable_if_its_writer_was_told_or_only_added_to_it(full):
+    told = os.open(full / "told", os.O_WRONLY | os.O_CREAT)
+    added = os.open(full / "good", os.O_WRONLY)
+    os.write(told, b"new")
+    os.pwrite(added, b"new", 1 << 16)
+    assert outcome(os.fsync, told) == outcome(os.close, told) == outcome(os.close, added) == "ENOSPC"
+    assert [(full / name).read_text() for name in lost(full)] == ["precious", ""]
+
+
 def test_a_rename_waits_for_the_writes_of_a_file_that_is_still_open(full):
     fd = os.open(full / "draft", os.O_WRONLY | os.O_CREAT)
     os.write(fd, b"new")
@@ -126,6 +146,22 @@ def test_an_fsync_fails_if_a_restart_may_have_taken_earlier_writes(machine, at):
     assert [sync_by_name(at / "closed"), sync_by_name(at.path), sync_by_name(at / "good")] == [None] * 3
     assert lost(at) == ["closed", "held"]
     assert (at / "flushed").read_text() == "safe"
+
+
+def test_an_open_file_that_a_restart_took_altogether_gives_a_disks_error(machine, at):
+    held = os.open(at / "held", os.O_RDWR | os.O_CREAT)
+    os.close(os.dup(held))
+    machine.power_off()
+    machine.disk.restart()
+    (machine.sandbox.root / "held").unlink()  # as if its name had not reached the disk
+    machine.disk.flush()
+    machine.power_on()
+    assert outcome(os.fsync, held) == "EIO"
+    for _ in range(2):
+        assert outcome(os.pwrite, held, b"late", 0) in (4, "EIO")
+        assert outcome(os.fsync, held) == "EIO"
+    assert outcome(os.fstat, held) == outcome(os.close, held) == "EIO"
+    assert lost(at) == ["held"]
 
 
 def test_a_write_after_a_restart_is_not_blamed_for_an_earlier_loss(machine, at):
