@@ -2,40 +2,23 @@
 
 #include <fcntl.h>
 
-#include "base/blocks.h"
 #include "base/interrupt.h"
 #include "base/io.h"
 #include "remote/seed_manifest.h"
 #include "sync/baseline.h"
 #include "tree/pinned_tree.h"
-#include "tree/symlink_rule.h"
 
 namespace hermitfs {
 namespace {
 
 constexpr size_t kEntriesPerBatch = 256;
 
-// Nothing unless the workspace has the content of `agreed` now. Every file is read, since a size
-// and a time can outlast the content in a power cut.
-std::optional<ManifestEntry> entry_if_kept(PinnedTree& workspace, const RelPath& path,
-                                           const sync::Node& agreed) {
-  const Result<Attr> attr = workspace.stat(path);
-  if (!attr) return std::nullopt;
-  const uint32_t type = attr->mode & S_IFMT;
-  if (agreed.is_folder() && attr->is_folder())
-    return ManifestEntry{path, type | agreed.mode, 0, Digest::of("")};
-
-  Result<Digest> digest = Error{ENOENT};
-  if (agreed.is_symlink() && attr->is_symlink()) {
-    const auto target = contained_target(path, attr->target, workspace.root_path());
-    if (target) digest = Digest::of(*target);
-  } else if (agreed.is_file() && attr->is_file() && attr->size == agreed.size) {
-    const Result<UniqueFd> file = workspace.open_fd(path, O_RDONLY | O_NONBLOCK);
-    if (file) digest = digest_file(file->get(), agreed.size);
-  }
-  if (!digest || *digest != agreed.digest) return std::nullopt;
-  const uint32_t permissions = agreed.is_symlink() ? ACCESSPERMS : agreed.mode;
-  return ManifestEntry{path, type | permissions, agreed.size, agreed.digest};
+std::optional<ManifestEntry> entry_for_node(const RelPath& path, const sync::Node& node) {
+  const uint32_t mode = node.mode;
+  if (node.is_folder()) return ManifestEntry{path, S_IFDIR | mode, 0, Digest::of("")};
+  if (node.is_symlink()) return ManifestEntry{path, S_IFLNK | ACCESSPERMS, node.size, node.digest};
+  if (node.is_file()) return ManifestEntry{path, S_IFREG | mode, node.size, node.digest};
+  return std::nullopt;
 }
 
 Status list_kept(const sync::Ledger& ledger, PinnedTree& workspace, ManifestWriter& manifest) {
@@ -43,7 +26,8 @@ Status list_kept(const sync::Ledger& ledger, PinnedTree& workspace, ManifestWrit
   for (const auto& [path, row] : ledger.rows()) {
     TRY(InterruptScope::check());
     if (path.is_root()) continue;
-    if (auto entry = entry_if_kept(workspace, path, row.agreed.nodes.sandbox))
+    if (auto entry = entry_for_node(path, row.agreed.nodes.sandbox);
+        entry && has_copy_of(workspace, *entry))
       batch.push_back(std::move(*entry));
     if (batch.size() == kEntriesPerBatch) TRY(manifest.add_entries(std::exchange(batch, {})));
   }

@@ -108,11 +108,13 @@ WallTime time_to_save(const SandboxRecord& record) {
 }
 
 Result<std::string> archive_work(Link& link, const SandboxRecord& record, const std::string& path) {
-  const std::string manifest = TRY(record.manifest_path());
+  RescueOptions options{.manifest_path = TRY(record.manifest_path()), .archive_path = path};
   if (const Settings settings = TRY(recorded_settings(record)); *settings.mode == Mode::kMirror)
     TRY(write_mirror_manifest(TRY(record.state_path()) + "/mirror/baseline.db", *settings.workspace,
-                              manifest));
-  const RescueReport report = TRY(rescue(link, {.manifest_path = manifest, .archive_path = path}));
+                              options.manifest_path));
+  else
+    options.seeded_from = record.seeded_from;
+  const RescueReport report = TRY(rescue(link, options));
   if (!report.incomplete) return report.saved ? path : std::string();
   Error error = *report.incomplete;
   if (report.saved) error.message += fmt::format(" (the rest is in {})", printable(path));

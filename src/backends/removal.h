@@ -44,8 +44,8 @@ std::optional<std::string> prune_reason(const SandboxRecord& record, const Setti
 // Shortly before the sandbox expires.
 WallTime time_to_save(const SandboxRecord& record);
 
-// Saves what only the sandbox has: what differs from the seed, or for a mirror from the host's
-// workspace. Returns the archive's path; empty if there is nothing to save.
+// Saves what only the sandbox has: all but what the host gave it and still has. Returns the
+// archive's path; empty if there is nothing to save.
 Result<std::string> archive_work(Link& link, const SandboxRecord& record, const std::string& path);
 
 }  // namespace hermitfs

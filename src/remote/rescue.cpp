@@ -1,11 +1,13 @@
 #include "remote/rescue.h"
 
+#include <fcntl.h>
 #include <spdlog/spdlog.h>
 
 #include <atomic>
 #include <deque>
 
 #include "base/damage.h"
+#include "base/io.h"
 #include "base/text.h"
 #include "remote/rescue_receiver.h"
 
@@ -44,7 +46,14 @@ class RescueDownload {
 
     TRY(set_aside_damaged_manifest(options));
     const ManifestReader seeded(options.manifest_path);
-    TRY(tell_seeded(seeded));
+    if (options.seeded_from.empty()) {
+      TRY(tell_seeded(seeded, nullptr));
+    } else if (const auto source = PinnedTree::pin(options.seeded_from)) {
+      TRY(tell_seeded(seeded, source->get()));
+      // These are about to become the only copies.
+      const UniqueFd folder = TRY((*source)->open_fd({}, O_RDONLY | O_DIRECTORY));
+      TRY(flush_filesystem(folder.get()));
+    }
     RescueReceiver receiver(options, seeded, root->path);
     TRY(receive(receiver));
     return receiver.finish();
@@ -62,12 +71,14 @@ class RescueDownload {
   }
 
   // The replies can be ignored: a path that the agent never heard of is saved.
-  Status tell_seeded(ManifestReader seeded) {
+  Status tell_seeded(ManifestReader seeded, PinnedTree* source) {
     constexpr size_t kPerRequest = kPieceSize / 48;
     while (seeded.peek() != nullptr) {
       msg::SeededPaths request{id_};
       for (; request.paths.size() < kPerRequest && seeded.peek() != nullptr; seeded.pop()) {
         const ManifestEntry& entry = *seeded.peek();
+        TRY(InterruptScope::check());
+        if (source != nullptr && !has_copy_of(*source, entry)) continue;
         request.paths.push_back(
             {Fingerprint::identity_of(entry.path, entry.mode, entry.size), entry.data});
       }

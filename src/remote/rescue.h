@@ -13,6 +13,8 @@ struct RescueOptions {
   std::string manifest_path;
   // Ends in .tar.zst, in a folder that exists. A file there is replaced only by a whole archive.
   std::string archive_path;
+  // The host's folder that was seeded. If given, what it no longer has is saved too.
+  std::string seeded_from;
 
   // Bounds on what a lying agent can make the host do.
   uint64_t max_entries = 10'000'000;

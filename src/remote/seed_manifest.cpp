@@ -7,6 +7,7 @@
 #include "base/blocks.h"
 #include "base/codec.h"
 #include "base/io.h"
+#include "tree/symlink_rule.h"
 
 namespace hermitfs {
 namespace {
@@ -28,6 +29,20 @@ struct ManifestBatch {
 };
 
 }  // namespace
+
+bool has_copy_of(PinnedTree& folder, const ManifestEntry& entry) {
+  const Result<Attr> attr = folder.stat(entry.path);
+  if (!attr || (attr->mode & S_IFMT) != (entry.mode & S_IFMT)) return false;
+  if (attr->is_folder()) return true;
+  if (attr->is_symlink()) {
+    const auto target = contained_target(entry.path, attr->target, folder.root_path());
+    return Digest::of(target.value_or(attr->target)) == entry.data;
+  }
+  if (attr->size != entry.size) return false;
+  const Result<UniqueFd> file = folder.open_fd(entry.path, O_RDONLY | O_NONBLOCK);
+  const Result<Digest> digest = file ? digest_file(file->get(), entry.size) : file.error();
+  return digest && *digest == entry.data;
+}
 
 Result<ManifestWriter> ManifestWriter::create(const std::string& path) {
   ManifestWriter writer(TRY(PartialFile::create(path)));

@@ -12,6 +12,7 @@
 
 #include "base/digest.h"
 #include "remote/partial_file.h"
+#include "tree/pinned_tree.h"
 #include "wire/parcel.h"
 
 namespace hermitfs {
@@ -23,6 +24,10 @@ struct ManifestEntry {
   Digest data;
   HERMITFS_FIELDS(path, mode, size, data)
 };
+
+// Whether `folder` has that content at that path now. A file is read, since its size and time can
+// outlast its content in a power cut.
+bool has_copy_of(PinnedTree& folder, const ManifestEntry& entry);
 
 class ManifestWriter {
  public:

@@ -48,6 +48,18 @@ def test_recreate_saves_the_work_and_the_next_mount_starts_afresh(rig, sandbox, 
     assert contents(mount(workspace=workspace).path) == contents(workspace)
 
 
+@pytest.mark.backends("local", "ssh")
+@pytest.mark.parametrize("whole_folder", [False, True])
+def test_seeded_files_that_the_host_no_longer_has_are_saved(rig, sandbox, mount, whole_folder):
+    workspace = populate(rig.folder(), dict.fromkeys(["same", "edited", "folder/removed"], "seed"))
+    mount(workspace=workspace).unmount()
+    (workspace / "edited").write_text("edit")
+    rig.run("rm", "-r", workspace if whole_folder else workspace / "folder")
+    rig.hermitfs("recreate", sandbox.source)
+    saved = unpack_saved_work(rig)
+    assert (saved["edited"], saved["removed"], "same" in saved) == (b"seed", b"seed", whole_folder)
+
+
 @pytest.mark.backends("ssh", "openshell", "crabbox")
 def test_nothing_is_removed_if_saving_fails(rig, sandbox, mount):
     at = mount(workspace=rig.folder())
