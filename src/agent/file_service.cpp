@@ -132,7 +132,12 @@ Status FileService::catch_up() {
 
 Result<Done> FileService::list(const msg::List& request) { return feed_->list(request); }
 
-Result<Attr> FileService::stat(const msg::Stat& request) { return tree_->stat(request.path); }
+Result<Attr> FileService::stat(const msg::Stat& request) {
+  Attr attr = TRY(tree_->stat(request.path));
+  if (request.unflushed && !TRY(has_survived(request.path, *request.unflushed)))
+    attr.problem = ENODATA;
+  return attr;
+}
 
 Result<std::shared_ptr<File>> FileService::file_of(const msg::Handle& handle) {
   TRY(tree_->check_root());
@@ -223,11 +228,14 @@ Result<msg::Effects> FileService::modify(const msg::Modify& request) {
   return effects;
 }
 
-Status FileService::check_survived(const RelPath& path, const msg::Unflushed& written) {
-  if (!boot_id_ || *boot_id_ == written.boot_id) return {};
+Result<bool> FileService::has_survived(const RelPath& path, const msg::Unflushed& written) {
+  if (!boot_id_ || *boot_id_ == written.boot_id) return true;
   const Attr attr = TRY(tree_->stat(path));
-  if (attr.size >= written.size) return {};
-  return Error{EIO, "the sandbox restarted before the file was on its disk"};
+  if (attr.size < written.size) return false;
+  if (!written.last_nonzero) return true;
+  const auto file = tree_->open(path, {.flags = O_RDONLY});
+  const auto byte = file ? (*file)->read(*written.last_nonzero, 1) : file.error();
+  return byte && !is_all_zeros(*byte);
 }
 
 Status FileService::apply(const msg::Alter& request) {
@@ -245,7 +253,8 @@ Status FileService::apply(const msg::Alter& request) {
     case kRmdir:
       return tree_->rmdir(path);
     case kRename:
-      if (request.unflushed) TRY(check_survived(request.from.value_or(path), *request.unflushed));
+      if (request.unflushed && !TRY(has_survived(request.from.value_or(path), *request.unflushed)))
+        return Error{EIO, "the sandbox restarted before the file was on its disk"};
       return tree_->rename(request.from.value_or(path), path, request.mode);
     case kChange:
       return tree_->change(path, request.change);

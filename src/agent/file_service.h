@@ -50,7 +50,7 @@ class FileService final : public Service {
 
   Result<std::shared_ptr<File>> file_of(const msg::Handle& handle);
   Status apply(const msg::Alter& request);
-  Status check_survived(const RelPath& path, const msg::Unflushed& written);
+  Result<bool> has_survived(const RelPath& path, const msg::Unflushed& written);
   Result<msg::Effects> diverted_effects(File& file);
   Worker& syncer();
 

@@ -190,6 +190,9 @@ Status RemoteFile::send_change(const Request& request, Lease credit) {
     sent.changes_content = request.kind != msg::Modify::Kind::kChange || request.change.size;
     sent.overwrites =
         request.kind == msg::Modify::Kind::kWrite && request.offset < file_->attr.size;
+    if (const size_t last = request.data.find_last_not_of('\0'); last != std::string::npos)
+      sent.nonzero_from_end = request.data.size() - last;
+    if (request.kind == msg::Modify::Kind::kWrite) sent.end = request.offset + request.data.size();
   }
   const auto answer = [&image = image_, sent = std::move(sent)](Result<msg::Effects> effects) {
     const std::lock_guard lock(image.mutex);
@@ -259,6 +262,9 @@ void RemoteFile::track(SandboxImage& image, const Sent& sent, const Result<msg::
     if (sent.empties) image.writes.emptied(after.id);
     if (after.links > 0) image.writes.acknowledged(after, path, sent.creates);
     if (sent.overwrites) image.writes.overwritten(after.id);
+    if (const uint64_t end = sent.end.value_or(after.size);
+        sent.nonzero_from_end && *sent.nonzero_from_end <= end)
+      image.writes.wrote_nonzero(after.id, end - *sent.nonzero_from_end);
   }
 }
 

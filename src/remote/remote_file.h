@@ -75,6 +75,9 @@ class RemoteFile final : public File {
     bool empties = false;
     bool changes_content = false;
     bool overwrites = false;
+    // For data that is not all zeros: how far before its end the last other byte lies, from 1.
+    std::optional<uint64_t> nonzero_from_end;
+    std::optional<uint64_t> end;  // of a write, as opposed to an append
   };
   static Error root_cause(const Error& error, const Outcome& outcome, const OpenHandle& handle);
   static void take_answer(SandboxImage& image, const Sent& sent, Result<msg::Effects> effects);

@@ -174,7 +174,7 @@ class CachedRemoteTree final : public RemoteTree {
           image_.listings.expire(path.parent());
       if (!effects) return effects.error();
       if (request.kind == Kind::kRename) follow_rename(*request.from, request.path, request.mode);
-      if (request.kind == Kind::kUnlink) image_.writes.unnamed(request.path);
+      if (request.kind == Kind::kUnlink) image_.writes.unnamed(request.path, true);
       if (request.change.size == 0U && !effects->files.empty())
         image_.writes.emptied(image_.shown(effects->files.front().after).id);
       image_.apply(std::move(*effects), given_up);

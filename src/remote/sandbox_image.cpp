@@ -120,6 +120,7 @@ void SandboxImage::apply(msg::Change change, TreeObserver& told) {
   // What was written under another name has no `written` here.
   learn(*now, change.renamed && &told != nobody(), told);
   if (change.written && now->is_file()) {
+    writes.written_by_others(change.path);
     spoil(now->id);
     // Under a new stamp, what the disk holds is out of reach anyway.
     if (const auto real = real_id(now->id); real && old && old->stamp() == now->stamp())
@@ -184,7 +185,7 @@ void SandboxImage::compare(const RelPath& path, const Attr* old, const Attr* now
                            TreeObserver& told) {
   if (old != nullptr && (now == nullptr || !now->is_same(old->id, old->mode))) {
     told.name_changed(path);
-    if (&told != nobody()) writes.unnamed(path);  // our own changes are followed exactly
+    if (&told != nobody()) writes.unnamed(path, false);  // our own changes are followed exactly
     if (old->is_folder()) listings.erase_below(path);
     if (const auto file = find_open(old->id); file && file->path == path) {
       file->path.reset();
@@ -268,8 +269,8 @@ void SandboxImage::lose_agent() {
   writes.disconnected();
 }
 
-// Common filesystems store a file's size after its data, so a closed file that only grew is whole
-// if it has its full size. One that is still being written could reach its size with a gap in it.
+// Common filesystems store a file's data in order, so a closed file that only grew is whole if its
+// end is there. One that is still being written could reach its end with a gap in it.
 void SandboxImage::check_for_restart() {
   const auto writes_to = [](const auto& handle) { return handle->access != O_RDONLY; };
   size_t checked = 0;
@@ -278,15 +279,17 @@ void SandboxImage::check_for_restart() {
         file && std::ranges::any_of(file->handles, writes_to)) {
       writes.lost(written.id, written.path, WriteTracker::restart_error());
       for (const auto& handle : file->handles) handle->caught_by_restart = writes_to(handle);
-    } else if (++checked <= kMaxCheckedAfterRestart) {
-      const msg::Stat request{written.path};
-      std::ignore = link.send(request, [this, written = std::move(written)](Result<Attr> attr) {
-        const std::lock_guard held(mutex);
-        const bool whole = attr && shown(*attr).id == written.id && attr->size >= written.size;
-        if (!whole && (attr || is_gone(attr.code())) && writes.tracks(written.id))
-          writes.lost(written.id, written.path, WriteTracker::restart_error());
-      });
     }
+    if (++checked > kMaxCheckedAfterRestart) continue;
+    const msg::Stat request{written.path, written.unflushed};
+    std::ignore = link.send(request, [this, written = std::move(written)](Result<Attr> attr) {
+      const std::lock_guard held(mutex);
+      if (!writes.tracks(written.id)) return;
+      if (attr ? shown(*attr).id != written.id : is_gone(attr.code()))
+        writes.missing(written.id, written.path);
+      else if (attr && attr->problem == ENODATA)
+        writes.lost(written.id, written.path, WriteTracker::restart_error());
+    });
   }
 }
 

@@ -49,7 +49,9 @@ void WriteTracker::acknowledged(const Attr& after, const std::optional<RelPath>&
   if (Clock::now() - swept_ > kWritebackTime / 5) forget_old_changes();
   Record& record = records_[after.id];
   if (path) set_path(after.id, record, path);
-  record.unflushed = {boot_id_, after.size};
+  if (!record.unflushed || record.unflushed->boot_id != boot_id_) record.unflushed = {boot_id_};
+  record.unflushed->size = after.size;
+  note_size(record, after.size);
   record.changed = Clock::now();
   record.own_stamp = after.stamp();
   record.is_file = after.is_file();
@@ -59,6 +61,20 @@ void WriteTracker::acknowledged(const Attr& after, const std::optional<RelPath>&
 void WriteTracker::overwritten(const FileId& id) {
   if (const auto record = records_.find(id); record != records_.end())
     record->second.overwritten = true;
+}
+
+void WriteTracker::wrote_nonzero(const FileId& id, uint64_t offset) {
+  if (const auto record = records_.find(id); record != records_.end() && record->second.unflushed)
+    record->second.unflushed->last_nonzero = offset;
+}
+
+// If a truncation takes the byte that would be looked at, nothing can vouch for the rest.
+void WriteTracker::note_size(Record& record, uint64_t size) {
+  msg::Unflushed& unflushed = *record.unflushed;
+  unflushed.size = std::min(unflushed.size, size);
+  if (!unflushed.last_nonzero || *unflushed.last_nonzero < size) return;
+  unflushed.last_nonzero.reset();
+  record.overwritten = size > 0;
 }
 
 // Forgets what the sandbox has had time to put on its disk unasked. That holds only if it is known
@@ -94,6 +110,11 @@ void WriteTracker::lost(const FileId& id, const std::optional<RelPath>& path, co
     spdlog::error("a write to a file that has no name any more was lost ({})", cause.message);
 }
 
+void WriteTracker::missing(const FileId& id, const RelPath& path) {
+  lost(id, path, restart_error());
+  records_.at(id).missing = true;
+}
+
 void WriteTracker::withhold(const Attr& attr, bool withheld) {
   const auto record = records_.find(attr.id);
   if (record == records_.end() || !record->second.loss) return;
@@ -107,6 +128,7 @@ void WriteTracker::emptied(const FileId& id) {
   record->second.loss.reset();
   record->second.withheld = false;
   record->second.restart = 0;
+  if (record->second.unflushed) record->second.unflushed->last_nonzero.reset();
   record->second.overwritten = false;
   with_loss_.erase(id);
 }
@@ -121,10 +143,11 @@ void WriteTracker::seen(const Attr& attr, bool own) {
     records_.erase(found);
     return;
   }
+  record.missing = false;  // it has only been moved
   if (own) record.own_stamp = attr.stamp();
   // After a restart a smaller size is a loss. Before one, it is someone's intent.
   if (record.unflushed && (own || record.unflushed->boot_id == boot_id_))
-    record.unflushed->size = std::min(record.unflushed->size, attr.size);
+    note_size(record, attr.size);
 }
 
 void WriteTracker::named(const RelPath& path, const FileId& id) {
@@ -142,7 +165,15 @@ std::vector<std::pair<RelPath, FileId>> WriteTracker::take_below(const RelPath& 
   return taken;
 }
 
-void WriteTracker::unnamed(const RelPath& top) { take_below(top); }
+void WriteTracker::unnamed(const RelPath& top, bool own) {
+  for (const auto& [path, id] : take_below(top))
+    if (!own && records_.at(id).missing) named(path, id);
+}
+
+void WriteTracker::written_by_others(const RelPath& path) {
+  if (const auto at = by_path_.find(path); at != by_path_.end() && records_.at(at->second).missing)
+    take_below(path);
+}
 
 void WriteTracker::renamed(const RelPath& from, const RelPath& to, bool exchange) {
   const auto moving = take_below(from);
@@ -169,7 +200,7 @@ std::vector<WriteTracker::Written> WriteTracker::connected(const std::string& bo
   for (auto& [id, record] : records_) {
     if (!record.unflushed || record.unflushed->boot_id != earlier) continue;
     record.restart = restarts_;
-    if (record.is_file && record.path) files.push_back({id, *record.path, unflushed(id)->size});
+    if (record.is_file && record.path) files.push_back({id, *record.path, *unflushed(id)});
   }
   std::ranges::sort(files, std::greater(),
                     [this](const Written& file) { return records_.at(file.id).changed; });
@@ -192,7 +223,11 @@ std::optional<Error> WriteTracker::loss(const FileId& id) const {
 }
 
 std::optional<Error> WriteTracker::why_withheld(const Attr& attr) const {
-  return is_last_changed_by_us(attr) && find(attr.id)->withheld ? loss(attr.id) : std::nullopt;
+  const Record* record = find(attr.id);
+  // `attr` can be the older of the two, since no event reports a write that failed.
+  if (record == nullptr || !record->withheld || attr.ctime_ns > record->own_stamp.ctime_ns)
+    return std::nullopt;
+  return record->loss;
 }
 
 std::optional<msg::Unflushed> WriteTracker::unflushed(const FileId& id) const {

@@ -29,7 +29,7 @@ class WriteTracker {
   struct Written {
     FileId id;
     RelPath path;
-    uint64_t size = 0;  // the least that shows it to be whole
+    msg::Unflushed unflushed;
   };
 
   explicit WriteTracker(std::string boot_id) : boot_id_(std::move(boot_id)) {}
@@ -38,9 +38,13 @@ class WriteTracker {
   void acknowledged(const Attr& after, const std::optional<RelPath>& path, bool created = false);
   // The latest change to the file replaced bytes of it, so its size cannot show that it was stored.
   void overwritten(const FileId& id);
+  // The latest change to the file left a byte other than zero at `offset`.
+  void wrote_nonzero(const FileId& id, uint64_t offset);
   // An fsync has covered all changes so far.
   void flushed(const FileId& id);
   void lost(const FileId& id, const std::optional<RelPath>& path, const Error& cause);
+  // A restart has taken the file from `path`. That stays a loss until the name is written again.
+  void missing(const FileId& id, const RelPath& path);
   // Whether the file with this loss, as it is now, must not be read: its writer may take it for
   // whole, and have it copied over another.
   void withhold(const Attr& attr, bool withheld);
@@ -50,7 +54,8 @@ class WriteTracker {
   // These keep up with the sandbox. `own` is for the outcome of a request of ours.
   void seen(const Attr& attr, bool own);
   void named(const RelPath& path, const FileId& id);
-  void unnamed(const RelPath& top);
+  void unnamed(const RelPath& top, bool own);
+  void written_by_others(const RelPath& path);
   void renamed(const RelPath& from, const RelPath& to, bool exchange);
   // For the end of each connection, and of each attempt at one.
   void disconnected();
@@ -88,12 +93,14 @@ class WriteTracker {
     bool is_file = true;
     bool created = false;
     bool withheld = false;
+    bool missing = false;
     bool overwritten = false;  // since it was last flushed
     uint64_t restart = 0;      // the latest that caught it unflushed, by count
     uint64_t restart_reported = 0;
   };
 
   const Record* find(const FileId& id) const;
+  static void note_size(Record& record, uint64_t size);
   void set_path(const FileId& id, Record& record, const std::optional<RelPath>& path);
   std::vector<std::pair<RelPath, FileId>> take_below(const RelPath& top);
   void forget_old_changes();

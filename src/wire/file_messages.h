@@ -74,13 +74,24 @@ struct List {
   HERMITFS_FIELDS(folders)
 };
 
+// What shows that a file is whole, which has not been put on the disk since it was last written.
+struct Unflushed {
+  std::string boot_id;
+  uint64_t size = 0;
+  // The offset of the last byte written that is not zero. A size can reach the disk before the data
+  // does, which then reads as zeros: after a truncate, or an append within a block.
+  std::optional<uint64_t> last_nonzero;
+  HERMITFS_FIELDS(boot_id, size, last_nonzero)
+};
+
 struct Stat {
   static constexpr Method kMethod = kFileMethods + 4;
   static constexpr Delivery kDelivery = Delivery::kRepeatable;
   using Reply = Attr;
 
   RelPath path;
-  HERMITFS_FIELDS(path)
+  std::optional<Unflushed> unflushed;  // if set, a file that is not whole has `problem` ENODATA
+  HERMITFS_FIELDS(path, unflushed)
 };
 
 // An open file, numbered by the host. An agent that does not hold it yet opens it from the rest.
@@ -200,13 +211,6 @@ struct Modify {
   int allocate_mode = 0;
   uint64_t length = 0;
   HERMITFS_FIELDS(handle, kind, offset, data, change, allocate_mode, length)
-};
-
-// A file that had this size when it was last written, and has not been put on the disk since.
-struct Unflushed {
-  std::string boot_id;
-  uint64_t size = 0;
-  HERMITFS_FIELDS(boot_id, size)
 };
 
 // One change by name.

@@ -46,7 +46,7 @@ def test_a_file_with_a_lost_write_replaces_no_other(rig, full):
     assert full.exec("true").stderr == full.sync().stderr == full.unmount().stderr == ""
 
 
-@pytest.mark.parametrize("copy", ["cp draft good", "mv draft other; cp other good", "mv draft ~/good"])
+@pytest.mark.parametrize("copy", ["cp draft good", "mv draft other; cp other good", "cp draft ~/good"])
 def test_a_file_with_a_lost_write_is_copied_over_no_other(rig, full, copy):
     populate(rig.home, {"good": "precious"})
     copied = rig.run("bash", "-ec", f"printf new > draft; {copy}", cwd=full.path, check=False)
@@ -164,6 +164,21 @@ def test_an_open_file_that_a_restart_took_altogether_gives_a_disks_error(machine
     assert lost(at) == ["held"]
 
 
+def test_names_that_a_restart_took_back_are_said_until_they_are_written_again(rig, machine, at):
+    rig.run("sh", "-ec", "mkdir folder; echo a > folder/file; echo a > new; echo a > draft; mv draft good", cwd=at.path)
+    machine.power_off()
+    machine.disk.restart()
+    rig.run("sh", "-ec", "echo precious > old; mv old good; rm -r folder new", cwd=machine.sandbox.root)
+    machine.disk.flush()
+    machine.power_on()
+    at.exec("true")
+    assert list(contents(at.path)) == ["good"]
+    assert lost(at) == ["folder/file", "good", "new"]
+    (at / "good").write_text("again")
+    at.shell("echo again > new")
+    assert lost(at) == ["folder/file"]
+
+
 def test_a_write_after_a_restart_is_not_blamed_for_an_earlier_loss(machine, at):
     (at / "log").write_text("gone")
     machine.reboot()
@@ -206,6 +221,16 @@ def test_a_lost_change_in_place_is_said_though_the_size_is_right(machine, at):
     assert outcome(os.rename, at / "draft", at / "good") == "EIO"
     wait_until(lambda: lost(at) == ["draft"])
     assert contents(machine.sandbox.root) == {"good": b"precious", "draft": b"old", "flushed": b"new"}
+
+
+@pytest.mark.parametrize("orderly", [False, True])
+def test_data_that_a_restart_took_is_said_though_the_size_arrived(rig, machine, at, orderly):
+    rig.run("sh", "-ec", "echo more >> good; echo new > padded; truncate -s 9000 padded", cwd=at.path)
+    written = contents(machine.sandbox.root)
+    machine.reboot(orderly)
+    at.exec("true")
+    damaged = sorted(name for name, data in contents(machine.sandbox.root).items() if data != written[name])
+    assert lost(at) == damaged == ([] if orderly else ["good", "padded"])
 
 
 def test_an_orderly_restart_loses_nothing_and_says_nothing(machine, at):
