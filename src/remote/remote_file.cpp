@@ -107,7 +107,7 @@ Status RemoteFile::open_to_write(Lock& lock, const RelPath& path, const Attr& at
 // If the file is replaced meanwhile an open can be tried again, and a read cannot. So this returns
 // only once the agent holds the file, or all of it is here.
 Status RemoteFile::open_to_read(Lock& lock, const RelPath& path, const Attr& attr) {
-  if (const auto loss = image_.writes.why_withheld(attr))
+  if (const auto loss = image_.writes.why_withheld(path, attr))
     return WriteTracker::refuse(
         *loss, printable(path.str()) + " has lost a write, so it can be read only with exec");
   attach(path, attr, O_RDONLY);
@@ -255,11 +255,18 @@ void RemoteFile::track(SandboxImage& image, const Sent& sent, const Result<msg::
         diverted ? image.shown({.id = diverted->second, .mode = S_IFREG}).id : sent.file->attr.id;
     // If the sandbox has just replaced the file, the old name is still what the user knows it by.
     const bool replaced = !path && sent.file->latest.links > 0;
-    if (!sent.outcome->awaited) image.writes.lost(id, replaced ? sent.path : path, effects.error());
+    if (sent.outcome->awaited) return;
+    if (sent.opens && sent.path)
+      image.writes.lost_by_name(id, *sent.path, effects.error());
+    else
+      image.writes.lost(id, replaced ? sent.path : path, effects.error());
   } else if (effects->diverted || !effects->files.empty()) {
     const Attr after =
         image.shown(effects->diverted ? *effects->diverted : effects->files.front().after);
     if (sent.empties) image.writes.emptied(after.id);
+    const bool continues = path && !sent.empties && !sent.creates;
+    if (const auto loss = continues ? image.writes.loss_by_name(*path) : std::nullopt)
+      image.writes.lost(after.id, path, *loss);
     if (after.links > 0) image.writes.acknowledged(after, path, sent.creates);
     if (sent.overwrites) image.writes.overwritten(after.id);
     if (const uint64_t end = sent.end.value_or(after.size);

@@ -145,7 +145,7 @@ class CachedRemoteTree final : public RemoteTree {
     const FileId id = TRY(lister_.look_up(lock, path)).id;
     if (const auto file = image_.find_open(id))
       TRY(image_.await(lock, [&file, sent = file->sent] { return file->answered >= sent; }));
-    return Source{image_.writes.loss(id), image_.writes.unflushed(id)};
+    return Source{image_.writes.loss(path, id), image_.writes.unflushed(id)};
   }
 
   static Error refuse_to_replace(const RelPath& path, const Error& loss) {

@@ -286,7 +286,7 @@ void SandboxImage::check_for_restart() {
       const std::lock_guard held(mutex);
       if (!writes.tracks(written.id)) return;
       if (attr ? shown(*attr).id != written.id : is_gone(attr.code()))
-        writes.missing(written.id, written.path);
+        writes.lost_by_name(written.id, written.path, WriteTracker::restart_error());
       else if (attr && attr->problem == ENODATA)
         writes.lost(written.id, written.path, WriteTracker::restart_error());
     });

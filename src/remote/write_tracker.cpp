@@ -35,6 +35,12 @@ const WriteTracker::Record* WriteTracker::find(const FileId& id) const {
   return record == records_.end() ? nullptr : &record->second;
 }
 
+const WriteTracker::Record* WriteTracker::find_lost_by_name(const RelPath& path) const {
+  const auto at = by_path_.find(path);
+  const Record* record = at == by_path_.end() ? nullptr : find(at->second);
+  return record != nullptr && record->by_name ? record : nullptr;
+}
+
 void WriteTracker::set_path(const FileId& id, Record& record, const std::optional<RelPath>& path) {
   if (record.path == path) return;
   if (record.path) by_path_.erase(*record.path);
@@ -110,9 +116,9 @@ void WriteTracker::lost(const FileId& id, const std::optional<RelPath>& path, co
     spdlog::error("a write to a file that has no name any more was lost ({})", cause.message);
 }
 
-void WriteTracker::missing(const FileId& id, const RelPath& path) {
-  lost(id, path, restart_error());
-  records_.at(id).missing = true;
+void WriteTracker::lost_by_name(const FileId& id, const RelPath& path, const Error& cause) {
+  lost(id, path, cause);
+  records_.at(id).by_name = true;
 }
 
 void WriteTracker::withhold(const Attr& attr, bool withheld) {
@@ -143,7 +149,7 @@ void WriteTracker::seen(const Attr& attr, bool own) {
     records_.erase(found);
     return;
   }
-  record.missing = false;  // it has only been moved
+  record.by_name = false;  // the file is there after all
   if (own) record.own_stamp = attr.stamp();
   // After a restart a smaller size is a loss. Before one, it is someone's intent.
   if (record.unflushed && (own || record.unflushed->boot_id == boot_id_))
@@ -167,12 +173,11 @@ std::vector<std::pair<RelPath, FileId>> WriteTracker::take_below(const RelPath& 
 
 void WriteTracker::unnamed(const RelPath& top, bool own) {
   for (const auto& [path, id] : take_below(top))
-    if (!own && records_.at(id).missing) named(path, id);
+    if (!own && records_.at(id).by_name) named(path, id);
 }
 
 void WriteTracker::written_by_others(const RelPath& path) {
-  if (const auto at = by_path_.find(path); at != by_path_.end() && records_.at(at->second).missing)
-    take_below(path);
+  if (find_lost_by_name(path) != nullptr) take_below(path);
 }
 
 void WriteTracker::renamed(const RelPath& from, const RelPath& to, bool exchange) {
@@ -217,12 +222,19 @@ bool WriteTracker::is_last_changed_by_us(const Attr& attr) const {
   return record != nullptr && record->own_stamp == attr.stamp();
 }
 
-std::optional<Error> WriteTracker::loss(const FileId& id) const {
+std::optional<Error> WriteTracker::loss(const RelPath& path, const FileId& id) const {
   const Record* record = find(id);
+  return record != nullptr && record->loss ? record->loss : loss_by_name(path);
+}
+
+std::optional<Error> WriteTracker::loss_by_name(const RelPath& path) const {
+  const Record* record = find_lost_by_name(path);
   return record == nullptr ? std::nullopt : record->loss;
 }
 
-std::optional<Error> WriteTracker::why_withheld(const Attr& attr) const {
+std::optional<Error> WriteTracker::why_withheld(const RelPath& path, const Attr& attr) const {
+  if (const Record* named = find_lost_by_name(path); named != nullptr && named->withheld)
+    return named->loss;
   const Record* record = find(attr.id);
   // `attr` can be the older of the two, since no event reports a write that failed.
   if (record == nullptr || !record->withheld || attr.ctime_ns > record->own_stamp.ctime_ns)

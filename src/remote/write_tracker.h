@@ -43,8 +43,9 @@ class WriteTracker {
   // An fsync has covered all changes so far.
   void flushed(const FileId& id);
   void lost(const FileId& id, const std::optional<RelPath>& path, const Error& cause);
-  // A restart has taken the file from `path`. That stays a loss until the name is written again.
-  void missing(const FileId& id, const RelPath& path);
+  // For a file that is not known to be at `path`, since its opening failed or a restart took it.
+  // The loss holds for whatever has that name, until the name is written again.
+  void lost_by_name(const FileId& id, const RelPath& path, const Error& cause);
   // Whether the file with this loss, as it is now, must not be read: its writer may take it for
   // whole, and have it copied over another.
   void withhold(const Attr& attr, bool withheld);
@@ -66,9 +67,10 @@ class WriteTracker {
   bool tracks(const FileId& id) const { return records_.contains(id); }
   bool is_created_by_us(const FileId& id) const;
   bool is_last_changed_by_us(const Attr& attr) const;
-  std::optional<Error> loss(const FileId& id) const;
+  std::optional<Error> loss(const RelPath& path, const FileId& id) const;
+  std::optional<Error> loss_by_name(const RelPath& path) const;
   // The loss for which it is withheld, unless someone else has changed it since.
-  std::optional<Error> why_withheld(const Attr& attr) const;
+  std::optional<Error> why_withheld(const RelPath& path, const Attr& attr) const;
   std::optional<msg::Unflushed> unflushed(const FileId& id) const;
   // Those that still have a name, by path.
   std::vector<LostWrite> lost_writes() const;
@@ -93,13 +95,14 @@ class WriteTracker {
     bool is_file = true;
     bool created = false;
     bool withheld = false;
-    bool missing = false;
+    bool by_name = false;      // see lost_by_name()
     bool overwritten = false;  // since it was last flushed
     uint64_t restart = 0;      // the latest that caught it unflushed, by count
     uint64_t restart_reported = 0;
   };
 
   const Record* find(const FileId& id) const;
+  const Record* find_lost_by_name(const RelPath& path) const;
   static void note_size(Record& record, uint64_t size);
   void set_path(const FileId& id, Record& record, const std::optional<RelPath>& path);
   std::vector<std::pair<RelPath, FileId>> take_below(const RelPath& top);

@@ -3,6 +3,7 @@
 import concurrent.futures
 import mmap
 import os
+import sys
 
 import pytest
 
@@ -207,6 +208,25 @@ def test_a_file_that_a_restart_emptied_replaces_no_other(machine, at):
     wait_until(lambda: lost(at) == ["draft"])
     assert outcome(os.rename, at / "draft", at / "good") == "EIO"
     assert (machine.sandbox.root / "good").read_text() == "precious"
+
+
+@pytest.mark.parametrize("then", ["mv draft good", "cp draft good", "echo more >> draft; mv draft good"])
+def test_nor_does_one_whose_creation_was_never_answered(rig, machine, at, then):
+    contents(at.path)
+    machine.relay.freeze()
+    requests = at.link()["requests"]
+    writer = "import os; os.write(os.open('draft', os.O_WRONLY | os.O_CREAT), b'new')"
+    saver = rig.start("bash", "-c", f'"$0" -Ic "{writer}"; {then}', sys.executable, cwd=at.path)
+    wait_until(lambda: at.link()["requests"] >= requests + 2)
+    machine.power_off()
+    machine.disk.restart()
+    (machine.sandbox.root / "draft").touch()  # as if the request had arrived
+    machine.disk.flush()
+    machine.power_on()
+    assert saver.wait() == 1
+    assert ((machine.sandbox.root / "good").read_text(), lost(at)) == ("precious", ["draft"])
+    rig.run("bash", "-ec", "printf new > draft; mv draft good", cwd=at.path)
+    assert ((machine.sandbox.root / "good").read_text(), lost(at)) == ("new", [])
 
 
 def test_a_lost_change_in_place_is_said_though_the_size_is_right(machine, at):
