@@ -349,8 +349,10 @@ Result<Filesystem::Opened> Filesystem::create(const Name& name, int flags, uint3
 Result<Filesystem::Opened> Filesystem::open(NodeId node, int flags, pid_t caller) {
   const auto pass = TRY(gate_.enter());
   const bool settled = retries_.is_settled(caller, node);
+  const bool held = retries_.attributes(caller, node).has_value();
   auto opened = open_node(node, flags, caller);
-  if (opened.code() != ESTALE) return opened;
+  // A held file is lost only with its connection, and ENOENT would deny the file that replaced it.
+  if (opened.code() != ESTALE || held) return opened;
   if (!settled) {
     retries_.begin(caller, node);
     return opened;

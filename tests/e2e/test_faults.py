@@ -1,5 +1,6 @@
 """Remote mode while the link, the agent, the daemon or inotify fails. HERMITFS_CUTS sets the number of cuts."""
 
+import collections
 import concurrent.futures
 import errno
 import os
@@ -162,6 +163,34 @@ def test_open_files_survive_a_reconnect_unless_unlinked(mount, sandbox):
         wait_until(lambda: at.link()["connections"] == 2)
         assert moved.read() == data
         assert outcome(os.fsync, unlinked.fileno()) == "ESTALE"
+
+
+@pytest.mark.timeout(120 + 2 * CUTS)
+def test_a_cut_never_makes_a_file_that_keeps_being_replaced_seem_missing(mount, sandbox):
+    populate(sandbox.root, {"hot": "text"})
+    at, stop, seen = mount(), threading.Event(), collections.Counter()
+
+    def replace():
+        while not stop.wait(0.0002):
+            (sandbox.root / "draft").write_text("text")
+            (sandbox.root / "draft").rename(sandbox.root / "hot")
+
+    def read():
+        while not stop.is_set():
+            seen[outcome((at / "hot").read_text)] += 1
+
+    with concurrent.futures.ThreadPoolExecutor(9) as pool:
+        running = [pool.submit(work) for work in [replace] + [read] * 8]
+        try:
+            for _ in range(CUTS):
+                goal = seen["text"] + 30
+                wait_until(lambda: seen["text"] > goal)  # noqa: B023
+                sandbox.relay.cut()
+        finally:
+            stop.set()
+        for worker in running:
+            worker.result()
+    assert set(seen) <= {"text", "ESTALE"}  # an open file that has lost its name does not survive a cut
 
 
 def test_changes_made_while_the_link_was_down_show(rig, mount, sandbox):
