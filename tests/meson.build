@@ -11,6 +11,7 @@ unit_sources = files(
   'unit/process_test.cpp',
   'unit/settings_test.cpp',
   'unit/symlink_rule_test.cpp',
+  'unit/tree_walk_test.cpp',
   'unit/watcher_test.cpp',
   'unit/openclaw_test.cpp',
   'unit/git_config_test.cpp',

@@ -1,66 +1,86 @@
 #include "agent/rescue_service.h"
 
-#include <algorithm>
+#include <deque>
+
+#include "agent/seed_messages.h"
+#include "sync/diff.h"
 
 namespace hermitfs {
 
+// The diff runs on the worker, and each of its batches waits for a request to answer.
+class RescueService::Rescue final : public sync::Sink {
+ public:
+  using Respond = Server::Respond<msg::RescuedSteps>;
+
+  Rescue(uint64_t number, std::shared_ptr<PinnedTree> tree) : id(number), tree_(std::move(tree)) {}
+
+  void run() {
+    const InterruptScope scope([this] { return cancelled_.load(); });
+    const Status sent = sync::send_diff(*tree_, std::exchange(base, {}), *this);
+    const std::lock_guard lock(mutex_);
+    ending_ = sent ? Result<msg::RescuedSteps>(msg::RescuedSteps()) : sent.error();
+    for (const Respond& respond : std::exchange(requests_, {})) respond(*ending_);
+  }
+
+  void ask(const Respond& respond) {
+    const std::lock_guard lock(mutex_);
+    if (ending_) return respond(*ending_);
+    requests_.push_back(respond);
+    asked_.notify_all();
+  }
+
+  void cancel() { cancelled_ = true; }
+
+  Status apply(std::vector<sync::Step> steps) override {
+    std::unique_lock lock(mutex_);
+    TRY(wait_until(asked_, lock, [this] { return !requests_.empty(); }));
+    const Respond respond = std::move(requests_.front());
+    requests_.pop_front();
+    lock.unlock();
+    respond(msg::RescuedSteps{std::move(steps)});
+    return {};
+  }
+
+  const uint64_t id;
+  // The loop's, until it starts run().
+  sync::Manifest base;
+  bool started = false;
+
+ private:
+  const std::shared_ptr<PinnedTree> tree_;
+  std::atomic<bool> cancelled_ = false;
+  std::mutex mutex_;  // guards the rest
+  std::condition_variable asked_;
+  std::deque<Respond> requests_;
+  std::optional<Result<msg::RescuedSteps>> ending_;  // the answer to every further request
+};
+
 RescueService::RescueService(Agent& agent) {
   Server& server = agent.server();
-  server.handle_later<msg::BeginRescue>([this, &agent](auto request, auto respond) {
-    worker_.post([=, this, tree = agent.tree()] {
-      if (!tree) return respond(tree.error());
-      rescue_ = std::make_unique<Rescue>();
-      rescue_->id = request.rescue;
-      rescue_->tree = *tree;
-      respond(Status());
-    });
+  server.handle<msg::BeginRescue>([this, &agent](const msg::BeginRescue& request) -> Status {
+    if (rescue_) rescue_->cancel();
+    rescue_ = std::make_shared<Rescue>(request.rescue, TRY(agent.tree()));
+    return {};
   });
-  server.handle_later<msg::SeededPaths>([this](auto request, auto respond) {
-    worker_.post([this, request = std::move(request), respond] { respond(learn(request)); });
+  server.handle<msg::ExtendManifest>([this](msg::ExtendManifest request) -> Status {
+    Rescue* const rescue = TRY(find(request.rescue));
+    if (!rescue->started) std::ranges::move(request.entries, std::back_inserter(rescue->base));
+    return {};
   });
   server.handle_later<msg::NextRescued>([this](auto request, auto respond) {
-    worker_.post([=, this] { respond(next(request.rescue)); });
+    if (const auto found = find(request.rescue); !found) return respond(found.error());
+    rescue_->ask(respond);
+    if (!std::exchange(rescue_->started, true)) worker_.post([rescue = rescue_] { rescue->run(); });
   });
 }
 
-Status RescueService::check(uint64_t id) const {
-  if (rescue_ && rescue_->id == id) return {};
+RescueService::~RescueService() {
+  if (rescue_) rescue_->cancel();
+}
+
+Result<RescueService::Rescue*> RescueService::find(uint64_t id) const {
+  if (rescue_ && rescue_->id == id) return rescue_.get();
   return Error{ECANCELED, "another rescue has begun"};
-}
-
-Status RescueService::learn(const msg::SeededPaths& request) {
-  TRY(check(request.rescue));
-  rescue_->seeded.insert(rescue_->seeded.end(), request.paths.begin(), request.paths.end());
-  return {};
-}
-
-Status RescueService::start_packing() {
-  std::vector<Fingerprint>& seeded = rescue_->seeded;
-  std::ranges::sort(seeded, {}, &Fingerprint::identity);
-  const auto is_unchanged = [&seeded](const Piece& first, const auto& digest) {
-    const Digest identity = Fingerprint::identity_of(first.path, first.mode, first.size);
-    const auto found = std::ranges::lower_bound(seeded, identity, {}, &Fingerprint::identity);
-    if (found == seeded.end() || found->identity != identity) return false;
-    const Result<Digest> now = digest();
-    return now && *now == found->data;
-  };
-  OrderedWalk walk = TRY(OrderedWalk::start(*rescue_->tree));
-  rescue_->packer.emplace(*rescue_->tree, std::move(walk), is_unchanged);
-  return {};
-}
-
-Result<msg::Rescued> RescueService::next(uint64_t id) {
-  TRY(check(id));
-  if (rescue_->done) return msg::Rescued{};
-  if (!rescue_->packer) TRY(start_packing());
-  msg::Rescued batch{rescue_->packer->next()};
-  if (batch.pieces.empty()) {
-    TRY(rescue_->tree->check_root());
-    rescue_->done = true;
-    rescue_->packer.reset();
-    rescue_->seeded = std::vector<Fingerprint>();
-  }
-  return batch;
 }
 
 }  // namespace hermitfs

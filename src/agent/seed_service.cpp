@@ -9,8 +9,9 @@ SeedService::SeedService(Agent& agent) : agent_(agent) {
   server.handle_later<msg::BeginSeed>([this](auto request, auto respond) {
     worker_.post([=, this, root = agent_.root_path()] { respond(begin(root, request)); });
   });
-  server.handle_later<msg::SeedPieces>([this](auto batch, auto respond) {
-    worker_.post([this, batch = std::move(batch), respond] { respond(add(batch)); });
+  server.handle_later<msg::SeedSteps>([this](auto batch, auto respond) {
+    worker_.post(
+        [this, batch = std::move(batch), respond]() mutable { respond(add(std::move(batch))); });
   });
   server.handle_later<msg::PublishSeed>(
       [this](auto, auto respond) { worker_.post([this, respond] { respond(publish()); }); });
@@ -24,36 +25,36 @@ SeedService::SeedService(Agent& agent) : agent_(agent) {
 
 Result<msg::SeedAnswer> SeedService::begin(const std::string& root, const msg::BeginSeed& request) {
   end_with({EPROTO, "no seed has begun"});
-  Seedbed::Path agent_folder = request.agent_folder;
+  SeedStaging::Path agent_folder = request.agent_folder;
   if (const char* home = std::getenv("HOME"); home != nullptr && !agent_folder.empty())
     agent_folder = home / agent_folder;
-  bed_ = TRY(Seedbed::prepare(root, agent_folder, request));
-  return msg::SeedAnswer{bed_ != nullptr};
+  staging_ = TRY(SeedStaging::prepare(root, agent_folder, request));
+  return msg::SeedAnswer{staging_ != nullptr};
 }
 
 // A stage is no part of the workspace, so writing there needs no fence.
-Status SeedService::add(const msg::SeedPieces& batch) {
-  if (!bed_) return ended_;
-  const Status added = bed_->add(batch);
+Status SeedService::add(msg::SeedSteps batch) {
+  if (!staging_) return ended_;
+  const Status added = staging_->add(std::move(batch));
   return added ? added : end_with(added.error());
 }
 
 Result<msg::SeedAnswer> SeedService::publish() {
-  if (!bed_) return ended_;
-  if (const Status finished = bed_->finish(); !finished) return end_with(finished.error());
+  if (!staging_) return ended_;
+  if (const Status finished = staging_->finish(); !finished) return end_with(finished.error());
   msg::SeedAnswer answer;
   const Status published = agent_.server().fenced([&]() -> Status {
-    answer.yes = TRY(bed_->publish());
+    answer.yes = TRY(staging_->publish());
     return {};
   });
   if (!published) return end_with(published.error().within("cannot publish the seed"));
-  bed_->reclaim();
+  staging_->reclaim();
   end_with({EPROTO, "the seed is over"});
   return answer;
 }
 
 Error SeedService::end_with(Error error) {
-  bed_.reset();
+  staging_.reset();
   return ended_ = std::move(error);
 }
 

@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "agent/agent.h"
-#include "agent/seedbed.h"
+#include "agent/seed_staging.h"
 #include "base/worker.h"
 
 namespace hermitfs {
@@ -15,13 +15,13 @@ class SeedService final : public Service {
 
  private:
   Result<msg::SeedAnswer> begin(const std::string& root, const msg::BeginSeed& request);
-  Status add(const msg::SeedPieces& batch);
+  Status add(msg::SeedSteps batch);
   Result<msg::SeedAnswer> publish();
   Error end_with(Error error);
 
   Agent& agent_;
-  std::unique_ptr<Seedbed> bed_;
-  Error ended_{EPROTO, "no seed has begun"};  // the answer while there is no bed
+  std::unique_ptr<SeedStaging> staging_;
+  Error ended_{EPROTO, "no seed has begun"};  // the answer while there is no staging
   Worker worker_;                             // last, so that its jobs end first
 };
 

@@ -7,6 +7,7 @@
 #include <cstdlib>
 
 #include "base/io.h"
+#include "tree/tree_walk.h"
 
 namespace hermitfs {
 namespace {
@@ -14,27 +15,8 @@ namespace {
 constexpr std::string_view kStagePrefix = ".hermitfs-seed-";
 constexpr std::string_view kStageSuffix = "XXXXXX";
 
-Status open_up_folder(PinnedTree& tree, const RelPath& folder, const Attr& attr) {
-  if ((attr.mode & S_IRWXU) == S_IRWXU) return {};
-  return tree.change(folder, {.mode = (attr.mode & ALLPERMS) | S_IRWXU});
-}
-
-Status empty_staged_folder(PinnedTree& tree, const RelPath& folder) {
-  for (const Entry& entry : TRY(tree.list(folder))) {
-    const RelPath path = TRY(folder.child(entry.name));
-    if (entry.attr.is_folder()) {
-      TRY(open_up_folder(tree, path, entry.attr));
-      TRY(empty_staged_folder(tree, path));
-    }
-    TRY(entry.attr.is_folder() ? tree.rmdir(path) : tree.unlink(path));
-  }
-  return {};
-}
-
-// The stage is pinned by itself, since its deepest paths may be too long from the folder above.
-Status remove_stage(PinnedTree& folder, const RelPath& name) {
-  TRY(empty_staged_folder(*TRY(PinnedTree::pin(folder.root_path() + '/' + name.str())), {}));
-  return folder.rmdir(name);
+Status remove_entry(const PinnedTree& tree, const RelPath& path) {
+  return remove_tree(tree.root_path() + '/' + path.str());
 }
 
 }  // namespace
@@ -83,13 +65,13 @@ void Stage::reclaim(const std::filesystem::path& folder) {
     // In a shared folder, another user could swap theirs for a link while it is being removed.
     if (lock && ::fstat(lock->get(), &found) == 0 && found.st_uid == ::geteuid() &&
         ::flock(lock->get(), LOCK_EX | LOCK_NB) == 0)
-      std::ignore = remove_stage(**pinned, name);
+      std::ignore = remove_entry(**pinned, name);
   }
 }
 
 Stage::~Stage() {
   // What cannot be removed now is reclaimed by the next seed.
-  if (!name_.is_root()) std::ignore = remove_stage(*folder_, name_);
+  if (!name_.is_root()) std::ignore = remove_entry(*folder_, name_);
 }
 
 Status Stage::flush() const { return flush_filesystem(lock_.get()); }
@@ -121,10 +103,7 @@ Status Stage::merge_entry(const RelPath& from, const Attr& attr, const RelPath& 
   const bool folder_there = there && there->is_folder();
   if (folder_there) TRY(open_up_folder(*folder_, to, *there));
   if (!attr.is_folder()) {
-    if (folder_there) {
-      TRY(empty_staged_folder(*folder_, to));
-      TRY(folder_->rmdir(to));
-    }
+    if (folder_there) TRY(remove_entry(*folder_, to));
     return folder_->rename(from, to, 0);
   }
   TRY(open_up_folder(*folder_, from, attr));

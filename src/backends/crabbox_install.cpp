@@ -16,6 +16,7 @@
 #include "base/io.h"
 #include "base/text.h"
 #include "base/xdg.h"
+#include "tree/tree_walk.h"
 
 namespace hermitfs {
 namespace {
@@ -125,9 +126,9 @@ Result<std::string> install_crabbox(const CrabboxRelease& release,
   const std::string folder = TRY(installed_crabbox_folder());
   const std::string staging = folder + ".new";
   const SandboxLock lock = TRY(SandboxLock::take(folder, [](const std::string&) {}));
-  TRY(delete_folder(staging));  // of an installation that was killed
+  TRY(remove_tree(staging));  // of an installation that was killed
   const Status published = stage_and_publish(*bytes, staging, folder);
-  const Status cleaned = delete_folder(staging);
+  const Status cleaned = remove_tree(staging);
   TRY(published ? cleaned : published);
   return folder + "/crabbox";
 }

@@ -12,12 +12,12 @@
 #include <map>
 #include <set>
 
+#include "base/atomic_file.h"
 #include "base/io.h"
 #include "base/text.h"
 #include "base/xdg.h"
-#include "remote/partial_file.h"
 #include "sync/undo_log.h"
-#include "tree/ordered_walk.h"
+#include "tree/tree_walk.h"
 
 namespace hermitfs {
 namespace {
@@ -67,14 +67,14 @@ void name_step(PinnedTree& store, const sync::UndoLog& log, uint64_t step,
 
 // Links the other kept files into files/unnamed: those whose log is damaged, or was retired.
 Status gather_unnamed(PinnedTree& store, const std::set<RelPath>& named) {
-  const auto is_stored = [](const RelPath& path, const Attr&) {
-    return path.str() != kVersionsFolder && path.str() != kSourceFile && path.name() != "log";
-  };
-  OrderedWalk walk = TRY(OrderedWalk::start(store, is_stored));
-  while (const std::optional<OrderedWalk::Step> found = walk.next()) {
+  TreeWalk walk(store);
+  TRY(walk.enter({}));
+  while (const std::optional<TreeWalk::Item> found = TRY(walk.next())) {
+    const std::string& name = found->path.str();
+    if (name == kVersionsFolder || name == kSourceFile || found->path.name() == "log") continue;
+    if (found->attr.is_folder()) TRY(walk.enter(found->path));
     if (!found->attr.is_file() || named.contains(found->path)) continue;
-    const RelPath path =
-        TRY(RelPath::parse(fmt::format("{}/unnamed/{}", kVersionsFolder, found->path.str())));
+    const RelPath path = TRY(RelPath::parse(fmt::format("{}/unnamed/{}", kVersionsFolder, name)));
     TRY(make_parents(store, path));
     TRY(store.link(found->path, path));
   }
@@ -82,7 +82,7 @@ Status gather_unnamed(PinnedTree& store, const std::set<RelPath>& named) {
 }
 
 Status name_versions(PinnedTree& store) {
-  TRY(delete_folder(store.root_path() + "/" + kVersionsFolder));  // of an attempt that was killed
+  TRY(remove_tree(store.root_path() + "/" + kVersionsFolder));  // of an attempt that was killed
   const auto log = TRY(sync::UndoLog::open(store.root_path(), UINT64_MAX));
   std::set<RelPath> named;
   for (const Entry& entry : TRY(store.list({}))) {
@@ -97,16 +97,15 @@ Result<std::string> move_store(const SandboxRecord& record, const std::string& f
   const auto store = TRY(PinnedTree::pin(folder));
   TRY(name_versions(*store));
   if (::access((folder + "/" + kVersionsFolder).c_str(), F_OK) != 0) return std::string();
-  const auto source = TRY(PartialFile::create(folder + "/" + kSourceFile));
-  TRY(write_all(source->fd(), record.source));
-  TRY(source->publish());
+  TRY(write_atomically(folder + "/" + kSourceFile, record.source, AtomicFile::kVolatile));
+  const UniqueFd opened = TRY(store->open_fd({}, O_RDONLY | O_DIRECTORY));
 
   const std::string stem = TRY(state_home("saved")) + "/" + record.id;
   std::string kept = stem + kKeptUndoExtension;
   for (int count = 2; ::access(kept.c_str(), F_OK) == 0; ++count)
     kept = fmt::format("{}-{}{}", stem, count, kKeptUndoExtension);
   TRY(check_call(::rename(folder.c_str(), kept.c_str()), printable(kept)));
-  TRY(flush_filesystem(source->fd()));
+  TRY(flush_filesystem(opened.get()));
   return kept + "/" + kVersionsFolder;
 }
 

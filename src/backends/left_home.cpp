@@ -1,8 +1,8 @@
 #include "backends/left_home.h"
 
+#include "base/atomic_file.h"
 #include "base/codec.h"
 #include "base/io.h"
-#include "remote/partial_file.h"
 
 namespace hermitfs {
 namespace {
@@ -20,9 +20,9 @@ struct LeftHome {
 }  // namespace
 
 Status store_left_home(const std::string& state_folder, std::vector<LeftOut> paths) {
-  const auto file = TRY(PartialFile::create(state_folder + LeftHome::kName));
-  TRY(write_all(file->fd(), encode(LeftHome{LeftHome::kFormat, std::move(paths)})));
-  return file->publish();
+  return write_atomically(state_folder + LeftHome::kName,
+                          encode(LeftHome{LeftHome::kFormat, std::move(paths)}),
+                          AtomicFile::kVolatile);
 }
 
 std::vector<LeftOut> load_left_home(const std::string& state_folder) {

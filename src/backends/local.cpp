@@ -16,6 +16,7 @@
 #include "base/io.h"
 #include "base/text.h"
 #include "base/xdg.h"
+#include "tree/tree_walk.h"
 
 namespace hermitfs {
 namespace {
@@ -168,7 +169,7 @@ class LocalBackend final : public Backend {
 
   // Its processes went with the last channel.
   Status remove(const Reservation& /*reservation*/) override {
-    return delete_folder(TRY(local_folder(settings())));
+    return remove_tree(TRY(local_folder(settings())));
   }
 
  private:

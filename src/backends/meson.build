@@ -13,7 +13,7 @@ host_sources += files(
   'left_home.cpp',
   'local.cpp',
   'locks.cpp',
-  'mirror_manifest.cpp',
+  'rescue_base.cpp',
   'openclaw.cpp',
   'openclaw_scope.cpp',
   'openshell.cpp',

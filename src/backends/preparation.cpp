@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "base/xdg.h"
 #include "remote/seed.h"
+#include "tree/tree_walk.h"
 
 namespace hermitfs {
 namespace {
@@ -59,7 +60,7 @@ class Preparation {
 
   // Nothing that is known of one folder holds for its replacement, least of all that it is ours.
   Status forget_old_root() {
-    TRY(delete_folder(TRY(record_.cache_folder())));
+    TRY(remove_tree(TRY(record_.cache_folder())));
     TRY(record_.cache_folder());
     record_.root_path.clear();
     if (!on_ssh()) return {};

@@ -11,9 +11,9 @@
 
 #include "backends/registry_file.h"
 #include "base/io.h"
-#include "base/process.h"
 #include "base/text.h"
 #include "base/xdg.h"
+#include "tree/tree_walk.h"
 
 namespace hermitfs {
 namespace {
@@ -36,17 +36,6 @@ ino_t inode_at(const std::string& path) {
 std::string folder_of_sandbox(const SandboxRecord& record) { return "sandboxes/" + record.id; }
 
 }  // namespace
-
-// A local sandbox may have left folders that are closed, or deeper than any path can name. These
-// two programs manage both, and follow no link.
-Status delete_folder(const std::string& path) {
-  if (::access(path.c_str(), F_OK) != 0) return {};
-  TRY(run_program({{"chmod", "-R", "u+rwX", "--", path}}, {.timeout = 1h}));
-  const Finished removal =
-      TRY(run_program({{"rm", "-rf", "--one-file-system", "--", path}}, {.timeout = 1h}));
-  if (removal.status == 0) return {};
-  return Error{EIO, printable(removal.err.substr(0, removal.err.find('\n')))};
-}
 
 WallTime wall_time_now() {
   return std::chrono::floor<std::chrono::seconds>(std::chrono::system_clock::now());
@@ -130,8 +119,8 @@ Status Registry::touch(const SandboxRecord& record) {
 }
 
 Status Registry::forget(const SandboxRecord& record) {
-  TRY(delete_folder(TRY(cache_home_path()) + "/" + folder_of_sandbox(record)));
-  TRY(delete_folder(TRY(record.state_path())));
+  TRY(remove_tree(TRY(cache_home_path()) + "/" + folder_of_sandbox(record)));
+  TRY(remove_tree(TRY(record.state_path())));
   return use([&](Database& database) {
     return database.run("DELETE FROM sandboxes WHERE source = ? AND id = ?",
                         {record.source, record.id});

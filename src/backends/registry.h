@@ -25,9 +25,6 @@ inline WallTime time_from_seconds(int64_t seconds) {
 }
 inline int64_t seconds_of(WallTime time) { return time.time_since_epoch().count(); }
 
-// With all that it holds. It succeeds if there is no such folder.
-Status delete_folder(const std::string& path);
-
 struct RecordedOption {
   std::string name;
   std::vector<std::string> texts;

@@ -7,8 +7,8 @@
 #include "backends/backend.h"
 #include "backends/kept_undo.h"
 #include "backends/locks.h"
-#include "backends/mirror_manifest.h"
 #include "backends/recorded_settings.h"
+#include "backends/rescue_base.h"
 #include "base/text.h"
 #include "remote/rescue.h"
 
@@ -108,13 +108,8 @@ WallTime time_to_save(const SandboxRecord& record) {
 }
 
 Result<std::string> archive_work(Link& link, const SandboxRecord& record, const std::string& path) {
-  RescueOptions options{.manifest_path = TRY(record.manifest_path()), .archive_path = path};
-  if (const Settings settings = TRY(recorded_settings(record)); *settings.mode == Mode::kMirror)
-    TRY(write_mirror_manifest(TRY(record.state_path()) + "/mirror/baseline.db", *settings.workspace,
-                              options.manifest_path));
-  else
-    options.seeded_from = record.seeded_from;
-  const RescueReport report = TRY(rescue(link, options));
+  const sync::Manifest base = TRY(rescue_base(record, path.substr(0, path.rfind('/'))));
+  const RescueReport report = TRY(rescue(link, base, {.archive_path = path}));
   if (!report.incomplete) return report.saved ? path : std::string();
   Error error = *report.incomplete;
   if (report.saved) error.message += fmt::format(" (the rest is in {})", printable(path));

@@ -39,4 +39,11 @@ class Future {
   std::shared_ptr<State> state_ = std::make_shared<State>();
 };
 
+template <class T>
+Future<T> ready_future(Result<T> result) {
+  Future<T> future;
+  future.set(std::move(result));
+  return future;
+}
+
 }  // namespace hermitfs

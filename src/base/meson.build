@@ -1,4 +1,5 @@
 shared_sources += files(
+  'atomic_file.cpp',
   'blocks.cpp',
   'digest.cpp',
   'interrupt.cpp',

@@ -1,11 +1,9 @@
 host_sources += files(
   'commands.cpp',
-  'partial_file.cpp',
   'rescue.cpp',
   'rescue_archive.cpp',
   'rescue_receiver.cpp',
   'seed.cpp',
-  'seed_manifest.cpp',
   'content_cache.cpp',
   'disk_cache.cpp',
   'lister.cpp',

@@ -4,17 +4,14 @@
 #include <optional>
 #include <string>
 
+#include "sync/manifest.h"
 #include "wire/link.h"
 
 namespace hermitfs {
 
 struct RescueOptions {
-  // As given to seed(). If it is empty or there is no such file, everything is saved.
-  std::string manifest_path;
   // Ends in .tar.zst, in a folder that exists. A file there is replaced only by a whole archive.
   std::string archive_path;
-  // The host's folder that was seeded. If given, what it no longer has is saved too.
-  std::string seeded_from;
 
   // Bounds on what a lying agent can make the host do.
   uint64_t max_entries = 10'000'000;
@@ -24,7 +21,7 @@ struct RescueOptions {
 };
 
 struct RescueReport {
-  bool saved = false;    // false if nothing differs from the seed, so no archive was written
+  bool saved = false;    // false if nothing differs, so no archive was written
   uint64_t entries = 0;  // new or changed
   uint64_t deleted = 0;
   uint64_t bytes = 0;  // of the archive
@@ -33,9 +30,9 @@ struct RescueReport {
   std::optional<Error> incomplete;
 };
 
-// Saves what differs from the seed in the root of an open Link, .git included, as an archive that
+// Saves what differs from `base` in the root of an open Link, .git included, as an archive that
 // only its owner can read. A sandbox without a root has nothing to save. An InterruptScope ends it
 // early.
-Result<RescueReport> rescue(Link& link, const RescueOptions& options);
+Result<RescueReport> rescue(Link& link, const sync::Manifest& base, const RescueOptions& options);
 
 }  // namespace hermitfs

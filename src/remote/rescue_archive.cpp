@@ -23,6 +23,21 @@ bool can_be_sparse(const RescueArchive::Member& member) {
          std::ranges::all_of(member.name, [](unsigned char byte) { return byte < 0x80; });
 }
 
+// Tar stores a sparse file in whole blocks, and needs its first and its last byte. So the holes
+// shrink to fit, and those that are out of order or outside the file go.
+std::vector<ByteRange> holes_for_tar(const RescueArchive::Member& member) {
+  constexpr uint64_t kBlock = 4096;
+  std::vector<ByteRange> holes;
+  for (const ByteRange& hole : member.holes) {
+    if (member.size > INT64_MAX || hole.offset >= member.size) break;
+    const uint64_t least = std::max(hole.offset, holes.empty() ? 1 : holes.back().end() + 1);
+    const uint64_t start = (least + kBlock - 1) / kBlock * kBlock;
+    const uint64_t end = std::min(hole.end(), member.size - 1) / kBlock * kBlock;
+    if (start < end) holes.push_back({start, end - start});
+  }
+  return holes;
+}
+
 using EntryPointer = std::unique_ptr<archive_entry, void (*)(archive_entry*)>;
 
 EntryPointer entry_for(const RescueArchive::Member& member) {
@@ -52,7 +67,7 @@ EntryPointer entry_for(const RescueArchive::Member& member) {
 
 Result<std::unique_ptr<RescueArchive>> RescueArchive::create(const RescueOptions& options) {
   std::unique_ptr<RescueArchive> self(new RescueArchive(options));
-  self->file_ = TRY(PartialFile::create(options.archive_path));
+  self->file_ = TRY(AtomicFile::create(options.archive_path));
   TRY(self->open_compressor());
   archive* const gnu = self->current_ = self->gnu_ = archive_write_new();
   TRY(self->check(gnu, archive_write_set_format_gnutar(gnu)));
@@ -113,7 +128,8 @@ Status RescueArchive::store(std::string_view compressed) {
   return write_all(file_->fd(), compressed);
 }
 
-Status RescueArchive::begin(const Member& member) {
+Status RescueArchive::begin(Member member) {
+  member.holes = holes_for_tar(member);
   uint64_t cost = member.size;
   if (can_be_sparse(member))
     for (const ByteRange& hole : member.holes) cost -= hole.length - hole.length / kHoleDiscount;
@@ -142,7 +158,7 @@ Status RescueArchive::skip(uint64_t length) {
 Result<uint64_t> RescueArchive::publish() {
   TRY(check(current_, archive_write_close(current_)));
   TRY(check(compressor_, archive_write_close(compressor_)));
-  TRY(file_->publish_durably());
+  TRY(file_->publish(AtomicFile::kDurable));
   return size_;
 }
 

@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
+#include "base/atomic_file.h"
 #include "base/blocks.h"
-#include "remote/partial_file.h"
 #include "remote/rescue.h"
 
 struct archive;
@@ -23,7 +23,7 @@ class RescueArchive {
     int64_t mtime_ns = 0;
     uint64_t size = 0;  // of a file; zeros make up for what is never written
     std::string target;
-    std::vector<ByteRange> holes;  // see Piece::holes
+    std::vector<ByteRange> holes;  // in order; what is written to them is dropped
   };
 
   static Result<std::unique_ptr<RescueArchive>> create(const RescueOptions& options);
@@ -31,9 +31,9 @@ class RescueArchive {
   RescueArchive& operator=(const RescueArchive&) = delete;
   ~RescueArchive();
 
-  Status begin(const Member& member);
+  Status begin(Member member);
   Status write(std::string_view data);
-  // Passes the member's next hole.
+  // Writes zeros.
   Status skip(uint64_t length);
   // Returns its size, once it is on the disk under its name.
   Result<uint64_t> publish();
@@ -46,7 +46,7 @@ class RescueArchive {
   Status store(std::string_view compressed);
 
   const RescueOptions& options_;
-  std::unique_ptr<PartialFile> file_;
+  std::unique_ptr<AtomicFile> file_;
   // libarchive stores holes only in pax's format, which wants names in UTF-8, while GNU's takes
   // them as bytes. A tar may mix the two, so a writer for each feeds the one compressor.
   archive* compressor_ = nullptr;

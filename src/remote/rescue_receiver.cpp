@@ -2,8 +2,8 @@
 
 #include "base/clock.h"
 #include "base/text.h"
+#include "sync/diff.h"
 #include "tree/symlink_rule.h"
-#include "wire/packer.h"
 
 namespace hermitfs {
 namespace {
@@ -16,108 +16,68 @@ constexpr std::string_view kRescueNotesHeader =
 
 Error rescue_violation(const std::string& what) { return {EPROTO, "the agent sent " + what}; }
 
-// See Piece::holes.
-bool has_sound_holes(const Piece& first) {
-  uint64_t previous_end = 0;
-  for (const ByteRange& hole : first.holes) {
-    if (hole.offset <= previous_end || hole.offset >= first.size || hole.length == 0 ||
-        hole.length >= first.size - hole.offset ||
-        (hole.offset | hole.length) % kHoleAlignment != 0)
-      return false;
-    previous_end = hole.end();
-  }
-  return first.holes.empty() || (S_ISREG(first.mode) && first.size <= INT64_MAX);
-}
-
 }  // namespace
 
-Status RescueReceiver::add(const Piece& piece) {
-  const bool first = received_ == size_;
-  if (first) TRY(check_first(piece));
-  TRY(check_stretch(piece));
-  if (first) {
-    const bool was_seeded = TRY(pass_seeded_up_to(&piece.path));
-    if (piece.unchanged)
-      return was_seeded ? Status() : rescue_violation("\"unchanged\" for a path never seeded");
-    if (piece.problem == 0) TRY(save(piece));
+Status RescueReceiver::apply(std::vector<sync::Step> steps) {
+  for (const sync::Step& step : steps) {
+    if (step.first) TRY(begin(step));
+    if (!step.first || step.wanted.is_file()) TRY(write(step));
   }
-  if (piece.problem != 0) return note_unreadable(piece);
-  if (S_ISREG(piece.mode) || !first) TRY(archive_->write(piece.data));
-  if (holes_.empty() || holes_.front().offset != received_) return {};
-  received_ = holes_.front().end();
-  TRY(archive_->skip(holes_.front().length));
-  holes_.pop_front();
   return {};
 }
 
-Status RescueReceiver::check_first(const Piece& piece) {
+Status RescueReceiver::begin(const sync::Step& first) {
   if (++paths_ > options_.max_entries)
     return Error{EFBIG, "it holds over " + std::to_string(options_.max_entries) + " paths"};
-  // In this order, every folder above the last path has been announced.
-  const RelPath folder = piece.path.parent();
-  if (piece.path <= last_ || !folder.contains(last_) ||
-      (folder == last_ && !last_is_folder_ && !last_.is_root()))
-    return rescue_violation("paths out of order, or outside any folder");
-  const bool whole_link = S_ISLNK(piece.mode) && piece.is_last() &&
-                          piece.size <= RelPath::kMaxLength &&
-                          piece.data.find('\0') == std::string::npos;
-  if (!S_ISREG(piece.mode) && !whole_link && !(S_ISDIR(piece.mode) && piece.size == 0))
-    return rescue_violation("what is no file, folder or symlink");
-  if (!has_sound_holes(piece)) return rescue_violation("holes that do not fit their file");
-  holes_.assign(piece.holes.begin(), piece.holes.end());
-  last_ = piece.path;
-  last_is_folder_ = S_ISDIR(piece.mode);
-  size_ = piece.size;
-  received_ = 0;
-  return {};
-}
-
-// Each piece ends its path or brings some of it, so a stream cannot go on for ever.
-Status RescueReceiver::check_stretch(const Piece& piece) {
-  const uint64_t end = holes_.empty() ? size_ : holes_.front().offset;
-  if (piece.path != last_ || piece.size != size_ || piece.offset != received_ ||
-      piece.data.size() > end - received_ || (piece.data.empty() && !piece.is_last()) ||
-      (piece.unchanged && (received_ > 0 || piece.problem != 0)))
-    return rescue_violation("pieces that do not fit together");
-  received_ = piece.is_last() ? size_ : received_ + piece.data.size();
-  return {};
-}
-
-// What was seeded and comes before `path` (or the end, for null) has been deleted. True if `path`
-// itself was seeded.
-Result<bool> RescueReceiver::pass_seeded_up_to(const RelPath* path) {
-  for (; const ManifestEntry* entry = seeded_.peek(); seeded_.pop()) {
-    if (path != nullptr && entry->path >= *path) {
-      const bool same = entry->path == *path;
-      if (same) seeded_.pop();
-      return same;
-    }
-    if (accounted_for_ && accounted_for_->contains(entry->path)) continue;
-    accounted_for_ = entry->path;
+  const sync::Node& node = first.wanted;
+  const bool is_unreadable = node.kind == sync::Kind::kUnreadable;
+  const bool was_whole = std::exchange(missing_, 0) == 0;
+  const bool breaks_off = is_unreadable && first.path == last_;
+  if (!breaks_off && (!was_whole || first.path <= last_))
+    return rescue_violation("paths out of order");
+  last_ = first.path;
+  if (node.absent()) {
     ++report_.deleted;
-    TRY(note("deleted", entry->path));
+    return note("deleted", first.path);
   }
-  return false;
+  if (!is_unreadable) return save(first);
+  if (!report_.incomplete)
+    report_.incomplete = sync::describe_unreadable(first).within("the rescue is not whole");
+  return note("not read in full", first.path);
 }
 
-Status RescueReceiver::save(const Piece& first) {
+Status RescueReceiver::save(const sync::Step& first) {
+  const sync::Node& node = first.wanted;
+  if (last_leaf_ && last_leaf_->contains(first.path))
+    return rescue_violation("a path below what is no folder");
+  const bool is_target =
+      first.data.size() <= RelPath::kMaxLength && first.data.find('\0') == std::string::npos;
+  if (!node.carried() || (node.is_symlink() && !is_target))
+    return rescue_violation("what is no file, folder or symlink");
+  if (!node.is_folder()) last_leaf_ = first.path;
   ++report_.entries;
-  RescueArchive::Member member{"workspace/" + first.path.str(), first.mode, first.mtime_ns};
-  if (S_ISREG(first.mode)) member.size = first.size;
-  member.holes = first.holes;
-  if (S_ISLNK(first.mode)) {
+
+  RescueArchive::Member member{"workspace/" + first.path.str(), node.file_mode(), node.mtime_ns};
+  if (node.is_file()) {
+    member.size = missing_ = node.size;
+    member.holes = first.holes;
+  } else if (node.is_symlink()) {
     auto target = contained_target(first.path, first.data, root_path_);
     // Once unpacked, it would lead to the host's own files.
     if (!target) return note("link out of the workspace", first.path, first.data);
     member.target = std::move(*target);
   }
-  return TRY(archive())->begin(member);
+  return TRY(archive())->begin(std::move(member));
 }
 
-Status RescueReceiver::note_unreadable(const Piece& piece) {
-  if (!report_.incomplete) report_.incomplete = unreadable(piece).within("the rescue is not whole");
-  accounted_for_ = piece.path;
-  return note("not read in full", piece.path);
+// Each later piece brings some of the file, so a stream cannot go on for ever.
+Status RescueReceiver::write(const sync::Step& step) {
+  if (step.path != last_ || step.hole > missing_ || step.data.size() > missing_ - step.hole ||
+      (!step.first && step.hole == 0 && step.data.empty()))
+    return rescue_violation("pieces that do not fit together");
+  missing_ -= step.hole + step.data.size();
+  TRY(archive_->skip(step.hole));
+  return archive_->write(step.data);
 }
 
 Status RescueReceiver::note(std::string_view what, const RelPath& path, std::string_view detail) {
@@ -134,8 +94,7 @@ Result<RescueArchive*> RescueReceiver::archive() {
 }
 
 Result<RescueReport> RescueReceiver::finish() {
-  if (received_ != size_) return rescue_violation("only the start of a file");
-  TRY(pass_seeded_up_to(nullptr));
+  if (missing_ > 0) return rescue_violation("only the start of a file");
   if (!archive_ && notes_.empty()) return report_;
 
   notes_.insert(0, kRescueNotesHeader);

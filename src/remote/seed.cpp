@@ -4,11 +4,12 @@
 #include <deque>
 #include <thread>
 
+#include "agent/seed_messages.h"
 #include "base/text.h"
-#include "remote/seed_manifest.h"
+#include "sync/diff.h"
 #include "tree/symlink_rule.h"
+#include "tree/tree_walk.h"
 #include "tree/workspace_rules.h"
-#include "wire/packer.h"
 
 namespace hermitfs {
 namespace {
@@ -36,16 +37,17 @@ struct SeedSource {
     return LeftOut{path, "FIFOs, sockets and devices are not copied"};
   }
 
-  Status adapt(Piece& piece) const {
-    if (piece.problem != 0) {
-      Error error = unreadable(piece).within(printable(tree->root_path()));
+  Status adapt(sync::Step& step) const {
+    sync::Node& node = step.wanted;
+    if (!node.carried()) {
+      Error error = sync::describe_unreadable(step).within(printable(tree->root_path()));
       error.message += "; mend that, or name it in .hermitignore, and try again";
       return error;
     }
-    if (for_agent_folder && S_ISREG(piece.mode)) piece.mode &= ~(S_IWUSR | S_IWGRP | S_IWOTH);
-    if (S_ISLNK(piece.mode) && piece.data.starts_with('/')) {
-      piece.data = contained_target(piece.path, piece.data, tree->root_path()).value_or(piece.data);
-      piece.size = piece.data.size();
+    if (for_agent_folder && node.is_file()) node.mode &= ~(S_IWUSR | S_IWGRP | S_IWOTH);
+    if (node.is_symlink() && step.data.starts_with('/')) {
+      step.data = contained_target(step.path, step.data, tree->root_path()).value_or(step.data);
+      node.size = step.data.size();
     }
     return {};
   }
@@ -55,7 +57,11 @@ struct SeedSource {
 class SeedMeasure {
  public:
   explicit SeedMeasure(const std::vector<SeedSource>& sources)
-      : thread_([this, &sources](const std::stop_token& stop) { count(sources, stop); }) {}
+      : thread_([this, &sources](const std::stop_token& stop) {
+          done_ = std::ranges::all_of(sources, [&](const SeedSource& source) {
+            return static_cast<bool>(count(source, stop));
+          });
+        }) {}
 
   // A workspace may grow after it was measured, and the totals are never less than what is done.
   void fill_in(SeedProgress& progress) const {
@@ -65,20 +71,19 @@ class SeedMeasure {
   }
 
  private:
-  void count(const std::vector<SeedSource>& sources, const std::stop_token& stop) {
-    for (const SeedSource& source : sources) {
-      auto walk = OrderedWalk::start(*source.tree, [&](const RelPath& path, const Attr& attr) {
-        return !source.why_it_stays(path, attr);
-      });
-      if (!walk) return;
-      while (const auto step = walk->next()) {
-        if (stop.stop_requested()) return;
-        if (!step->attr.is_file()) continue;
-        ++files_;
-        bytes_ += step->attr.size;
-      }
+  Status count(const SeedSource& source, const std::stop_token& stop) {
+    const PinnedTree::Burst burst(*source.tree);
+    TreeWalk walk(*source.tree);
+    TRY(walk.enter({}));
+    while (const std::optional<TreeWalk::Item> item = TRY(walk.next())) {
+      if (stop.stop_requested()) return os_error("count", EINTR);
+      if (source.why_it_stays(item->path, item->attr)) continue;
+      if (item->attr.is_folder()) std::ignore = walk.enter(item->path);
+      if (!item->attr.is_file()) continue;
+      ++files_;
+      bytes_ += item->attr.size;
     }
-    done_ = true;
+    return {};
   }
 
   uint64_t files_ = 0;
@@ -88,7 +93,7 @@ class SeedMeasure {
 };
 
 // The part of a seed after the agent has agreed to it.
-class SeedUpload {
+class SeedUpload final : sync::Sink {
  public:
   SeedUpload(Link& link, uint64_t connection, const SeedOptions& options)
       : link_(link),
@@ -97,17 +102,14 @@ class SeedUpload {
 
   Result<SeedReport> run(const std::vector<SeedSource>& sources) {
     if (options_.progress) measure_.emplace(sources);
-    if (!options_.manifest_path.empty()) {
-      ::unlink(options_.manifest_path.c_str());  // it would be an earlier sandbox's
-      manifest_ = TRY(ManifestWriter::create(options_.manifest_path));
-    }
+    ::unlink(options_.manifest_path.c_str());  // it would be an earlier sandbox's
     for (const SeedSource& source : sources) TRY(send(source));
 
     const Lease waiting = link_.count_wait();
     const auto published = link_.start(msg::PublishSeed{}, sending_);
     while (!in_flight_.empty()) TRY(settle_oldest());
     if (!TRY(published.take()).yes) return SeedReport{};
-    if (manifest_) TRY(manifest_->publish());
+    if (!options_.manifest_path.empty()) TRY(store_manifest(options_.manifest_path, manifest_));
 
     report_.seeded = true;
     if (options_.progress)
@@ -130,31 +132,40 @@ class SeedUpload {
       if (++report_.left_out_count <= SeedReport::kMaxListed) report_.left_out.push_back(*left);
       return false;
     };
-    Packer packer(*source.tree, TRY(OrderedWalk::start(*source.tree, goes)));
-    for (;;) {
-      msg::SeedPieces batch{source.for_agent_folder, packer.next()};
-      if (batch.pieces.empty()) return source.tree->check_root();
-      for (Piece& piece : batch.pieces) TRY(source.adapt(piece));
-      if (manifest_ && !source.for_agent_folder) TRY(manifest_->add(batch.pieces));
-      TRY(send(batch));
-    }
+    source_ = &source;
+    return sync::send_diff(*source.tree, {}, *this, goes);
   }
 
-  Status send(const msg::SeedPieces& batch) {
+  void add_to_manifest(const sync::Step& step) {
+    sync::Node node = step.wanted;
+    if (step.first && step.last && step.hole == 0) {
+      node.digest = Digest::of(step.data);
+    } else {
+      if (step.first) hasher_ = Hasher();
+      hasher_.add_zeros(step.hole);
+      hasher_.add(step.data);
+      if (!step.last) return;
+      node.digest = hasher_.digest();
+    }
+    manifest_.push_back(sync::ManifestEntry::of(step.path, node));
+  }
+
+  Status apply(std::vector<sync::Step> steps) override {
     TRY(InterruptScope::check());
     Sent sent;
-    for (const Piece& piece : batch.pieces) {
-      if (!S_ISREG(piece.mode)) continue;
-      sent.files += piece.is_last() ? 1 : 0;
-      const uint64_t end = piece.offset + piece.data.size();
-      sent.bytes += end - (piece.offset == 0 ? 0 : last_end_);  // holes count as done
-      last_end_ = end;
+    for (sync::Step& step : steps) {
+      TRY(source_->adapt(step));
+      if (!source_->for_agent_folder) add_to_manifest(step);
+      if (!step.wanted.is_file()) continue;
+      sent.files += step.last ? 1 : 0;
+      sent.bytes += step.data.size() + step.hole;
     }
     SendOptions sending = sending_;
     sending.bulk = true;
     // A batch that never left must end the seed here, before the publish can follow it.
     const auto deliver = [stored = sent.stored](Status reply) { stored.set(std::move(reply)); };
-    TRY(link_.send(batch, deliver, std::move(sending)));
+    TRY(link_.send(msg::SeedSteps{source_->for_agent_folder, std::move(steps)}, deliver,
+                   std::move(sending)));
     in_flight_.push_back(std::move(sent));
     while (!in_flight_.empty() && in_flight_.front().stored.ready()) TRY(settle_oldest());
     return {};
@@ -178,9 +189,10 @@ class SeedUpload {
   const SeedOptions& options_;
   const SendOptions sending_;
   std::optional<SeedMeasure> measure_;
-  std::optional<ManifestWriter> manifest_;
+  const SeedSource* source_ = nullptr;  // that is being sent
+  sync::Manifest manifest_;
+  Hasher hasher_;               // of a file that goes in several pieces
   std::deque<Sent> in_flight_;  // bounded by the Link's window
-  uint64_t last_end_ = 0;       // of the latest piece sent, in its file
   Clock::time_point next_progress_;
   SeedReport report_;
 };

@@ -14,6 +14,9 @@ namespace hermitfs::sync {
 // would have with its write-ahead log checkpointed. All hashing, chunking and sending reads this.
 class Content {
  public:
+  Content() = default;
+  // Just the file's bytes.
+  explicit Content(UniqueFd file) : file_(std::move(file)) {}
   static Result<Content> open(PinnedTree& tree, const RelPath& path);
 
   int fd() const { return file_.get(); }

@@ -55,9 +55,9 @@ Result<bool> Courier::send(Role to, std::vector<Change> changes, const Meter& me
   });
   std::ranges::stable_partition(changes, [&](const Change& change) { return !is_bulk(change); });
 
-  Parcels parcels;
+  TransferOptions options{.meter = meter, .should_pause = should_pause_};
   if (to == Role::kHost) {
-    parcels.swap(parcels_);
+    options.parcels.swap(parcels_);
     parcel_bytes_ = 0;
   }
   bool plain = true;
@@ -69,8 +69,7 @@ Result<bool> Courier::send(Role to, std::vector<Change> changes, const Meter& me
       plain &= !change->aside && !shipment.twin && !shipment.shares_chunks && !shipment.asks_first;
       under_way_[to].push_back(std::move(*change));
     }
-    const size_t sent = TRY(
-        transfer(*sides_[opposite(to)], *sides_[to], shipments, {parcels, meter, should_pause_}));
+    const size_t sent = TRY(transfer(*sides_[opposite(to)], *sides_[to], shipments, options));
     if (sent == shipments.size()) continue;
     for (; shipments.size() > sent; shipments.pop_back(), under_way_[to].pop_back()) {
       if (shipments.back().rest.empty()) continue;

@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <span>
 
+#include "base/atomic_file.h"
 #include "base/clock.h"
 #include "base/io.h"
 
@@ -60,13 +61,8 @@ DigestCache DigestCache::load(const std::string& path) {
 Status DigestCache::save(const std::string& path) {
   std::ranges::sort(slots_, {}, &Slot::key);
   slots_.push_back({boot_key(), {.low = static_cast<uint64_t>(wall_clock_ns())}});
-  // Rival writers may spoil the file, which its header then shows.
-  const std::string draft = path + ".new";
-  const UniqueFd file =
-      TRY(own_fd(::open(draft.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600), draft));
-  TRY(write_all(file.get(), cache_header(bytes_of(slots_))));
-  TRY(write_all(file.get(), bytes_of(slots_)));
-  return check_call(::rename(draft.c_str(), path.c_str()), path);
+  const std::string_view body = bytes_of(slots_);
+  return write_atomically(path, cache_header(body).append(body), AtomicFile::kVolatile);
 }
 
 void DigestCache::add(const FileId& id, const Stamp& stamp, const Digest& digest) {

@@ -16,7 +16,6 @@ namespace {
 constexpr std::string_view kDraftPrefix = ".hermitfs-";
 constexpr std::string_view kDraftSuffix = ".tmp";
 constexpr size_t kDraftDigits = 16;
-constexpr size_t kLeastHole = 64 << 10;
 
 // A folder cannot be locked for writing, but it can be asked whether it could.
 struct flock swap_lock(short type) {
@@ -97,7 +96,7 @@ Draft::~Draft() {
 
 Status Draft::append(std::string_view data) {
   if (data.empty()) return {};
-  ends_in_hole_ = data.size() >= kLeastHole && is_all_zeros(data);
+  ends_in_hole_ = is_worth_a_hole(data);
   if (!ends_in_hole_) TRY(write_at(file_.get(), size_, data));
   hasher_.add(data);
   size_ += data.size();

@@ -37,11 +37,6 @@ Node symlink_node(const std::optional<std::string>& target) {
   return {.kind = Kind::kSymlink, .size = target->size(), .digest = Digest::of(*target)};
 }
 
-// It went, or became something else, between two calls.
-bool means_vanished(int code) {
-  return code == ENOENT || code == ENOTDIR || code == ELOOP || code == kRaced;
-}
-
 }  // namespace
 
 Status check_not_removed(PinnedTree& tree) {
@@ -236,7 +231,7 @@ Status Index::scan_other_names(Scan how) {
     record.id = {};
     names.insert(path);
   }
-  TRY(scan_all(names, std::move(how)));
+  TRY(scan_all(names, how));
   linked_.clear();
   return {};
 }
@@ -249,24 +244,18 @@ Status Index::scan(const RelPath& path, Scan how) {
   ++scans_;
   if (path.is_root()) {
     if (!how.deep) return {};
-    how.folders.emplace_back();
+    TRY(descend(path, {}, how));
   } else if (const Result<Attr> attr = tree_->stat(path); !attr) {
     TRY(note_failure(path, attr.error()));
   } else {
     // A file that a hint names has had its wait, unless its first write is yet to come.
-    Scan first{.deep = how.deep, .patient = how.patient && attr->size == 0, .hurried = how.hurried};
-    TRY(visit(path, *attr, rules_.judge(path, Rules::kind_of(attr->mode)), first));
-    how.folders = std::move(first.folders);
-    if (how.folders.empty() && attr->is_folder() && records_.at(path).node.is_folder()) return {};
-  }
-  how.deep = true;
-  while (!how.folders.empty()) {
-    const auto [folder, verdict] = std::move(how.folders.back());
-    how.folders.pop_back();
-    if (records_.size() >= how.most_records && can_wait(folder))
-      unentered_.insert(folder);
-    else
-      TRY(list(folder, verdict, how));
+    Scan first = how;
+    first.patient = how.patient && attr->size == 0;
+    const Verdict verdict = rules_.judge(path, Rules::kind_of(attr->mode));
+    if (TRY(visit(path, *attr, verdict, first)))
+      TRY(descend(path, verdict, how));
+    else if (attr->is_folder() && records_.at(path).node.is_folder())
+      return {};
   }
   sweep(path);
   return {};
@@ -282,28 +271,45 @@ bool Index::can_wait(const RelPath& folder) const {
   return next == records_.end() || !folder.contains(next->first);
 }
 
-Status Index::list(const RelPath& folder, const Verdict& verdict, Scan& scan) {
+Status Index::descend(const RelPath& top, const Verdict& top_verdict, Scan how) {
+  how.deep = true;
+  const PinnedTree::Burst burst(*tree_);
+  TreeWalk walk(*tree_);
+  std::vector<Verdict> verdicts{top_verdict};  // of the folders that the walk is in
+  TRY(enter(walk, top, how));
+  while (const std::optional<TreeWalk::Item> item = TRY(walk.next())) {
+    const auto& [path, attr, level] = *item;
+    if (is_draft_name(path.name())) {
+      drafts_.insert(path);
+      continue;
+    }
+    verdicts.resize(level + 1);
+    verdicts.push_back(rules_.judge_entry(verdicts.back(), path, Rules::kind_of(attr.mode)));
+    if (TRY(visit(path, attr, verdicts.back(), how))) TRY(enter(walk, path, how));
+  }
+  return {};
+}
+
+Status Index::enter(TreeWalk& walk, const RelPath& folder, const Scan& scan) {
   TRY(InterruptScope::check());
+  if (records_.size() >= scan.most_records && can_wait(folder)) {
+    unentered_.insert(folder);
+    return {};
+  }
   if (watcher_.watch(folder))
     unwatched_folders_.erase(folder);
   else
     unwatched_folders_.insert(folder);
-  const Status listed = tree_->for_each(folder, [&](Entry entry) -> Status {
-    const RelPath path = TRY(folder.child(entry.name));
-    if (is_draft_name(entry.name)) {
-      drafts_.insert(path);
-      return {};
-    }
-    const Rules::Kind kind = Rules::kind_of(entry.attr.mode);
-    return visit(path, entry.attr, rules_.judge_entry(verdict, path, kind), scan);
-  });
+  const Status listed = walk.enter(folder);
   if (listed || folder.is_root()) return listed;
+  if (listed.code() == ENAMETOOLONG) walk.leave();
   unwatched_folders_.erase(folder);
   records_.at(folder).scan = 0;
   return note_failure(folder, listed.error());
 }
 
-Status Index::visit(const RelPath& path, const Attr& attr, const Verdict& verdict, Scan& scan) {
+Result<bool> Index::visit(const RelPath& path, const Attr& attr, const Verdict& verdict,
+                          const Scan& scan) {
   if (!verdict.goes_up()) {
     put(path, {.kind = Kind::kLeftOut, .mode = static_cast<uint16_t>(attr.mode & S_IFMT)});
   } else if (attr.problem != 0) {
@@ -311,11 +317,11 @@ Status Index::visit(const RelPath& path, const Attr& attr, const Verdict& verdic
   } else if (attr.is_folder()) {
     const Node node{.kind = Kind::kFolder, .mode = carried_mode(attr)};
     const auto known = records_.find(path);
-    if (scan.deep || known == records_.end() || known->second.node != node ||
-        known->second.id != attr.id)
-      scan.folders.emplace_back(path, verdict);
+    const bool is_new =
+        known == records_.end() || known->second.node != node || known->second.id != attr.id;
     put(path, node).id = attr.id;
     if (attr.id.device != 0) other_filesystems_.try_emplace(attr.id.device, path);
+    return scan.deep || is_new;
   } else if (attr.is_symlink()) {
     put(path, symlink_node(contained_target(path, attr.target, tree_->root_path()))).id = attr.id;
   } else if (!attr.is_file()) {
@@ -325,9 +331,9 @@ Status Index::visit(const RelPath& path, const Attr& attr, const Verdict& verdic
   } else if (is_side_file(*tree_, path)) {
     put(path, {.kind = Kind::kSideFile});
   } else {
-    return visit_file(path, attr, scan);
+    TRY(visit_file(path, attr, scan));
   }
-  return {};
+  return false;
 }
 
 Status Index::visit_file(const RelPath& path, const Attr& attr, const Scan& scan) {
@@ -446,7 +452,7 @@ bool Index::is_heard(const RelPath& path, const Attr& attr) {
 
 Status Index::note_failure(const RelPath& path, const Error& error) {
   if (error.code == ESTALE || error.code == EINTR) return error;
-  if (!means_vanished(error.code)) put_unreadable(path, error.code);
+  if (!has_vanished(error.code) && error.code != kRaced) put_unreadable(path, error.code);
   return {};
 }
 

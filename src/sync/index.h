@@ -14,6 +14,7 @@
 #include "sync/side.h"
 #include "tree/pinned_tree.h"
 #include "tree/rules.h"
+#include "tree/tree_walk.h"
 #include "tree/watcher.h"
 
 namespace hermitfs::sync {
@@ -86,7 +87,6 @@ class Index {
     bool patient = false;            // it leaves for later the files that are being written
     bool hurried = false;            // see Depth::kCommand
     size_t most_records = SIZE_MAX;  // from there on, it leaves new folders for later
-    std::vector<std::pair<RelPath, Verdict>> folders;  // yet to be listed
   };
 
   // A look that a hint calls for.
@@ -107,8 +107,11 @@ class Index {
   Status scan_other_names(Scan how);
   Status scan(const RelPath& path, Scan how);
   bool can_wait(const RelPath& folder) const;
-  Status list(const RelPath& folder, const Verdict& verdict, Scan& scan);
-  Status visit(const RelPath& path, const Attr& attr, const Verdict& verdict, Scan& scan);
+  Status descend(const RelPath& top, const Verdict& top_verdict, Scan how);
+  Status enter(TreeWalk& walk, const RelPath& folder, const Scan& scan);
+  // Returns whether `path` is a folder to enter.
+  Result<bool> visit(const RelPath& path, const Attr& attr, const Verdict& verdict,
+                     const Scan& scan);
   Status visit_file(const RelPath& path, const Attr& attr, const Scan& scan);
   Status read_file(const RelPath& path, const Attr& attr, const Node& earlier);
   Record& put_file(const RelPath& path, const Attr& attr, const Reading& reading, int64_t read_ns);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/stat.h>
+
 #include <cstdint>
 
 #include "base/digest.h"
@@ -50,6 +52,11 @@ struct Node {
   // It would be carried, if it could be read now.
   bool is_obscured() const { return kind == Kind::kUnreadable || kind == Kind::kBusyDatabase; }
 
+  // As st_mode, if it is carried.
+  uint32_t file_mode() const {
+    if (is_symlink()) return S_IFLNK | ACCESSPERMS;
+    return (is_folder() ? S_IFDIR : S_IFREG) | (mode & ALLPERMS);
+  }
   // Modes and times aside.
   bool same_content(const Node& other) const {
     return kind == other.kind && size == other.size && digest == other.digest;

@@ -11,13 +11,6 @@ constexpr size_t kPathBytesPerReport = 512 << 10;
 constexpr size_t kMostFindingsWithContent = 64;
 constexpr size_t kMostPostponed = 8;
 
-template <class T>
-Future<T> at_hand(Result<T> result) {
-  Future<T> future;
-  future.set(std::move(result));
-  return future;
-}
-
 }  // namespace
 
 Status Replica::look(Depth depth, std::vector<RelPath> doubted) {
@@ -92,17 +85,17 @@ Future<Contents> Replica::read(std::vector<Extent> extents) {
     Result<std::string> piece = read_extent(extent);
     contents.pieces.push_back(piece ? std::move(*piece) : "");
   }
-  return at_hand<Contents>(std::move(contents));
+  return ready_future<Contents>(std::move(contents));
 }
 
 Future<Chunks> Replica::chunks(const ChunkQuery& query) {
   const Result<Content> content = Content::open(index_.tree(), query.path);
   Result<Chunks> chunks = content ? chunk_file(*content, query) : content.error();
   if (!chunks && chunks.code() != EINTR) chunks = Chunks();  // the file then goes whole
-  return at_hand(std::move(chunks));
+  return ready_future(std::move(chunks));
 }
 
-Future<Done> Replica::admit(const Step& first) { return at_hand(applier_.admit(first)); }
+Future<Done> Replica::admit(const Step& first) { return ready_future(applier_.admit(first)); }
 
 Future<Done> Replica::flush(std::vector<RelPath> paths) {
   Future<Done> flushed;

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "base/blocks.h"
 #include "base/future.h"
 #include "base/rel_path.h"
 #include "sync/chunks.h"
@@ -53,14 +54,21 @@ struct Step {
   bool appends = false;     // `wanted` begins with `expected`, and the pieces are the rest
   bool moved = false;       // the file that it reuses is this one, under its former name
   uint64_t hole_bytes = 0;  // in all of its steps
+  // In a first step: where those are, for a sink that must know ahead.
+  std::vector<ByteRange> holes;
   HERMITFS_FIELDS(path, expected, wanted, first, last, data, reuse, aside, hole, appends, moved,
-                  hole_bytes)
+                  hole_bytes, holes)
 
   // Such a step only drops what earlier ones brought.
   bool cancels() const { return first && !last && wanted.absent(); }
   // The disk space that the change takes.
   uint64_t new_bytes() const { return wanted.size - hole_bytes - (appends ? expected.size : 0); }
 };
+
+// Zeros that came as data are not written, if there are enough of them.
+inline bool is_worth_a_hole(std::string_view data) {
+  return data.size() >= kBatchBytes / 2 && is_all_zeros(data);
+}
 
 // The code of a step that met something other than was planned for, and changed nothing.
 inline constexpr int kRaced = EAGAIN;
@@ -109,21 +117,36 @@ struct Contents {
   HERMITFS_FIELDS(pieces)
 };
 
-// Calls take effect in the order that they are made, but may return before that.
-class Side {
+// Where a transfer reads.
+class Source {
  public:
-  virtual ~Side() = default;
-
-  // What is `doubted` is read again, whatever its stamp says.
-  virtual Status look(Depth depth, std::vector<RelPath> doubted) = 0;
-  virtual Status apply(std::vector<Step> steps) = 0;
-  // What came of those two. Nothing once all has been told.
-  virtual Result<std::optional<Report>> next_report() = 0;
+  virtual ~Source() = default;
 
   virtual Future<Contents> read(std::vector<Extent> extents) = 0;
   virtual Future<Chunks> chunks(const ChunkQuery& query) = 0;
-  // Fails as the change that `first` begins would, if that can be told without its content.
-  virtual Future<Done> admit(const Step& first) = 0;
+};
+
+// Where a transfer goes: a side, a new tree or an archive.
+class Sink {
+ public:
+  virtual ~Sink() = default;
+
+  virtual Status apply(std::vector<Step> steps) = 0;
+  // Of a file that it has already, for reuse.
+  virtual Future<Chunks> chunks(const ChunkQuery&) { return ready_future<Chunks>(Chunks()); }
+  // Fails as the change that a first step begins would, if that can be told without its content.
+  virtual Future<Done> admit(const Step&) { return ready_future(Status()); }
+};
+
+// Calls take effect in the order that they are made, but may return before that.
+class Side : public Source, public Sink {
+ public:
+  using Source::chunks;
+
+  // What is `doubted` is read again, whatever its stamp says.
+  virtual Status look(Depth depth, std::vector<RelPath> doubted) = 0;
+  // What came of look() and apply(). Nothing once all has been told.
+  virtual Result<std::optional<Report>> next_report() = 0;
   // Puts these paths on the disk as they are now; the whole tree if none is named. Later calls do
   // not wait for it.
   virtual Future<Done> flush(std::vector<RelPath> paths) = 0;

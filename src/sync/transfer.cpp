@@ -13,7 +13,7 @@ constexpr size_t kSurveysInFlight = 8;
 constexpr uint64_t kLongestReuse = 64 << 20;
 
 bool has_new_content(const Step& step) {
-  return step.wanted.size > 0 && !step.wanted.same_content(step.expected);
+  return step.wanted.size > step.data.size() && !step.wanted.same_content(step.expected);
 }
 
 // Whether the sender is asked how the file is made up before any of it is sent.
@@ -22,15 +22,19 @@ bool needs_survey(const Shipment& shipment) {
          (shipment.shares_chunks || shipment.step.wanted.size >= kLargeFile);
 }
 
-uint64_t hole_bytes_in(const std::vector<Span>& spans) {
-  uint64_t bytes = 0;
-  for (const Span& span : spans) bytes += span.is_hole ? span.length : 0;
-  return bytes;
+void note_holes(const std::vector<Span>& spans, uint64_t offset, Step& step) {
+  step.holes.clear();
+  step.hole_bytes = 0;
+  for (const Span& span : spans) {
+    if (span.is_hole) step.holes.push_back({offset, span.length});
+    step.hole_bytes += span.is_hole ? span.length : 0;
+    offset += span.length;
+  }
 }
 
 class Stream {
  public:
-  Stream(Side& from, Side& to, const TransferOptions& options)
+  Stream(Source& from, Sink& to, const TransferOptions& options)
       : from_(from), to_(to), options_(options) {}
 
   Result<size_t> run(std::vector<Shipment>& shipments) {
@@ -89,7 +93,7 @@ class Stream {
     shipment.offset = step.appends ? step.expected.size : 0;
     const Chunks basis = survey.basis && !step.appends ? TRY(survey.basis->take()) : Chunks();
     std::vector<Span> spans = plan_spans(basis, wanted, step.wanted.size - shipment.offset);
-    step.hole_bytes = hole_bytes_in(spans);
+    note_holes(spans, shipment.offset, step);
     return spans;
   }
 
@@ -131,7 +135,7 @@ class Stream {
       std::ranges::reverse(shipment.rest);
     }
     // A file that was refused goes without its content, and so gets the refusal as its outcome.
-    if (shipment.rest.empty()) TRY(add(step));
+    if (shipment.rest.empty()) TRY(add(std::move(step)));
     while (!shipment.rest.empty()) {
       if (pauses(shipment)) return false;
       TRY(add(next_piece(shipment)));
@@ -157,6 +161,7 @@ class Stream {
     span.length -= length;
     if (span.length == 0) shipment.rest.pop_back();
     shipment.step.first = false;
+    shipment.step.holes.clear();
     piece.last = shipment.rest.empty();
     return piece;
   }
@@ -217,8 +222,8 @@ class Stream {
     return {};
   }
 
-  Side& from_;
-  Side& to_;
+  Source& from_;
+  Sink& to_;
   const TransferOptions& options_;
   std::deque<Survey> surveys_;  // for the next shipments that need one
   Batch batch_;
@@ -227,7 +232,7 @@ class Stream {
 
 }  // namespace
 
-Result<size_t> transfer(Side& from, Side& to, std::vector<Shipment>& shipments,
+Result<size_t> transfer(Source& from, Sink& to, std::vector<Shipment>& shipments,
                         const TransferOptions& options) {
   return Stream(from, to, options).run(shipments);
 }

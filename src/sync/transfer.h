@@ -12,7 +12,7 @@ namespace hermitfs::sync {
 
 // One change for the receiving side, and where its content is to be had.
 struct Shipment {
-  Step step;       // without content
+  Step step;       // with all of its content, or none
   RelPath origin;  // on the sending side
   // On the receiving side: a file with the very content, or one that is likely to share chunks.
   std::optional<RelPath> twin;
@@ -33,16 +33,16 @@ using Parcels = std::map<Digest, std::string>;
 using Meter = std::function<void(uint64_t files, uint64_t bytes)>;
 
 struct TransferOptions {
-  const Parcels& parcels;
-  const Meter& meter;
-  // Asked between the pieces of a shipment that may pause. It may be null.
-  const std::function<bool()>& should_pause;
+  Parcels parcels;
+  Meter meter;
+  // Asked between the pieces of a shipment that may pause.
+  std::function<bool()> should_pause;
 };
 
 // Applies `shipments` to `to`, in order, as one pipelined stream: small files are batched and large
 // ones cut up. It works the same in either direction, and does not wait for the outcomes. Returns
 // how many it sent whole. If it paused, the next one can be given to a later call, to go on.
-Result<size_t> transfer(Side& from, Side& to, std::vector<Shipment>& shipments,
+Result<size_t> transfer(Source& from, Sink& to, std::vector<Shipment>& shipments,
                         const TransferOptions& options);
 
 }  // namespace hermitfs::sync

@@ -3,11 +3,11 @@ shared_sources += files(
   'disk_file.cpp',
   'folded_path.cpp',
   'ignore_patterns.cpp',
-  'ordered_walk.cpp',
   'ownership.cpp',
   'pinned_tree.cpp',
   'rules.cpp',
   'symlink_rule.cpp',
+  'tree_walk.cpp',
   'watcher.cpp',
 )
 host_sources += files(

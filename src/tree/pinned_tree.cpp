@@ -49,11 +49,6 @@ Result<UniqueFd> open_entry(int folder, const RelPath& path, int flags, uint32_t
 }
 
 // An entry of unknown type passes for a folder, whose content nobody can take for known.
-Attr unreadable_entry(const dirent& entry, int problem) {
-  const uint32_t type = entry.d_type == DT_UNKNOWN ? S_IFDIR : DTTOIF(entry.d_type);
-  return {.id = {.inode = entry.d_ino}, .mode = type, .links = 1, .problem = problem};
-}
-
 }  // namespace
 
 thread_local PinnedTree::Burst* PinnedTree::Burst::innermost_ = nullptr;
@@ -156,8 +151,8 @@ Result<Attr> PinnedTree::stat(const RelPath& path) {
   return attr;
 }
 
-Status PinnedTree::for_each(const RelPath& folder,
-                            const std::function<Status(Entry)>& visit) const {
+Status PinnedTree::for_each_name(const RelPath& folder,
+                                 const std::function<Status(int, Entry)>& visit) const {
   UniqueFd fd = TRY(open_fd(folder, O_RDONLY | O_DIRECTORY));
   const std::unique_ptr<DIR, int (*)(DIR*)> stream(::fdopendir(fd.get()), ::closedir);
   if (!stream) return error_at(folder, errno);
@@ -168,10 +163,21 @@ Status PinnedTree::for_each(const RelPath& folder,
     if (found == nullptr) return errno == 0 ? Status() : error_at(folder, errno);
     std::string name = found->d_name;
     if (name == "." || name == "..") continue;
-    auto attr = stat_fd(folder_fd, name);
-    if (attr.code() == ENOENT) continue;  // removed since readdir
-    TRY(visit({std::move(name), attr ? std::move(*attr) : unreadable_entry(*found, attr.code())}));
+    const uint32_t type = found->d_type == DT_UNKNOWN ? S_IFDIR : DTTOIF(found->d_type);
+    TRY(visit(folder_fd,
+              {std::move(name), {.id = {.inode = found->d_ino}, .mode = type, .links = 1}}));
   }
+}
+
+Status PinnedTree::for_each(const RelPath& folder,
+                            const std::function<Status(Entry)>& visit) const {
+  return for_each_name(folder, [&](int folder_fd, Entry entry) {
+    Result<Attr> attr = stat_fd(folder_fd, entry.name);
+    if (attr.code() == ENOENT) return Status();  // removed since readdir
+    if (attr) entry.attr = std::move(*attr);
+    entry.attr.problem = attr.code();
+    return visit(std::move(entry));
+  });
 }
 
 Result<std::vector<Entry>> PinnedTree::list(const RelPath& folder) {

@@ -67,6 +67,8 @@ class PinnedTree final : public Tree {
 
   // As list(), in the disk's order and without holding the whole folder in memory.
   Status for_each(const RelPath& folder, const std::function<Status(Entry)>& visit) const;
+  // Likewise, with each entry's inode number and type alone, and with the folder's descriptor.
+  Status for_each_name(const RelPath& folder, const std::function<Status(int, Entry)>& visit) const;
   // A descriptor for `path`, with open(2)'s flags. With O_PATH it may be a symlink's.
   Result<UniqueFd> open_fd(const RelPath& path, int flags, uint32_t mode = 0) const;
   // The attributes of `name` in the folder `fd`, or of `fd` itself.

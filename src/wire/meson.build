@@ -1,7 +1,6 @@
 shared_sources += files(
   'file_messages.cpp',
   'frame.cpp',
-  'packer.cpp',
 )
 agent_sources += files(
   'event_loop.cpp',

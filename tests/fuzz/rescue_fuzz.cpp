@@ -1,4 +1,4 @@
-// The input is tried as a seed's manifest, and spelled out into a lying agent's pieces.
+// The input is tried as a seed's manifest, and spelled out into a lying agent's steps.
 
 #include <fuzzer/FuzzedDataProvider.h>
 #include <sys/mman.h>
@@ -13,23 +13,25 @@ namespace hermitfs {
 namespace {
 
 // Mostly well formed, or the fuzzer would hardly ever get past the first check.
-Piece fuzzed_piece(FuzzedDataProvider& input) {
+sync::Step fuzzed_step(FuzzedDataProvider& input) {
   const auto rarely = [&] { return input.ConsumeIntegral<uint8_t>() > 240; };
-  Piece piece;
-  if (const auto path = RelPath::parse(input.ConsumeRandomLengthString(12))) piece.path = *path;
-  piece.mode = input.PickValueInArray<uint32_t>({S_IFREG | 06777, S_IFDIR, S_IFLNK, S_IFCHR});
-  if (!S_ISDIR(piece.mode) || rarely()) piece.data = input.ConsumeRandomLengthString(12);
-  piece.offset = rarely() ? input.ConsumeIntegral<uint8_t>() : 0;
-  piece.size = piece.offset + piece.data.size() + (rarely() ? input.ConsumeIntegral<int8_t>() : 0);
-  piece.mtime_ns = rarely() ? input.ConsumeIntegral<int64_t>() : 0;
-  piece.problem = rarely() ? input.ConsumeIntegral<int>() : 0;
-  piece.unchanged = rarely();
-  return piece;
+  sync::Step step{.first = !rarely(), .data = input.ConsumeRandomLengthString(12)};
+  if (const auto path = RelPath::parse(input.ConsumeRandomLengthString(12))) step.path = *path;
+  step.hole = rarely() ? input.ConsumeIntegral<uint16_t>() : 0;
+  while (rarely())
+    step.holes.push_back({input.ConsumeIntegral<uint16_t>(), input.ConsumeIntegral<uint64_t>()});
+  step.wanted = {
+      .kind = static_cast<sync::Kind>(input.ConsumeIntegralInRange<uint8_t>(0, 9)),
+      .error = input.ConsumeIntegral<uint8_t>(),
+      .mode = input.ConsumeIntegral<uint16_t>(),
+      .size = step.hole + step.data.size() + (rarely() ? input.ConsumeIntegral<int8_t>() : 0),
+      .mtime_ns = rarely() ? input.ConsumeIntegral<int64_t>() : 0};
+  return step;
 }
 
 Status fuzz_rescue(const RescueOptions& options, FuzzedDataProvider input) {
-  RescueReceiver receiver(options, ManifestReader(options.manifest_path), "/sandbox");
-  while (input.remaining_bytes() > 0) TRY(receiver.add(fuzzed_piece(input)));
+  RescueReceiver receiver(options, "/sandbox");
+  while (input.remaining_bytes() > 0) TRY(receiver.apply({fuzzed_step(input)}));
   if (TRY(receiver.finish()).bytes > options.max_archive) std::abort();
   return {};
 }
@@ -45,8 +47,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   std::string folder = std::filesystem::temp_directory_path() / "rescue-fuzz-XXXXXX";
   if (::mkdtemp(folder.data()) == nullptr) std::abort();
 
-  const RescueOptions options{.manifest_path = proc_path(manifest.get()),
-                              .archive_path = folder + "/work.tar.zst",
+  std::ignore = sync::load_manifest(proc_path(manifest.get()));
+  const RescueOptions options{.archive_path = folder + "/work.tar.zst",
                               .max_content = 1 << 20,
                               .max_archive = 2000,
                               .keep_free = 0};

@@ -1,5 +1,6 @@
 #include "remote/rescue.h"
 
+#include "base/damage.h"
 #include "remote/rescue_receiver.h"
 #include "seed_fixture.h"
 
@@ -8,34 +9,40 @@ namespace {
 
 class RescueTest : public SeedFixture {
  protected:
-  static Piece file(const std::string& path, const std::string& data = "") {
-    return {
-        .path = Workbench::rel(path), .mode = S_IFREG | 0644, .size = data.size(), .data = data};
+  using Step = sync::Step;
+  using Kind = sync::Kind;
+
+  static Step file(const std::string& path, const std::string& data = "") {
+    return {.path = Workbench::rel(path),
+            .wanted = {.kind = Kind::kFile, .mode = 0644, .size = data.size()},
+            .data = data};
   }
-  static Piece with_mode(uint32_t mode, Piece piece) {
-    piece.mode = mode;
-    return piece;
+  static Step as(Kind kind, Step step) {
+    step.wanted.kind = kind;
+    return step;
   }
-  static Piece stretch(uint64_t size, uint64_t offset, const std::string& data) {
-    Piece piece = file("a", data);
-    piece.size = size;
-    piece.offset = offset;
-    return piece;
+  static Step start(uint64_t size, const std::string& data, std::vector<ByteRange> holes = {}) {
+    Step step = file("a", data);
+    step.wanted.size = size;
+    step.holes = std::move(holes);
+    return step;
   }
-  static Piece with_holes(std::vector<ByteRange> holes, Piece piece) {
-    piece.holes = std::move(holes);
-    return piece;
+  static Step more(const std::string& data, uint64_t hole = 0) {
+    Step step = file("a", data);
+    step.first = false;
+    step.hole = hole;
+    return step;
   }
 
   RescueReport rescue_or_fail() {
-    auto report = rescue(link(), saving_);
+    auto report = rescue(link(), *sync::load_manifest(options_.manifest_path), saving_);
     EXPECT_TRUE(report) << report.error().message;
     return report ? *report : RescueReport{};
   }
 
-  Result<RescueReport> receive(const std::vector<Piece>& pieces) {
-    RescueReceiver receiver(saving_, ManifestReader(saving_.manifest_path), "/sandbox");
-    for (const Piece& piece : pieces) TRY(receiver.add(piece));
+  Result<RescueReport> receive(const std::vector<Step>& steps) {
+    RescueReceiver receiver(saving_, "/sandbox");
+    TRY(receiver.apply(steps));
     return receiver.finish();
   }
 
@@ -54,9 +61,7 @@ class RescueTest : public SeedFixture {
 
   void SetUp() override { std::filesystem::create_directory(bench_ / "saved"); }
 
-  RescueOptions saving_{.manifest_path = options_.manifest_path,
-                        .archive_path = bench_ / "saved/work.tar.zst",
-                        .keep_free = 0};
+  RescueOptions saving_{.archive_path = bench_ / "saved/work.tar.zst", .keep_free = 0};
 };
 
 TEST_F(RescueTest, SavesOnlyWhatDiffersFromTheSeed) {
@@ -103,30 +108,36 @@ TEST_F(RescueTest, WithoutASeedSavesEverythingCommitsIncluded) {
   EXPECT_EQ(bench_.run({"git", "-C", "out/workspace", "log", "--format=%s"}).out, "rescued\n");
 }
 
-TEST_F(RescueTest, ADamagedManifestOnlyMakesItSaveMore) {
+TEST_F(RescueTest, AManifestOfALaterFormatOnlyMakesItSaveMore) {
   bench_.write("host/a", "seed");
   seed_or_fail();
-  const std::string manifest = *read_file(saving_.manifest_path, 1000);
-  for (const std::string& damaged : {manifest.substr(0, manifest.size() - 3),
-                                     "hermitfs seed manifest 3" + manifest.substr(24)}) {
-    bench_.write("manifest", damaged);
-    rescue_or_fail();
-    EXPECT_EQ(unpack(), (Listing{{"a", "seed"}}));
-  }
-  EXPECT_TRUE(std::filesystem::exists(saving_.manifest_path)) << "a later format is not damage";
+  bench_.write("manifest",
+               "hermitfs seed manifest 3" + read_file(options_.manifest_path, 1000)->substr(24));
+  rescue_or_fail();
+  EXPECT_EQ(unpack(), (Listing{{"a", "seed"}}));
+}
+
+TEST_F(RescueTest, AFolderThatBecameALinkIsSavedAsOne) {
+  bench_.write("host/a/inner", "seed");
+  bench_.write("host/b", "seed");
+  seed_or_fail();
+  ASSERT_EQ(bench_.run({"sh", "-ec", "cd box/root; rm -r a; ln -s b a"}).status, 0);
+  rescue_or_fail();
+  EXPECT_EQ(unpack(), (Listing{{"a", "-> b"}}));
+  EXPECT_TRUE(notes_have("deleted: a/inner"));
 }
 
 TEST_F(RescueTest, EveryChangedOrMissingByteOfAManifestIsNoticed) {
   bench_.write("host/a", "seed");
   seed_or_fail();
-  const std::string manifest = *read_file(saving_.manifest_path, 1000);
-  EXPECT_FALSE(ManifestReader::is_damaged(saving_.manifest_path));
+  const std::string manifest = *read_file(options_.manifest_path, 1000);
+  EXPECT_EQ(sync::load_manifest(options_.manifest_path)->size(), 1);
   for (size_t at = 0; at < manifest.size(); ++at) {
     std::string changed = manifest;
     changed[at] ^= 0x10;
     for (const std::string& damaged : {changed, manifest.substr(0, at)}) {
       bench_.write("manifest", damaged);
-      EXPECT_TRUE(ManifestReader::is_damaged(saving_.manifest_path)) << at;
+      EXPECT_EQ(sync::load_manifest(options_.manifest_path).code(), kDamaged) << at;
     }
   }
 }
@@ -134,7 +145,7 @@ TEST_F(RescueTest, EveryChangedOrMissingByteOfAManifestIsNoticed) {
 TEST_F(RescueTest, AManifestOfTheFirstFormatStillCounts) {
   bench_.write("host/a", "seed");
   seed_or_fail();
-  const std::string manifest = *read_file(saving_.manifest_path, 1000);
+  const std::string manifest = *read_file(options_.manifest_path, 1000);
   bench_.write("manifest",
                "hermitfs seed manifest 1" + manifest.substr(24, manifest.rfind("end ") - 24));
   EXPECT_FALSE(rescue_or_fail().saved);
@@ -142,9 +153,8 @@ TEST_F(RescueTest, AManifestOfTheFirstFormatStillCounts) {
 }
 
 TEST_F(RescueTest, SaysWhenItIsNotWhole) {
-  Piece cut = stretch(4, 2, "");
-  cut.problem = EIO;
-  const auto report = receive({stretch(4, 0, "ab"), cut, file("b", "kept")});
+  const auto report =
+      receive({start(4, "ab"), as(Kind::kUnreadable, file("a")), file("b", "kept")});
   ASSERT_TRUE(report && report->incomplete);
   EXPECT_EQ(unpack()["b"], "kept");
   EXPECT_TRUE(notes_have("not read in full: a"));
@@ -152,39 +162,41 @@ TEST_F(RescueTest, SaysWhenItIsNotWhole) {
 
 TEST_F(RescueTest, RefusesALyingAgentAndKeepsTheLastArchive) {
   bench_.write("saved/work.tar.zst", "earlier");
-  Piece unchanged = file("a");
-  unchanged.unchanged = true;
-  const std::vector<std::vector<Piece>> lies = {
+  const std::vector<std::vector<Step>> lies = {
       {file("")},
       {file("a"), file("a")},
       {file("b"), file("a")},
-      {file("a/b")},
       {file("a"), file("a/b")},
-      {with_mode(S_IFLNK, file("a", "b")), file("a/b")},
-      {with_mode(S_IFCHR, file("a"))},
-      {with_holes({{0, 4096}}, stretch(4097, 0, "a"))},
-      {with_holes({{4096, 4096}}, stretch(8192, 0, std::string(4096, 'a')))},
-      {with_holes({{4096, 4096}}, stretch(8193, 0, std::string(8193, 'a')))},
-      {with_holes({{1, 1}}, stretch(3, 0, "a")), stretch(3, 2, "a")},
-      {with_mode(S_IFDIR, file("a", "data"))},
-      {stretch(1, 0, "ab")},
-      {stretch(4, 0, "ab")},
-      {stretch(4, 0, "ab"), file("b")},
-      {stretch(4, 0, "ab"), stretch(4, 2, "")},
-      {stretch(4, 0, "ab"), stretch(4, 3, "d")},
-      {stretch(uint64_t{1} << 39, 0, "a")},
-      {unchanged},
+      {as(Kind::kSymlink, file("a", "b")), file("a/b")},
+      {as(Kind::kSymlink, file("a", "b")), as(Kind::kAbsent, file("a/a")), file("a/b")},
+      {as(Kind::kSymlink, file("a", std::string("b\0c", 3)))},
+      {as(Kind::kSpecial, file("a"))},
+      {as(Kind::kFolder, file("a")), more("data")},
+      {more("data")},
+      {start(1, "ab")},
+      {start(4, "ab")},
+      {start(4, "ab"), file("b")},
+      {start(4, "ab"), more("")},
+      {start(4, "ab"), more("cde")},
+      {start(4, "ab"), more("c", UINT64_MAX)},
+      {start(uint64_t{1} << 39, "a")},
   };
-  for (const auto& pieces : lies) {
-    EXPECT_EQ(receive(pieces).code(), EPROTO) << &pieces - lies.data();
+  for (const auto& steps : lies) {
+    EXPECT_EQ(receive(steps).code(), EPROTO) << &steps - lies.data();
     EXPECT_EQ(bench_.listing("saved"), (Listing{{"work.tar.zst", "earlier"}}));
   }
 }
 
+TEST_F(RescueTest, HolesThatTarCannotStoreShrinkOrGo) {
+  const uint64_t size = 100'000;
+  const std::vector<ByteRange> holes{{0, 20'001}, {5, 9}, {30'000, UINT64_MAX}, {60'000, 40'000}};
+  ASSERT_TRUE(receive({start(size, "", holes), more("", 50'000), more("x"), more("", 49'999)}));
+  EXPECT_EQ(unpack()["a"], std::string(50'000, '\0') + 'x' + std::string(49'999, '\0'));
+}
+
 TEST_F(RescueTest, StaysWithinItsBounds) {
-  EXPECT_EQ(receive({stretch(UINT64_MAX, 0, "a")}).code(), EFBIG);
-  const Piece mostly_hole = with_holes({{4096, 1ULL << 62}}, stretch(INT64_MAX, 0, "a"));
-  EXPECT_EQ(receive({mostly_hole}).code(), EFBIG);
+  EXPECT_EQ(receive({start(UINT64_MAX, "a")}).code(), EFBIG);
+  EXPECT_EQ(receive({start(INT64_MAX, "a", {{4096, 1ULL << 62}})}).code(), EFBIG);
   saving_.max_entries = 1;
   EXPECT_EQ(receive({file("a"), file("b")}).code(), EFBIG);
   saving_.max_archive = 1000;

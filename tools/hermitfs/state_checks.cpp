@@ -4,7 +4,7 @@
 
 #include "base/text.h"
 #include "base/xdg.h"
-#include "remote/seed_manifest.h"
+#include "sync/manifest.h"
 
 namespace hermitfs {
 namespace {
@@ -27,9 +27,8 @@ Status check_baseline(const SandboxRecord& record) {
 }
 
 Status check_manifest(const SandboxRecord& record) {
-  const std::string path = TRY(record.manifest_path());
-  if (!ManifestReader::is_damaged(path)) return {};
-  return Error{kDamaged, printable(path) + " is damaged"};
+  TRY(sync::load_manifest(TRY(record.manifest_path())));
+  return {};
 }
 
 Status check_content_cache(const SandboxRecord& record) {

@@ -17,6 +17,7 @@
 #include "base/text.h"
 #include "daemon/mount_table.h"
 #include "daemon/mountpoint.h"
+#include "tree/tree_walk.h"
 
 namespace hermitfs {
 namespace {
@@ -150,7 +151,7 @@ Status ThrowawaySandbox::remove(const Notify& notify) {
       if (work.source == source()) ::unlink(work.path.c_str());
     if (!removal) removed = removal.error();
   }
-  const Status cleaned = scratch_.empty() ? Status() : delete_folder(scratch_);
+  const Status cleaned = scratch_.empty() ? Status() : remove_tree(scratch_);
   return removed ? cleaned : removed;
 }
 

@@ -1,4 +1,4 @@
-#include "remote/partial_file.h"
+#include "base/atomic_file.h"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -28,36 +28,39 @@ void remove_abandoned_partials(const std::filesystem::path& folder) {
 
 }  // namespace
 
-Result<std::unique_ptr<PartialFile>> PartialFile::create(const std::filesystem::path& path) {
+Result<std::unique_ptr<AtomicFile>> AtomicFile::create(const std::filesystem::path& path) {
   remove_abandoned_partials(path.parent_path());
   std::string temporary = (path.parent_path() / kPartialPrefix).native() + "XXXXXX";
   UniqueFd fd = TRY(
       own_fd(::mkostemp(temporary.data(), O_CLOEXEC), "cannot write " + printable(path.native())));
   ::flock(fd.get(), LOCK_EX);
-  std::unique_ptr<PartialFile> file(new PartialFile);
+  std::unique_ptr<AtomicFile> file(new AtomicFile);
   file->path_ = path;
   file->temporary_ = std::move(temporary);
   file->fd_ = std::move(fd);
   return file;
 }
 
-PartialFile::~PartialFile() {
+AtomicFile::~AtomicFile() {
   if (!temporary_.empty()) ::unlink(temporary_.c_str());
 }
 
-Status PartialFile::publish() {
-  TRY(check_call(::rename(temporary_.c_str(), path_.c_str()), printable(path_.native())));
-  temporary_.clear();
-  return {};
-}
-
-Status PartialFile::publish_durably() {
+Status AtomicFile::publish(Durability durability) {
   const std::string what = printable(path_.native());
-  TRY(check_call(::fsync(fd()), what));
-  TRY(publish());
+  if (durability == kDurable) TRY(check_call(::fsync(fd()), what));
+  TRY(check_call(::rename(temporary_.c_str(), path_.c_str()), what));
+  temporary_.clear();
+  if (durability != kDurable) return {};
   const UniqueFd folder =
       TRY(own_fd(::open((path_.parent_path() / ".").c_str(), O_RDONLY | O_CLOEXEC), what));
   return check_call(::fsync(folder.get()), what);
+}
+
+Status write_atomically(const std::string& path, std::string_view bytes,
+                        AtomicFile::Durability durability) {
+  const auto file = TRY(AtomicFile::create(path));
+  TRY(write_all(file->fd(), bytes));
+  return file->publish(durability);
 }
 
 }  // namespace hermitfs

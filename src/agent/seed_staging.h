@@ -4,23 +4,23 @@
 #include <memory>
 #include <optional>
 
+#include "agent/seed_messages.h"
 #include "agent/stage.h"
-#include "agent/unpacker.h"
-#include "wire/parcel.h"
+#include "sync/tree_builder.h"
 
 namespace hermitfs {
 
 // One seed on the sandbox's disk, from its stages to their publication. Until then, nothing but a
 // stage is written.
-class Seedbed {
+class SeedStaging {
  public:
   using Path = std::filesystem::path;
 
   // Null if the root holds a workspace already. Both paths are absolute, or `agent_folder` empty.
-  static Result<std::unique_ptr<Seedbed>> prepare(const Path& root, const Path& agent_folder,
-                                                  const msg::BeginSeed& request);
+  static Result<std::unique_ptr<SeedStaging>> prepare(const Path& root, const Path& agent_folder,
+                                                      const msg::BeginSeed& request);
 
-  Status add(const msg::SeedPieces& batch);
+  Status add(msg::SeedSteps batch);
   // After the last batch: puts all of it on the disk, so that no power cut can empty a published
   // file.
   Status finish();
@@ -31,7 +31,7 @@ class Seedbed {
 
  private:
   // A stage, and the folder that it becomes or is merged into.
-  struct Plot {
+  struct Destination {
     Path target;
     bool in_place = false;
     uint32_t mode = 0;
@@ -41,7 +41,7 @@ class Seedbed {
     Result<bool> publish() const;
   };
 
-  Seedbed(Path root, Path agent_folder)
+  SeedStaging(Path root, Path agent_folder)
       : root_(std::move(root)), agent_folder_(std::move(agent_folder)) {}
   Status prepare_together(uint32_t root_mode);
   Status prepare_root(const msg::BeginSeed& request);
@@ -49,10 +49,10 @@ class Seedbed {
 
   const Path root_;
   const Path agent_folder_;
-  Plot main_;  // the root, or the folder that holds it and the agent's; published last
-  std::optional<Plot> agent_;
-  std::optional<Unpacker> root_unpacker_;
-  std::optional<Unpacker> agent_unpacker_;
+  Destination main_;  // the root, or the folder that holds it and the agent's; published last
+  std::optional<Destination> agent_;
+  std::optional<sync::TreeBuilder> root_builder_;
+  std::optional<sync::TreeBuilder> agent_builder_;
 };
 
 }  // namespace hermitfs

@@ -1,4 +1,4 @@
-#include "agent/seedbed.h"
+#include "agent/seed_staging.h"
 
 #include <fcntl.h>
 
@@ -7,18 +7,18 @@ namespace {
 
 constexpr uint32_t kAgentFolderMode = 0755;
 
-bool seed_target_exists(const Seedbed::Path& path) { return ::access(path.c_str(), F_OK) == 0; }
+bool seed_target_exists(const SeedStaging::Path& path) { return ::access(path.c_str(), F_OK) == 0; }
 
 // Through symlinks, and without a slash at the end.
-Seedbed::Path resolve_seed_target(const Seedbed::Path& path) {
+SeedStaging::Path resolve_seed_target(const SeedStaging::Path& path) {
   std::error_code failed;
-  Seedbed::Path resolved = std::filesystem::weakly_canonical(path, failed);
+  SeedStaging::Path resolved = std::filesystem::weakly_canonical(path, failed);
   if (failed) resolved = path.lexically_normal();
   return resolved.has_filename() ? resolved : resolved.parent_path();
 }
 
 // The stage of a seed that is going on, or was cut off, is no workspace.
-Result<bool> holds_a_workspace(const Seedbed::Path& root) {
+Result<bool> holds_a_workspace(const SeedStaging::Path& root) {
   std::error_code failed;
   for (std::filesystem::directory_iterator entry(root, failed), end; entry != end;
        entry.increment(failed))
@@ -28,7 +28,7 @@ Result<bool> holds_a_workspace(const Seedbed::Path& root) {
 }
 
 // The mode of an empty folder that a rename can replace without anyone losing their rights to it.
-std::optional<uint32_t> replaceable_mode(const Seedbed::Path& root) {
+std::optional<uint32_t> replaceable_mode(const SeedStaging::Path& root) {
   struct statx found {};
   struct statx parent {};
   std::error_code ignored;
@@ -44,39 +44,40 @@ std::optional<uint32_t> replaceable_mode(const Seedbed::Path& root) {
 
 }  // namespace
 
-Status Seedbed::Plot::make_stage() {
+Status SeedStaging::Destination::make_stage() {
   stage = TRY(Stage::make(in_place ? target : target.parent_path()));
   return {};
 }
 
-Result<bool> Seedbed::Plot::publish() const {
+Result<bool> SeedStaging::Destination::publish() const {
   if (!in_place) return stage->publish_as(target.filename(), mode);
   TRY(stage->publish_by_merging());
   return true;
 }
 
-Result<std::unique_ptr<Seedbed>> Seedbed::prepare(const Path& root, const Path& agent_folder,
-                                                  const msg::BeginSeed& request) {
-  std::unique_ptr<Seedbed> bed(
-      new Seedbed(resolve_seed_target(root), resolve_seed_target(agent_folder)));
-  bed->reclaim();
-  if (!request.in_place && TRY(holds_a_workspace(bed->root_))) return nullptr;
+Result<std::unique_ptr<SeedStaging>> SeedStaging::prepare(const Path& root,
+                                                          const Path& agent_folder,
+                                                          const msg::BeginSeed& request) {
+  std::unique_ptr<SeedStaging> staging(
+      new SeedStaging(resolve_seed_target(root), resolve_seed_target(agent_folder)));
+  staging->reclaim();
+  if (!request.in_place && TRY(holds_a_workspace(staging->root_))) return nullptr;
 
-  const Path parent = bed->root_.parent_path();
-  if (!request.in_place && bed->agent_folder_.parent_path() == parent &&
-      bed->agent_folder_ != bed->root_ && !seed_target_exists(parent)) {
-    TRY(bed->prepare_together(request.root_mode));
-    return bed;
+  const Path parent = staging->root_.parent_path();
+  if (!request.in_place && staging->agent_folder_.parent_path() == parent &&
+      staging->agent_folder_ != staging->root_ && !seed_target_exists(parent)) {
+    TRY(staging->prepare_together(request.root_mode));
+    return staging;
   }
   if (!request.in_place &&
-      (bed->agent_folder_ / "").native().starts_with((bed->root_ / "").native()))
+      (staging->agent_folder_ / "").native().starts_with((staging->root_ / "").native()))
     return Error{EINVAL, "the agent folder is inside the workspace; choose one beside it"};
-  TRY(bed->prepare_root(request));
-  if (!agent_folder.empty()) TRY(bed->prepare_agent_folder());
-  return bed;
+  TRY(staging->prepare_root(request));
+  if (!agent_folder.empty()) TRY(staging->prepare_agent_folder());
+  return staging;
 }
 
-void Seedbed::reclaim() const {
+void SeedStaging::reclaim() const {
   for (const Path& folder : {root_, root_.parent_path()}) Stage::reclaim(folder);
   if (agent_folder_.empty()) return;
   for (const Path& folder :
@@ -84,21 +85,21 @@ void Seedbed::reclaim() const {
     Stage::reclaim(folder);
 }
 
-Status Seedbed::prepare_together(uint32_t root_mode) {
+Status SeedStaging::prepare_together(uint32_t root_mode) {
   main_ = {.target = root_.parent_path(), .mode = S_IRWXU};
   TRY(main_.make_stage());
   PinnedTree& stage = *main_.stage->tree();
-  const auto make = [&](const Path& target, uint32_t mode) -> Result<Unpacker> {
+  const auto make = [&](const Path& target, uint32_t mode) -> Result<sync::TreeBuilder> {
     const RelPath name = TRY(RelPath().child(target.filename().native()));
     TRY(stage.make(name, S_IFDIR | S_IRWXU | (mode & ACCESSPERMS)));
-    return Unpacker(TRY(PinnedTree::pin(stage.root_path() + '/' + name.str())));
+    return sync::TreeBuilder(TRY(PinnedTree::pin(stage.root_path() + '/' + name.str())));
   };
-  root_unpacker_ = TRY(make(root_, root_mode));
-  agent_unpacker_ = TRY(make(agent_folder_, kAgentFolderMode));
+  root_builder_ = TRY(make(root_, root_mode));
+  agent_builder_ = TRY(make(agent_folder_, kAgentFolderMode));
   return {};
 }
 
-Status Seedbed::prepare_root(const msg::BeginSeed& request) {
+Status SeedStaging::prepare_root(const msg::BeginSeed& request) {
   main_ = {.target = root_, .in_place = request.in_place, .mode = request.root_mode};
   if (!request.in_place && seed_target_exists(root_)) {
     const auto mode = replaceable_mode(root_);
@@ -106,11 +107,11 @@ Status Seedbed::prepare_root(const msg::BeginSeed& request) {
     main_.mode = *mode;
   }
   TRY(main_.make_stage());
-  root_unpacker_.emplace(main_.stage->tree());
+  root_builder_.emplace(main_.stage->tree());
   return {};
 }
 
-Status Seedbed::prepare_agent_folder() {
+Status SeedStaging::prepare_agent_folder() {
   agent_ = {.target = agent_folder_,
             .in_place = main_.in_place || seed_target_exists(agent_folder_),
             .mode = kAgentFolderMode};
@@ -122,25 +123,24 @@ Status Seedbed::prepare_agent_folder() {
           "choose another agent folder";
     return error;
   }
-  agent_unpacker_.emplace(agent_->stage->tree());
+  agent_builder_.emplace(agent_->stage->tree());
   return {};
 }
 
-Status Seedbed::add(const msg::SeedPieces& batch) {
-  auto& unpacker = batch.for_agent_folder ? agent_unpacker_ : root_unpacker_;
-  if (!unpacker) return Error{EPROTO, "this seed has no agent folder"};
-  for (const Piece& piece : batch.pieces) TRY(unpacker->add(piece));
-  return {};
+Status SeedStaging::add(msg::SeedSteps batch) {
+  auto& builder = batch.for_agent_folder ? agent_builder_ : root_builder_;
+  if (!builder) return Error{EPROTO, "this seed has no agent folder"};
+  return builder->apply(std::move(batch.steps));
 }
 
-Status Seedbed::finish() {
-  TRY(root_unpacker_->finish());
-  if (agent_unpacker_) TRY(agent_unpacker_->finish());
+Status SeedStaging::finish() {
+  TRY(root_builder_->finish());
+  if (agent_builder_) TRY(agent_builder_->finish());
   if (agent_) TRY(agent_->stage->flush());
   return main_.stage->flush();
 }
 
-Result<bool> Seedbed::publish() {
+Result<bool> SeedStaging::publish() {
   if (agent_) TRY(agent_->publish());
   return main_.publish();
 }

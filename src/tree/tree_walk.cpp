@@ -1,0 +1,105 @@
+#include "tree/tree_walk.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "base/clock.h"
+#include "base/text.h"
+
+namespace hermitfs {
+namespace {
+
+Status unless_vanished(Status status) { return status.code() == ENOENT ? Status() : status; }
+
+// Returns whether it is empty now. A folder whose entries no path could name is moved to the top
+// instead, for the next call.
+Result<bool> delete_reachable(PinnedTree& tree) {
+  bool emptied = true;
+  std::vector<RelPath> folders;
+  const PinnedTree::Burst burst(tree);
+  TreeWalk walk(tree);
+  TRY(walk.enter({}));
+  while (const std::optional<TreeWalk::Item> item = TRY(walk.next())) {
+    const auto& [path, attr, level] = *item;
+    if (!attr.is_folder()) {
+      TRY(unless_vanished(tree.unlink(path)));
+      continue;
+    }
+    if (attr.id.device != 0) return Error{EXDEV, printable(path.str()) + " is another filesystem"};
+    TRY(open_up_folder(tree, path, attr));
+    if (path.str().size() < RelPath::kMaxLength - RelPath::kMaxName) {
+      TRY(unless_vanished(walk.enter(path)));
+      folders.push_back(path);
+      continue;
+    }
+    TRY(tree.rename(path, TRY(RelPath::parse(std::to_string(wall_clock_ns()))), 0));
+    emptied = false;
+  }
+  for (const RelPath& folder : std::views::reverse(folders))
+    TRY(unless_vanished(tree.rmdir(folder)));
+  return emptied;
+}
+
+Status remove_folder(const std::string& path) {
+  const auto tree = TRY(PinnedTree::pin(path));
+  for (bool emptied = false; !emptied;) emptied = TRY(delete_reachable(*tree));
+  return check_call(::rmdir(path.c_str()), "rmdir");
+}
+
+}  // namespace
+
+Status TreeWalk::enter(const RelPath& folder) {
+  Level level{folder};
+  const size_t room = RelPath::kMaxLength - folder.str().size();
+  bool fits = true;
+  TRY(tree_.for_each_name(folder, [&](int, Entry entry) {
+    if (entry.name.size() < room)
+      level.rest.push_back({std::move(entry.name), entry.attr.mode});
+    else
+      fits = false;
+    return Status();
+  }));
+  std::vector<Name>& names = level.rest;
+  std::ranges::sort(names, std::greater(), &Name::name);
+  // A name that is replaced during the listing can come twice.
+  names.erase(std::ranges::unique(names, {}, &Name::name).begin(), names.end());
+  levels_.push_back(std::move(level));
+  return fits ? Status() : os_error("list", ENAMETOOLONG);
+}
+
+Result<std::optional<TreeWalk::Item>> TreeWalk::next() {
+  while (!levels_.empty()) {
+    Level& level = levels_.back();
+    if (level.rest.empty()) {
+      leave();
+      continue;
+    }
+    RelPath path = TRY(level.folder.child(level.rest.back().name));
+    const uint32_t type = level.rest.back().type;
+    level.rest.pop_back();
+    Result<Attr> attr = tree_.stat(path);
+    if (has_vanished(attr.code())) continue;
+    if (!attr) {
+      TRY(tree_.check_root());
+      attr = Attr{.mode = type, .problem = attr.code()};
+    }
+    return Item{std::move(path), std::move(*attr), levels_.size() - 1};
+  }
+  return std::nullopt;
+}
+
+Status open_up_folder(PinnedTree& tree, const RelPath& folder, const Attr& attr) {
+  if ((attr.mode & S_IRWXU) == S_IRWXU) return {};
+  return tree.change(folder, {.mode = (attr.mode & ALLPERMS) | S_IRWXU});
+}
+
+Status remove_tree(const std::string& path) {
+  struct stat found {};
+  if (::lstat(path.c_str(), &found) != 0) return unless_vanished(os_error(printable(path)));
+  if (!S_ISDIR(found.st_mode)) return check_call(::unlink(path.c_str()), printable(path));
+  if ((found.st_mode & S_IRWXU) != S_IRWXU) ::chmod(path.c_str(), S_IRWXU);
+  const Status removed = remove_folder(path);
+  return removed ? removed : removed.error().within("cannot delete " + printable(path));
+}
+
+}  // namespace hermitfs
