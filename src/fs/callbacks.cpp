@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <spdlog/spdlog.h>
+#include <sys/file.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
@@ -74,10 +75,11 @@ void answer_attr(fuse_req_t request, const Work& work) {
 
 void on_init(void* filesystem, fuse_conn_info* connection) {
   // Unobserved, the kernel must compare times at every read, and has no use for attributes that
-  // come with a listing.
-  connection->want &= static_cast<Filesystem*>(filesystem)->observed()
-                          ? ~FUSE_CAP_AUTO_INVAL_DATA
-                          : ~(FUSE_CAP_READDIRPLUS | FUSE_CAP_READDIRPLUS_AUTO);
+  // come with a listing. Observed, the files are far away, and the kernel keeps their locks.
+  connection->want &=
+      static_cast<Filesystem*>(filesystem)->observed()
+          ? ~(FUSE_CAP_AUTO_INVAL_DATA | FUSE_CAP_POSIX_LOCKS | FUSE_CAP_FLOCK_LOCKS)
+          : ~(FUSE_CAP_READDIRPLUS | FUSE_CAP_READDIRPLUS_AUTO);
   connection->want &= ~(FUSE_CAP_HANDLE_KILLPRIV | FUSE_CAP_SPLICE_READ);
   connection->max_background = 64;
 }
@@ -240,8 +242,49 @@ void on_lseek(fuse_req_t request, fuse_ino_t node, off_t offset, int whence, fus
       [&](Filesystem&, uint64_t found) { fuse_reply_lseek(request, static_cast<off_t>(found)); });
 }
 
-void on_flush(fuse_req_t request, fuse_ino_t, fuse_file_info* info) {
+void on_getlk(fuse_req_t request, fuse_ino_t node, fuse_file_info* info, struct flock* lock) {
+  answer(
+      request,
+      [&](Filesystem& fs) {
+        return fs.locks().test(node, *held_by<FileHandle>(info), info->lock_owner, *lock);
+      },
+      [&](Filesystem&, const struct flock& found) { fuse_reply_lock(request, &found); });
+}
+
+// Any signal ends the wait for a lock.
+template <class Take>
+void answer_lock(fuse_req_t request, fuse_ino_t node, fuse_file_info* info, bool unlocks,
+                 const Take& take) {
+  answer_status(request, [&](Filesystem& fs) -> Status {
+    const InterruptScope scope([request] { return fuse_req_interrupted(request) != 0; });
+    const FileHandle& handle = *held_by<FileHandle>(info);
+    TRY(take(fs.locks(), handle));
+    if (unlocks || fs.locks().is_wal_index(node)) return {};
+    // The last holder may have written too recently for the file's time to have moved.
+    if (!TRY(handle.file->stat()).stamp().is_settled(wall_clock_ns()))
+      fs.invalidator().drop_pages_now(node);
+    return {};
+  });
+}
+
+void on_setlk(fuse_req_t request, fuse_ino_t node, fuse_file_info* info, struct flock* lock,
+              int wait) {
+  answer_lock(request, node, info, lock->l_type == F_UNLCK,
+              [&](FileLocks& locks, const FileHandle& handle) {
+                return locks.set(node, handle, info->lock_owner, *lock, wait != 0);
+              });
+}
+
+void on_flock(fuse_req_t request, fuse_ino_t node, fuse_file_info* info, int operation) {
+  answer_lock(request, node, info, (operation & LOCK_UN) != 0,
+              [&](FileLocks& locks, const FileHandle& handle) {
+                return locks.lock_whole(node, handle, operation);
+              });
+}
+
+void on_flush(fuse_req_t request, fuse_ino_t node, fuse_file_info* info) {
   FileHandle& handle = *held_by<FileHandle>(info);
+  filesystem_of(request).locks().close(node, info->lock_owner);
   handle.awaits_close = false;
   answer_status(request, [&](Filesystem&) { return handle.file->flush(); });
 }
@@ -331,8 +374,7 @@ void on_statfs(fuse_req_t request, fuse_ino_t) {
 
 }  // namespace
 
-// Left out on purpose: locks, which the kernel then keeps among the host's processes, and extended
-// attributes, which it then stops asking for.
+// Extended attributes are left out on purpose: the kernel then stops asking for them.
 fuse_lowlevel_ops filesystem_callbacks() {
   return {
       .init = on_init,
@@ -360,6 +402,9 @@ fuse_lowlevel_ops filesystem_callbacks() {
       .fsyncdir = on_fsyncdir,
       .statfs = on_statfs,
       .create = on_create,
+      .getlk = on_getlk,
+      .setlk = on_setlk,
+      .flock = on_flock,
       .fallocate = on_fallocate,
       .readdirplus = on_readdir<true>,
       .lseek = on_lseek,

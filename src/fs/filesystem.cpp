@@ -428,6 +428,7 @@ void Filesystem::release(NodeId node, FileHandle& handle) {
   if (handle.awaits_close)
     if (const Status stored = handle.file->flush(); !stored)
       spdlog::error("a write through a memory map was lost: {}", stored.error().message);
+  locks_.release(node, handle);
   nodes_.close(node, &handle);
 }
 

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "fs/file_locks.h"
 #include "fs/invalidator.h"
 #include "fs/node_table.h"
 #include "fs/path_gate.h"
@@ -45,6 +46,8 @@ class Filesystem {
 
   bool observed() const { return observed_; }
   Invalidator& invalidator() { return invalidator_; }
+  // Unless it is observed, when the kernel keeps the locks.
+  FileLocks& locks() { return locks_; }
   // See Mount::catch_up().
   void catch_up();
   // What to tell the kernel of a call that failed with `code`.
@@ -102,6 +105,7 @@ class Filesystem {
   const bool observed_;
   NodeTable nodes_;
   Invalidator invalidator_{nodes_};
+  FileLocks locks_{nodes_};
   PathGate gate_;
   Retries retries_;
   Saves saves_;

@@ -32,6 +32,8 @@ class Invalidator final : public TreeObserver {
 
   // For a handler, whose caller must not see the old ones. The kernel never holds this notice up.
   void drop_attributes_now(NodeId node);
+  // Likewise, for a handler that no read or write can be waiting for.
+  void drop_pages_now(NodeId node) { notify(node, 0); }
 
   // Moves with each of the above. What was looked up while it moved must not be cached.
   uint64_t changes() const { return changes_; }

@@ -1,6 +1,7 @@
 host_sources += files(
   'callbacks.cpp',
   'caller.cpp',
+  'file_locks.cpp',
   'filesystem.cpp',
   'invalidator.cpp',
   'mount.cpp',

@@ -37,6 +37,7 @@ class MirrorReadHandle final : public File {
   }
   Status flush() override { return real_->flush(); }
   Status sync() override { return real_->sync(); }
+  int descriptor() const override { return real_->descriptor(); }
 
  private:
   const std::unique_ptr<File> real_;

@@ -23,7 +23,8 @@ class Baseline {
     uint64_t lost_files = 0;  // the wipe guard's count
     // See boot_of(). Both are empty after a clean end, when a reboot can have lost nothing.
     Both<std::string> boots;
-    HERMITFS_FIELDS(identity, holding_deletions, lost_files, boots)
+    bool has_new_digests = false;  // see renew_digests()
+    HERMITFS_FIELDS(identity, holding_deletions, lost_files, boots, has_new_digests)
     bool operator==(const Header&) const = default;
   };
 

@@ -14,7 +14,7 @@ namespace {
 constexpr uint64_t kLeastAverage = 16 << 10;
 // No chunk is under half the average, so a list is at most twice this long.
 constexpr uint64_t kAverageChunksPerFile = 16384;
-// A hole of less than this many chunks is read as zeros, which bounds the list of a ragged file.
+// In a long list, a hole of less than this many chunks is read as zeros. That bounds the list.
 constexpr uint64_t kLeastHoleInChunks = 4;
 constexpr uint64_t kGearWindow = 64;
 
@@ -88,6 +88,19 @@ Result<bool> begins_with(const Content& content, const Node& prefix) {
   return hasher.digest() == prefix.digest;
 }
 
+Result<Chunk> without_final_zeros(const Content& content, uint64_t length) {
+  uint64_t offset = 0;
+  uint64_t end = 0;
+  const auto take = [&](std::string_view block) {
+    if (!is_all_zeros(block)) end = offset + block.find_last_not_of('\0') + 1;
+    return offset += block.size(), Status();
+  };
+  TRY(content.for_each(0, length, take, [&](uint64_t hole) { return offset += hole, Status(); }));
+  Hasher hasher;
+  TRY(content.add_to(hasher, 0, end));
+  return Chunk{end, hasher.digest()};
+}
+
 bool adds_up_to(const Chunks& chunks, uint64_t size) {
   for (const Chunk& chunk : chunks.list) {
     if (chunk.length == 0 || chunk.length > size) return false;
@@ -110,13 +123,15 @@ uint64_t average_chunk_size(uint64_t file_size) {
 }
 
 Result<Chunks> chunk_file(const Content& content, const ChunkQuery& query) {
+  if (query.trims_zeros) return Chunks{{TRY(without_final_zeros(content, query.length))}};
   Chunks chunks{.has_prefix = query.prefix && TRY(begins_with(content, *query.prefix))};
   const uint64_t average = std::max(query.average, average_chunk_size(query.length));
   Cutter cutter(average, chunks);
   const auto take = [&](std::string_view block) { return cutter.add(block), Status(); };
   for (uint64_t offset = chunks.has_prefix ? query.prefix->size : 0; offset < query.length;) {
-    const ByteRange hole =
-        TRY(next_hole(content, offset, query.length, kLeastHoleInChunks * average));
+    const bool has_room = query.average == 0 && chunks.list.size() < kAverageChunksPerFile;
+    const uint64_t least_hole = has_room ? kLeastAverage : kLeastHoleInChunks * average;
+    const ByteRange hole = TRY(next_hole(content, offset, query.length, least_hole));
     if (query.average != 0 && !chunks.has_prefix)
       TRY(content.for_each(offset, hole.offset - offset, take, nullptr));
     else if (hole.offset > offset)

@@ -30,7 +30,8 @@ struct ChunkQuery {
   uint64_t length = 0;
   uint64_t average = 0;        // of the chunks; with 0 the file is cut only at its holes
   std::optional<Node> prefix;  // a file that this one may begin with
-  HERMITFS_FIELDS(path, length, average, prefix)
+  bool trims_zeros = false;    // in place of those two: one chunk, without the zeros at its end
+  HERMITFS_FIELDS(path, length, average, prefix, trims_zeros)
 };
 
 struct Chunks {

@@ -2,10 +2,13 @@
 
 #include <algorithm>
 
+#include "base/clock.h"
 #include "base/interrupt.h"
 #include "base/io.h"
+#include "sync/digest_cache.h"
 #include "sync/draft.h"
 #include "sync/side.h"
+#include "sync/writers.h"
 
 namespace hermitfs::sync {
 namespace {
@@ -87,6 +90,8 @@ Result<Reading> read_content(PinnedTree& tree, const RelPath& path, const Attr& 
   const Content content = TRY(Content::open(tree, path));
   if (content.is_database()) return read_database(tree, path);
   Reading reading{.size = attr.size, .mtime_ns = attr.mtime_ns};
+  const bool is_recent = attr.ctime_ns > wall_clock_ns() - DigestCache::kWritebackTime.count();
+  reading.had_writer = (is_recent || !earlier.absent()) && has_writer(content.fd());
   if (attr.size < kLargeFile || !earlier.is_file() || earlier.size > attr.size) {
     reading.digest = TRY(digest_file(content.fd(), attr.size));
     return reading;

@@ -51,7 +51,8 @@ struct Reading {
   bool is_database = false;
   // The database_stamp(), if a log holds part of the content, so that the file's own says little.
   std::optional<Digest> log_stamp;
-  bool extends = false;  // it is large, and begins with the content of `earlier`
+  bool had_writer = false;  // looked for only in a file that has changed lately
+  bool extends = false;     // it is large, and begins with the content of `earlier`
 };
 
 // kInUse for a database that had no committed state for as long as it takes to read it.

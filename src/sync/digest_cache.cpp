@@ -15,9 +15,6 @@ namespace hermitfs::sync {
 namespace {
 
 constexpr size_t kMaxCacheBytes = size_t{1} << 30;
-// The kernel may take this long to write a file back. If the machine went down before that, the
-// file can have its new stamp without its new content.
-constexpr std::chrono::nanoseconds kWritebackTime = 5min;
 
 template <class T>
 std::string_view bytes_of(const T& items) {
@@ -34,15 +31,9 @@ std::string cache_header(std::string_view body) {
   return "hermitfs digests 2 " + Digest::of(body).hex() + '\n';
 }
 
-// Stands in the file's last slot, with the time of the save for its content.
-Digest boot_key() {
-  const Result<std::string> boot = read_boot_id();
-  return Digest::of(boot ? *boot : "");
-}
-
 }  // namespace
 
-DigestCache DigestCache::load(const std::string& path) {
+DigestCache DigestCache::load(const std::string& path, const std::string& boot) {
   DigestCache cache;
   const Result<std::string> file = read_file(path, kMaxCacheBytes);
   if (!file) return cache;
@@ -53,14 +44,15 @@ DigestCache DigestCache::load(const std::string& path) {
   if (cache.slots_.empty()) return cache;
   const Slot saved = cache.slots_.back();
   cache.slots_.pop_back();
-  if (saved.key != boot_key())
+  if (saved.key != Digest::of(boot))
     cache.trusted_until_ns_ = static_cast<int64_t>(saved.content.low) - kWritebackTime.count();
   return cache;
 }
 
-Status DigestCache::save(const std::string& path) {
+Status DigestCache::save(const std::string& path, const std::string& boot) {
   std::ranges::sort(slots_, {}, &Slot::key);
-  slots_.push_back({boot_key(), {.low = static_cast<uint64_t>(wall_clock_ns())}});
+  // The last slot says when it was saved.
+  slots_.push_back({Digest::of(boot), {.low = static_cast<uint64_t>(wall_clock_ns())}});
   const std::string_view body = bytes_of(slots_);
   return write_atomically(path, cache_header(body).append(body), AtomicFile::kVolatile);
 }

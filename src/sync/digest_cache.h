@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <optional>
 #include <string>
 #include <vector>
@@ -14,10 +15,14 @@ namespace hermitfs::sync {
 // that has settled may be put in.
 class DigestCache {
  public:
-  // Empty if the file is missing, damaged or in another format.
-  static DigestCache load(const std::string& path);
+  // The kernel may take this long to write a file back. Until then a crash can leave the file with
+  // its new stamp and old content, and a write through a memory map need not move the stamp.
+  static constexpr std::chrono::nanoseconds kWritebackTime = std::chrono::minutes(5);
+
+  // Empty if the file is missing, damaged or in another format. For `boot`, see boot_of().
+  static DigestCache load(const std::string& path, const std::string& boot);
   // The last use of an object.
-  Status save(const std::string& path);
+  Status save(const std::string& path, const std::string& boot);
 
   void add(const FileId& id, const Stamp& stamp, const Digest& digest);
   // In a cache that was loaded.

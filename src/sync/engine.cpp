@@ -87,6 +87,7 @@ Status Engine::open_baseline() {
   Baseline& baseline = baseline_.emplace(std::move(*opened));
   identity_ = baseline.header().identity;
   boots_ = baseline.header().boots;
+  has_old_digests_ = !identity_.empty() && !baseline.header().has_new_digests;
   wipe_guard_.resume({baseline.header().holding_deletions, baseline.header().lost_files});
   checkpointer_.emplace(Both<Side*>{&host_, &peer_}, baseline,
                         TRY(PinnedTree::pin(options_.state_folder)), undo_log_.get());
@@ -221,7 +222,10 @@ Status Engine::preview(bool accept_deletes) {
 
 Result<size_t> Engine::undo() {
   TRY(look_at_host(Depth::kBarrier));
-  const Result<Undone> undone = undo_latest(*undo_log_, host_.index(), remarks_);
+  // Every command since a hold has advised an undo, so that must not take back their own work.
+  const bool hold_is_earlier = wipe_guard_.state().holding && !TRY(latest_step_held(*undo_log_));
+  const Result<Undone> undone = hold_is_earlier ? Undone{.held_deletions = true}
+                                                : undo_latest(*undo_log_, host_.index(), remarks_);
   TRY(absorb(Role::kHost));
   const Undone done = TRY(undone);
   size_t paths = done.paths;
@@ -322,13 +326,15 @@ Status Engine::open_session() {
 }
 
 Status Engine::recover(const Both<std::string>& boots) {
+  if (std::exchange(has_old_digests_, false)) renew_digests(ledger_);
   const auto crashed = [&](Role role) {
     return !boots_[role].empty() && boots_[role] != boots[role];
   };
   const Both<bool> sides{crashed(Role::kHost), crashed(Role::kSandbox)};
   if (baseline_ && (sides.host || sides.sandbox)) {
     TRY(save());
-    if (const size_t paths = TRY(distrust_unflushed(ledger_, *baseline_, sides)); paths > 0)
+    if (const size_t paths = TRY(distrust_unflushed(ledger_, *baseline_, sides, {&host_, &peer_}));
+        paths > 0)
       remarks_.announce(fmt::format(
           "{} went down before {} synced path{} had reached the disk; the other side's version "
           "comes back, or both are kept",
@@ -525,7 +531,8 @@ bool Engine::may_remove(const Ledger::Lines& removals, bool accepted) {
 Status Engine::save() {
   if (!baseline_) return {};
   const WipeGuard::State& guard = wipe_guard_.state();
-  return baseline_->save({identity_, guard.holding, guard.lost, boots_}, ledger_);
+  return baseline_->save({identity_, guard.holding, guard.lost, boots_, !has_old_digests_},
+                         ledger_);
 }
 
 }  // namespace hermitfs::sync

@@ -145,6 +145,7 @@ class Engine {
 
   std::string identity_;  // that the Ledger's agreements belong to
   Both<std::string> boots_;
+  bool has_old_digests_ = false;  // see renew_digests()
   // The sandbox's large files, each with the count of such findings when its own came.
   std::map<RelPath, uint64_t> large_files_;
   uint64_t large_findings_ = 0;

@@ -4,6 +4,7 @@
 
 #include "base/interrupt.h"
 #include "sync/draft.h"
+#include "sync/flush.h"
 #include "sync/writers.h"
 #include "tree/symlink_rule.h"
 
@@ -49,7 +50,8 @@ Index::Index(std::shared_ptr<PinnedTree> tree, Rules rules, std::string cache_pa
       rules_(std::move(rules)),
       cache_path_(std::move(cache_path)),
       watcher_(tree_),
-      cache_(DigestCache::load(cache_path_)) {}
+      boot_(boot_of(*tree_)),
+      cache_(DigestCache::load(cache_path_, boot_)) {}
 
 Index::~Index() {
   listen();
@@ -77,7 +79,9 @@ Status Index::refresh(Depth depth) {
 
   const bool patient = depth == Depth::kQuiet;
   const auto start = Clock::now();
-  const Scan shallow{.patient = patient, .hurried = depth == Depth::kCommand};
+  const Scan shallow{.patient = patient,
+                     .thorough = depth == Depth::kThorough,
+                     .hurried = depth == Depth::kCommand};
   std::erase_if(throttled_, [&](const auto& file) { return file.second.until <= start; });
   const bool polls = !patient || start >= next_poll_;
   std::set<RelPath> subtrees;
@@ -344,12 +348,17 @@ Status Index::visit_file(const RelPath& path, const Attr& attr, const Scan& scan
                     stamp_of(*known) == attr.stamp();
   if (!same && attr.links > 1) linked_.insert(attr.id);
   std::optional<Digest> digest;
-  if (same && (known->settled || known->heard))
+  // A large file is not read for every command only because a program has it open.
+  const bool may_be_mapped = same && known->had_writer &&
+                             (scan.thorough || attr.size < kLargeFile || !has_writer_now(path));
+  if (same && !may_be_mapped && (known->settled || known->heard))
     digest = known->node.digest;
   else if (known == nullptr)
     digest = cache_.find(attr.id, attr.stamp());
   if (digest && !(has_database_size(attr.size) && has_live_side_file(*tree_, path))) {
-    recheck_writer(path, put_file(path, attr, {attr.size, attr.mtime_ns, *digest}, now_ns));
+    Record& record = put_file(path, attr, {attr.size, attr.mtime_ns, *digest}, now_ns);
+    if (record.had_writer) unheard_.insert(path);
+    recheck_writer(path, record);
     return {};
   }
   if (known != nullptr && known->node.is_file() && is_unchanged_database(path)) {
@@ -385,6 +394,8 @@ Status Index::read_file(const RelPath& path, const Attr& attr, const Node& earli
   ++unsaved_digests_;
 
   Record& record = put_file(path, attr, *reading, now_ns);
+  record.had_writer = reading->had_writer;
+  if (record.had_writer) unheard_.insert(path);
   recheck_writer(path, record);
   if (reading->log_stamp) {
     record.id = {};
@@ -494,11 +505,11 @@ void Index::save_digests() {
   DigestCache cache;
   for (const auto& [path, record] : records_) {
     const Stamp stamp = stamp_of(record);
-    if (record.node.is_file() &&
+    if (record.node.is_file() && !record.had_writer &&
         (record.settled || (record.heard && stamp.is_settled(heard_until_ns_))))
       cache.add(record.id, stamp, record.node.digest);
   }
-  std::ignore = cache.save(cache_path_);  // without it, the next start only takes longer
+  std::ignore = cache.save(cache_path_, boot_);  // without it, the next start only takes longer
   unsaved_digests_ = 0;
 }
 

@@ -36,6 +36,8 @@ class Index {
     bool settled = false;           // any write would move the stamp
     bool heard = false;             // any write would bring a hint
     bool open_for_writing = false;  // see Finding
+    // It was open for writing when it was read, so a memory map may change it without a trace.
+    bool had_writer = false;
   };
   using Records = std::map<RelPath, Record>;
 
@@ -85,6 +87,7 @@ class Index {
   struct Scan {
     bool deep = false;               // into folders that look unchanged, too
     bool patient = false;            // it leaves for later the files that are being written
+    bool thorough = false;           // see Depth::kThorough
     bool hurried = false;            // see Depth::kCommand
     size_t most_records = SIZE_MAX;  // from there on, it leaves new folders for later
   };
@@ -134,6 +137,7 @@ class Index {
   Rules rules_;
   const std::string cache_path_;
   Watcher watcher_;
+  const std::string boot_;
   DigestCache cache_;  // until the first scan is over
   size_t unsaved_digests_ = 0;
 

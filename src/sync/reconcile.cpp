@@ -1,6 +1,7 @@
 #include "sync/reconcile.h"
 
 #include <algorithm>
+#include <set>
 #include <unordered_set>
 
 namespace hermitfs::sync {
@@ -49,6 +50,7 @@ class Planner {
   // What the folders above a path mean for it.
   struct Ancestry {
     bool frozen = false;
+    bool failed = false;  // one of them could not be made
     bool foreign = false;
     std::vector<const Line*> lines;  // from the top down; null for one that is unknown
   };
@@ -69,6 +71,7 @@ class Planner {
       if (line == nullptr) continue;
       const Row& row = line->second;
       ancestry_.frozen |= action_for(row) == Action::kWait || refused_.contains(line);
+      ancestry_.failed |= refused_.contains(line) && has_failed(line->first);
       ancestry_.foreign |= row.agreed.foreign && row.now.host.absent();
     }
     return ancestry_;
@@ -79,7 +82,7 @@ class Planner {
     const Ancestry& ancestry = ancestry_of(line.first);
     if ((ancestry.foreign || row.agreed.foreign) && row.now.host.absent())
       return (row.now.sandbox.absent() ? plan_.agreed : plan_.foreign).push_back(&line);
-    if (ancestry.frozen && row.now != Both<Node>()) return;
+    if (ancestry.frozen && row.now != Both<Node>()) return note_stranded(row, ancestry.failed);
     switch (action_for(row)) {
       case Action::kAgree:
         return plan_.agreed.push_back(&line);
@@ -132,7 +135,17 @@ class Planner {
     if (!objection) return true;
     plan_.objections.try_emplace(change.path, std::move(*objection));
     if (change.source.is_folder() && !change.expected.is_folder()) refused_.insert(&line);
+    if (change.to == Role::kHost) note_stranded(line.second, has_failed(change.path));
     return false;
+  }
+
+  bool has_failed(const RelPath& path) const {
+    return plan_.objections.at(path).topic == Remark::Topic::kFailed;
+  }
+
+  void note_stranded(const Row& row, bool failed) {
+    if (failed && row.now.host.absent() && row.now.sandbox.size > 0)
+      stranded_.insert(row.now.sandbox.digest);
   }
 
   void add(const Change& change, const Line& line) {
@@ -143,6 +156,7 @@ class Planner {
   // A folder can go only if all that it holds goes first.
   void confirm_removal(Role to, const Line& line) {
     if (made_.contains(&line)) return;
+    if (to == Role::kHost && stranded_.contains(line.second.now.host.digest)) return;
     bool emptied = true;
     bool settled = true;  // what stays is not waiting for anything
     if (line.second.now[to].is_folder()) {
@@ -176,6 +190,9 @@ class Planner {
   std::vector<std::pair<Role, const Line*>> leaving_;
   std::unordered_set<const Line*> made_;     // folders
   std::unordered_set<const Line*> refused_;  // folders that will not be made
+  // The contents of new files that the host could not store. One that was renamed keeps its old
+  // name.
+  std::set<Digest> stranded_;
   std::unordered_set<const Line*> going_;
   std::unordered_set<const Line*> kept_;
 };

@@ -1,6 +1,7 @@
 #include "sync/recovery.h"
 
 #include <map>
+#include <set>
 
 namespace hermitfs::sync {
 namespace {
@@ -38,9 +39,23 @@ bool may_be_prefix(const Row& row) {
          (size > row.agreed.nodes[shorter].size || size % kPageSize == 0);
 }
 
+// Whether the file on that side is the start of the other's, with zeros in place of the rest.
+Result<bool> is_torn(const Ledger::Line& line, Role role, Both<Side*> sides) {
+  const auto& [path, row] = line;
+  const Node& other = row.now[opposite(role)];
+  if (!row.now[role].is_file() || !other.is_file()) return false;
+  const ChunkQuery trimmed{.path = path, .length = row.now[role].size, .trims_zeros = true};
+  const Chunks start = TRY(sides[role]->chunks(trimmed).take());
+  if (start.list.size() != 1 || start.list[0].length >= std::min(row.now[role].size, other.size))
+    return false;
+  const Node prefix{.size = start.list[0].length, .digest = start.list[0].digest};
+  return TRY(sides[opposite(role)]->chunks({path, prefix.size, 0, prefix}).take()).has_prefix;
+}
+
 }  // namespace
 
-Result<size_t> distrust_unflushed(Ledger& ledger, Baseline& baseline, Both<bool> crashed) {
+Result<size_t> distrust_unflushed(Ledger& ledger, Baseline& baseline, Both<bool> crashed,
+                                  Both<Side*> sides) {
   const auto is_suspect = [&](const Row& row, Role role) {
     return crashed[role] && !row.agreed.foreign && !row.now[role].stays() &&
            row.content_changed(role) && !row.now.host.same_content(row.now.sandbox);
@@ -57,23 +72,53 @@ Result<size_t> distrust_unflushed(Ledger& ledger, Baseline& baseline, Both<bool>
   }));
   // The journal may lack a path: a program's own save can be lost before sync sees it, and the
   // host's crash takes the journal's end along.
+  size_t queries = 0;
+  std::set<RelPath> torn;  // so the other side has all that is left of them
   for (const Ledger::Line* line : ledger.open()) {
     const auto& [path, row] = *line;
-    for (const Role role : {Role::kHost, Role::kSandbox})
-      if (is_suspect(row, role) &&
-          (row.now[role].is_empty_file() || is_remnant_of(row.now[opposite(role)], row.now[role])))
+    for (const Role role : {Role::kHost, Role::kSandbox}) {
+      if (!is_suspect(row, role)) continue;
+      // Equal times tell which copy is damaged only if the other one cannot be.
+      const Role other = opposite(role);
+      if (row.now[role].is_empty_file() ||
+          (!crashed[other] && is_remnant_of(row.now[other], row.now[role]))) {
         behind[path][role] = true;
+      } else if (++queries <= kMostPrefixQueries && TRY(is_torn(*line, role, sides))) {
+        behind[path][role] = true;
+        torn.insert(path);
+      }
+    }
   }
 
   for (const auto& [path, is_behind] : behind) {
     const Row& row = ledger.at(path);
     const Role winner = is_behind.host ? Role::kSandbox : Role::kHost;
-    if (is_behind.host != is_behind.sandbox && !is_suspect(row, winner))
+    if (is_behind.host != is_behind.sandbox && (!is_suspect(row, winner) || torn.contains(path)))
       let_win(winner, path, ledger);
     else
       ledger.agree(path, {.supplied = row.agreed.supplied});
   }
   return behind.size();
+}
+
+void renew_digests(Ledger& ledger) {
+  for (const Ledger::Line* line : Ledger::Lines(ledger.open().begin(), ledger.open().end())) {
+    const auto& [path, row] = *line;
+    const Result<RelPath> log_path = RelPath::parse(path.str() + "-wal");
+    Agreement agreement = row.agreed;
+    for (const Role role : {Role::kHost, Role::kSandbox}) {
+      const Node& now = row.now[role];
+      Node& agreed = agreement.nodes[role];
+      const Node log = log_path ? ledger.at(*log_path).agreed.nodes[role] : Node();
+      const bool is_untouched = log.is_file()
+                                    ? now.mtime_ns == std::max(agreed.mtime_ns, log.mtime_ns)
+                                    : now.size >= kLargeFile && now.size == agreed.size &&
+                                          now.mtime_ns == agreed.mtime_ns;
+      if (is_untouched && now.is_file() && agreed.is_file() && now.mode == agreed.mode)
+        agreed = now;
+    }
+    if (agreement != row.agreed) ledger.agree(path, agreement);
+  }
 }
 
 Result<bool> resolve_prefixes(const Ledger::Lines& conflicts, Ledger& ledger, Both<Side*> sides) {

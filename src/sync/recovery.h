@@ -12,7 +12,12 @@ namespace hermitfs::sync {
 // has lost what it had yet to flush, the agreement is changed so that the other side's version
 // comes back. Where that cannot be told, both versions will be kept. Returns how many paths it
 // changed.
-Result<size_t> distrust_unflushed(Ledger& ledger, Baseline& baseline, Both<bool> crashed);
+Result<size_t> distrust_unflushed(Ledger& ledger, Baseline& baseline, Both<bool> crashed,
+                                  Both<Side*> sides);
+
+// For a current Ledger from a baseline of format 1. That hashed a large file's zeros and a database
+// with a write-ahead log in another way, so those whose times have not moved get today's digests.
+void renew_digests(Ledger& ledger);
 
 // Among `conflicts`, finds the files of which one side has only the beginning, as after an append
 // that was cut off or went unrecorded. The longer one is to win. Returns whether there were any.

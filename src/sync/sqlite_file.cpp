@@ -31,6 +31,8 @@ constexpr auto kDatabaseMagic = "SQLite format 3\0"sv;
 constexpr auto kJournalMagic = "\xd9\xd5\x05\xf9\x20\xa1\x63\xd7"sv;
 // With its lowest bit set, the log's checksums are over big-endian words.
 constexpr uint32_t kWalMagic = 0x377f0682;
+constexpr uint32_t kWalIndexVersion = 3007000;
+constexpr bool kNativeOrder = std::endian::native == std::endian::big;
 constexpr size_t kWalHeaderSize = 32;
 constexpr size_t kFrameHeaderSize = 24;
 
@@ -42,7 +44,7 @@ constexpr struct flock kExclusiveLock = {
 uint32_t word_at(std::string_view bytes, size_t offset, bool big_endian = true) {
   uint32_t word = 0;
   bytes.copy(reinterpret_cast<char*>(&word), sizeof word, offset);
-  return big_endian == (std::endian::native == std::endian::big) ? word : __builtin_bswap32(word);
+  return big_endian == kNativeOrder ? word : __builtin_bswap32(word);
 }
 
 // Each frame's checksum goes on from the one before it, so a log is valid up to some frame.
@@ -118,12 +120,14 @@ bool is_side_file(PinnedTree& tree, const RelPath& path) {
   if (!database) return false;
   const std::string head = head_of(open_regular(tree, path));
   if (is_live_header(head)) return true;
+  // A journal gets its magic only just before a commit, and may lose it again afterwards.
+  const bool is_index = head.size() >= 4 && word_at(head, 0, kNativeOrder) == kWalIndexVersion;
+  if (!is_index && !is_all_zeros(head.substr(0, kJournalMagic.size()))) return false;
   const Result<UniqueFd> file = open_regular(tree, *database);
-  if (!file) return false;
   const std::string database_head = head_of(file);
-  // A new database is empty until its first commit, and a journal gets its magic just before that.
-  if (database_head.empty()) return is_all_zeros(head.substr(0, kJournalMagic.size()));
-  return database_head.starts_with(kDatabaseMagic) || has_live_side_file(tree, *database);
+  // A new database is empty until its first commit.
+  return file && (database_head.empty() || database_head.starts_with(kDatabaseMagic) ||
+                  has_live_side_file(tree, *database));
 }
 
 bool has_live_side_file(PinnedTree& tree, const RelPath& database) {
@@ -135,6 +139,10 @@ bool is_in_transaction(PinnedTree& tree, const RelPath& database, int fd) {
   if (has_live_journal(tree, database)) return true;
   // With a write-ahead log, only committed pages ever reach the file.
   if (open_side(tree, database, kWal)) return false;
+  // A connection in exclusive mode keeps its lock and its journal between transactions.
+  if (const auto journal = open_side(tree, database, kJournal);
+      journal && has_writer(journal->get()))
+    return false;
   // The journal may be in memory, or turned off.
   struct flock lock = kExclusiveLock;
   lock.l_type = F_RDLCK;
@@ -214,7 +222,11 @@ Status WriteAheadLog::checkpoint(int database_fd) const {
 Status close_database(PinnedTree& tree, const RelPath& database) {
   TRY(check_side_files_unused(tree, database));
   if (has_live_journal(tree, database)) return Error{kInUse, "the database has a live journal"};
-  if (!open_side(tree, database, kWal)) return {};
+  const auto has_side_file = [&](std::string_view suffix) {
+    return open_side(tree, database, suffix) && is_side_file(tree, *side_path(database, suffix));
+  };
+  if (has_side_file(kJournal)) TRY(tree.unlink(*side_path(database, kJournal)));
+  if (!has_side_file(kWal)) return {};
 
   const UniqueFd file = TRY(tree.open_fd(database, O_RDWR | O_NONBLOCK | O_NOCTTY));
   struct flock lock = kExclusiveLock;
@@ -222,7 +234,7 @@ Status close_database(PinnedTree& tree, const RelPath& database) {
     return Error{kInUse, "a program has the database open"};
   if (const std::optional<WriteAheadLog> log = TRY(WriteAheadLog::read(tree, database)))
     TRY(log->checkpoint(file.get()));
-  std::ignore = tree.unlink(TRY(side_path(database, kSharedMemory)));
+  if (has_side_file(kSharedMemory)) std::ignore = tree.unlink(*side_path(database, kSharedMemory));
   return tree.unlink(TRY(side_path(database, kWal)));
 }
 

@@ -172,4 +172,10 @@ Result<Undone> undo_latest(UndoLog& log, Index& host, Remarks& remarks) {
   return rewinder.result();
 }
 
+Result<bool> latest_step_held(UndoLog& log) {
+  for (const uint64_t step : TRY(log.latest_steps()))
+    if (std::ranges::any_of(TRY(log.entries(step)), &UndoLog::Entry::held_deletions)) return true;
+  return false;
+}
+
 }  // namespace hermitfs::sync

@@ -17,5 +17,7 @@ struct Undone {
 // as it is, and `remarks` is told where its earlier content lies. After an error the step is still
 // there, to be tried again. ENOENT if there is nothing to undo.
 Result<Undone> undo_latest(UndoLog& log, Index& host, Remarks& remarks);
+// Whether that command or sync had deletions held back.
+Result<bool> latest_step_held(UndoLog& log);
 
 }  // namespace hermitfs::sync

@@ -28,10 +28,10 @@ class DiskFile final : public File {
   Result<uint64_t> seek(uint64_t offset, int whence) override;
   Status flush() override { return {}; }
   Status sync() override;
+  int descriptor() const override { return fd_.get(); }
 
   // Keeps `hold` for as long as this file is open.
   void keep(std::shared_ptr<const UniqueFd> hold) { hold_ = std::move(hold); }
-  int fd() const { return fd_.get(); }
 
  private:
   UniqueFd fd_;

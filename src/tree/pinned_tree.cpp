@@ -207,7 +207,8 @@ Status PinnedTree::hold(DiskFile& file) {
   std::erase_if(held_, [](const auto& entry) { return entry.second.expired(); });
   std::shared_ptr<const UniqueFd> fd = held_[id].lock();
   if (!fd)
-    fd = std::make_shared<UniqueFd>(TRY(own_fd(::fcntl(file.fd(), F_DUPFD_CLOEXEC, 3), "open")));
+    fd = std::make_shared<UniqueFd>(
+        TRY(own_fd(::fcntl(file.descriptor(), F_DUPFD_CLOEXEC, 3), "open")));
   held_[id] = fd;
   file.keep(std::move(fd));
   return {};

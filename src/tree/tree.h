@@ -37,6 +37,8 @@ class File {
   virtual Status flush() = 0;
   // As flush(), and on the disk too.
   virtual Status sync() = 0;
+  // For a file on this machine's disk; otherwise -1.
+  virtual int descriptor() const { return -1; }
   // True if what this handle reads must not be shared with others through the page cache.
   virtual bool is_snapshot() const { return false; }
 };

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from rig import Mount, Sandbox, SshServer, alive, contents, populate, run, wait_until
-from rig.mirroring import agents, drafts
+from rig import Mount, Sandbox, SshServer, alive, contents, disks, populate, run, wait_until
+from rig.mirroring import agents, drafts, numbered
 
 pytestmark = pytest.mark.backends("ssh")
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can mount a small disk")
@@ -143,3 +143,16 @@ def test_an_idle_mirror_sleeps(rig, mirror):
     before = wakeups()
     run("sleep", 2)
     assert len(pids) == 2 and wakeups() - before < 20
+
+
+@pytest.mark.parametrize("move", ["mv src lib", "mv big renamed"])
+def test_a_rename_that_the_host_has_no_room_for_keeps_the_old_name(rig, sandbox, move):
+    disk = disks.small_disk(rig, 8192)
+    files = numbered(10) | numbered(30, "other") | {"big": os.urandom(2 << 20)}
+    at = Mount(rig, sandbox, mode="mirror", workspace=populate(disk / "workspace", files))
+    before, filler = contents(at.workspace), disks.fill_up(disk)
+    assert "not stored on the host" in at.shell(move).stderr
+    assert at.sync(check=False).returncode == 1 and contents(at.workspace) == before
+    filler.unlink()
+    at.sync()
+    assert contents(at.workspace) == contents(sandbox.root) != before

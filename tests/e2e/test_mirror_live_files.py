@@ -5,11 +5,12 @@ import mmap
 import os
 import shutil
 import sqlite3
+import time
 
 import pytest
 
-from rig import contents, run, wait_until
-from rig.mirroring import both_sides, paths, start
+from rig import Mount, contents, run, wait_until
+from rig.mirroring import agents, both_sides, paths, start
 
 pytestmark = pytest.mark.backends("ssh")
 JOURNAL_MODES = ["wal", "delete", "truncate", "persist"]
@@ -217,3 +218,53 @@ def test_a_log_that_both_sides_have_the_start_of_is_no_conflict(mirror, sides):
     at.sandbox.relay.thaw()
     at.sync()
     assert contents(here) == contents(there) == {"log": b"0\n1\n2\n"}
+
+
+@pytest.mark.parametrize("size", [4096, 9 << 20])
+@pytest.mark.parametrize("side", ["host", "sandbox"])
+def test_writes_to_a_mapped_page_that_is_dirty_already_are_found(mirror, sandbox, side, size):
+    at = mirror({"file": bytes(size)})
+    here, there = (at.workspace, sandbox.root) if side == "host" else (sandbox.root, at.workspace)
+    with open(here / "file", "r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+        for word in (b"first", b"again"):
+            mapped[:5] = word
+            time.sleep(0.1)  # for the file's times to be trusted
+            at.sync()
+            assert (there / "file").read_bytes()[:5] == word
+        daemon = at.status()["pid"]
+        at.unmount()
+        wait_until(lambda: daemon not in at.rig.processes() and not agents(at.rig))
+        mapped[:5] = b"final"
+    Mount(at.rig, sandbox, mode="mirror", workspace=at.workspace)
+    assert (there / "file").read_bytes()[:5] == b"final"
+
+
+@pytest.mark.parametrize("journal_mode", ["delete", "truncate", "persist"])
+def test_a_database_in_exclusive_mode_crosses_between_transactions(mirror, sandbox, journal_mode):
+    at = mirror({"other": "other"})
+    with contextlib.closing(connect(sandbox.root / "db", journal_mode)) as database:
+        database.execute("pragma locking_mode=exclusive")
+        add_rows(database)
+        at.sync()
+        assert rows(at.workspace / "db") == 100
+        database.execute("begin")
+        add_rows(database)
+        at.sync(check=False)
+        assert rows(at.workspace / "db") == 100
+
+
+@pytest.mark.parametrize("journal_mode", ["truncate", "persist"])
+def test_a_spent_journal_goes_with_its_database(mirror, sandbox, journal_mode):
+    at = mirror({"other": "other", "data/note": "note"})
+    connect(at.workspace / "data/db", journal_mode).close()
+    at.shell("rm -r data")
+    at.sync()
+    assert os.listdir(at.workspace) == os.listdir(sandbox.root) == ["other"]
+
+
+def test_a_text_with_the_name_of_a_side_file_is_an_ordinary_file(mirror, sandbox):
+    at = mirror({"app-journal": "dear diary", "app-wal": "my notes", "app-shm": "more notes"})
+    connect(at.workspace / "db", "delete").close()
+    (at.workspace / "db").rename(at.workspace / "app")
+    at.shell("rm app")
+    assert contents(at.workspace) == contents(sandbox.root) and len(contents(sandbox.root)) == 3

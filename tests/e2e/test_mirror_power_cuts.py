@@ -59,6 +59,40 @@ def test_a_flushed_file_survives_a_rename_on_the_other_side_and_a_cut_of_both(pa
     assert contents(pair.roots["host"]) == contents(pair.roots["sandbox"]) == {"renamed": b"flushed", "other": b"other"}
 
 
+def add_and_flush(path, data):
+    with open(path, "ab", buffering=0) as file:
+        file.write(data)
+        os.fsync(file.fileno())
+
+
+@pytest.mark.parametrize("writer", ["host", "sandbox"])
+def test_flushed_appends_survive_repeated_cuts_of_both(pair, writer):
+    files = {"empty": b"", "page": b"x" * 4096, "short": b"one\n"}
+    pair.mount(files)
+    wait_until(lambda: is_checkpointed(pair.rig))
+    files["new"] = b""
+    for name in files:
+        add_and_flush(pair.roots[writer] / name, b"precious\n")
+    pair.at.sync()
+    for _ in range(2):
+        pair.cut_power("host", "sandbox")
+    pair.at.sync()
+    wanted = {name: data + b"precious\n" for name, data in files.items()}
+    assert contents(pair.roots["host"]) == contents(pair.roots["sandbox"]) == wanted
+
+
+@pytest.mark.parametrize(("writer", "victim"), [("host", "sandbox"), ("sandbox", "host")])
+def test_a_torn_append_gives_way_to_the_log_that_went_on(pair, writer, victim):
+    pair.mount({"log": "one\n"})
+    wait_until(lambda: is_checkpointed(pair.rig))
+    add_and_flush(pair.roots[writer] / "log", b"two\n")
+    pair.at.sync()
+    pair.cut_power(victim, remount=False)
+    add_and_flush(pair.roots[writer] / "log", b"three\n")
+    pair.mount()
+    assert contents(pair.roots["host"]) == contents(pair.roots["sandbox"]) == {"log": b"one\ntwo\nthree\n"}
+
+
 def test_a_cut_of_the_sandbox_just_after_the_first_sync(pair):
     pair.mount(numbered(200))
     wanted = contents(pair.roots["host"])

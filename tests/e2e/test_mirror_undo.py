@@ -57,6 +57,15 @@ def test_every_way_to_lose_the_content_is_held(mirror, sandbox, ruin):
     assert contents(at.workspace) == contents(sandbox.root)
 
 
+def test_the_undo_that_a_later_command_advises_keeps_that_command_s_work(mirror, sandbox):
+    at = mirror(numbered(30))
+    wanted = contents(at.workspace) | {"result": b"work\n"}
+    at.shell("rm -r src")
+    assert "hermitfs undo" in at.shell("echo work > result").stderr
+    at.rig.hermitfs("undo", at.path)
+    assert contents(at.workspace) == contents(sandbox.root) == wanted
+
+
 def test_undo_fills_held_emptied_files_again(mirror, sandbox):
     at = mirror(numbered(30))
     before = contents(at.workspace)

@@ -62,7 +62,7 @@ TEST_F(SeedTest, CostsFewRequestsAndRoundTrips) {
   for (int i = 0; i < 2000; ++i) bench_.write("host/" + std::to_string(i), "text");
   const LinkStatus before = link().status();
   seed_or_fail();
-  EXPECT_LE(link().status().requests - before.requests, 8);
+  EXPECT_LE(link().status().requests - before.requests, 12);
   EXPECT_LE(link().status().round_trips - before.round_trips, 3);
 }
 

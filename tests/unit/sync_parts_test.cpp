@@ -13,6 +13,7 @@
 
 #include "base/codec.h"
 #include "sync/baseline.h"
+#include "sync/recovery.h"
 #include "sync/replica.h"
 #include "sync/undo.h"
 #include "workbench.h"
@@ -329,6 +330,28 @@ TEST(SyncFormats, ABaselineOfFormat1Opens) {
   EXPECT_EQ(ledger.at(Workbench::rel("file")).agreed, agreement);
   ledger.agree(Workbench::rel("file"), {});
   EXPECT_TRUE(baseline->save(baseline->header(), ledger) && baseline->has_journal());
+}
+
+TEST(SyncFormats, FilesThatFormat1HashedInAnotherWayDoNotSeemEdited) {
+  const auto file = [](uint64_t size, int64_t mtime_ns, std::string_view hashed) {
+    return Node{Kind::kFile, 0, 0644, size, mtime_ns, Digest::of(hashed)};
+  };
+  const auto rel = Workbench::rel;
+  Ledger ledger;
+  const std::map<std::string, std::pair<Node, Node>> then_and_now{
+      {"sparse", {file(1 << 30, 1, "old way"), file(1 << 30, 1, "new way")}},
+      {"db", {file(4096, 1, "without the log"), file(8192, 2, "with the log")}},
+      {"db-wal", {file(5000, 2, "log"), {.kind = Kind::kSideFile}}},
+      {"edited", {file(1 << 30, 1, "old"), file(1 << 30, 2, "new")}},
+      {"small", {file(3, 1, "old"), file(3, 1, "new")}}};
+  for (const auto& [path, nodes] : then_and_now) {
+    ledger.restore(rel(path), {.nodes = {nodes.first, nodes.first}});
+    ledger.observe(Role::kHost, rel(path), nodes.second);
+  }
+  renew_digests(ledger);
+  for (const char* path : {"sparse", "db"}) EXPECT_FALSE(ledger.at(rel(path)).changed(Role::kHost));
+  for (const char* path : {"edited", "small"})
+    EXPECT_TRUE(ledger.at(rel(path)).changed(Role::kHost));
 }
 
 struct UndoEntry1 {
