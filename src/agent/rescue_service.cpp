@@ -2,8 +2,8 @@
 
 #include <deque>
 
-#include "agent/seed_messages.h"
 #include "sync/diff.h"
+#include "wire/seed_messages.h"
 
 namespace hermitfs {
 

@@ -4,9 +4,9 @@
 #include <memory>
 #include <optional>
 
-#include "agent/seed_messages.h"
 #include "agent/stage.h"
 #include "sync/tree_builder.h"
+#include "wire/seed_messages.h"
 
 namespace hermitfs {
 

@@ -64,7 +64,7 @@ void SyncService::finish_requests(const std::function<void()>& done) {
 // The host sent this command before it could know that the root is gone.
 void SyncService::hold_for_reseed(const std::function<void()>& done) {
   held_.push_back(done);
-  agent_.server().emit(msg::SyncStirred{});
+  agent_.server().emit(msg::SyncDirty{});
   agent_.loop().after(kTimeToMakeRoot, [this] {
     if (!has_root()) release_held();
   });
@@ -144,7 +144,7 @@ Result<msg::SyncOpened> SyncService::open(msg::SyncOpen request, std::shared_ptr
       std::move(tree), TRY(Rules::compile(std::move(request.rules))), cache_path, nullptr);
   session_ = request.session;
   mirrors_ = request.mirrors;
-  stirred_ = false;
+  dirty_ = false;
   sync::Index& index = replica_->index();
   std::shared_ptr<UniqueFd> watcher;
   if (mirrors_) watcher = std::make_shared<UniqueFd>(::fcntl(index.fd(), F_DUPFD_CLOEXEC, 0));
@@ -171,7 +171,7 @@ Result<Done> SyncService::caught_up(msg::SyncCaughtUp) {
 }
 
 Result<sync::Report> SyncService::look(msg::SyncLook request) {
-  stirred_ = false;
+  dirty_ = false;
   TRY(refresh(request.depth, std::move(request.doubted)));
   sync::Report report = replica_->take_findings();
   if (request.depth != sync::Depth::kNone) replica_->enclose_contents(report);
@@ -215,7 +215,7 @@ Status SyncService::refresh(sync::Depth depth, std::vector<RelPath> doubted) {
 void SyncService::check() {
   if (!replica_ || !mirrors_) return;
   const bool calm = refresh(sync::Depth::kQuiet) && replica_->index().changed().empty();
-  if (!calm && !std::exchange(stirred_, true)) agent_.server().emit(msg::SyncStirred{});
+  if (!calm && !std::exchange(dirty_, true)) agent_.server().emit(msg::SyncDirty{});
 }
 
 }  // namespace hermitfs

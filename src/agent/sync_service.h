@@ -5,9 +5,9 @@
 #include <optional>
 
 #include "agent/agent.h"
-#include "agent/sync_messages.h"
 #include "base/worker.h"
 #include "sync/replica.h"
+#include "wire/sync_messages.h"
 
 namespace hermitfs {
 
@@ -59,7 +59,7 @@ class SyncService final : public Service {
   std::unique_ptr<sync::Replica> replica_;  // null between sessions
   uint64_t session_ = 0;
   bool mirrors_ = false;
-  bool stirred_ = false;  // the host has been told, and has not looked yet
+  bool dirty_ = false;  // the host has been told, and has not looked yet
 
   Worker flusher_;  // waits for the disk, so that commands need not
   Worker worker_;

@@ -9,13 +9,13 @@
 #include <nlohmann/json.hpp>
 
 #include "backends/backend.h"
-#include "backends/bootstrap.h"
-#include "backends/cli_output.h"
 #include "backends/crabbox_program.h"
 #include "backends/locks.h"
-#include "backends/process_channel.h"
 #include "backends/recorded_settings.h"
 #include "base/text.h"
+#include "transport/bootstrap.h"
+#include "transport/cli_output.h"
+#include "transport/process_channel.h"
 
 namespace hermitfs {
 namespace {

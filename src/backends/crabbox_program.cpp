@@ -7,10 +7,10 @@
 #include <filesystem>
 #include <regex>
 
-#include "backends/cli_output.h"
 #include "base/process.h"
 #include "base/text.h"
 #include "base/xdg.h"
+#include "transport/cli_output.h"
 
 namespace hermitfs {
 namespace {

@@ -8,14 +8,14 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "backends/agent_binaries.h"
 #include "backends/backend.h"
-#include "backends/cli_output.h"
-#include "backends/dialogue.h"
-#include "backends/process_channel.h"
 #include "base/io.h"
 #include "base/text.h"
 #include "base/xdg.h"
+#include "transport/agent_binaries.h"
+#include "transport/cli_output.h"
+#include "transport/process_channel.h"
+#include "transport/shell_handshake.h"
 #include "tree/tree_walk.h"
 
 namespace hermitfs {
@@ -178,7 +178,7 @@ class LocalBackend final : public Backend {
     const Words mounts = TRY(furnish(TRY(local_folder(settings()))));
     auto channel = TRY(open_process_channel(
         TRY(confined(mounts, {kLocalAgentPath, "/run/hermitfs"}, *settings().local.net))));
-    const Result<Remark> started = Dialogue(*channel, {attempt.stop}).await("agent");
+    const Result<Remark> started = ShellHandshake(*channel, {attempt.stop}).await("agent");
     if (started.code() == kCarrierEnded) return confinement_failure(started.error().message);
     if (!started) return started.error();
     return channel;

@@ -9,13 +9,13 @@
 #include <thread>
 
 #include "backends/backend.h"
-#include "backends/bootstrap.h"
-#include "backends/cli_output.h"
 #include "backends/recorded_settings.h"
-#include "backends/ssh_terminal.h"
 #include "base/interrupt.h"
 #include "base/process.h"
 #include "base/text.h"
+#include "transport/bootstrap.h"
+#include "transport/cli_output.h"
+#include "transport/ssh_terminal.h"
 
 namespace hermitfs {
 namespace {
@@ -379,7 +379,7 @@ class OpenShellBackend final : public Backend {
       point_at_endpoint(config_->proxy_command, *options().gateway_endpoint);
     }
     // Calls are waiting for a reconnect, so it gets no longer than a silent link would.
-    const Patience patience{stop, attempt.first ? *options().timeout : LinkOptions().silence};
+    const Deadline patience{stop, attempt.first ? *options().timeout : LinkOptions().silence};
     const std::shared_ptr<SshSession> session = TRY(SshSession::connect(*config_, patience));
     auto shell = TRY(session->open(kRemoteShell));
     TRY(start_agent(*shell, *settings().remote_dir, patience, HomeIs::kAWorkspace));

@@ -5,11 +5,11 @@
 #include <filesystem>
 
 #include "backends/folder_probe.h"
-#include "backends/left_home.h"
 #include "backends/recorded_settings.h"
+#include "backends/seed_exclusions.h"
 #include "base/text.h"
 #include "base/xdg.h"
-#include "remote/seed.h"
+#include "remotesync/seed.h"
 #include "tree/tree_walk.h"
 
 namespace hermitfs {
@@ -157,7 +157,8 @@ class Preparation {
     record_.seeding = false;
     if (report.seeded) record_.seeded_from = *settings_.workspace;
     if (report.seeded && with_agent) mark_agent_sent();
-    return report.seeded ? store_left_home(TRY(record_.state_folder()), report.left_out) : Status();
+    return report.seeded ? store_seed_exclusions(TRY(record_.state_folder()), report.left_out)
+                         : Status();
   }
 
   // For a root that needed no seed: an empty folder is merged into it.

@@ -10,7 +10,7 @@
 #include "backends/recorded_settings.h"
 #include "backends/rescue_base.h"
 #include "base/text.h"
-#include "remote/rescue.h"
+#include "remotesync/rescue.h"
 
 namespace hermitfs {
 namespace {

@@ -9,19 +9,20 @@
 #include "base/interrupt.h"
 #include "base/io.h"
 #include "base/text.h"
+#include "policy/symlink_rule.h"
 #include "sync/baseline.h"
 #include "tree/pinned_tree.h"
-#include "tree/symlink_rule.h"
 
 namespace hermitfs {
 namespace {
 
 sync::Manifest last_synced(const std::string& baseline_path) {
   sync::Manifest manifest;
-  sync::Ledger ledger;
-  if (::access(baseline_path.c_str(), F_OK) != 0 || !sync::Baseline::open(baseline_path, ledger))
+  sync::SyncState sync_state;
+  if (::access(baseline_path.c_str(), F_OK) != 0 ||
+      !sync::Baseline::open(baseline_path, sync_state))
     return manifest;
-  for (const auto& [path, row] : ledger.rows())
+  for (const auto& [path, row] : sync_state.rows())
     if (const sync::Node& agreed = row.agreed.nodes.sandbox; agreed.carried())
       manifest.push_back(sync::ManifestEntry::of(path, agreed));
   return manifest;

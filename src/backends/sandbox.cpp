@@ -46,7 +46,7 @@ class RecordedSandbox final : public Sandbox {
     const SandboxLock lock = TRY(SandboxLock::take(asked.source(), notify_));
     Status provided = provide(asked, lock);
     if (provided.code() == kMachineGone && !*asked.attach_only) {
-      TRY(bury(provided.error()));
+      TRY(forget_dead(provided.error()));
       provided = provide(asked, lock);
     }
     TRY(provided);
@@ -182,7 +182,7 @@ class RecordedSandbox final : public Sandbox {
   }
 
   // Drops the record of a machine that is proved gone, so that a new one can take its name.
-  Status bury(const Error& proof) {
+  Status forget_dead(const Error& proof) {
     TRY(await_ending_mounts(record_, notify_));
     if (const auto mountpoints = TRY(mountpoints_of(record_));
         std::ranges::count(mountpoints, mountpoint_) != std::ssize(mountpoints))

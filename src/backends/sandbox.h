@@ -15,7 +15,7 @@
 #include <string>
 
 #include "backends/settings.h"
-#include "backends/terminal.h"
+#include "exec/terminal.h"
 #include "wire/link.h"
 
 namespace hermitfs {

@@ -7,11 +7,11 @@
 #include <filesystem>
 
 #include "backends/backend.h"
-#include "backends/bootstrap.h"
-#include "backends/cli_output.h"
 #include "backends/folder_probe.h"
-#include "backends/process_channel.h"
 #include "base/text.h"
+#include "transport/bootstrap.h"
+#include "transport/cli_output.h"
+#include "transport/process_channel.h"
 
 namespace hermitfs {
 namespace {
@@ -177,7 +177,7 @@ class SshBackend final : public Backend {
                                         const Attempt& attempt) override {
     const Program program = ssh_program(settings().ssh, attempt.first);
     auto shell = TRY(open_process_channel(program));
-    const Patience patience{attempt.stop, program.may_prompt ? 10min : 1min};
+    const Deadline patience{attempt.stop, program.may_prompt ? 10min : 1min};
     if (const Status started = start_agent(*shell, *settings().remote_dir, patience); !started)
       return explain_ssh_failure(printable(*settings().ssh.target), started.error());
     return shell;

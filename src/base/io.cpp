@@ -113,11 +113,11 @@ void restore_open_file_limit() {
 
 std::string proc_path(int fd) { return "/proc/self/fd/" + std::to_string(fd); }
 
-Doorbell::Doorbell() : fd_(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {}
+EventFd::EventFd() : fd_(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {}
 
-void Doorbell::ring() const { ::eventfd_write(fd(), 1); }
+void EventFd::ring() const { ::eventfd_write(fd(), 1); }
 
-void Doorbell::clear() const {
+void EventFd::clear() const {
   eventfd_t count = 0;
   ::eventfd_read(fd(), &count);
 }

@@ -40,9 +40,9 @@ void restore_open_file_limit();
 std::string proc_path(int fd);
 
 // Wakes a thread that waits in poll().
-class Doorbell {
+class EventFd {
  public:
-  Doorbell();
+  EventFd();
   int fd() const { return fd_.get(); }
   void ring() const;
   void clear() const;

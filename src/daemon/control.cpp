@@ -96,22 +96,22 @@ void ControlConnection::progress(const ctl::Progress& progress) {
 }
 
 Result<std::optional<std::string>> ControlConnection::interpret(ControlMessage message,
-                                                                Audience& audience) {
+                                                                ProgressSink& progress_sink) {
   if (message.name == ctl::kReplyName) return std::move(message.payload);
   if (message.name == ctl::Failure::kName) {
     ctl::Failure failure = TRY(decode<ctl::Failure>(message.payload));
     return Error{failure.code, std::move(failure.message)};
   }
   if (message.name == ctl::Notice::kName)
-    audience.notice(TRY(decode<ctl::Notice>(message.payload)).text);
+    progress_sink.notice(TRY(decode<ctl::Notice>(message.payload)).text);
   if (message.name == ctl::Progress::kName)
-    audience.progress(TRY(decode<ctl::Progress>(message.payload)));
+    progress_sink.progress(TRY(decode<ctl::Progress>(message.payload)));
   return std::nullopt;
 }
 
-Result<std::string> ControlConnection::await_conclusion(Audience& audience) {
+Result<std::string> ControlConnection::await_conclusion(ProgressSink& progress_sink) {
   for (;;)
-    if (auto reply = TRY(interpret(TRY(receive()), audience))) return std::move(*reply);
+    if (auto reply = TRY(interpret(TRY(receive()), progress_sink))) return std::move(*reply);
 }
 
 }  // namespace hermitfs

@@ -3,7 +3,7 @@
 // The control socket, over which the command line talks to a mount's daemon. A connection carries
 // one request. A message is a record with a `kName`; a request also has a `Reply` type.
 //
-//   In the daemon:  server.handle<ctl::Undo>([](ctl::Undo request, Audience& caller) { ... });
+//   In the daemon:  server.handle<ctl::Undo>([](ctl::Undo request, ProgressSink& caller) { ... });
 //   In a command:   TRY(TRY(find_mount(folder)).call(ctl::Undo{}, console));
 
 #include <mutex>
@@ -13,7 +13,7 @@
 #include "base/clock.h"
 #include "base/codec.h"
 #include "base/unique_fd.h"
-#include "daemon/audience.h"
+#include "daemon/progress_sink.h"
 
 namespace hermitfs {
 
@@ -28,9 +28,10 @@ struct ControlMessage {
   }
 };
 
-// Either end of a connection. Any thread may send, and one at a time may receive. As an Audience it
-// passes what it is told to the other end, and progress only as often as an eye can follow.
-class ControlConnection final : public Audience {
+// Either end of a connection. Any thread may send, and one at a time may receive. As an
+// ProgressSink it passes what it is told to the other end, and progress only as often as an eye can
+// follow.
+class ControlConnection final : public ProgressSink {
  public:
   explicit ControlConnection(UniqueFd socket) : socket_(std::move(socket)) {}
 
@@ -53,18 +54,19 @@ class ControlConnection final : public Audience {
 
   // The asking end. What the other end says meanwhile goes to `audience`.
   template <class Reply>
-  Result<Reply> await_reply(Audience& audience) {
-    return decode<Reply>(TRY(await_conclusion(audience)));
+  Result<Reply> await_reply(ProgressSink& progress_sink) {
+    return decode<Reply>(TRY(await_conclusion(progress_sink)));
   }
   // One step of await_reply(): the encoded reply, or nothing if `message` was for `audience`.
-  static Result<std::optional<std::string>> interpret(ControlMessage message, Audience& audience);
+  static Result<std::optional<std::string>> interpret(ControlMessage message,
+                                                      ProgressSink& progress_sink);
 
   void notice(const std::string& text) override;
   void progress(const ctl::Progress& progress) override;
 
  private:
   Status transmit(const ControlMessage& message);
-  Result<std::string> await_conclusion(Audience& audience);
+  Result<std::string> await_conclusion(ProgressSink& progress_sink);
   Result<std::string> read_exactly(size_t size);
 
   UniqueFd socket_;

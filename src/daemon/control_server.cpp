@@ -34,15 +34,15 @@ void ControlServer::start(UniqueFd listener) {
 void ControlServer::stop() {
   if (!accepting_.joinable()) return;
   stopping_ = true;
-  doorbell_.ring();
+  wakeup_.ring();
   accepting_.join();
 }
 
 void ControlServer::accept_callers() {
   while (!stopping_) {
-    std::array<pollfd, 2> events{{{listener_.get(), POLLIN, 0}, {doorbell_.fd(), POLLIN, 0}}};
+    std::array<pollfd, 2> events{{{listener_.get(), POLLIN, 0}, {wakeup_.fd(), POLLIN, 0}}};
     ::poll(events.data(), events.size(), -1);
-    doorbell_.clear();
+    wakeup_.clear();
     visits_.remove_if([](const Visit& visit) { return visit.over.load(); });
     admit_waiting_callers();
   }
@@ -65,7 +65,7 @@ void ControlServer::admit_waiting_callers() {
       const InterruptScope scope([&] { return stopping_ || visit.connection.peer_left(); });
       visit.connection.conclude(answer(visit.connection));
       visit.over = true;
-      doorbell_.ring();
+      wakeup_.ring();
     });
   }
 }
@@ -74,9 +74,9 @@ void ControlServer::see_callers_out() {
   const auto deadline = Clock::now() + kPartingTime;
   while (!std::ranges::all_of(visits_, [](const Visit& visit) { return visit.over.load(); }) &&
          Clock::now() < deadline) {
-    pollfd ended{doorbell_.fd(), POLLIN, 0};
+    pollfd ended{wakeup_.fd(), POLLIN, 0};
     ::poll(&ended, 1, 100);
-    doorbell_.clear();
+    wakeup_.clear();
   }
   for (const Visit& visit : visits_) ::shutdown(visit.connection.fd(), SHUT_RDWR);
   visits_.clear();

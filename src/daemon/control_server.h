@@ -19,7 +19,7 @@ class ControlServer {
  public:
   ~ControlServer() { stop(); }
 
-  // Before start(). `caller` is an Audience; most handlers need no more of it.
+  // Before start(). `caller` is an ProgressSink; most handlers need no more of it.
   template <class Request>
   void handle(
       std::function<Result<typename Request::Reply>(Request, ControlConnection& caller)> handler) {
@@ -50,7 +50,7 @@ class ControlServer {
 
   std::map<std::string, Route> routes_;
   UniqueFd listener_;
-  Doorbell doorbell_;  // a visit is over, or the server stops
+  EventFd wakeup_;  // a visit is over, or the server stops
   std::atomic<bool> stopping_ = false;
   std::list<Visit> visits_;  // the accepting thread's alone
   std::thread accepting_;

@@ -22,7 +22,7 @@
 #include "daemon/requests.h"
 #include "daemon/status_report.h"
 #include "daemon/sync_requests.h"
-#include "fs/mirror_view.h"
+#include "policy/mirror_view.h"
 
 namespace hermitfs {
 namespace {
@@ -40,9 +40,9 @@ Dialer keeping_users_umask(Dialer dial) {
   };
 }
 
-void tell_and_log(Audience& audience, const std::string& text) {
+void tell_and_log(ProgressSink& progress_sink, const std::string& text) {
   spdlog::info("{}", text);
-  audience.notice(text);
+  progress_sink.notice(text);
 }
 
 }  // namespace
@@ -57,16 +57,17 @@ Daemon::~Daemon() {
   if (remote_tree_) remote_tree_->observe(nullptr);
 }
 
-Status Daemon::start(Audience& audience) {
+Status Daemon::start(ProgressSink& progress_sink) {
   const InterruptScope scope([this] { return signals_.pending(); });
-  TRY(await_signalled_daemon(request_.mountpoint,
-                             [&audience](const std::string& text) { audience.notice(text); }));
+  TRY(await_signalled_daemon(request_.mountpoint, [&progress_sink](const std::string& text) {
+    progress_sink.notice(text);
+  }));
   TRY(inspect_mountpoint(request_.mountpoint));
   TRY(check_mount_request(request_));
   TRY(check_call(::chdir("/"), "/"));
   raise_open_file_limit();
 
-  home_.emplace(TRY(MountHome::enter(request_.mountpoint, audience)));
+  home_.emplace(TRY(MountHome::enter(request_.mountpoint, progress_sink)));
   // Again, now that no rival can come between the look and the mount.
   const MountpointState state = TRY(inspect_mountpoint(request_.mountpoint));
   TRY(start_log_file(log_path()));
@@ -75,24 +76,27 @@ Status Daemon::start(Audience& audience) {
   spdlog::info("hermitfs {} mounts {} at {}", HERMITFS_VERSION,
                printable(request_.settings.source()), printable(request_.mountpoint));
 
-  TRY(connect(audience));
+  TRY(connect(progress_sink));
   ::umask(0);
-  TRY(mirror_ ? open_mirror(audience) : open_remote_tree());
+  TRY(mirror_ ? open_mirror(progress_sink) : open_remote_tree());
   TRY(InterruptScope::check());
   TRY(attach(state));
   home_->mounted();
   mute_console_log(false);
 
   if (state == MountpointState::kHoldsFiles)
-    audience.notice(printable(request_.mountpoint) + " holds files, which the mount now hides");
+    progress_sink.notice(printable(request_.mountpoint) +
+                         " holds files, which the mount now hides");
   if (const auto expiry = sandbox_->expiry())
-    tell_and_log(audience, fmt::format("the sandbox expires at {:%Y-%m-%d %H:%M:%S} UTC",
-                                       fmt::gmtime(expiry->time_since_epoch().count())));
+    tell_and_log(progress_sink, fmt::format("the sandbox expires at {:%Y-%m-%d %H:%M:%S} UTC",
+                                            fmt::gmtime(expiry->time_since_epoch().count())));
   return {};
 }
 
-Status Daemon::connect(Audience& audience) {
-  const auto notify = [&audience](const std::string& text) { tell_and_log(audience, text); };
+Status Daemon::connect(ProgressSink& progress_sink) {
+  const auto notify = [&progress_sink](const std::string& text) {
+    tell_and_log(progress_sink, text);
+  };
   sandbox_ = TRY(Sandbox::acquire(request_.settings, request_.mountpoint, notify));
   const bool mirrored = *settings().mode == Mode::kMirror;
 
@@ -114,14 +118,14 @@ Status Daemon::connect(Audience& audience) {
   TRY(link_->open([this] {
     if (mirror_) mirror_->warm_up();
   }));
-  return sandbox_->prepare(*link_, [&audience](uint64_t done, uint64_t total) {
-    audience.progress({"Seeding", done, total});
+  return sandbox_->prepare(*link_, [&progress_sink](uint64_t done, uint64_t total) {
+    progress_sink.progress({"Seeding", done, total});
   });
 }
 
-Status Daemon::open_mirror(Audience& audience) {
-  for (const std::string& text : TRY(mirror_->start(show_sync_progress(audience))).notices)
-    tell_and_log(audience, text);
+Status Daemon::open_mirror(ProgressSink& progress_sink) {
+  for (const std::string& text : TRY(mirror_->start(show_sync_progress(progress_sink))).notices)
+    tell_and_log(progress_sink, text);
   mirror_view_ = TRY(make_mirror_view(workspace_, link_->welcome().root_is_home()));
   return {};
 }
@@ -208,9 +212,9 @@ Status Daemon::open_control_socket() {
   serve_sync_requests(control_, {*link_, *mount_, mirror_.get(), sandbox_->state_folder(),
                                  sandbox_->id(), remote_tree_.get()});
   control_.handle<ctl::Describe>(
-      [this](ctl::Describe, Audience&) { return ctl::StatusReport{describe()}; });
+      [this](ctl::Describe, ProgressSink&) { return ctl::StatusReport{describe()}; });
   control_.handle<ctl::AwaitEnd>(
-      [this](ctl::AwaitEnd, Audience& caller) -> Result<ctl::ExitStatus> {
+      [this](ctl::AwaitEnd, ProgressSink& caller) -> Result<ctl::ExitStatus> {
         return ctl::ExitStatus{TRY(ending_.follow(caller))};
       });
 

@@ -7,16 +7,16 @@
 #include "backends/sandbox.h"
 #include "daemon/control_server.h"
 #include "daemon/control_socket.h"
-#include "daemon/ending.h"
 #include "daemon/mirror.h"
 #include "daemon/mount_home.h"
 #include "daemon/mount_request.h"
 #include "daemon/mountpoint.h"
+#include "daemon/shutdown_status.h"
 #include "daemon/signals.h"
-#include "fs/git_guard.h"
+#include "exec/commands.h"
 #include "fs/mount.h"
-#include "remote/commands.h"
-#include "remote/remote_tree.h"
+#include "policy/git_guard.h"
+#include "remotefs/remote_tree.h"
 
 namespace hermitfs {
 
@@ -28,7 +28,7 @@ class Daemon {
   ~Daemon();
 
   // Returns once the mount is usable. After a failure or a signal, nothing new is mounted.
-  Status start(Audience& audience);
+  Status start(ProgressSink& progress_sink);
   // Waits for the unmount or a signal, does the last work, and returns the exit status. Another
   // signal cuts that work short.
   Result<int> serve();
@@ -41,8 +41,8 @@ class Daemon {
  private:
   const Settings& settings() const { return sandbox_->settings(); }
 
-  Status connect(Audience& audience);
-  Status open_mirror(Audience& audience);
+  Status connect(ProgressSink& progress_sink);
+  Status open_mirror(ProgressSink& progress_sink);
   Status open_remote_tree();
   Status check_not_own_sandbox(const std::string& root_path);
   MountOptions mount_options() const;
@@ -70,11 +70,11 @@ class Daemon {
   std::unique_ptr<RemoteTree> remote_tree_;  // these two in remote mode; the guard may be lifted
   std::unique_ptr<GitGuard> git_guard_;
   std::unique_ptr<Mount> mount_;
-  Ending ending_;
+  ShutdownStatus ending_;
   ControlServer control_;
   ControlSocket socket_;
 
-  Doorbell served_;  // the kernel has let go
+  EventFd served_;  // the kernel has let go
   std::atomic<bool> kernel_let_go_ = false;
   Status serving_status_;  // the serving thread's, until it is joined
   std::thread serving_;

@@ -3,8 +3,8 @@
 #include "backends/sandbox.h"
 #include "daemon/mirror.h"
 #include "daemon/requests.h"
+#include "exec/commands.h"
 #include "fs/mount.h"
-#include "remote/commands.h"
 
 namespace hermitfs {
 

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "remote/remote_tree.h"
+#include "remotefs/remote_tree.h"
 
 namespace hermitfs {
 

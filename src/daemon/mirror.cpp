@@ -12,7 +12,7 @@
 #include "base/io.h"
 #include "base/text.h"
 #include "base/xdg.h"
-#include "remote/sync_peer.h"
+#include "remotesync/sync_peer.h"
 #include "sync/engine.h"
 
 namespace hermitfs {
@@ -32,7 +32,7 @@ class LiveMirror final : public Mirror {
       : link_(link),
         options_(std::move(options)),
         peer_(link, options_.sandbox_id, options_.workspace->root_path()) {
-    peer_.mirror([this] { doorbell_.ring(); });
+    peer_.mirror([this] { wakeup_.ring(); });
   }
 
   void warm_up() override {
@@ -91,13 +91,13 @@ class LiveMirror final : public Mirror {
   }
 
   nlohmann::json status() const override {
-    const auto paths = [this](sync::Remark::Topic topic) {
+    const auto paths = [this](sync::Problem::Topic topic) {
       nlohmann::json list = nlohmann::json::array();
-      for (const auto& [path, reason] : engine_->remarks().list(topic, kMostPathsInStatus))
+      for (const auto& [path, reason] : engine_->problems().list(topic, kMostPathsInStatus))
         list.push_back({{"path", printable(path.str())}, {"reason", reason}});
       return list;
     };
-    using enum sync::Remark::Topic;
+    using enum sync::Problem::Topic;
     const std::lock_guard lock(mutex_);
     return {{"pending", engine_->pending()}, {"undo_steps", engine_->undo_depth()},
             {"problem", problem_},           {"conflicts", paths(kConflict)},
@@ -132,7 +132,7 @@ class LiveMirror final : public Mirror {
   void announce_removals(uint64_t count_before) {
     const uint64_t files = engine_->wipe_guard().removed_files() - count_before;
     if (files <= sync::WipeGuard::kFreeLosses) return;
-    engine_->remarks().announce(fmt::format(
+    engine_->problems().announce(fmt::format(
         "{} files were deleted or emptied on the host; `hermitfs undo` gives them back", files));
   }
 
@@ -161,7 +161,7 @@ class LiveMirror final : public Mirror {
     engine_taken_ = true;
     return Lease(this, [this, priority](void*) {
       // A caller's pass may have taken hints off the watcher, or left something to do.
-      if (priority != Priority::kBackground) doorbell_.ring();
+      if (priority != Priority::kBackground) wakeup_.ring();
       const std::lock_guard releasing(mutex_);
       engine_taken_ = false;
       engine_freed_.notify_all();
@@ -183,18 +183,18 @@ class LiveMirror final : public Mirror {
   }
 
   SyncReport take_report() {
-    auto [settled, notices] = engine_->remarks().take_news();
+    auto [settled, notices] = engine_->problems().take_news();
     return {settled, std::move(notices)};
   }
 
   void keep_flowing(const std::stop_token& stop) {
     const InterruptScope scope([&] { return stop.stop_requested(); });
-    const std::stop_callback wake(stop, [this] { doorbell_.ring(); });
+    const std::stop_callback wake(stop, [this] { wakeup_.ring(); });
     std::optional<Clock::time_point> due;
     for (Clock::duration retry = kFirstFlowRetry; !stop.stop_requested();) {
       await_work(due);
       pause(stop, kMirrorGatherTime + kGatherTimePerPath * engine_->pending(), false);
-      doorbell_.clear();
+      wakeup_.clear();
       Status flowed;
       if (const Result<Lease> engine = take_engine(Priority::kBackground)) {
         flowed = flow_once();
@@ -221,7 +221,7 @@ class LiveMirror final : public Mirror {
   }
 
   void await_work(std::optional<Clock::time_point> due) const {
-    std::array<pollfd, 2> events{{{doorbell_.fd(), POLLIN, 0}, {engine_->fd(), POLLIN, 0}}};
+    std::array<pollfd, 2> events{{{wakeup_.fd(), POLLIN, 0}, {engine_->fd(), POLLIN, 0}}};
     const auto wait = std::chrono::ceil<std::chrono::milliseconds>(
         due.value_or(Clock::time_point()) - Clock::now());
     ::poll(events.data(), events.size(), due ? static_cast<int>(std::max(wait, 0ms).count()) : -1);
@@ -238,7 +238,7 @@ class LiveMirror final : public Mirror {
 
   Link& link_;
   const MirrorOptions options_;
-  Doorbell doorbell_;  // calls the background
+  EventFd wakeup_;  // calls the background
   SyncPeer peer_;
   std::unique_ptr<sync::Engine> engine_;  // from start() on; see take_engine()
 

@@ -17,10 +17,10 @@ struct MountClient {
   Result<std::unique_ptr<ControlConnection>> connect() const;
 
   template <class Request>
-  Result<typename Request::Reply> call(const Request& request, Audience& audience) const {
+  Result<typename Request::Reply> call(const Request& request, ProgressSink& progress_sink) const {
     const std::unique_ptr<ControlConnection> connection = TRY(connect());
     TRY(connection->send(request));
-    return connection->await_reply<typename Request::Reply>(audience);
+    return connection->await_reply<typename Request::Reply>(progress_sink);
   }
 };
 

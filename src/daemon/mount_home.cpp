@@ -31,12 +31,12 @@ Result<UniqueFd> open_key_file(const std::string& path) {
 
 }  // namespace
 
-Result<MountHome> MountHome::enter(const std::string& mountpoint, Audience& audience) {
+Result<MountHome> MountHome::enter(const std::string& mountpoint, ProgressSink& progress_sink) {
   std::string folder = TRY(state_home("mountpoints/" + sha256_hex(mountpoint).substr(0, 16)));
   UniqueFd turn =
       TRY(own_fd(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC), printable(folder)));
   while (!TRY(try_flock(turn, folder))) {
-    audience.progress({.label = "Waiting for another `hermitfs mount` of this folder"});
+    progress_sink.progress({.label = "Waiting for another `hermitfs mount` of this folder"});
     TRY(InterruptScope::check());
     std::this_thread::sleep_for(50ms);
   }

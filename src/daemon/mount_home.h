@@ -4,7 +4,7 @@
 
 #include "base/result.h"
 #include "base/unique_fd.h"
-#include "daemon/audience.h"
+#include "daemon/progress_sink.h"
 
 namespace hermitfs {
 
@@ -13,7 +13,7 @@ class MountHome {
  public:
   // Waits until no other `hermitfs mount` is at work on this mountpoint, and keeps others waiting
   // until mounted().
-  static Result<MountHome> enter(const std::string& mountpoint, Audience& audience);
+  static Result<MountHome> enter(const std::string& mountpoint, ProgressSink& progress_sink);
   void mounted() { turn_ = {}; }
 
   // For LinkOptions::mount_key. It is the last daemon's if that one is gone, so that what it left

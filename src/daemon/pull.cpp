@@ -7,7 +7,7 @@
 
 #include "base/text.h"
 #include "base/xdg.h"
-#include "remote/sync_peer.h"
+#include "remotesync/sync_peer.h"
 #include "sync/engine.h"
 
 namespace hermitfs {
@@ -79,7 +79,7 @@ Result<Pulled> pull(Link& link, const PullOptions& options, const SyncProgress& 
     TRY(engine->finish());
   }
 
-  auto [settled, notices] = engine->remarks().take_news();
+  auto [settled, notices] = engine->problems().take_news();
   Pulled pulled{{settled, std::move(notices)}};
   for (const auto& [path, verb] : list)
     pulled.changes += fmt::format("{} {}\n", verb, printable(path.str()));

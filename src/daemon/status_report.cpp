@@ -4,7 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "backends/left_home.h"
+#include "backends/seed_exclusions.h"
 #include "base/text.h"
 
 namespace hermitfs {
@@ -55,9 +55,9 @@ nlohmann::json list_lost_writes(RemoteTree* tree) {
   return paths;
 }
 
-nlohmann::json describe_left_home(const Sandbox& sandbox) {
+nlohmann::json describe_seed_exclusions(const Sandbox& sandbox) {
   nlohmann::json paths = nlohmann::json::array();
-  for (const LeftOut& left : load_left_home(sandbox.state_folder()))
+  for (const LeftOut& left : load_seed_exclusions(sandbox.state_folder()))
     paths.push_back({{"path", printable(left.path.str())}, {"reason", left.reason()}});
   return paths;
 }
@@ -85,7 +85,7 @@ std::string status_report(const StatusSources& sources) {
       {"link", describe_link(sources.link.status())},
       {"expiry", describe_expiry(sources.sandbox.expiry())},
       {"git_refusals", describe_git_refusals(sources.git_guard)},
-      {"not_seeded", describe_left_home(sources.sandbox)},
+      {"not_seeded", describe_seed_exclusions(sources.sandbox)},
       {"lost_writes", list_lost_writes(sources.remote_tree)},
       {"damage", sources.remote_tree ? sources.remote_tree->damage() : std::vector<std::string>()},
       {"sync", sources.mirror ? sources.mirror->status() : nlohmann::json()},

@@ -5,8 +5,8 @@
 #include "backends/sandbox.h"
 #include "daemon/mirror.h"
 #include "daemon/mount_request.h"
-#include "fs/git_guard.h"
-#include "remote/remote_tree.h"
+#include "policy/git_guard.h"
+#include "remotefs/remote_tree.h"
 
 namespace hermitfs {
 

@@ -14,19 +14,20 @@ namespace {
 // Well within what the control socket carries.
 constexpr size_t kLongestChangeList = 48 << 20;
 
-ctl::Synced pass_on(const SyncReport& report, Audience& caller) {
+ctl::Synced pass_on(const SyncReport& report, ProgressSink& caller) {
   for (const std::string& notice : report.notices) caller.notice(notice);
   return {report.settled};
 }
 
 // True if there are none.
-bool report_lost_writes(const SyncContext& context, Audience& caller) {
+bool report_lost_writes(const SyncContext& context, ProgressSink& caller) {
   const std::vector<std::string> lost = describe_lost_writes(context.remote_tree);
   for (const std::string& text : lost) caller.notice(text);
   return lost.empty();
 }
 
-Result<ctl::Synced> answer_sync(const SyncContext& context, ctl::Sync request, Audience& caller) {
+Result<ctl::Synced> answer_sync(const SyncContext& context, ctl::Sync request,
+                                ProgressSink& caller) {
   context.mount.write_back();
   if (context.mirror == nullptr) {
     TRY(context.link.call(msg::Barrier{}));
@@ -38,14 +39,15 @@ Result<ctl::Synced> answer_sync(const SyncContext& context, ctl::Sync request, A
   return pass_on(report, caller);
 }
 
-Result<ctl::Synced> answer_undo(const SyncContext& context, Audience& caller) {
+Result<ctl::Synced> answer_undo(const SyncContext& context, ProgressSink& caller) {
   if (context.mirror == nullptr)
     return Error{EINVAL, "there is nothing to undo: in remote mode, no command changes the host"};
   context.mount.write_back();
   return pass_on(TRY(context.mirror->undo()), caller);
 }
 
-Result<ctl::Synced> answer_pull(const SyncContext& context, ctl::Pull request, Audience& caller) {
+Result<ctl::Synced> answer_pull(const SyncContext& context, ctl::Pull request,
+                                ProgressSink& caller) {
   if (context.mirror != nullptr)
     return Error{EINVAL,
                  "in mirror mode the workspace on the host is the copy; run `hermitfs sync`, and "
@@ -70,21 +72,21 @@ Result<ctl::Synced> answer_pull(const SyncContext& context, ctl::Pull request, A
 }  // namespace
 
 void serve_sync_requests(ControlServer& server, const SyncContext& context) {
-  server.handle<ctl::Sync>([context](ctl::Sync request, Audience& caller) {
+  server.handle<ctl::Sync>([context](ctl::Sync request, ProgressSink& caller) {
     return answer_sync(context, request, caller);
   });
   server.handle<ctl::Undo>(
-      [context](ctl::Undo, Audience& caller) { return answer_undo(context, caller); });
+      [context](ctl::Undo, ProgressSink& caller) { return answer_undo(context, caller); });
   server.handle<ctl::Pull>([context, pulling = std::make_shared<std::mutex>()](
-                               ctl::Pull request, Audience& caller) -> Result<ctl::Synced> {
+                               ctl::Pull request, ProgressSink& caller) -> Result<ctl::Synced> {
     const std::lock_guard turn(*pulling);
     return answer_pull(context, std::move(request), caller);
   });
 }
 
-SyncProgress show_sync_progress(Audience& audience) {
-  return [&audience](uint64_t files, uint64_t bytes) {
-    audience.progress({fmt::format("Syncing: {} files,", files), bytes});
+SyncProgress show_sync_progress(ProgressSink& progress_sink) {
+  return [&progress_sink](uint64_t files, uint64_t bytes) {
+    progress_sink.progress({fmt::format("Syncing: {} files,", files), bytes});
   };
 }
 

@@ -5,8 +5,8 @@
 #include <string>
 #include <string_view>
 
-#include "daemon/audience.h"
 #include "daemon/mirror.h"
+#include "daemon/progress_sink.h"
 #include "fs/mount.h"
 
 namespace hermitfs {
@@ -57,6 +57,6 @@ struct SyncContext {
 
 void serve_sync_requests(ControlServer& server, const SyncContext& context);
 
-SyncProgress show_sync_progress(Audience& audience);
+SyncProgress show_sync_progress(ProgressSink& progress_sink);
 
 }  // namespace hermitfs

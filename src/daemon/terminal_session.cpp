@@ -26,7 +26,7 @@ class TerminalSession {
     std::jthread follower([this] {
       followed_ = follow_agent();
       agent_done_ = true;
-      doorbell_.ring();
+      wakeup_.ring();
     });
     const Status served = serve();
     if (!terminal_.exit_status()) end_command();
@@ -67,7 +67,7 @@ class TerminalSession {
   void end_command() {
     command_.abandon();
     while (!agent_done_ && !terminal_.exit_status() && terminal_.read()) {
-      std::array<pollfd, 2> watched{{{terminal_.fd(), POLLIN, 0}, {doorbell_.fd(), POLLIN, 0}}};
+      std::array<pollfd, 2> watched{{{terminal_.fd(), POLLIN, 0}, {wakeup_.fd(), POLLIN, 0}}};
       ::poll(watched.data(), watched.size(), -1);
     }
   }
@@ -75,7 +75,7 @@ class TerminalSession {
   Status wait_and_type() {
     const auto wanted = static_cast<short>(POLLIN | (keys_.empty() ? 0 : POLLOUT));
     std::array<pollfd, 3> watched{
-        {{terminal_.fd(), wanted, 0}, {caller_.fd(), POLLIN, 0}, {doorbell_.fd(), POLLIN, 0}}};
+        {{terminal_.fd(), wanted, 0}, {caller_.fd(), POLLIN, 0}, {wakeup_.fd(), POLLIN, 0}}};
     const bool quiet = ::poll(watched.data(), watched.size(), kTerminalPollMs) == 0;
     // A terminal has no lasting end of input, and Ctrl-D ends only one read.
     if (quiet && input_ended_ && keys_.empty()) ::send(terminal_.fd(), "\x04", 1, MSG_NOSIGNAL);
@@ -116,7 +116,7 @@ class TerminalSession {
   Status followed_;  // the follower's, until it is joined
   std::atomic<bool> agent_done_ = false;
   std::atomic<bool> hangup_unconfirmed_ = false;
-  Doorbell doorbell_;
+  EventFd wakeup_;
 };
 
 }  // namespace

@@ -2,7 +2,7 @@
 
 #include "backends/sandbox.h"
 #include "daemon/control.h"
-#include "remote/commands.h"
+#include "exec/commands.h"
 
 namespace hermitfs {
 

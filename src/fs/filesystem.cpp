@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <cstdio>
 
-#include "tree/symlink_rule.h"
+#include "policy/symlink_rule.h"
 
 namespace hermitfs {
 namespace {
@@ -137,7 +137,7 @@ Result<Filesystem::NodeInfo> Filesystem::introduce_held(const Name& name, const 
 }
 
 Result<Filesystem::NodeInfo> Filesystem::look_up(const Name& name, pid_t caller) {
-  const auto pass = TRY(gate_.enter());
+  const auto pass = TRY(rename_lock_.enter());
   const RelPath path = TRY(path_of(name));
   NodeInfo info = TRY(look_up_and_hold(name, path, caller));
   // What a second walk finds is trusted for that call alone.
@@ -159,7 +159,7 @@ Result<Filesystem::NodeInfo> Filesystem::look_up_and_hold(const Name& name, cons
 }
 
 Result<Filesystem::NodeInfo> Filesystem::make(const Name& name, uint32_t mode) {
-  const auto pass = TRY(gate_.enter());
+  const auto pass = TRY(rename_lock_.enter());
   const RelPath path = TRY(path_of(name));
   if (S_ISREG(mode))
     TRY(TRY(tree_.open(path, {O_WRONLY | O_CREAT | O_EXCL, mode}))->flush());
@@ -169,14 +169,14 @@ Result<Filesystem::NodeInfo> Filesystem::make(const Name& name, uint32_t mode) {
 }
 
 Result<Filesystem::NodeInfo> Filesystem::symlink(const Name& name, const std::string& target) {
-  const auto pass = TRY(gate_.enter());
+  const auto pass = TRY(rename_lock_.enter());
   const RelPath path = TRY(path_of(name));
   TRY(tree_.symlink(path, target));
   return introduce(name, path);
 }
 
 Result<Filesystem::NodeInfo> Filesystem::link(NodeId node, const Name& name, pid_t caller) {
-  const auto pass = TRY(gate_.enter());
+  const auto pass = TRY(rename_lock_.enter());
   const RelPath path = TRY(path_of(name));
   const Found existing = TRY(locate_for(caller, node, TRY(nodes_.facts(node))));
   TRY(tree_.link(existing.path, path));
@@ -185,7 +185,7 @@ Result<Filesystem::NodeInfo> Filesystem::link(NodeId node, const Name& name, pid
 }
 
 Status Filesystem::remove(const Name& name, bool folder) {
-  const auto pass = TRY(gate_.enter());
+  const auto pass = TRY(rename_lock_.enter());
   const RelPath path = TRY(path_of(name));
   const Attr before = TRY(tree_.stat(path));
   TRY(folder ? tree_.rmdir(path) : tree_.unlink(path));
@@ -196,12 +196,12 @@ Status Filesystem::remove(const Name& name, bool folder) {
 Status Filesystem::rename(const Name& from, const Name& to, unsigned flags) {
   const bool exchange = (flags & RENAME_EXCHANGE) != 0;
   // The kernel keeps other renames away from these two names, but not from the folders above.
-  auto pass = TRY(gate_.enter());
+  auto pass = TRY(rename_lock_.enter());
   const Attr moving = TRY(tree_.stat(TRY(path_of(from))));
   const auto replaced = tree_.stat(TRY(path_of(to)));
   if (moving.is_folder() || (exchange && replaced && replaced->is_folder())) {
     pass.reset();
-    pass = TRY(gate_.enter_alone());
+    pass = TRY(rename_lock_.enter_alone());
   }
   const RelPath source = TRY(path_of(from));
   const RelPath target = TRY(path_of(to));
@@ -248,7 +248,7 @@ Result<Filesystem::NodeInfo> Filesystem::stat(NodeId node, FileHandle* handle, p
   if (node == kRootNode) return describe(node, {}, TRY(tree_.stat({})), changes);  // never waits
   if (handle != nullptr) return describe(node, {}, TRY(handle->file->stat()), changes);
 
-  const auto pass = TRY(gate_.enter());
+  const auto pass = TRY(rename_lock_.enter());
   const NodeTable::Facts facts = TRY(nodes_.facts(node));
   const auto held = retries_.attributes(caller, node);
   const auto found = locate(node, facts);
@@ -281,7 +281,7 @@ Result<Filesystem::NodeInfo> Filesystem::stat(NodeId node, FileHandle* handle, p
 Result<Filesystem::NodeInfo> Filesystem::change(NodeId node, FileHandle* handle,
                                                 const AttrChange& change, pid_t caller) {
   const uint64_t changes = invalidator_.changes();
-  const auto pass = TRY(gate_.enter());
+  const auto pass = TRY(rename_lock_.enter());
   const NodeTable::Facts facts = TRY(nodes_.facts(node));
   // The kernel names the handle only for ftruncate(), and not for fchmod() or futimens().
   if (handle != nullptr) handle->awaits_close = true;
@@ -305,14 +305,14 @@ Result<Filesystem::NodeInfo> Filesystem::change(NodeId node, FileHandle* handle,
 }
 
 Result<std::string> Filesystem::read_link(NodeId node, pid_t caller) {
-  const auto pass = TRY(gate_.enter());
+  const auto pass = TRY(rename_lock_.enter());
   const Found link = TRY(locate_for(caller, node, TRY(nodes_.facts(node))));
   if (auto target = contained_target(link.path, link.attr.target, root_path_)) return *target;
   return Error{EACCES, "the link could lead out of the workspace"};
 }
 
 Result<std::vector<Filesystem::Item>> Filesystem::list(NodeId folder) {
-  const auto pass = TRY(gate_.enter());
+  const auto pass = TRY(rename_lock_.enter());
   const RelPath path = TRY(in_open_folder(nodes_.path(folder)));
   std::vector<Entry> entries = TRY(in_open_folder(tree_.list(path)));
   std::vector<Item> items;
@@ -325,14 +325,14 @@ Result<std::vector<Filesystem::Item>> Filesystem::list(NodeId folder) {
 }
 
 Status Filesystem::sync_folder(NodeId folder) {
-  const auto pass = TRY(gate_.enter());
+  const auto pass = TRY(rename_lock_.enter());
   const RelPath path = TRY(in_open_folder(nodes_.path(folder)));
   return in_open_folder(tree_.sync_folder(path));
 }
 
 Result<Filesystem::Opened> Filesystem::create(const Name& name, int flags, uint32_t mode) {
   const uint64_t changes = invalidator_.changes();
-  const auto pass = TRY(gate_.enter());
+  const auto pass = TRY(rename_lock_.enter());
   const RelPath path = TRY(path_of(name));
   auto file = tree_.open(path, {(flags & (O_ACCMODE | O_EXCL | O_TRUNC)) | O_CREAT, mode});
   if (file.code() == ELOOP) return os_error("open", ESTALE);  // a symlink now: look again
@@ -347,7 +347,7 @@ Result<Filesystem::Opened> Filesystem::create(const Name& name, int flags, uint3
 }
 
 Result<Filesystem::Opened> Filesystem::open(NodeId node, int flags, pid_t caller) {
-  const auto pass = TRY(gate_.enter());
+  const auto pass = TRY(rename_lock_.enter());
   const bool settled = retries_.is_settled(caller, node);
   const bool held = retries_.attributes(caller, node).has_value();
   auto opened = open_node(node, flags, caller);

@@ -8,7 +8,7 @@
 #include "fs/file_locks.h"
 #include "fs/invalidator.h"
 #include "fs/node_table.h"
-#include "fs/path_gate.h"
+#include "fs/rename_lock.h"
 #include "fs/retries.h"
 #include "fs/saves.h"
 
@@ -106,7 +106,7 @@ class Filesystem {
   NodeTable nodes_;
   Invalidator invalidator_{nodes_};
   FileLocks locks_{nodes_};
-  PathGate gate_;
+  RenameLock rename_lock_;
   Retries retries_;
   Saves saves_;
 };

@@ -66,7 +66,7 @@ void Invalidator::attributes_changed(const RelPath& path) {
 void Invalidator::file_changed(const FileId& id, bool content) {
   ++changes_;
   for (const NodeId node : nodes_.find(id)) {
-    if (content) nodes_.spoil_pages(node);
+    if (content) nodes_.invalidate_pages(node);
     const bool now = content && nodes_.is_open(node);
     queue([&](Notices& notices) {
       notices.attributes.insert(node);

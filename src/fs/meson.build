@@ -8,11 +8,4 @@ host_sources += files(
   'node_table.cpp',
   'retries.cpp',
   'saves.cpp',
-  'git_checks.cpp',
-  'git_folders.cpp',
-  'git_guard.cpp',
-  'git_keys.cpp',
-  'mirror_gate.cpp',
-  'mirror_view.cpp',
-  'snapshot_file.cpp',
 )

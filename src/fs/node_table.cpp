@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "fs/git_checks.h"
+#include "policy/git_checks.h"
 
 namespace hermitfs {
 namespace {
@@ -215,7 +215,7 @@ void NodeTable::count_open_folder(NodeId id, int change) {
     node->second.folder_handles += change;
 }
 
-void NodeTable::spoil_pages(NodeId id) {
+void NodeTable::invalidate_pages(NodeId id) {
   const std::lock_guard lock(mutex_);
   if (const auto node = nodes_.find(id); node != nodes_.end()) node->second.pages.reset();
 }

@@ -84,7 +84,7 @@ class NodeTable {
   // By +1 for an opendir(3), and -1 for its end.
   void count_open_folder(NodeId node, int change);
   // The next open drops the kernel's pages.
-  void spoil_pages(NodeId node);
+  void invalidate_pages(NodeId node);
   bool is_open(NodeId node) const;
   std::vector<NodeId> mappable_nodes() const;
 

@@ -55,7 +55,7 @@ class UnlockedFolder {
 }  // namespace
 
 Status Applier::admit(const Step& first) {
-  if (keeper_ != nullptr) TRY(keeper_->admit(first));
+  if (hooks_ != nullptr) TRY(hooks_->admit(first));
   const Space space = TRY(tree_.space());
   if (space.blocks != 0 && first.new_bytes() > space.free_blocks * space.block_size)
     return os_error("it would not fit the disk", ENOSPC);
@@ -93,8 +93,8 @@ Status Applier::begin(const Step& step, int model, Incoming& incoming) {
   const bool needs_draft = step.wanted.is_file() && !only_retouches(step);
   if (needs_draft && step.wanted.size >= kLargeFile)
     TRY(admit(step));
-  else if (keeper_ != nullptr)
-    TRY(keeper_->admit(step));
+  else if (hooks_ != nullptr)
+    TRY(hooks_->admit(step));
   if (!needs_draft) return {};
 
   incoming.draft = TRY(Draft::file_beside(tree_, step.path, step.wanted.mode));
@@ -161,12 +161,11 @@ Result<Node> Applier::finish(const Step& step, Incoming& incoming) {
       draft != nullptr ? open_to_append(step.path, *draft, old.node, wanted) : UniqueFd();
   if (draft != nullptr && draft->is_tail_only() && !growing) return changed_meanwhile();
 
-  if (keeper_ != nullptr)
-    TRY(keeper_->keep(step.path, old.node, wanted, static_cast<bool>(growing)));
+  if (hooks_ != nullptr) TRY(hooks_->keep(step.path, old.node, wanted, static_cast<bool>(growing)));
   Result<Node> landed = growing ? append(step.path, growing.get(), old.node, wanted, incoming)
                         : draft != nullptr ? install_file(step.path, wanted, old, incoming)
                                            : change(step, old, incoming);
-  if (!landed && keeper_ != nullptr && !incoming.displaced) keeper_->cancel();
+  if (!landed && hooks_ != nullptr && !incoming.displaced) hooks_->cancel();
   return landed;
 }
 

@@ -11,9 +11,9 @@
 namespace hermitfs::sync {
 
 // Has a say in each change to a tree. An error stops that change.
-class Keeper {
+class ApplyHooks {
  public:
-  virtual ~Keeper() = default;
+  virtual ~ApplyHooks() = default;
 
   // Before anything is written, with its first step.
   virtual Status admit(const Step& step) = 0;
@@ -30,7 +30,7 @@ class Keeper {
 class Applier {
  public:
   // `keeper` may be null.
-  Applier(Index& index, Keeper* keeper) : index_(index), tree_(index.tree()), keeper_(keeper) {}
+  Applier(Index& index, ApplyHooks* hooks) : index_(index), tree_(index.tree()), hooks_(hooks) {}
 
   // See Side::admit().
   Status admit(const Step& first);
@@ -69,7 +69,7 @@ class Applier {
 
   Index& index_;
   PinnedTree& tree_;
-  Keeper* const keeper_;
+  ApplyHooks* const hooks_;
   std::map<RelPath, Incoming> incoming_;
 };
 

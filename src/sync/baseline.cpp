@@ -20,7 +20,7 @@ Status read_agreements(Database& database, const char* sql,
 
 }  // namespace
 
-Result<Baseline> Baseline::open(const std::string& path, Ledger& ledger) {
+Result<Baseline> Baseline::open(const std::string& path, SyncState& sync_state) {
   TRY(check(path));
   // A command's turn must not wait for the disk. A power cut may lose the latest transactions.
   Baseline baseline(TRY(Database::open(
@@ -29,11 +29,11 @@ Result<Baseline> Baseline::open(const std::string& path, Ledger& ledger) {
        "CREATE TABLE agreements (path BLOB PRIMARY KEY, record BLOB NOT NULL) WITHOUT ROWID",
        "CREATE TABLE journal (id INTEGER PRIMARY KEY, path BLOB NOT NULL, record BLOB)"},
       "PRAGMA synchronous = NORMAL")));
-  TRY(baseline.load(ledger));
+  TRY(baseline.load(sync_state));
   return baseline;
 }
 
-Status Baseline::load(Ledger& ledger) {
+Status Baseline::load(SyncState& sync_state) {
   TRY(database_.query("SELECT record FROM header", {}, [&](const Database::Row& row) -> Status {
     const Result<Header> header = decode<Header>(row.bytes(0));
     if (!header) return Error{kDamaged, "the header of the baseline is damaged"};
@@ -45,13 +45,14 @@ Status Baseline::load(Ledger& ledger) {
     journal_end_ = row.number(0);
     return Status();
   }));
-  return read_agreements(
-      database_, "SELECT path, record FROM agreements",
-      [&](const RelPath& path, const Agreement& agreement) { ledger.restore(path, agreement); });
+  return read_agreements(database_, "SELECT path, record FROM agreements",
+                         [&](const RelPath& path, const Agreement& agreement) {
+                           sync_state.restore(path, agreement);
+                         });
 }
 
-Status Baseline::save(const Header& header, Ledger& ledger) {
-  if (header == header_ && ledger.unsaved().empty()) return {};
+Status Baseline::save(const Header& header, SyncState& sync_state) {
+  if (header == header_ && sync_state.unsaved().empty()) return {};
   // A crash can be recognised only by boot ids that reached the disk before it.
   const bool flushes = header.boots != header_.boots;
   if (flushes) TRY(database_.run("PRAGMA synchronous = FULL"));
@@ -62,11 +63,11 @@ Status Baseline::save(const Header& header, Ledger& ledger) {
     }
     if (header != header_)
       TRY(database_.run("REPLACE INTO header VALUES (1, ?)", {encode(header)}));
-    for (const RelPath& path : ledger.unsaved()) {
+    for (const RelPath& path : sync_state.unsaved()) {
       TRY(database_.run(
           "INSERT INTO journal VALUES (?1, ?2, (SELECT record FROM agreements WHERE path = ?2))",
           {++journal_end_, path.str()}));
-      const Agreement& agreement = ledger.at(path).agreed;
+      const Agreement& agreement = sync_state.at(path).agreed;
       if (agreement == Agreement())
         TRY(database_.run("DELETE FROM agreements WHERE path = ?", {path.str()}));
       else
@@ -76,7 +77,7 @@ Status Baseline::save(const Header& header, Ledger& ledger) {
     return {};
   }));
   header_ = header;
-  ledger.unsaved() = std::vector<RelPath>();
+  sync_state.unsaved() = std::vector<RelPath>();
   return flushes ? database_.run("PRAGMA synchronous = NORMAL") : Status();
 }
 

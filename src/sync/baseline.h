@@ -5,13 +5,13 @@
 #include <vector>
 
 #include "base/database.h"
-#include "sync/ledger.h"
+#include "sync/sync_state.h"
 
 namespace hermitfs::sync {
 
-// A Ledger's agreements on the disk. They are stored after the changes that they record, each time
-// in one transaction. So after a kill they are behind at worst, and what both sides have alike is
-// simply agreed on again.
+// A SyncState's agreements on the disk. They are stored after the changes that they record, each
+// time in one transaction. So after a kill they are behind at worst, and what both sides have alike
+// is simply agreed on again.
 //
 // A power cut can also leave them ahead of the files. So an agreement is provisional until both
 // sides have flushed its path, and a journal keeps what it replaced until then.
@@ -29,13 +29,13 @@ class Baseline {
   };
 
   // Fills `ledger`, which is empty. After kDamaged it may hold a part.
-  static Result<Baseline> open(const std::string& path, Ledger& ledger);
+  static Result<Baseline> open(const std::string& path, SyncState& sync_state);
   // Changes nothing. kDamaged if the file is there, and damaged.
   static Status check(const std::string& path) { return Database::check(path); }
 
   const Header& header() const { return header_; }
   // Under a new identity, the ledger's unsaved agreements replace all the others.
-  Status save(const Header& header, Ledger& ledger);
+  Status save(const Header& header, SyncState& sync_state);
 
   bool has_journal() const { return confirmed_ < journal_end_; }
   // Grows with each entry.
@@ -49,7 +49,7 @@ class Baseline {
 
  private:
   explicit Baseline(Database database) : database_(std::move(database)) {}
-  Status load(Ledger& ledger);
+  Status load(SyncState& sync_state);
 
   Database database_;
   Header header_;

@@ -72,16 +72,16 @@ Result<std::unique_ptr<Engine>> Engine::open(EngineOptions options, Peer& peer) 
 
 Status Engine::open_baseline() {
   const std::string path = options_.state_folder + "/baseline.db";
-  Result<Baseline> opened = Baseline::open(path, ledger_);
+  Result<Baseline> opened = Baseline::open(path, sync_state_);
   if (opened.code() == kDamaged) {
-    remarks_.announce(fmt::format(
+    problems_.announce(fmt::format(
         "the record of what was synced was damaged, and is now {}. This is a first sync again: "
         "nothing is deleted, and {}",
         printable(TRY(Database::set_aside(path))),
         options_.one_way ? "a file that differs arrives as a conflict copy"
                          : "what the sandbox has beyond the host's files stays there, left alone"));
-    ledger_ = Ledger();
-    opened = Baseline::open(path, ledger_);
+    sync_state_ = SyncState();
+    opened = Baseline::open(path, sync_state_);
   }
   if (!opened) return opened.error();
   Baseline& baseline = baseline_.emplace(std::move(*opened));
@@ -101,11 +101,11 @@ Engine::Engine(EngineOptions options, Peer& peer, std::unique_ptr<WorkspaceRules
       rule_source_(std::move(rule_source)),
       rules_(std::move(rules)),
       undo_log_(std::move(undo_log)),
-      gate_(*options_.host, ledger_, rules_, undo_log_.get()),
-      host_(options_.host, rules_, options_.state_folder + "/digests", &gate_),
-      wipe_guard_(ledger_, options_.one_way),
-      courier_({&host_, &peer_}, ledger_, remarks_, options_.is_wanted),
-      clerk_(ledger_, remarks_, rules_, options_.one_way) {}
+      inbound_(*options_.host, sync_state_, rules_, undo_log_.get()),
+      host_(options_.host, rules_, options_.state_folder + "/digests", &inbound_),
+      wipe_guard_(sync_state_, options_.one_way),
+      dispatcher_({&host_, &peer_}, sync_state_, problems_, options_.is_wanted),
+      recorder_(sync_state_, problems_, rules_, options_.one_way) {}
 
 void Engine::set_root_is_home(bool is_home) {
   rule_source_ = std::make_unique<WorkspaceRules>(options_.host->root_path(), is_home);
@@ -121,7 +121,7 @@ Status Engine::flow() {
   if (new_rules_) return {};
   return run([this]() -> Status {
     if (!peer_.is_open()) TRY(open_session());
-    if (peer_.is_stirred()) TRY(peer_.look(Depth::kQuiet, {}));
+    if (peer_.is_dirty()) TRY(peer_.look(Depth::kQuiet, {}));
     if (checkpointer_) TRY(checkpointer_->advance());
     return rounds(Pass::kFlow, {});
   });
@@ -142,7 +142,7 @@ std::optional<Clock::time_point> Engine::due() const {
 }
 
 Status Engine::push() {
-  host_news_ |= courier_.forgive(Role::kSandbox);
+  host_news_ |= dispatcher_.forgive(Role::kSandbox);
   return run([this]() -> Status {
     TRY(look_at_host(Depth::kCommand));
     if (!peer_.is_open()) TRY(open_session());
@@ -161,9 +161,9 @@ Status Engine::settle(Barrier barrier) {
   if (barrier.meter) barrier.meter = running_totals(std::move(barrier.meter));
   const bool thorough = barrier.depth == Depth::kThorough;
   if (thorough)
-    courier_.forgive_all();
+    dispatcher_.forgive_all();
   else
-    courier_.forgive(Role::kHost);
+    dispatcher_.forgive(Role::kHost);
   return run([&]() -> Status {
     // The two sides look at the same time.
     if (peer_.is_open() && barrier.depth != Depth::kNone) TRY(peer_.look(barrier.depth, {}));
@@ -190,7 +190,7 @@ Status Engine::finish() {
 Status Engine::seed_while_scanning(const Barrier& barrier) {
   TRY(look_at_host(Depth::kPartial));
   if (!peer_.is_open()) TRY(open_session());
-  if (std::ranges::any_of(ledger_.rows(), [](const Ledger::Line& line) {
+  if (std::ranges::any_of(sync_state_.rows(), [](const SyncState::Line& line) {
         return line.second.now.sandbox.is_folder() && !line.second.now.host.absent();
       }))
     return {};
@@ -211,9 +211,9 @@ Status Engine::preview(bool accept_deletes) {
     return open_session();
   }));
   const Policy everything = policy(Pass::kBarrier, {});
-  Plan plan = reconcile(ledger_, everything);
-  clerk_.file(plan, everything);
-  for (const Change& change : plan.additions.host) ledger_.note_arrival(change.path);
+  Plan plan = reconcile(sync_state_, everything);
+  recorder_.file(plan, everything);
+  for (const Change& change : plan.additions.host) sync_state_.note_arrival(change.path);
   std::ranges::for_each(plan.additions.host, on_pull_);
   if (may_remove(plan.host_removals, accept_deletes))
     std::ranges::for_each(removals_from_host(plan.host_removals, options_.one_way), on_pull_);
@@ -225,15 +225,16 @@ Result<size_t> Engine::undo() {
   // Every command since a hold has advised an undo, so that must not take back their own work.
   const bool hold_is_earlier = wipe_guard_.state().holding && !TRY(latest_step_held(*undo_log_));
   const Result<Undone> undone = hold_is_earlier ? Undone{.held_deletions = true}
-                                                : undo_latest(*undo_log_, host_.index(), remarks_);
+                                                : undo_latest(*undo_log_, host_.index(), problems_);
   TRY(absorb(Role::kHost));
   const Undone done = TRY(undone);
   size_t paths = done.paths;
   wipe_guard_.credit(done.recovered);
   if (done.held_deletions && wipe_guard_.state().holding) {
     // They then seem new on the host, and go up again.
-    for (const Ledger::Line* held : reconcile(ledger_, policy(Pass::kBarrier, {})).host_removals) {
-      ledger_.agree(held->first, {.nodes = {.sandbox = held->second.now.sandbox}});
+    for (const SyncState::Line* held :
+         reconcile(sync_state_, policy(Pass::kBarrier, {})).host_removals) {
+      sync_state_.agree(held->first, {.nodes = {.sandbox = held->second.now.sandbox}});
       ++paths;
     }
     may_remove({}, false);
@@ -258,29 +259,29 @@ Status Engine::run(const std::function<Status()>& pass) {
     }
     peer_.close();
     drop_unfinished();
-    if (absorb(Role::kHost)) courier_.settle_by_looking(Role::kHost);
+    if (absorb(Role::kHost)) dispatcher_.settle_by_looking(Role::kHost);
     std::ignore = save();
     if (status.code() != ECONNRESET && status.code() != ESTALE) break;
   }
   if (!host_news_) peer_.caught_up();
-  courier_.announce_split_links();
+  dispatcher_.announce_split_links();
   publish();
   return status;
 }
 
 void Engine::drop_unfinished() {
   host_.abandon();
-  courier_.forget_paused();
+  dispatcher_.forget_paused();
   if (checkpointer_) checkpointer_->abandon();
 }
 
 void Engine::publish() {
-  pending_ = ledger_.open().size() - std::min(stuck_, ledger_.open().size());
+  pending_ = sync_state_.open().size() - std::min(stuck_, sync_state_.open().size());
   if (undo_log_) undo_depth_ = undo_log_->depth();
 }
 
 Status Engine::look_at_host(Depth depth) {
-  TRY(host_.look(depth, courier_.take_doubts(Role::kHost)));
+  TRY(host_.look(depth, dispatcher_.take_doubts(Role::kHost)));
   // Read after the scan, so that a file is judged by a line that was written before it.
   const Rules latest = TRY(rule_source_->current());
   if (latest.source() != rules_.source()) {
@@ -289,7 +290,7 @@ Status Engine::look_at_host(Depth depth) {
     if (depth == Depth::kQuiet && Clock::now() < new_rules_->second) return {};
     rules_ = latest;
     peer_.close();
-    courier_.forgive_all();
+    dispatcher_.forgive_all();
     host_.index().set_rules(rules_);
     TRY(host_.look(depth, {}));
   }
@@ -304,21 +305,21 @@ Status Engine::open_session() {
   const std::string identity = fmt::format("{} {} {}", TRY(peer_.meet()), own.inode, own.birth_ns);
   if (identity != identity_) TRY(forget_sandbox());
 
-  const Summary believed = ledger_.summarise_sandbox();
+  const Summary believed = sync_state_.summarise_sandbox();
   const Peer::Opening opening = TRY(peer_.open(rules_.source(), believed));
-  courier_.clock_gap().measure(opening.least_gap_ns, opening.most_gap_ns);
-  ledger_.drop_stale(believed, opening.actual);
+  dispatcher_.clock_gap().measure(opening.least_gap_ns, opening.most_gap_ns);
+  sync_state_.drop_stale(believed, opening.actual);
   TRY(absorb(Role::kSandbox));
-  courier_.settle_by_looking(Role::kSandbox);
+  dispatcher_.settle_by_looking(Role::kSandbox);
   host_news_ = must_plan_ = true;
   const Both<std::string> boots{boot_of(*options_.host), opening.boot};
   if (identity == identity_) return recover(boots);
 
   // The identity is stored with these marks or not at all, and before anything is sent.
   if (!options_.one_way) {
-    for (const auto& [path, row] : ledger_.rows())
+    for (const auto& [path, row] : sync_state_.rows())
       if (!row.now.sandbox.absent())
-        ledger_.agree(path, {.nodes = {.sandbox = row.now.sandbox}, .foreign = true});
+        sync_state_.agree(path, {.nodes = {.sandbox = row.now.sandbox}, .foreign = true});
   }
   identity_ = identity;
   boots_ = boots;
@@ -326,16 +327,17 @@ Status Engine::open_session() {
 }
 
 Status Engine::recover(const Both<std::string>& boots) {
-  if (std::exchange(has_old_digests_, false)) renew_digests(ledger_);
+  if (std::exchange(has_old_digests_, false)) renew_digests(sync_state_);
   const auto crashed = [&](Role role) {
     return !boots_[role].empty() && boots_[role] != boots[role];
   };
   const Both<bool> sides{crashed(Role::kHost), crashed(Role::kSandbox)};
   if (baseline_ && (sides.host || sides.sandbox)) {
     TRY(save());
-    if (const size_t paths = TRY(distrust_unflushed(ledger_, *baseline_, sides, {&host_, &peer_}));
+    if (const size_t paths =
+            TRY(distrust_unflushed(sync_state_, *baseline_, sides, {&host_, &peer_}));
         paths > 0)
-      remarks_.announce(fmt::format(
+      problems_.announce(fmt::format(
           "{} went down before {} synced path{} had reached the disk; the other side's version "
           "comes back, or both are kept",
           sides.host ? "the host" : "the sandbox", paths, paths == 1 ? "" : "s"));
@@ -346,27 +348,27 @@ Status Engine::recover(const Both<std::string>& boots) {
 
 Status Engine::forget_sandbox() {
   if (!identity_.empty() && !options_.one_way)
-    remarks_.announce(
+    problems_.announce(
         "the workspace's folder is a new one, in the sandbox or on the host: the sandbox is seeded "
         "again, and nothing that it holds now comes down");
   identity_.clear();
-  ledger_.forget_sandbox();
-  courier_.forget();
+  sync_state_.forget_sandbox();
+  dispatcher_.forget();
   may_remove({}, true);
   return save();
 }
 
 Status Engine::absorb(Role role) {
   Side& side = role == Role::kHost ? static_cast<Side&>(host_) : peer_;
-  const uint64_t limit = std::max(options_.listing_limit, ledger_.weight());
+  const uint64_t limit = std::max(options_.listing_limit, sync_state_.weight());
   uint64_t heard = 0;
   while (std::optional<Report> report = TRY(side.next_report())) {
     uint64_t weight = 0;
-    for (const Finding& finding : report->findings) weight += Ledger::weight_of(finding.path);
+    for (const Finding& finding : report->findings) weight += SyncState::weight_of(finding.path);
     heard += report->more ? std::max(weight, kLeastReportWeight) : weight;
     TRY(take_in(role, std::move(*report)));
-    if (role == Role::kSandbox && (ledger_.weight() > limit || heard > 2 * limit)) {
-      ledger_.revert_sandbox();
+    if (role == Role::kSandbox && (sync_state_.weight() > limit || heard > 2 * limit)) {
+      sync_state_.revert_sandbox();
       return listing_too_long();
     }
   }
@@ -375,13 +377,13 @@ Status Engine::absorb(Role role) {
 
 Status Engine::take_in(Role role, Report report) {
   for (const Outcome& outcome : report.outcomes) {
-    TRY(courier_.book(role, outcome));
+    TRY(dispatcher_.book(role, outcome));
     host_news_ |= role == Role::kSandbox && outcome.code == kRaced;
   }
   must_plan_ |= !report.outcomes.empty() || !report.findings.empty();
   for (Finding& finding : report.findings) take_in(role, std::move(finding));
   for (const RelPath& path : report.postponed)
-    remarks_.announce(
+    problems_.announce(
         fmt::format("on its way: {}: a program {} keeps writing to it, so the other side has an "
                     "earlier version",
                     printable(path.str()), place_of(role)));
@@ -391,14 +393,14 @@ Status Engine::take_in(Role role, Report report) {
 void Engine::take_in(Role role, Finding finding) {
   const auto& [path, node, content, open_for_writing] = finding;
   if (role == Role::kHost)
-    host_news_ |= node.carried() || ledger_.at(path).now.host.carried();
+    host_news_ |= node.carried() || sync_state_.at(path).now.host.carried();
   else if (node.size >= kLargeFile)
     large_files_[path] = ++large_findings_;
   else
     large_files_.erase(path);
-  if (!open_for_writing && courier_.forgive_in_use(role, path)) host_news_ = true;
-  ledger_.observe(role, path, node);
-  if (finding.content) courier_.stock(std::move(*finding.content));
+  if (!open_for_writing && dispatcher_.forgive_in_use(role, path)) host_news_ = true;
+  sync_state_.observe(role, path, node);
+  if (finding.content) dispatcher_.stock(std::move(*finding.content));
 }
 
 Status Engine::rounds(Pass pass, const Barrier& barrier) {
@@ -409,15 +411,15 @@ Status Engine::rounds(Pass pass, const Barrier& barrier) {
     TRY(resolve_doubts(pass == Pass::kFlow ? Depth::kQuiet : depth_of(barrier)));
     if (pass == Pass::kFlow && !must_plan_) return {};
 
-    TRY(courier_.cancel_stale());
+    TRY(dispatcher_.cancel_stale());
     const Policy bounds =
-        policy(pass, barrier, std::max(kLeastPlanLimit, ledger_.open().size() / kPlanParts));
+        policy(pass, barrier, std::max(kLeastPlanLimit, sync_state_.open().size() / kPlanParts));
     Plan plan = TRY(make_plan(bounds));
     const bool leaves_some = std::ranges::any_of(plan.objections, [](const auto& objection) {
-      return objection.second.topic == Remark::Topic::kOnItsWay;
+      return objection.second.topic == Problem::Topic::kOnItsWay;
     });
-    clerk_.file(plan, bounds);
-    courier_.forgive_vanished();
+    recorder_.file(plan, bounds);
+    dispatcher_.forgive_vanished();
     // A seed's new paths depend on nothing that is unsaved, and the agent should not wait for it.
     if (host_.index().is_whole() || !plan.sandbox_removals.empty()) TRY(save());
     const Next next = TRY(carry_out(std::move(plan), pass, barrier, round + 1 == kMostRounds));
@@ -432,13 +434,14 @@ Status Engine::rounds(Pass pass, const Barrier& barrier) {
 Status Engine::give_up() {
   TRY(absorb(Role::kSandbox));
   std::string line = "some paths kept changing while they were synced, and are still pending";
-  if (!courier_.raced().empty()) line += ", such as " + printable(courier_.raced().front().str());
-  remarks_.announce(std::move(line), true);
+  if (!dispatcher_.raced().empty())
+    line += ", such as " + printable(dispatcher_.raced().front().str());
+  problems_.announce(std::move(line), true);
   return save();
 }
 
 Status Engine::resolve_doubts(Depth depth) {
-  std::vector<RelPath> doubts = courier_.take_doubts(Role::kSandbox);
+  std::vector<RelPath> doubts = dispatcher_.take_doubts(Role::kSandbox);
   if (doubts.empty()) return {};
   doubts.resize(std::min(doubts.size(), kMostDoubts));
   TRY(peer_.look(depth, std::move(doubts)));
@@ -447,11 +450,13 @@ Status Engine::resolve_doubts(Depth depth) {
 }
 
 Result<Plan> Engine::make_plan(const Policy& policy) {
-  Plan plan = reconcile(ledger_, policy);
+  Plan plan = reconcile(sync_state_, policy);
   if (options_.one_way) return plan;
-  Ledger::Lines fresh = plan.conflicts;
-  std::erase_if(fresh, [&](const Ledger::Line* line) { return courier_.is_blocked(line->first); });
-  if (TRY(resolve_prefixes(fresh, ledger_, {&host_, &peer_}))) return reconcile(ledger_, policy);
+  SyncState::Lines fresh = plan.conflicts;
+  std::erase_if(fresh,
+                [&](const SyncState::Line* line) { return dispatcher_.is_blocked(line->first); });
+  if (TRY(resolve_prefixes(fresh, sync_state_, {&host_, &peer_})))
+    return reconcile(sync_state_, policy);
   return plan;
 }
 
@@ -463,19 +468,20 @@ Policy Engine::policy(Pass pass, const Barrier& barrier, size_t limit) const {
       .objection = [this, barrier](const Change& change) { return objection(change, barrier); }};
 }
 
-std::optional<Remark> Engine::objection(const Change& change, const Barrier& barrier) const {
+std::optional<Problem> Engine::objection(const Change& change, const Barrier& barrier) const {
   if (change.to == Role::kHost) {
-    if (options_.read_only) return Remark{Remark::Topic::kHeld, "the mount is read-only"};
-    if (std::optional<Remark> remark = gate_.objection(change)) return remark;
+    if (options_.read_only) return Problem{Problem::Topic::kHeld, "the mount is read-only"};
+    if (std::optional<Problem> problem = inbound_.objection(change)) return problem;
   }
-  if (std::optional<Remark> remark = courier_.objection(change)) return remark;
-  if (!barrier.command_mark || !courier_.is_bulk(change)) return std::nullopt;
+  if (std::optional<Problem> problem = dispatcher_.objection(change)) return problem;
+  if (!barrier.command_mark || !dispatcher_.is_bulk(change)) return std::nullopt;
   const auto found = large_files_.find(change.path);
   if (change.to == Role::kHost && found != large_files_.end() &&
       found->second > *barrier.command_mark)
     return std::nullopt;
-  return Remark{Remark::Topic::kOnItsWay,
-                "it is large, and is copied in the background; `hermitfs sync` waits for it", true};
+  return Problem{Problem::Topic::kOnItsWay,
+                 "it is large, and is copied in the background; `hermitfs sync` waits for it",
+                 true};
 }
 
 Result<Engine::Next> Engine::carry_out(Plan plan, Pass pass, const Barrier& barrier,
@@ -486,23 +492,24 @@ Result<Engine::Next> Engine::carry_out(Plan plan, Pass pass, const Barrier& barr
   const size_t movable =
       up.size() + down.size() + plan.host_removals.size() + plan.put_off +
       std::ranges::count_if(plan.objections, [](auto& entry) { return entry.second.unsettling; });
-  stuck_ = plan.partial ? 0 : ledger_.open().size() - std::min(movable, ledger_.open().size());
+  stuck_ =
+      plan.partial ? 0 : sync_state_.open().size() - std::min(movable, sync_state_.open().size());
   publish();
 
   // Deletions go last, once it is known which of them are only moves. But they do not wait for
   // ever behind a file that keeps changing.
-  Ledger::Lines allowed;
+  SyncState::Lines allowed;
   if (!plan.partial && (down.empty() || last_round)) {
     if (pass == Pass::kFlow)
       allowed = wipe_guard_.lets_through_early(plan.host_removals);
     else if (pass == Pass::kBarrier && may_remove(plan.host_removals, barrier.accept_deletes))
       allowed = std::move(plan.host_removals);
   }
-  std::span<const Ledger::Line* const> removals = allowed;
+  std::span<const SyncState::Line* const> removals = allowed;
   host_news_ = plan.partial;
   if (up.empty() && down.empty() && removals.empty()) return Next::kNothing;
 
-  const bool plain = TRY(courier_.send(Role::kSandbox, std::move(up), barrier.meter));
+  const bool plain = TRY(dispatcher_.send(Role::kSandbox, std::move(up), barrier.meter));
   host_news_ |= !plain;
   TRY(bring_down(std::move(down), barrier.meter));
   while (!removals.empty()) {
@@ -516,14 +523,14 @@ Result<Engine::Next> Engine::carry_out(Plan plan, Pass pass, const Barrier& barr
 
 Status Engine::bring_down(std::vector<Change> changes, const Meter& meter) {
   if (on_pull_) std::ranges::for_each(changes, on_pull_);
-  TRY(courier_.send(Role::kHost, std::move(changes), meter));
+  TRY(dispatcher_.send(Role::kHost, std::move(changes), meter));
   return absorb(Role::kHost);
 }
 
-bool Engine::may_remove(const Ledger::Lines& removals, bool accepted) {
+bool Engine::may_remove(const SyncState::Lines& removals, bool accepted) {
   const bool was_holding = wipe_guard_.state().holding;
   const bool allowed = wipe_guard_.lets_through(removals, accepted);
-  clerk_.mark_held(removals, allowed ? 0 : wipe_guard_.held_files(), wipe_guard_.state().lost);
+  recorder_.mark_held(removals, allowed ? 0 : wipe_guard_.held_files(), wipe_guard_.state().lost);
   if (!allowed && undo_log_ && !was_holding) std::ignore = undo_log_->note_held_deletions();
   return allowed;
 }
@@ -532,7 +539,7 @@ Status Engine::save() {
   if (!baseline_) return {};
   const WipeGuard::State& guard = wipe_guard_.state();
   return baseline_->save({identity_, guard.holding, guard.lost, boots_, !has_old_digests_},
-                         ledger_);
+                         sync_state_);
 }
 
 }  // namespace hermitfs::sync

@@ -6,16 +6,16 @@
 #include <string>
 #include <vector>
 
+#include "policy/workspace_rules.h"
 #include "sync/baseline.h"
+#include "sync/change_dispatcher.h"
 #include "sync/checkpoint.h"
-#include "sync/clerk.h"
-#include "sync/courier.h"
-#include "sync/gate.h"
+#include "sync/inbound_policy.h"
 #include "sync/peer.h"
+#include "sync/plan_recorder.h"
 #include "sync/replica.h"
 #include "sync/undo_log.h"
 #include "sync/wipe_guard.h"
-#include "tree/workspace_rules.h"
 
 namespace hermitfs::sync {
 
@@ -29,7 +29,7 @@ struct EngineOptions {
   // Nothing comes down.
   bool read_only = false;
   uint64_t undo_quota = 0;
-  // The sandbox's listing is refused once the Ledger would weigh more.
+  // The sandbox's listing is refused once the SyncState would weigh more.
   uint64_t listing_limit = uint64_t{768} << 20;
   // Whether somebody waits for the engine. A pass then stops between the pieces of a large file,
   // with kPaused, and is to be called again.
@@ -86,7 +86,7 @@ class Engine {
   void on_pull(std::function<void(const Change&)> listener) { on_pull_ = std::move(listener); }
 
   // These three are for any thread.
-  Remarks& remarks() { return remarks_; }
+  Problems& problems() { return problems_; }
   size_t pending() const { return pending_; }
   size_t undo_depth() const { return undo_depth_; }
 
@@ -119,11 +119,11 @@ class Engine {
   Status resolve_doubts(Depth depth);
   Result<Plan> make_plan(const Policy& policy);
   Policy policy(Pass pass, const Barrier& barrier, size_t limit = SIZE_MAX) const;
-  std::optional<Remark> objection(const Change& change, const Barrier& barrier) const;
+  std::optional<Problem> objection(const Change& change, const Barrier& barrier) const;
   Result<Next> carry_out(Plan plan, Pass pass, const Barrier& barrier, bool last_round);
   Status bring_down(std::vector<Change> changes, const Meter& meter);
   Status give_up();
-  bool may_remove(const Ledger::Lines& removals, bool accepted);
+  bool may_remove(const SyncState::Lines& removals, bool accepted);
   Status save();
 
   const EngineOptions options_;
@@ -131,19 +131,19 @@ class Engine {
   UniqueFd state_lock_;
   std::unique_ptr<WorkspaceRules> rule_source_;
   Rules rules_;
-  Ledger ledger_;
+  SyncState sync_state_;
   std::optional<Baseline> baseline_;
   std::unique_ptr<UndoLog> undo_log_;
-  Remarks remarks_;
-  Gate gate_;
+  Problems problems_;
+  InboundPolicy inbound_;
   Replica host_;
   WipeGuard wipe_guard_;
-  Courier courier_;
-  Clerk clerk_;
+  ChangeDispatcher dispatcher_;
+  PlanRecorder recorder_;
   std::optional<Checkpointer> checkpointer_;  // whenever there is a baseline
   std::function<void(const Change&)> on_pull_;
 
-  std::string identity_;  // that the Ledger's agreements belong to
+  std::string identity_;  // that the SyncState's agreements belong to
   Both<std::string> boots_;
   bool has_old_digests_ = false;  // see renew_digests()
   // The sandbox's large files, each with the count of such findings when its own came.

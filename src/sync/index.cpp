@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "base/interrupt.h"
+#include "policy/symlink_rule.h"
 #include "sync/draft.h"
 #include "sync/flush.h"
 #include "sync/writers.h"
-#include "tree/symlink_rule.h"
 
 namespace hermitfs::sync {
 namespace {

@@ -9,11 +9,11 @@
 #include <vector>
 
 #include "base/clock.h"
+#include "policy/rules.h"
 #include "sync/content.h"
 #include "sync/digest_cache.h"
 #include "sync/side.h"
 #include "tree/pinned_tree.h"
-#include "tree/rules.h"
 #include "tree/tree_walk.h"
 #include "tree/watcher.h"
 

@@ -2,9 +2,9 @@
 
 #include <string>
 
+#include "policy/rules.h"
 #include "sync/side.h"
 #include "sync/summary.h"
-#include "tree/rules.h"
 
 namespace hermitfs::sync {
 
@@ -33,7 +33,7 @@ class Peer : public Side {
   // Whether next_report() would wait.
   virtual bool is_busy() const = 0;
   // Whether it has said, since the last look, that a look would find something.
-  virtual bool is_stirred() const = 0;
+  virtual bool is_dirty() const = 0;
 };
 
 }  // namespace hermitfs::sync

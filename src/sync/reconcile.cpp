@@ -7,7 +7,7 @@
 namespace hermitfs::sync {
 namespace {
 
-using Line = Ledger::Line;
+using Line = SyncState::Line;
 
 // Where either side has what is not carried. The baseline is kept for as long as something may yet
 // be merged against it.
@@ -30,10 +30,11 @@ Change change_for(Role to, const Line& line) {
 
 class Planner {
  public:
-  Planner(const Ledger& ledger, const Policy& policy) : ledger_(ledger), policy_(policy) {}
+  Planner(const SyncState& sync_state, const Policy& policy)
+      : sync_state_(sync_state), policy_(policy) {}
 
   Plan run() {
-    for (const Line* line : ledger_.open()) {
+    for (const Line* line : sync_state_.open()) {
       plan_.partial = plan_.additions.host.size() + plan_.additions.sandbox.size() >= policy_.limit;
       if (plan_.partial) return std::move(plan_);
       consider(*line);
@@ -65,8 +66,8 @@ class Planner {
     ancestry_folder_ = folder;
     ancestry_ = {};
     for (; !folder.is_root(); folder = folder.parent()) {
-      const auto found = ledger_.rows().find(folder);
-      const Line* line = found == ledger_.rows().end() ? nullptr : &*found;
+      const auto found = sync_state_.rows().find(folder);
+      const Line* line = found == sync_state_.rows().end() ? nullptr : &*found;
       ancestry_.lines.insert(ancestry_.lines.begin(), line);
       if (line == nullptr) continue;
       const Row& row = line->second;
@@ -131,7 +132,7 @@ class Planner {
   }
 
   bool permits(const Change& change, const Line& line) {
-    std::optional<Remark> objection = policy_.objection ? policy_.objection(change) : std::nullopt;
+    std::optional<Problem> objection = policy_.objection ? policy_.objection(change) : std::nullopt;
     if (!objection) return true;
     plan_.objections.try_emplace(change.path, std::move(*objection));
     if (change.source.is_folder() && !change.expected.is_folder()) refused_.insert(&line);
@@ -140,7 +141,7 @@ class Planner {
   }
 
   bool has_failed(const RelPath& path) const {
-    return plan_.objections.at(path).topic == Remark::Topic::kFailed;
+    return plan_.objections.at(path).topic == Problem::Topic::kFailed;
   }
 
   void note_stranded(const Row& row, bool failed) {
@@ -160,7 +161,7 @@ class Planner {
     bool emptied = true;
     bool settled = true;  // what stays is not waiting for anything
     if (line.second.now[to].is_folder()) {
-      for (const Line& inner : ledger_.below(line.first)) {
+      for (const Line& inner : sync_state_.below(line.first)) {
         // A database takes its side files with it.
         const Node& node = inner.second.now[to];
         if (node.absent() || node.kind == Kind::kSideFile || going_.contains(&inner)) continue;
@@ -182,7 +183,7 @@ class Planner {
     }
   }
 
-  const Ledger& ledger_;
+  const SyncState& sync_state_;
   const Policy& policy_;
   Plan plan_;
   RelPath ancestry_folder_;  // siblings come in a row, so the last answer is kept
@@ -241,10 +242,12 @@ Action decide_one_way(const Row& row) {
   return nothing_new ? Action::kAgree : Action::kConflict;
 }
 
-Plan reconcile(const Ledger& ledger, const Policy& policy) { return Planner(ledger, policy).run(); }
+Plan reconcile(const SyncState& sync_state, const Policy& policy) {
+  return Planner(sync_state, policy).run();
+}
 
-Ledger::Lines unguarded_deletions(const Ledger::Lines& removals) {
-  Ledger::Lines deletions;
+SyncState::Lines unguarded_deletions(const SyncState::Lines& removals) {
+  SyncState::Lines deletions;
   std::unordered_set<RelPath> staying_folders;
   for (const Line* line : removals) {
     const auto& [path, row] = *line;

@@ -1,6 +1,6 @@
 #pragma once
 
-// The three-way merge. Nothing here touches a disk or changes the Ledger.
+// The three-way merge. Nothing here touches a disk or changes the SyncState.
 
 #include <functional>
 #include <map>
@@ -8,8 +8,8 @@
 #include <span>
 #include <vector>
 
-#include "sync/ledger.h"
-#include "sync/remarks.h"
+#include "sync/problems.h"
+#include "sync/sync_state.h"
 
 namespace hermitfs::sync {
 
@@ -52,7 +52,7 @@ struct Policy {
   bool changes_host = true;  // if not, that is left for a later plan
   size_t limit = SIZE_MAX;   // roughly, of additions and of removals from the sandbox
   // Why a change must not be made, if it must not.
-  std::function<std::optional<Remark>(const Change&)> objection;
+  std::function<std::optional<Problem>(const Change&)> objection;
 };
 
 struct Plan {
@@ -62,25 +62,25 @@ struct Plan {
   std::vector<Change> sandbox_removals;
   // All of them, whatever the limit, since they are judged together. Guarded files that lose their
   // content in any other way count too. See removals_from_host().
-  Ledger::Lines host_removals;
-  Ledger::Lines conflicts;
-  Ledger::Lines agreed;
-  Ledger::Lines foreign;  // agreed too, as the sandbox's own
+  SyncState::Lines host_removals;
+  SyncState::Lines conflicts;
+  SyncState::Lines agreed;
+  SyncState::Lines foreign;  // agreed too, as the sandbox's own
   // Folders that one side removed, and that the other keeps for what is not synced in them.
-  Ledger::Lines kept;
-  Ledger::Lines waiting;
-  std::map<RelPath, Remark> objections;
+  SyncState::Lines kept;
+  SyncState::Lines waiting;
+  std::map<RelPath, Problem> objections;
   size_t put_off = 0;  // changes to the host that the Policy leaves for later
   // The limit was reached. Removals wait until all additions fit, so that a renamed file is still
   // there to be copied.
   bool partial = false;
 };
 
-// For the Ledger's open lines.
-Plan reconcile(const Ledger& ledger, const Policy& policy);
+// For the SyncState's open lines.
+Plan reconcile(const SyncState& sync_state, const Policy& policy);
 // Those of a Plan's host_removals that only delete what the sandbox made itself.
-Ledger::Lines unguarded_deletions(const Ledger::Lines& removals);
+SyncState::Lines unguarded_deletions(const SyncState::Lines& removals);
 // For some of a Plan's host_removals. A path that the host has edited since is passed over.
-std::vector<Change> removals_from_host(std::span<const Ledger::Line* const> lines, bool one_way);
+std::vector<Change> removals_from_host(std::span<const SyncState::Line* const> lines, bool one_way);
 
 }  // namespace hermitfs::sync

@@ -11,13 +11,13 @@ constexpr uint64_t kPageSize = 4096;
 constexpr size_t kMostPrefixQueries = 256;
 
 // Rewrites an agreement so that only `winner` seems to have changed the path.
-void let_win(Role winner, const RelPath& path, Ledger& ledger) {
-  const Row& row = ledger.at(path);
+void let_win(Role winner, const RelPath& path, SyncState& sync_state) {
+  const Row& row = sync_state.at(path);
   const Node& losing = row.now[opposite(winner)];
   Agreement agreement{.supplied = row.agreed.supplied};
   agreement.nodes[opposite(winner)] = losing;
   agreement.nodes[winner] = row.now[winner].absent() ? losing : Node();
-  ledger.agree(path, agreement);
+  sync_state.agree(path, agreement);
 }
 
 // An edit moves a file's time. The same time with other bytes means that they missed the disk.
@@ -40,7 +40,7 @@ bool may_be_prefix(const Row& row) {
 }
 
 // Whether the file on that side is the start of the other's, with zeros in place of the rest.
-Result<bool> is_torn(const Ledger::Line& line, Role role, Both<Side*> sides) {
+Result<bool> is_torn(const SyncState::Line& line, Role role, Both<Side*> sides) {
   const auto& [path, row] = line;
   const Node& other = row.now[opposite(role)];
   if (!row.now[role].is_file() || !other.is_file()) return false;
@@ -54,7 +54,7 @@ Result<bool> is_torn(const Ledger::Line& line, Role role, Both<Side*> sides) {
 
 }  // namespace
 
-Result<size_t> distrust_unflushed(Ledger& ledger, Baseline& baseline, Both<bool> crashed,
+Result<size_t> distrust_unflushed(SyncState& sync_state, Baseline& baseline, Both<bool> crashed,
                                   Both<Side*> sides) {
   const auto is_suspect = [&](const Row& row, Role role) {
     return crashed[role] && !row.agreed.foreign && !row.now[role].stays() &&
@@ -63,7 +63,7 @@ Result<size_t> distrust_unflushed(Ledger& ledger, Baseline& baseline, Both<bool>
   // For each suspect path, the sides that have nothing there, or nothing new.
   std::map<RelPath, Both<bool>> behind;
   TRY(baseline.read_journal([&](const RelPath& path, const Agreement& earlier) {
-    const Row& row = ledger.at(path);
+    const Row& row = sync_state.at(path);
     for (const Role role : {Role::kHost, Role::kSandbox})
       if (is_suspect(row, role))
         behind[path][role] |= row.now[role].absent() ||
@@ -74,7 +74,7 @@ Result<size_t> distrust_unflushed(Ledger& ledger, Baseline& baseline, Both<bool>
   // host's crash takes the journal's end along.
   size_t queries = 0;
   std::set<RelPath> torn;  // so the other side has all that is left of them
-  for (const Ledger::Line* line : ledger.open()) {
+  for (const SyncState::Line* line : sync_state.open()) {
     const auto& [path, row] = *line;
     for (const Role role : {Role::kHost, Role::kSandbox}) {
       if (!is_suspect(row, role)) continue;
@@ -91,25 +91,26 @@ Result<size_t> distrust_unflushed(Ledger& ledger, Baseline& baseline, Both<bool>
   }
 
   for (const auto& [path, is_behind] : behind) {
-    const Row& row = ledger.at(path);
+    const Row& row = sync_state.at(path);
     const Role winner = is_behind.host ? Role::kSandbox : Role::kHost;
     if (is_behind.host != is_behind.sandbox && (!is_suspect(row, winner) || torn.contains(path)))
-      let_win(winner, path, ledger);
+      let_win(winner, path, sync_state);
     else
-      ledger.agree(path, {.supplied = row.agreed.supplied});
+      sync_state.agree(path, {.supplied = row.agreed.supplied});
   }
   return behind.size();
 }
 
-void renew_digests(Ledger& ledger) {
-  for (const Ledger::Line* line : Ledger::Lines(ledger.open().begin(), ledger.open().end())) {
+void renew_digests(SyncState& sync_state) {
+  for (const SyncState::Line* line :
+       SyncState::Lines(sync_state.open().begin(), sync_state.open().end())) {
     const auto& [path, row] = *line;
     const Result<RelPath> log_path = RelPath::parse(path.str() + "-wal");
     Agreement agreement = row.agreed;
     for (const Role role : {Role::kHost, Role::kSandbox}) {
       const Node& now = row.now[role];
       Node& agreed = agreement.nodes[role];
-      const Node log = log_path ? ledger.at(*log_path).agreed.nodes[role] : Node();
+      const Node log = log_path ? sync_state.at(*log_path).agreed.nodes[role] : Node();
       const bool is_untouched = log.is_file()
                                     ? now.mtime_ns == std::max(agreed.mtime_ns, log.mtime_ns)
                                     : now.size >= kLargeFile && now.size == agreed.size &&
@@ -117,13 +118,14 @@ void renew_digests(Ledger& ledger) {
       if (is_untouched && now.is_file() && agreed.is_file() && now.mode == agreed.mode)
         agreed = now;
     }
-    if (agreement != row.agreed) ledger.agree(path, agreement);
+    if (agreement != row.agreed) sync_state.agree(path, agreement);
   }
 }
 
-Result<bool> resolve_prefixes(const Ledger::Lines& conflicts, Ledger& ledger, Both<Side*> sides) {
-  std::vector<std::pair<const Ledger::Line*, Future<Chunks>>> queries;
-  for (const Ledger::Line* line : conflicts) {
+Result<bool> resolve_prefixes(const SyncState::Lines& conflicts, SyncState& sync_state,
+                              Both<Side*> sides) {
+  std::vector<std::pair<const SyncState::Line*, Future<Chunks>>> queries;
+  for (const SyncState::Line* line : conflicts) {
     const auto& [path, row] = *line;
     if (!may_be_prefix(row) || queries.size() == kMostPrefixQueries) continue;
     const Node& shorter = row.now[opposite(longer_side(row))];
@@ -133,7 +135,7 @@ Result<bool> resolve_prefixes(const Ledger::Lines& conflicts, Ledger& ledger, Bo
   bool found = false;
   for (const auto& [line, answer] : queries) {
     if (!TRY(answer.take()).has_prefix) continue;
-    let_win(longer_side(line->second), line->first, ledger);
+    let_win(longer_side(line->second), line->first, sync_state);
     found = true;
   }
   return found;

@@ -1,7 +1,7 @@
 #include "sync/replica.h"
 
+#include "policy/symlink_rule.h"
 #include "sync/flush.h"
-#include "tree/symlink_rule.h"
 
 namespace hermitfs::sync {
 namespace {

@@ -17,9 +17,8 @@ namespace hermitfs::sync {
 class Replica final : public Side {
  public:
   // `keeper` may be null.
-  Replica(std::shared_ptr<PinnedTree> tree, Rules rules, std::string cache_path, Keeper* keeper)
-      : index_(std::move(tree), std::move(rules), std::move(cache_path)),
-        applier_(index_, keeper) {}
+  Replica(std::shared_ptr<PinnedTree> tree, Rules rules, std::string cache_path, ApplyHooks* hooks)
+      : index_(std::move(tree), std::move(rules), std::move(cache_path)), applier_(index_, hooks) {}
 
   Status look(Depth depth, std::vector<RelPath> doubted) override;
   Status apply(std::vector<Step> steps) override;

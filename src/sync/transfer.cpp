@@ -126,10 +126,10 @@ class Stream {
   // Returns false if it paused.
   Result<bool> ship(Shipment& shipment) {
     Step& step = shipment.step;
-    if (const auto parcel = options_.parcels.find(step.wanted.digest);
-        parcel != options_.parcels.end() && has_new_content(step) && !step.moved &&
+    if (const auto inlined = options_.inline_contents.find(step.wanted.digest);
+        inlined != options_.inline_contents.end() && has_new_content(step) && !step.moved &&
         !needs_survey(shipment)) {
-      step.data = parcel->second;
+      step.data = inlined->second;
     } else if (shipment.rest.empty() && has_new_content(step)) {
       shipment.rest = TRY(spans_of(shipment));
       std::ranges::reverse(shipment.rest);

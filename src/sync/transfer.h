@@ -27,13 +27,13 @@ struct Shipment {
 };
 
 // Contents that the host has in memory already.
-using Parcels = std::map<Digest, std::string>;
+using InlineContents = std::map<Digest, std::string>;
 
 // Told of more files and bytes as they go.
 using Meter = std::function<void(uint64_t files, uint64_t bytes)>;
 
 struct TransferOptions {
-  Parcels parcels;
+  InlineContents inline_contents;
   Meter meter;
   // Asked between the pieces of a shipment that may pause.
   std::function<bool()> should_pause;

@@ -28,8 +28,8 @@ bool alike(const Node& a, const Node& b) {
 // Walks through steps from the latest change back.
 class Rewinder {
  public:
-  Rewinder(UndoLog& log, Index& host, Remarks& remarks)
-      : log_(log), host_(host), applier_(host, nullptr), remarks_(remarks) {}
+  Rewinder(UndoLog& log, Index& host, Problems& problems)
+      : log_(log), host_(host), applier_(host, nullptr), problems_(problems) {}
 
   Status rewind(uint64_t step) {
     bool is_whole = true;
@@ -140,7 +140,7 @@ class Rewinder {
     else
       line += entry.file == 0 ? "it has changed since"
                               : "it has changed since; its earlier content is in " + kept;
-    remarks_.announce(std::move(line));
+    problems_.announce(std::move(line));
   }
 
   void explain_damage(uint64_t step, bool has_files) {
@@ -149,13 +149,13 @@ class Rewinder {
     if (has_files)
       line += "; the earlier contents that it does not name stay in " +
               printable(log_.step_folder(step));
-    remarks_.announce(std::move(line));
+    problems_.announce(std::move(line));
   }
 
   UndoLog& log_;
   Index& host_;
   Applier applier_;
-  Remarks& remarks_;
+  Problems& problems_;
   // What a sync may have left at a path. A crash can come between an entry and its change.
   std::unordered_map<RelPath, std::vector<Node>> synced_;
   std::set<RelPath> restored_;
@@ -164,10 +164,10 @@ class Rewinder {
 
 }  // namespace
 
-Result<Undone> undo_latest(UndoLog& log, Index& host, Remarks& remarks) {
+Result<Undone> undo_latest(UndoLog& log, Index& host, Problems& problems) {
   const std::vector<uint64_t> steps = TRY(log.latest_steps());
   if (steps.empty()) return Error{ENOENT, "there is nothing to undo"};
-  Rewinder rewinder(log, host, remarks);
+  Rewinder rewinder(log, host, problems);
   for (const uint64_t step : steps) TRY(rewinder.rewind(step));
   return rewinder.result();
 }

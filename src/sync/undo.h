@@ -1,7 +1,7 @@
 #pragma once
 
 #include "sync/index.h"
-#include "sync/remarks.h"
+#include "sync/problems.h"
 #include "sync/undo_log.h"
 
 namespace hermitfs::sync {
@@ -16,7 +16,7 @@ struct Undone {
 // Reverses the latest command or sync in the host's tree. A path that has been edited since stays
 // as it is, and `remarks` is told where its earlier content lies. After an error the step is still
 // there, to be tried again. ENOENT if there is nothing to undo.
-Result<Undone> undo_latest(UndoLog& log, Index& host, Remarks& remarks);
+Result<Undone> undo_latest(UndoLog& log, Index& host, Problems& problems);
 // Whether that command or sync had deletions held back.
 Result<bool> latest_step_held(UndoLog& log);
 

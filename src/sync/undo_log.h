@@ -52,7 +52,7 @@ class UndoLog {
 
   // Whether a file that takes `bytes` could be kept, with every earlier step out of the way.
   Status check_room(uint64_t bytes) const;
-  // See Keeper::keep().
+  // See ApplyHooks::keep().
   Status keep(PinnedTree& tree, const RelPath& path, const Node& before, const Node& after,
               bool appends);
   // Takes back the latest keep().

@@ -23,7 +23,8 @@ constexpr std::array kVendorMarkers{"modules.txt"sv, "autoload.php"sv};
 // a project's own, and reinstalling them is no wipe.
 class DependencyFolders {
  public:
-  DependencyFolders(const Ledger& ledger, bool one_way) : ledger_(ledger), one_way_(one_way) {}
+  DependencyFolders(const SyncState& sync_state, bool one_way)
+      : sync_state_(sync_state), one_way_(one_way) {}
 
   bool hold(const RelPath& path) {
     RelPath folder = path.parent();
@@ -38,14 +39,14 @@ class DependencyFolders {
   bool is_one(const RelPath& folder) const {
     const auto has = [&](std::string_view marker) {
       const Result<RelPath> path = folder.child(marker);
-      return path && is_guarded(ledger_.at(*path), one_way_);
+      return path && is_guarded(sync_state_.at(*path), one_way_);
     };
     return std::ranges::find(kDependencyNames, folder.name()) != kDependencyNames.end() ||
            std::ranges::any_of(kDependencyMarkers, has) ||
            (folder.name() == "vendor" && std::ranges::any_of(kVendorMarkers, has));
   }
 
-  const Ledger& ledger_;
+  const SyncState& sync_state_;
   const bool one_way_;
   RelPath latest_folder_;  // siblings mostly come in a row
   bool latest_answer_ = false;
@@ -56,9 +57,9 @@ bool is_hidden(const RelPath& path) { return path.str().starts_with('.'); }
 
 // Those of `lines` that have content on that side, in the order of its digest.
 template <class Range>
-Ledger::Lines by_content(const Range& lines, Role role) {
-  Ledger::Lines sorted;
-  for (const Ledger::Line* line : lines)
+SyncState::Lines by_content(const Range& lines, Role role) {
+  SyncState::Lines sorted;
+  for (const SyncState::Line* line : lines)
     if (line->second.now[role].has_content()) sorted.push_back(line);
   std::stable_sort(sorted.begin(), sorted.end(), [role](const auto* a, const auto* b) {
     return a->second.now[role].digest < b->second.now[role].digest;
@@ -71,18 +72,18 @@ Ledger::Lines by_content(const Range& lines, Role role) {
 // What some removals would cost the host. Moves are no loss.
 struct WipeGuard::Losses {
   size_t files = 0;
-  size_t old_files = 0;                             // of those, that did not only just come down
-  std::unordered_set<const Ledger::Line*> guarded;  // of those, outside dependency folders
-  Ledger::Lines heirs;                              // the new names of guarded files
+  size_t old_files = 0;                                // of those, that did not only just come down
+  std::unordered_set<const SyncState::Line*> guarded;  // of those, outside dependency folders
+  SyncState::Lines heirs;                              // the new names of guarded files
 };
 
-WipeGuard::Losses WipeGuard::assess(const Ledger::Lines& removals) const {
+WipeGuard::Losses WipeGuard::assess(const SyncState::Lines& removals) const {
   Losses losses;
   if (removals.empty()) return losses;
-  DependencyFolders dependencies(ledger_, one_way_);
-  const Ledger::Lines arrived = by_content(ledger_.arrivals(), Role::kSandbox);
+  DependencyFolders dependencies(sync_state_, one_way_);
+  const SyncState::Lines arrived = by_content(sync_state_.arrivals(), Role::kSandbox);
   auto arrival = arrived.begin();
-  for (const Ledger::Line* removal : by_content(removals, Role::kHost)) {
+  for (const SyncState::Line* removal : by_content(removals, Role::kHost)) {
     const auto& [path, row] = *removal;
     const Digest& digest = row.now.host.digest;
     const bool guarded = is_guarded(row, one_way_);
@@ -97,7 +98,7 @@ WipeGuard::Losses WipeGuard::assess(const Ledger::Lines& removals) const {
     }
     ++losses.files;
     if (counted_.contains(path)) continue;
-    if (guarded || !ledger_.arrivals().contains(removal)) ++losses.old_files;
+    if (guarded || !sync_state_.arrivals().contains(removal)) ++losses.old_files;
     if (counts) losses.guarded.insert(removal);
   }
   return losses;
@@ -109,12 +110,13 @@ bool WipeGuard::is_wipe(const Losses& losses) const {
   if (state_.holding) return true;
   const uint64_t lost = state_.lost + losses.guarded.size();
   bool takes_most = lost > kFreeLosses;
-  bool takes_all = lost > 1 && !std::ranges::all_of(losses.guarded, [](const Ledger::Line* line) {
-                     return is_hidden(line->first);
-                   });
-  DependencyFolders dependencies(ledger_, one_way_);
+  bool takes_all =
+      lost > 1 && !std::ranges::all_of(losses.guarded, [](const SyncState::Line* line) {
+        return is_hidden(line->first);
+      });
+  DependencyFolders dependencies(sync_state_, one_way_);
   uint64_t left = 0;
-  for (const Ledger::Line& line : ledger_.rows()) {
+  for (const SyncState::Line& line : sync_state_.rows()) {
     if (!takes_most && !takes_all) break;
     const auto& [path, row] = line;
     if (!is_guarded(row, one_way_) || !row.now.host.has_content() ||
@@ -126,8 +128,9 @@ bool WipeGuard::is_wipe(const Losses& losses) const {
   return takes_most || takes_all;
 }
 
-bool WipeGuard::lets_through(const Ledger::Lines& removals, bool accepted) {
-  std::erase_if(counted_, [this](const RelPath& path) { return !loses_content(ledger_.at(path)); });
+bool WipeGuard::lets_through(const SyncState::Lines& removals, bool accepted) {
+  std::erase_if(counted_,
+                [this](const RelPath& path) { return !loses_content(sync_state_.at(path)); });
   const Losses losses = assess(removals);
   state_.holding = !accepted && is_wipe(losses);
   held_files_ = state_.holding ? losses.files : 0;
@@ -135,15 +138,15 @@ bool WipeGuard::lets_through(const Ledger::Lines& removals, bool accepted) {
 
   state_.lost = accepted ? 0 : state_.lost + losses.guarded.size();
   removed_files_ += losses.old_files;
-  for (const Ledger::Line* line : losses.guarded) counted_.insert(line->first);
-  ledger_.arrivals().clear();
-  for (const Ledger::Line* heir : losses.heirs)
-    ledger_.agree(heir->first, {.nodes = heir->second.agreed.nodes, .supplied = true});
+  for (const SyncState::Line* line : losses.guarded) counted_.insert(line->first);
+  sync_state_.arrivals().clear();
+  for (const SyncState::Line* heir : losses.heirs)
+    sync_state_.agree(heir->first, {.nodes = heir->second.agreed.nodes, .supplied = true});
   return true;
 }
 
-Ledger::Lines WipeGuard::lets_through_early(const Ledger::Lines& removals) {
-  Ledger::Lines deletions = unguarded_deletions(removals);
+SyncState::Lines WipeGuard::lets_through_early(const SyncState::Lines& removals) {
+  SyncState::Lines deletions = unguarded_deletions(removals);
   if (deletions.empty() || is_wipe(assess(removals))) return {};
   removed_files_ += assess(deletions).old_files;
   return deletions;

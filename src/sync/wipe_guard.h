@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <set>
 
-#include "sync/ledger.h"
+#include "sync/sync_state.h"
 
 namespace hermitfs::sync {
 
@@ -20,17 +20,17 @@ class WipeGuard {
     uint64_t lost = 0;
   };
 
-  WipeGuard(Ledger& ledger, bool one_way) : ledger_(ledger), one_way_(one_way) {}
+  WipeGuard(SyncState& sync_state, bool one_way) : sync_state_(sync_state), one_way_(one_way) {}
 
   const State& state() const { return state_; }
   // As an earlier process left it.
   void resume(const State& state) { state_ = state; }
 
   // At a barrier: whether `removals`, all of them from the host, may be made. A file that was moved
-  // hands its `supplied` on, in the Ledger.
-  bool lets_through(const Ledger::Lines& removals, bool accepted);
+  // hands its `supplied` on, in the SyncState.
+  bool lets_through(const SyncState::Lines& removals, bool accepted);
   // Between barriers: those of `removals` that need not wait for one.
-  Ledger::Lines lets_through_early(const Ledger::Lines& removals);
+  SyncState::Lines lets_through_early(const SyncState::Lines& removals);
   // After an undo has given back this many.
   void credit(uint64_t files) { state_.lost -= std::min(files, state_.lost); }
 
@@ -41,10 +41,10 @@ class WipeGuard {
  private:
   struct Losses;
 
-  Losses assess(const Ledger::Lines& removals) const;
+  Losses assess(const SyncState::Lines& removals) const;
   bool is_wipe(const Losses& losses) const;
 
-  Ledger& ledger_;
+  SyncState& sync_state_;
   const bool one_way_;
   State state_;
   // Those that it has let through, and that are still there, as when a program has them open.

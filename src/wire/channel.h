@@ -23,7 +23,7 @@ class Channel {
   virtual int read_fd() const = 0;
   virtual int write_fd() const = 0;
   // What the carrier said about why it ended, in printable text; may be empty.
-  virtual std::string last_words() { return {}; }
+  virtual std::string stderr_tail() { return {}; }
 };
 
 // Starts an agent in the sandbox. It runs on a thread that ends afterwards, and must give up soon

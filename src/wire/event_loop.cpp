@@ -16,12 +16,12 @@ void EventLoop::unwatch(int fd) { watches_.erase(fd); }
 void EventLoop::after(Clock::duration delay, Callback callback) {
   const std::lock_guard lock(timers_mutex_);
   timers_.emplace(Clock::now() + delay, std::move(callback));
-  doorbell_.ring();
+  wakeup_.ring();
 }
 
 void EventLoop::stop() {
   stopped_ = true;
-  doorbell_.ring();
+  wakeup_.ring();
 }
 
 int EventLoop::run_timers() {
@@ -42,10 +42,10 @@ int EventLoop::run_timers() {
 void EventLoop::run() {
   std::vector<pollfd> polled;
   for (int timeout = run_timers(); !stopped_; timeout = run_timers()) {
-    polled.assign({{doorbell_.fd(), POLLIN, 0}});
+    polled.assign({{wakeup_.fd(), POLLIN, 0}});
     for (const auto& [fd, watch] : watches_) polled.push_back({fd, watch.events, 0});
     if (::poll(polled.data(), polled.size(), timeout) <= 0) continue;
-    if (polled.front().revents != 0) doorbell_.clear();
+    if (polled.front().revents != 0) wakeup_.clear();
     for (const pollfd& one : polled) {
       const auto watch = watches_.find(one.fd);
       if (one.revents == 0 || watch == watches_.end()) continue;

@@ -37,7 +37,7 @@ class EventLoop {
   int run_timers();
 
   std::map<int, Watch> watches_;
-  Doorbell doorbell_;
+  EventFd wakeup_;
   std::atomic<bool> stopped_ = false;
   std::mutex timers_mutex_;
   std::multimap<Clock::time_point, Callback> timers_;

@@ -40,7 +40,7 @@ void Link::close() {
     core_->closing = true;
   }
   core_->changed.notify_all();
-  core_->doorbell.ring();
+  core_->wakeup.ring();
   if (core_->thread.joinable()) core_->thread.join();
 }
 
@@ -82,7 +82,7 @@ void Link::on_disconnected(std::function<void()> listener) {
 void Link::reconnect(std::string why) {
   const std::lock_guard lock(core_->mutex);
   core_->cut = Error{ECONNRESET, std::move(why)};
-  core_->doorbell.ring();
+  core_->wakeup.ring();
 }
 
 Result<uint64_t> Link::connect() {

@@ -75,7 +75,7 @@ Status Link::Core::converse(Channel& channel) {
   }
   hang_up();
   if (ended.code() != ECONNRESET) return ended;
-  const std::string words = channel.last_words();
+  const std::string words = channel.stderr_tail();
   return words.empty() ? ended : Error{ECONNRESET, ended.error().message + ": " + words};
 }
 
@@ -143,11 +143,11 @@ Status Link::Core::exchange(const Channel& channel, Clock::time_point until) {
   std::unique_lock lock(mutex);
   std::array<pollfd, 3> polled = {{{channel.read_fd(), POLLIN, 0},
                                    {writer_.queued() > 0 ? output_ : -1, POLLOUT, 0},
-                                   {doorbell.fd(), POLLIN, 0}}};
+                                   {wakeup.fd(), POLLIN, 0}}};
   lock.unlock();
   const auto wait = std::chrono::ceil<std::chrono::milliseconds>(until - Clock::now());
   ::poll(polled.data(), polled.size(), std::max(0, static_cast<int>(wait.count())));
-  if (polled[2].revents != 0) doorbell.clear();
+  if (polled[2].revents != 0) wakeup.clear();
   const size_t received = polled[0].revents != 0 ? TRY(reader_.fill(channel.read_fd())) : 0;
 
   lock.lock();
@@ -403,7 +403,7 @@ void Link::Core::put_on_wire(uint64_t id, Request& request) {
 // A failure shows again on the Link's thread, when it polls for what is left.
 void Link::Core::flush() {
   if (const auto sent = writer_.flush(output_)) status.bytes_sent += *sent;
-  if (writer_.queued() > 0) doorbell.ring();
+  if (writer_.queued() > 0) wakeup.ring();
 }
 
 }  // namespace hermitfs

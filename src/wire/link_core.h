@@ -43,7 +43,7 @@ class Link::Core {
   Status demand();
 
   const LinkOptions options;
-  Doorbell doorbell;
+  EventFd wakeup;
   std::thread thread;
 
   mutable std::mutex mutex;  // guards all that follows, up to the private part

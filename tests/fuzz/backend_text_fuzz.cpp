@@ -6,11 +6,11 @@
 #include <cstdlib>
 #include <nlohmann/json.hpp>
 
-#include "backends/cli_output.h"
-#include "backends/dialogue.h"
 #include "backends/settings.h"
 #include "base/io.h"
 #include "base/text.h"
+#include "transport/cli_output.h"
+#include "transport/shell_handshake.h"
 
 namespace hermitfs {
 namespace {
@@ -55,7 +55,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   if (!json_in_output(text).is_object()) std::abort();
 
   ReplayedChannel shell(text);
-  if (const auto remark = Dialogue(shell, {}).await("agent"); !remark)
+  if (const auto remark = ShellHandshake(shell, {}).await("agent"); !remark)
     require_printable(remark.error().message);
   return 0;
 }

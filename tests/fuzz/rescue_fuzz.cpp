@@ -7,7 +7,7 @@
 #include <filesystem>
 
 #include "base/io.h"
-#include "remote/rescue_receiver.h"
+#include "remotesync/rescue_receiver.h"
 
 namespace hermitfs {
 namespace {

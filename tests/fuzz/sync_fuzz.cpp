@@ -1,30 +1,30 @@
 // The input is short messages of a sync, each behind a kind and a length byte. What they say of
-// either side goes into a Ledger, and no plan made from it may replace an edit of the host's.
+// either side goes into a SyncState, and no plan made from it may replace an edit of the host's.
 
 #include <cstdlib>
 
-#include "agent/sync_messages.h"
 #include "base/codec.h"
 #include "sync/reconcile.h"
+#include "wire/sync_messages.h"
 
 namespace hermitfs::sync {
 namespace {
 
-void observe_report(Ledger& ledger, Role role, const Report& report) {
+void observe_report(SyncState& sync_state, Role role, const Report& report) {
   for (const Finding& finding : report.findings)
-    if (!finding.path.is_root()) ledger.observe(role, finding.path, finding.node);
+    if (!finding.path.is_root()) sync_state.observe(role, finding.path, finding.node);
 }
 
-void check_plan(Ledger& ledger) {
-  const Plan plan = reconcile(ledger, {});
+void check_plan(SyncState& sync_state) {
+  const Plan plan = reconcile(sync_state, {});
   for (const auto& changes : {plan.additions.host, removals_from_host(plan.host_removals, false)})
     for (const Change& change : changes)
       if (!change.expected.absent() && !change.expected.is_empty_file() &&
-          ledger.at(change.path).content_changed(Role::kHost))
+          sync_state.at(change.path).content_changed(Role::kHost))
         std::abort();
-  for (const Ledger::Line* line : plan.agreed) {
-    ledger.agree(line->first, {.nodes = line->second.now});
-    ledger.close(*line);
+  for (const SyncState::Line* line : plan.agreed) {
+    sync_state.agree(line->first, {.nodes = line->second.now});
+    sync_state.close(*line);
   }
 }
 
@@ -35,18 +35,19 @@ void check_spans(const Chunks& chunks) {
   if (covered != kSize) std::abort();
 }
 
-void take_message(Ledger& ledger, unsigned kind, std::string_view payload) {
+void take_message(SyncState& sync_state, unsigned kind, std::string_view payload) {
   switch (kind % 7) {
     case 0:
       if (const auto news = decode<msg::SyncNews>(payload))
-        observe_report(ledger, Role::kSandbox, news->report);
+        observe_report(sync_state, Role::kSandbox, news->report);
       break;
     case 1:
       if (const auto opened = decode<msg::SyncOpened>(payload))
-        observe_report(ledger, Role::kSandbox, opened->report);
+        observe_report(sync_state, Role::kSandbox, opened->report);
       break;
     case 2:
-      if (const auto report = decode<Report>(payload)) observe_report(ledger, Role::kHost, *report);
+      if (const auto report = decode<Report>(payload))
+        observe_report(sync_state, Role::kHost, *report);
       break;
     case 3:
       if (const auto chunks = decode<Chunks>(payload)) check_spans(*chunks);
@@ -59,7 +60,7 @@ void take_message(Ledger& ledger, unsigned kind, std::string_view payload) {
       std::ignore = decode<Contents>(payload);
       break;
     default:
-      check_plan(ledger);
+      check_plan(sync_state);
   }
 }
 
@@ -68,12 +69,12 @@ void take_message(Ledger& ledger, unsigned kind, std::string_view payload) {
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace hermitfs::sync;
-  Ledger ledger;
+  SyncState sync_state;
   for (std::string_view rest(reinterpret_cast<const char*>(data), size); rest.size() >= 2;) {
     const std::string_view payload = rest.substr(2, static_cast<uint8_t>(rest[1]));
-    take_message(ledger, static_cast<uint8_t>(rest[0]), payload);
+    take_message(sync_state, static_cast<uint8_t>(rest[0]), payload);
     rest.remove_prefix(2 + payload.size());
   }
-  check_plan(ledger);
+  check_plan(sync_state);
   return 0;
 }

@@ -7,8 +7,8 @@
 
 #include "base/io.h"
 #include "base/text.h"
-#include "remote/sandbox_image.h"
-#include "tree/symlink_rule.h"
+#include "policy/symlink_rule.h"
+#include "remotefs/sandbox_image.h"
 #include "wire/frame.h"
 
 namespace hermitfs {

@@ -1,7 +1,7 @@
 #include <random>
 
-#include "remote/content_cache.h"
-#include "remote/disk_cache.h"
+#include "remotefs/content_cache.h"
+#include "remotefs/disk_cache.h"
 #include "wire/protocol.h"
 #include "workbench.h"
 

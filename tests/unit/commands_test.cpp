@@ -1,4 +1,4 @@
-#include "remote/commands.h"
+#include "exec/commands.h"
 
 #include <gtest/gtest.h>
 

@@ -1,4 +1,4 @@
-#include "tree/git_config.h"
+#include "policy/git_config.h"
 
 #include <gtest/gtest.h>
 

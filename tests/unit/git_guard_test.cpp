@@ -1,11 +1,11 @@
-#include "fs/git_guard.h"
+#include "policy/git_guard.h"
 
 #include <fcntl.h>
 #include <gtest/gtest.h>
 
 #include <cstdio>
 
-#include "fs/git_folders.h"
+#include "policy/git_folders.h"
 #include "tree/pinned_tree.h"
 #include "workbench.h"
 

@@ -5,7 +5,7 @@
 #include <random>
 
 #include "agent/file_service.h"
-#include "remote/remote_tree.h"
+#include "remotefs/remote_tree.h"
 #include "scripted_agent.h"
 #include "wire/window.h"
 #include "workbench.h"

@@ -6,7 +6,7 @@
 #include <random>
 
 #include "base/text.h"
-#include "remote/remote_tree.h"
+#include "remotefs/remote_tree.h"
 #include "scripted_agent.h"
 #include "wire/file_messages.h"
 

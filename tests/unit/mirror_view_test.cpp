@@ -1,4 +1,4 @@
-#include "fs/mirror_view.h"
+#include "policy/mirror_view.h"
 
 #include <fcntl.h>
 #include <gtest/gtest.h>

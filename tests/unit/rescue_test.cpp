@@ -1,7 +1,7 @@
-#include "remote/rescue.h"
+#include "remotesync/rescue.h"
 
 #include "base/damage.h"
-#include "remote/rescue_receiver.h"
+#include "remotesync/rescue_receiver.h"
 #include "seed_fixture.h"
 
 namespace hermitfs {

@@ -1,4 +1,4 @@
-#include "tree/rules.h"
+#include "policy/rules.h"
 
 #include <gtest/gtest.h>
 
@@ -7,7 +7,7 @@
 #include <sstream>
 
 #include "base/codec.h"
-#include "tree/workspace_rules.h"
+#include "policy/workspace_rules.h"
 #include "workbench.h"
 
 namespace hermitfs {

@@ -3,7 +3,7 @@
 #include "agent/rescue_service.h"
 #include "agent/seed_service.h"
 #include "agent_thread.h"
-#include "remote/seed.h"
+#include "remotesync/seed.h"
 #include "workbench.h"
 
 namespace hermitfs {

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "backends/cli_output.h"
 #include "backends/recorded_settings.h"
 #include "backends/removal.h"
+#include "transport/cli_output.h"
 
 namespace hermitfs {
 namespace {

@@ -1,4 +1,4 @@
-#include "tree/symlink_rule.h"
+#include "policy/symlink_rule.h"
 
 #include <array>
 #include <random>

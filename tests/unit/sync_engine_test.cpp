@@ -9,7 +9,7 @@
 #include "agent/sync_service.h"
 #include "agent_thread.h"
 #include "daemon/mirror.h"
-#include "remote/sync_peer.h"
+#include "remotesync/sync_peer.h"
 #include "sync/engine.h"
 #include "workbench.h"
 
@@ -37,7 +37,7 @@ class TamperedPeer final : public Peer {
   void close() override { real_.close(); }
   bool is_open() const override { return real_.is_open(); }
   bool is_busy() const override { return real_.is_busy(); }
-  bool is_stirred() const override { return true; }
+  bool is_dirty() const override { return true; }
   Status look(Depth depth, std::vector<RelPath> doubted) override {
     return tampered(real_.look(depth, std::move(doubted)));
   }
@@ -193,7 +193,7 @@ TEST_F(SyncEngine, ALargeSeedBeginsBeforeTheScanEndsAndSurvivesACut) {
   ASSERT_TRUE(engine().settle({.meter = cut_once}));
   EXPECT_LT(pending_at_first, 4400U);
   EXPECT_TRUE(bench_.listing("box") == bench_.listing("host"));
-  EXPECT_EQ(engine().remarks().take_news().notices, std::vector<std::string>());
+  EXPECT_EQ(engine().problems().take_news().notices, std::vector<std::string>());
 }
 
 TEST_F(SyncEngine, ALargeTreeThatBothSidesHadIsNotCalledTheSandboxsOwn) {
@@ -201,7 +201,7 @@ TEST_F(SyncEngine, ALargeTreeThatBothSidesHadIsNotCalledTheSandboxsOwn) {
   write_large_tree(bench_, "box");
   remount();
   settle();
-  EXPECT_EQ(engine().remarks().take_news().notices, std::vector<std::string>());
+  EXPECT_EQ(engine().problems().take_news().notices, std::vector<std::string>());
 }
 
 TEST_F(SyncEngine, AFileThatKeepsChangingHoldsUpNoDeletion) {
@@ -216,7 +216,7 @@ TEST_F(SyncEngine, AFileThatKeepsChangingHoldsUpNoDeletion) {
   session_->peer.tamper();
   settle();
   EXPECT_FALSE(fs::exists(bench_ / "host/doomed"));
-  const Remarks::News news = engine().remarks().take_news();
+  const Problems::News news = engine().problems().take_news();
   EXPECT_FALSE(news.settled);
   EXPECT_TRUE(news.notices.at(0).ends_with("such as busy"));
 }

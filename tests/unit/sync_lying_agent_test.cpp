@@ -2,10 +2,10 @@
 
 #include <gtest/gtest.h>
 
-#include "agent/sync_messages.h"
-#include "remote/sync_peer.h"
+#include "remotesync/sync_peer.h"
 #include "scripted_agent.h"
 #include "sync/engine.h"
+#include "wire/sync_messages.h"
 #include "workbench.h"
 
 namespace hermitfs::sync {
@@ -52,7 +52,7 @@ class SyncLiar : public testing::Test {
     }
     if (const Status settled = engine_->settle({}); !settled) return settled.error().message;
     std::string told;
-    for (const std::string& line : engine_->remarks().take_news().notices) told += line + '\n';
+    for (const std::string& line : engine_->problems().take_news().notices) told += line + '\n';
     return told;
   }
   std::string sync_with(const std::vector<Finding>& findings) {

@@ -28,7 +28,7 @@ class SyncReplica : public testing::Test {
   using Paths = std::vector<std::string>;
 
   // Makes its move just before a change is made.
-  struct Meddler final : Keeper {
+  struct Meddler final : ApplyHooks {
     std::function<void()> meddle = [] {};
     int cancelled = 0;
     Status admit(const Step&) override { return {}; }
@@ -306,8 +306,8 @@ TEST(SyncChunks, AListThatDoesNotAddUpIsIgnored) {
 TEST(SyncFormats, ABaselineOfALaterVersionIsRefused) {
   const Workbench bench;
   ASSERT_TRUE(Database::open(bench / "db", {"CREATE TABLE a (b)", "", "", ""}));
-  Ledger ledger;
-  EXPECT_EQ(Baseline::open(bench / "db", ledger).code(), EPROTO);
+  SyncState sync_state;
+  EXPECT_EQ(Baseline::open(bench / "db", sync_state).code(), EPROTO);
 }
 
 // As the first release wrote them: no journal, and a header of two fields.
@@ -323,13 +323,13 @@ TEST(SyncFormats, ABaselineOfFormat1Opens) {
     ASSERT_TRUE(old.run("INSERT INTO header VALUES (1, x'0a03626f781001')"));
     ASSERT_TRUE(old.run("INSERT INTO agreements VALUES (?, ?)", {"file", encode(agreement)}));
   }
-  Ledger ledger;
-  Result<Baseline> baseline = Baseline::open(bench / "db", ledger);
+  SyncState sync_state;
+  Result<Baseline> baseline = Baseline::open(bench / "db", sync_state);
   ASSERT_TRUE(baseline);
   EXPECT_EQ(baseline->header(), (Baseline::Header{"box", true}));
-  EXPECT_EQ(ledger.at(Workbench::rel("file")).agreed, agreement);
-  ledger.agree(Workbench::rel("file"), {});
-  EXPECT_TRUE(baseline->save(baseline->header(), ledger) && baseline->has_journal());
+  EXPECT_EQ(sync_state.at(Workbench::rel("file")).agreed, agreement);
+  sync_state.agree(Workbench::rel("file"), {});
+  EXPECT_TRUE(baseline->save(baseline->header(), sync_state) && baseline->has_journal());
 }
 
 TEST(SyncFormats, FilesThatFormat1HashedInAnotherWayDoNotSeemEdited) {
@@ -337,7 +337,7 @@ TEST(SyncFormats, FilesThatFormat1HashedInAnotherWayDoNotSeemEdited) {
     return Node{Kind::kFile, 0, 0644, size, mtime_ns, Digest::of(hashed)};
   };
   const auto rel = Workbench::rel;
-  Ledger ledger;
+  SyncState sync_state;
   const std::map<std::string, std::pair<Node, Node>> then_and_now{
       {"sparse", {file(1 << 30, 1, "old way"), file(1 << 30, 1, "new way")}},
       {"db", {file(4096, 1, "without the log"), file(8192, 2, "with the log")}},
@@ -345,13 +345,14 @@ TEST(SyncFormats, FilesThatFormat1HashedInAnotherWayDoNotSeemEdited) {
       {"edited", {file(1 << 30, 1, "old"), file(1 << 30, 2, "new")}},
       {"small", {file(3, 1, "old"), file(3, 1, "new")}}};
   for (const auto& [path, nodes] : then_and_now) {
-    ledger.restore(rel(path), {.nodes = {nodes.first, nodes.first}});
-    ledger.observe(Role::kHost, rel(path), nodes.second);
+    sync_state.restore(rel(path), {.nodes = {nodes.first, nodes.first}});
+    sync_state.observe(Role::kHost, rel(path), nodes.second);
   }
-  renew_digests(ledger);
-  for (const char* path : {"sparse", "db"}) EXPECT_FALSE(ledger.at(rel(path)).changed(Role::kHost));
+  renew_digests(sync_state);
+  for (const char* path : {"sparse", "db"})
+    EXPECT_FALSE(sync_state.at(rel(path)).changed(Role::kHost));
   for (const char* path : {"edited", "small"})
-    EXPECT_TRUE(ledger.at(rel(path)).changed(Role::kHost));
+    EXPECT_TRUE(sync_state.at(rel(path)).changed(Role::kHost));
 }
 
 struct UndoEntry1 {
@@ -371,9 +372,9 @@ TEST_F(SyncReplica, AnUndoLogOfFormat1IsUndone) {
   bench_.write("undo/1/log", log);
   bench_.write("undo/1/1", "old, and written to later");
   start();
-  Remarks remarks;
+  Problems problems;
   ASSERT_TRUE(UndoLog::check(bench_ / "undo"));
-  ASSERT_TRUE(undo_latest(**UndoLog::open(bench_ / "undo", 1 << 20), replica_->index(), remarks));
+  ASSERT_TRUE(undo_latest(**UndoLog::open(bench_ / "undo", 1 << 20), replica_->index(), problems));
   EXPECT_EQ(bench_.listing("tree"), (Workbench::Listing{{"file", "old, and written to later"}}));
 }
 

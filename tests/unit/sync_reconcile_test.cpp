@@ -94,9 +94,9 @@ class SyncPlan : public testing::Test {
 
   void row(const char* path, const Node& base, const Node& host, const Node& sandbox) {
     const RelPath at = *RelPath::parse(path);
-    ledger_.restore(at, {{base, base}});
-    ledger_.observe(Role::kHost, at, host);
-    ledger_.observe(Role::kSandbox, at, sandbox);
+    sync_state_.restore(at, {{base, base}});
+    sync_state_.observe(Role::kHost, at, host);
+    sync_state_.observe(Role::kSandbox, at, sandbox);
   }
   static Paths paths(const std::vector<Change>& changes) {
     Paths found;
@@ -104,7 +104,7 @@ class SyncPlan : public testing::Test {
     return found;
   }
 
-  Ledger ledger_;
+  SyncState sync_state_;
 };
 
 TEST_F(SyncPlan, AnEditRevivesItsFolders) {
@@ -113,7 +113,7 @@ TEST_F(SyncPlan, AnEditRevivesItsFolders) {
   row("d/e/edited", kA, kB, kNothing);
   row("d/other", kFolder, kFolder, kNothing);
   row("d/other/same", kA, kA, kNothing);
-  const Plan plan = reconcile(ledger_, {});
+  const Plan plan = reconcile(sync_state_, {});
   EXPECT_EQ(paths(plan.additions.sandbox), (Paths{"d", "d/e", "d/e/edited"}));
   EXPECT_EQ(paths(removals_from_host(plan.host_removals, false)),
             (Paths{"d/other/same", "d/other"}));
@@ -122,7 +122,7 @@ TEST_F(SyncPlan, AnEditRevivesItsFolders) {
 TEST_F(SyncPlan, AFolderWithAnEditDoesNotGiveWayToAFile) {
   row("d", kFolder, kFolder, kC);
   row("d/edited", kA, kB, kNothing);
-  const Plan plan = reconcile(ledger_, {});
+  const Plan plan = reconcile(sync_state_, {});
   ASSERT_EQ(plan.conflicts.size(), 1U);
   EXPECT_EQ(plan.conflicts[0]->first.str(), "d");
   EXPECT_TRUE(plan.additions.sandbox.empty() && plan.host_removals.empty());
@@ -131,7 +131,7 @@ TEST_F(SyncPlan, AFolderWithAnEditDoesNotGiveWayToAFile) {
 TEST_F(SyncPlan, NothingBelowAnUnreadableFolderIsDeleted) {
   row("d", kFolder, kFolder, kClosed);
   row("d/file", kA, kA, kNothing);
-  const Plan plan = reconcile(ledger_, {});
+  const Plan plan = reconcile(sync_state_, {});
   EXPECT_EQ(plan.waiting.size(), 1U);
   EXPECT_TRUE(plan.host_removals.empty());
 }
@@ -140,14 +140,14 @@ TEST_F(SyncPlan, AFileWithoutItsFolderIsNotBelieved) {
   row("link", kNothing, kNothing, {.kind = Kind::kSymlink, .size = 1});
   row("link/file", kNothing, kNothing, kA);
   row("missing/file", kNothing, kNothing, kA);
-  EXPECT_EQ(paths(reconcile(ledger_, {}).additions.host), Paths{"link"});
+  EXPECT_EQ(paths(reconcile(sync_state_, {}).additions.host), Paths{"link"});
 }
 
 TEST_F(SyncPlan, APartialPlanDeletesNothing) {
   row("a", kA, kNothing, kA);
   row("b", kNothing, kA, kNothing);
   row("c", kNothing, kB, kNothing);
-  const Plan plan = reconcile(ledger_, {.limit = 1});
+  const Plan plan = reconcile(sync_state_, {.limit = 1});
   EXPECT_TRUE(plan.partial && plan.sandbox_removals.empty());
   EXPECT_EQ(paths(plan.additions.sandbox), Paths{"b"});
 }
@@ -155,7 +155,7 @@ TEST_F(SyncPlan, APartialPlanDeletesNothing) {
 TEST_F(SyncPlan, RemovalsAreCutShortAtTheTop) {
   row("d", kFolder, kNothing, kFolder);
   row("d/file", kA, kNothing, kA);
-  const Plan plan = reconcile(ledger_, {.limit = 1});
+  const Plan plan = reconcile(sync_state_, {.limit = 1});
   EXPECT_TRUE(plan.partial);
   EXPECT_EQ(paths(plan.sandbox_removals), Paths{"d/file"});
 }
@@ -163,8 +163,8 @@ TEST_F(SyncPlan, RemovalsAreCutShortAtTheTop) {
 TEST_F(SyncPlan, AnEditSinceThePlanIsNotRemoved) {
   row("edited", kA, kA, kNothing);
   row("same", kA, kA, kNothing);
-  const Plan plan = reconcile(ledger_, {});
-  ledger_.observe(Role::kHost, *RelPath::parse("edited"), kB);
+  const Plan plan = reconcile(sync_state_, {});
+  sync_state_.observe(Role::kHost, *RelPath::parse("edited"), kB);
   for (const bool one_way : {false, true})
     EXPECT_EQ(paths(removals_from_host(plan.host_removals, one_way)), Paths{"same"});
 }

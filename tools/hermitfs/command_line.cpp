@@ -8,9 +8,9 @@
 #include <algorithm>
 #include <system_error>
 
-#include "backends/agent_binaries.h"
 #include "base/text.h"
 #include "console.h"
+#include "transport/agent_binaries.h"
 
 namespace hermitfs {
 namespace {

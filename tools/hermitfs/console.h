@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "daemon/audience.h"
+#include "daemon/progress_sink.h"
 
 namespace hermitfs {
 
@@ -22,7 +22,7 @@ bool ask_yes_or_no(std::string_view question);
 std::string format_size(uint64_t bytes);
 
 // Prints notices, and on a terminal a progress bar, which is gone once the object is.
-class Console final : public Audience {
+class Console final : public ProgressSink {
  public:
   ~Console() override { clear_bar(); }
 

@@ -5,7 +5,6 @@
 #include <csignal>
 #include <regex>
 
-#include "backends/agent_binaries.h"
 #include "backends/backend.h"
 #include "backends/crabbox_install.h"
 #include "backends/crabbox_program.h"
@@ -22,6 +21,7 @@
 #include "live_trial.h"
 #include "sandbox_report.h"
 #include "state_checks.h"
+#include "transport/agent_binaries.h"
 
 namespace hermitfs {
 namespace {

@@ -13,7 +13,7 @@
 #include "base/io.h"
 #include "console.h"
 #include "daemon/signals.h"
-#include "remote/commands.h"
+#include "exec/commands.h"
 
 namespace hermitfs {
 namespace {
@@ -59,7 +59,7 @@ class RawInput {
 
 // One thread takes the daemon's messages and writes the output. Another sends input and signals, so
 // that neither direction can hold up the other.
-class ExecClient final : public Audience {
+class ExecClient final : public ProgressSink {
  public:
   ExecClient(ControlConnection& daemon, SignalQueue signals)
       : daemon_(daemon), signals_(std::move(signals)) {}
@@ -90,7 +90,7 @@ class ExecClient final : public Audience {
       TRY(write_output(TRY(decode<ctl::Output>(message.payload))));
     } else if (message.name == ctl::InputCredit::kName) {
       input_credit_ += TRY(decode<ctl::InputCredit>(message.payload)).bytes;
-      doorbell_.ring();
+      wakeup_.ring();
     } else if (message.name == ctl::SignalDelivered::kName) {
       ++signals_delivered_;
     } else {
@@ -111,12 +111,12 @@ class ExecClient final : public Audience {
 
   // A send that fails needs no handling here: the other thread sees the daemon's end too.
   void send_until(const std::stop_token& stop) {
-    const std::stop_callback wake(stop, [this] { doorbell_.ring(); });
+    const std::stop_callback wake(stop, [this] { wakeup_.ring(); });
     while (!stop.stop_requested()) {
       std::array<pollfd, 3> events{
-          {{doorbell_.fd(), POLLIN, 0}, {signals_.fd(), POLLIN, 0}, input_event()}};
+          {{wakeup_.fd(), POLLIN, 0}, {signals_.fd(), POLLIN, 0}, input_event()}};
       ::poll(events.data(), events.size(), awaited_signal_ ? 20 : -1);
-      doorbell_.clear();
+      wakeup_.clear();
       if (events[1].revents != 0) send_signal(signals_.take());
       if (events[2].revents != 0 && events[2].events == POLLIN) send_input();
       check_awaited_signal();
@@ -167,7 +167,7 @@ class ExecClient final : public Audience {
   ControlConnection& daemon_;
   Console console_;
   RawInput raw_input_;
-  Doorbell doorbell_;
+  EventFd wakeup_;
   std::atomic<size_t> input_credit_ = kFirstInputCredit;
   std::atomic<uint64_t> signals_delivered_ = 0;
 

@@ -13,11 +13,11 @@
 #include <thread>
 
 #include "backends/backend.h"
-#include "backends/cli_output.h"
 #include "backends/crabbox_program.h"
 #include "base/interrupt.h"
 #include "base/text.h"
 #include "throwaway_sandbox.h"
+#include "transport/cli_output.h"
 
 namespace hermitfs {
 namespace {
@@ -115,10 +115,10 @@ class LiveTrial {
  public:
   explicit LiveTrial(ThrowawaySandbox& sandbox) : sandbox_(sandbox) {}
 
-  void run(Audience& audience, DoctorReport& report) {
+  void run(ProgressSink& progress_sink, DoctorReport& report) {
     using Check = Result<std::string> (LiveTrial::*)();
     const auto attempt = [&](const char* name, Check check) {
-      audience.progress({.label = fmt::format("Trying: {}", name)});
+      progress_sink.progress({.label = fmt::format("Trying: {}", name)});
       const Result<std::string> outcome = (this->*check)();
       return report.add(name,
                         InterruptScope::interrupted() ? Error{EINTR, "interrupted"} : outcome);
@@ -253,17 +253,18 @@ std::string live_trial_question(const Settings& settings) {
 }
 
 void run_live_trial(const Settings& settings, const std::function<bool()>& interrupted,
-                    Audience& audience, DoctorReport& report) {
+                    ProgressSink& progress_sink, DoctorReport& report) {
   report.add("versions", describe_versions(settings));
   ThrowawaySandbox sandbox(settings);
   const std::string source = printable(sandbox.source());
-  audience.notice("making the throwaway sandbox " + source);
+  progress_sink.notice("making the throwaway sandbox " + source);
   {
     const InterruptScope scope(interrupted);
-    LiveTrial(sandbox).run(audience, report);
+    LiveTrial(sandbox).run(progress_sink, report);
   }
-  audience.notice("removing " + source);
-  const Status removed = sandbox.remove([&](const std::string& text) { audience.notice(text); });
+  progress_sink.notice("removing " + source);
+  const Status removed =
+      sandbox.remove([&](const std::string& text) { progress_sink.notice(text); });
   report.add("removal",
              removed ? Result<std::string>("nothing is left of " + source) : removed.error());
 }

@@ -3,7 +3,7 @@
 // `doctor --live`: the promises that depend on a provider, tried on the real thing.
 
 #include "backends/settings.h"
-#include "daemon/audience.h"
+#include "daemon/progress_sink.h"
 #include "doctor_report.h"
 
 namespace hermitfs {
@@ -15,6 +15,6 @@ std::string live_trial_question(const Settings& settings);
 // removes it. An InterruptScope ends the trial early, but never the removal, so it must not be open
 // around this call: `interrupted` stands for it.
 void run_live_trial(const Settings& settings, const std::function<bool()>& interrupted,
-                    Audience& audience, DoctorReport& report);
+                    ProgressSink& progress_sink, DoctorReport& report);
 
 }  // namespace hermitfs

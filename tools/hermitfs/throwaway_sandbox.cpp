@@ -9,7 +9,6 @@
 #include <filesystem>
 #include <sstream>
 
-#include "backends/cli_output.h"
 #include "backends/removal.h"
 #include "base/crypto.h"
 #include "base/interrupt.h"
@@ -17,6 +16,7 @@
 #include "base/text.h"
 #include "daemon/mount_table.h"
 #include "daemon/mountpoint.h"
+#include "transport/cli_output.h"
 #include "tree/tree_walk.h"
 
 namespace hermitfs {

@@ -1,0 +1,233 @@
+#include "exec/commands.h"
+
+#include <algorithm>
+
+#include "base/interrupt.h"
+#include "base/text.h"
+
+namespace hermitfs {
+namespace {
+
+// Room for the rest of the message.
+constexpr size_t kMaxCommandSize = kMaxMessageSize - 1024;
+constexpr size_t kMaxProblemLength = 1024;
+
+Error command_cut_off() {
+  return {ECONNRESET,
+          "the connection to the sandbox was lost, which ends the command; it is not run again"};
+}
+
+}  // namespace
+
+RemoteCommand::RemoteCommand(Link& link, uint64_t id, uint64_t connection)
+    : link_(link), id_(id), connection_(connection) {}
+
+template <class Request>
+void RemoteCommand::tell(Request request, Lease credit, std::function<void()> arrived) {
+  request.id = id_;
+  const auto done = [arrived = std::move(arrived)](const Status& reply) {
+    if (reply && arrived) arrived();
+  };
+  (void)link_.send(request, done, {.credit = std::move(credit), .connection = connection_});
+}
+
+template <class Request>
+Status RemoteCommand::send_first(const Request& request, std::optional<Event> receipt) {
+  const auto done = [self = shared_from_this(), receipt = std::move(receipt),
+                     wait = link_.count_wait()](const Status& reply) {
+    if (!reply)
+      self->fail(reply.code() == ECONNRESET ? command_cut_off() : reply.error());
+    else if (receipt)
+      self->confirm(*receipt);
+  };
+  return link_.send(request, done, {.connection = connection_});
+}
+
+Status RemoteCommand::launch(CommandSpec spec) {
+  const msg::StartCommand request{{}, id_, std::move(spec), link_.window()};
+  {
+    const std::lock_guard lock(mutex_);
+    output_credit_ = output_open_ = request.output_credit;
+  }
+  return send_first(request, std::nullopt);
+}
+
+Status RemoteCommand::launch_adopted(int pid) {
+  return send_first(msg::AdoptCommand{{}, id_, pid}, Adopted{});
+}
+
+Result<RemoteCommand::Event> RemoteCommand::next() {
+  const size_t window = link_.window();
+  std::unique_lock lock(mutex_);
+  TRY(wait_until(changed_, lock, [this] { return !events_.empty() || input_taken_ || failure_; }));
+  if (std::exchange(input_taken_, false)) {
+    const size_t credit = window - std::min(window, input_open_);
+    input_open_ += credit;
+    return InputCredit{credit};
+  }
+  if (events_.empty()) return *failure_;
+  Event event = std::move(events_.front());
+  events_.pop_front();
+  lock.unlock();
+  if (const auto* output = std::get_if<msg::CommandOutput>(&event))
+    renew_output_credit(output->data.size() + kOutputPieceCost);
+  return event;
+}
+
+// In large steps, so that a command that says little needs no further message.
+void RemoteCommand::renew_output_credit(size_t spent) {
+  const size_t window = link_.window();
+  std::unique_lock lock(mutex_);
+  output_open_ -= spent;
+  if (over_ || output_open_ > window - window / 4) return;
+  const size_t credit = window - output_open_;
+  output_open_ += credit;
+  output_credit_ += credit;
+  lock.unlock();
+  // The share tells the window how fast output arrives, so that it grows with the link.
+  tell(msg::GrantOutput{.credit = credit}, link_.try_reserve(credit));
+}
+
+Status RemoteCommand::send_input(std::string data) {
+  Lease room = data.empty() ? nullptr : TRY(link_.reserve(data.size()));
+  {
+    const std::lock_guard lock(mutex_);
+    if (input_unconfirmed_ + data.size() > input_open_)
+      return Error{EPROTO, "more input than the command has asked for"};
+    input_unconfirmed_ += data.size();
+  }
+  tell(msg::CommandInput{.data = std::move(data)}, std::move(room));
+  return {};
+}
+
+void RemoteCommand::close_output(OutputStream stream) { tell(msg::CloseOutput{.stream = stream}); }
+
+void RemoteCommand::signal(int number) {
+  tell(msg::SignalCommand{.number = number}, nullptr,
+       [self = shared_from_this()] { self->confirm(SignalDelivered{}); });
+}
+
+void RemoteCommand::resize(TerminalSize size) { tell(msg::ResizeTerminal{.size = size}); }
+
+void RemoteCommand::abandon() {
+  {
+    const std::lock_guard lock(mutex_);
+    if (over_) return;
+  }
+  tell(msg::AbandonCommand{});
+}
+
+void RemoteCommand::release() { tell(msg::ReleaseCommand{}); }
+
+Status RemoteCommand::receive(msg::CommandOutput output) {
+  const std::lock_guard lock(mutex_);
+  const size_t cost = output.data.size() + kOutputPieceCost;
+  if (cost > output_credit_) return Error{EPROTO, "a command's output went past its credit"};
+  if (output.stream > OutputStream::kStderr) return Error{EPROTO, "output on an unknown stream"};
+  output_credit_ -= cost;
+  if (!failure_) events_.emplace_back(std::move(output));
+  changed_.notify_all();
+  return {};
+}
+
+Status RemoteCommand::receive(msg::InputTaken taken) {
+  const std::lock_guard lock(mutex_);
+  if (taken.bytes == 0 || taken.bytes > input_unconfirmed_)
+    return Error{EPROTO, "a command took input that was never sent"};
+  input_unconfirmed_ -= taken.bytes;
+  input_open_ -= taken.bytes;
+  input_taken_ = true;
+  changed_.notify_all();
+  return {};
+}
+
+Status RemoteCommand::receive(msg::CommandEnded ended) {
+  const std::lock_guard lock(mutex_);
+  over_ = true;
+  ended.problem = printable(std::string_view(ended.problem).substr(0, kMaxProblemLength));
+  if (!failure_) events_.emplace_back(std::move(ended));
+  changed_.notify_all();
+  return {};
+}
+
+void RemoteCommand::confirm(Event receipt) {
+  const std::lock_guard lock(mutex_);
+  if (!over_) events_.push_back(std::move(receipt));
+  changed_.notify_all();
+}
+
+void RemoteCommand::fail(Error error) {
+  const std::lock_guard lock(mutex_);
+  if (!failure_) failure_ = std::move(error);
+  changed_.notify_all();
+}
+
+template <class Event>
+void Commands::subscribe() {
+  link_.on<Event>([this](Event event) -> Status {
+    std::unique_lock lock(mutex_);
+    const auto found = commands_.find(event.id);
+    if (found == commands_.end()) return Error{EPROTO, "word of a command that is not running"};
+    const std::shared_ptr<RemoteCommand> command = found->second;
+    if (std::is_same_v<Event, msg::CommandEnded>) commands_.erase(found);
+    lock.unlock();
+    return command->receive(std::move(event));
+  });
+}
+
+Commands::Commands(Link& link) : link_(link) {
+  subscribe<msg::CommandOutput>();
+  subscribe<msg::InputTaken>();
+  subscribe<msg::CommandEnded>();
+  link.on_disconnected([this] { cut_off(); });
+}
+
+Result<std::shared_ptr<RemoteCommand>> Commands::start(CommandSpec spec, uint64_t connection) {
+  if (encode(spec).size() > kMaxCommandSize)
+    return Error{E2BIG, "the command and its environment are over 2 MiB"};
+  return add(connection, [&](RemoteCommand& command) { return command.launch(std::move(spec)); });
+}
+
+Result<std::shared_ptr<RemoteCommand>> Commands::adopt(int pid, uint64_t connection) {
+  return add(connection, [&](RemoteCommand& command) { return command.launch_adopted(pid); });
+}
+
+Result<std::shared_ptr<RemoteCommand>> Commands::add(
+    uint64_t connection, const std::function<Status(RemoteCommand&)>& launch) {
+  std::unique_lock lock(mutex_);
+  if (refusal_) return *refusal_;
+  const auto command = std::make_shared<RemoteCommand>(link_, ++last_id_, connection);
+  commands_.emplace(command->id_, command);
+  lock.unlock();
+
+  const Status sent = launch(*command);
+  if (sent) return command;
+  lock.lock();
+  commands_.erase(command->id_);
+  return sent.error();
+}
+
+// A later connection is made only after this has run, so all commands belong to the lost one.
+void Commands::cut_off() {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [id, command] : commands_) command->fail(command_cut_off());
+  commands_.clear();
+}
+
+void Commands::shut_down(const Error& why) {
+  std::unique_lock lock(mutex_);
+  refusal_ = why;
+  const auto commands = commands_;
+  lock.unlock();
+  for (const auto& [id, command] : commands) {
+    command->fail(why);
+    command->abandon();
+  }
+}
+
+size_t Commands::running() const {
+  const std::lock_guard lock(mutex_);
+  return commands_.size();
+}
+
+}  // namespace hermitfs

@@ -1,0 +1,3 @@
+host_sources += files(
+  'commands.cpp',
+)

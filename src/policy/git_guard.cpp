@@ -1,0 +1,219 @@
+#include "policy/git_guard.h"
+
+#include <fcntl.h>
+#include <spdlog/spdlog.h>
+
+#include <cstdio>
+#include <map>
+#include <mutex>
+
+#include "base/text.h"
+#include "policy/git_config.h"
+#include "policy/git_folders.h"
+#include "policy/snapshot_file.h"
+#include "policy/symlink_rule.h"
+
+namespace hermitfs {
+namespace {
+
+class GitGuardTree final : public GitGuard {
+ public:
+  GitGuardTree(Tree& inner, GitGuardOptions options)
+      : inner_(inner), options_(std::move(options)), folders_(inner) {}
+
+  std::vector<GitRefusal> refusals() const override {
+    const std::lock_guard lock(mutex_);
+    std::vector<GitRefusal> all;
+    all.reserve(refusals_.size());
+    for (const auto& [path, refusal] : refusals_) all.push_back(refusal);
+    return all;
+  }
+
+  Result<Attr> stat(const RelPath& path) override {
+    Attr attr = TRY(inner_.stat(path));
+    folders_.saw(path);
+    screen(path, attr);
+    note_way(path, attr);
+    return attr;
+  }
+
+  Result<std::vector<Entry>> list(const RelPath& folder) override {
+    std::vector<Entry> entries = TRY(inner_.list(folder));
+    folders_.saw(folder, GitShape::of(entries));
+    for (Entry& entry : entries)
+      if (entry.attr.is_symlink() || is_checked_git_name(entry.name))
+        if (const auto path = folder.child(entry.name)) screen(*path, entry.attr);
+    return entries;
+  }
+
+  Result<std::unique_ptr<File>> open(const RelPath& path, const OpenOptions& options) override {
+    if ((options.flags & O_CREAT) != 0) folders_.saw(path);
+    const GitRole role = role_of(path);
+    if (role == GitRole::kNone || role == GitRole::kWay) return inner_.open(path, options);
+
+    const bool reads = (options.flags & O_ACCMODE) != O_WRONLY;
+    if (role == GitRole::kHook) return reads ? refuse_hook(path) : inner_.open(path, options);
+    if (const auto attr = inner_.stat(path); attr && !attr->is_file() && !attr->is_folder())
+      return refuse_irregular(path);
+    auto file = std::make_unique<SnapshotFile>(
+        TRY(inner_.open(path, options)), [this, path](File& real) { return take(path, real); });
+    if (reads) TRY(file->read(0, 0));
+    return file;
+  }
+
+  Status make(const RelPath& path, uint32_t mode) override {
+    folders_.saw(path);
+    return inner_.make(path, mode);
+  }
+
+  Status symlink(const RelPath& path, const std::string& target) override {
+    folders_.saw(path);
+    return inner_.symlink(path, target);
+  }
+
+  Status link(const RelPath& existing, const RelPath& path) override {
+    folders_.saw(path);
+    return inner_.link(existing, path);
+  }
+
+  Status unlink(const RelPath& path) override {
+    TRY(inner_.unlink(path));
+    forget_refusals(path);
+    return {};
+  }
+
+  // The kernel moves its cached names along, and will not look them up again.
+  Status rename(const RelPath& from, const RelPath& to, unsigned flags) override {
+    folders_.saw(to);
+    folders_.copy(from, to);
+    if ((flags & RENAME_EXCHANGE) != 0) folders_.copy(to, from);
+    TRY(inner_.rename(from, to, flags));
+    // Again, for what was seen while the sandbox was being asked.
+    folders_.copy(from, to);
+    if ((flags & RENAME_EXCHANGE) != 0) folders_.copy(to, from);
+    forget_refusals(from);
+    forget_refusals(to);
+    return {};
+  }
+
+  Status rmdir(const RelPath& path) override { return inner_.rmdir(path); }
+  Status change(const RelPath& path, const AttrChange& change) override {
+    return inner_.change(path, change);
+  }
+  void inherit(const RelPath& heir, const RelPath& predecessor) override {
+    inner_.inherit(heir, predecessor);
+  }
+  Status sync_folder(const RelPath& folder) override { return inner_.sync_folder(folder); }
+  Result<Space> space() override { return inner_.space(); }
+
+ private:
+  using Standing = GitFolders::Standing;
+  static constexpr size_t kMaxRefusals = 100;
+
+  // The kernel passes through a name only after stat(), and reads a link by stat() every time.
+  void note_way(const RelPath& path, Attr& attr) {
+    if (attr.is_folder()) return folders_.saw_way(path, path);
+    if (!attr.is_symlink()) return;
+    const auto target = contained_target(path, attr.target, options_.root_path);
+    if (!target) return;
+    if (const auto destination = link_destination(path, *target))
+      folders_.saw_way(path, *destination);
+    else
+      attr.target.clear();  // too long a path to keep track of
+  }
+
+  GitRole role_of(const RelPath& path) {
+    const GitRole role = git_role(path, options_);
+    const bool anywhere = role == GitRole::kNone || role == GitRole::kGitFile;
+    return anywhere || folders_.standing(path) != Standing::kOutside ? role : GitRole::kNone;
+  }
+
+  // Makes `attr` agree with what open() will do, and closes the ways around open().
+  void screen(const RelPath& path, Attr& attr) {
+    if (attr.is_folder()) return;
+    const GitRole role = role_of(path);
+    if (role == GitRole::kNone || (role == GitRole::kWay && !attr.is_symlink())) return;
+    if (attr.is_symlink()) {
+      attr.target.clear();
+      refuse({path, "", "it is a symlink, which would lead git past the check"});
+    } else if (!attr.is_file()) {
+      // The kernel opens a FIFO without asking, and git would wait on it for ever.
+      attr.mode = S_IFREG | (attr.mode & ACCESSPERMS);
+    } else if (role == GitRole::kHook) {
+      constexpr uint32_t kExecutable = S_IXUSR | S_IXGRP | S_IXOTH;
+      if ((attr.mode & kExecutable) != 0) refuse_hook(path);
+      attr.mode &= ~kExecutable;
+    } else if (role != GitRole::kConfig) {
+      // git reads as many bytes of a pointer as stat promised.
+      if (const auto size = shown_size(path)) attr.size = *size;
+    }
+  }
+
+  Result<size_t> shown_size(const RelPath& path) {
+    return TRY(take(path, *TRY(inner_.open(path, {.flags = O_RDONLY})))).size();
+  }
+
+  Result<std::string> take(const RelPath& path, File& real) {
+    std::string text = TRY(real.read(0, kMaxGitConfigSize + 1));
+    if (text.size() > kMaxGitConfigSize) return refuse({path, "", "it is larger than 1 MiB"});
+    // Most files named `config` are not git's, and git can do nothing with them.
+    const bool suspect = folders_.standing(path) == Standing::kSuspect;
+    if (suspect && git_role(path, options_) == GitRole::kConfig && is_malformed_git_config(text))
+      return text;
+    auto checked = check_git_file(path, std::move(text), options_, [this](const RelPath& folder) {
+      return is_object_store(folder);
+    });
+    if (auto* refusal = std::get_if<GitRefusal>(&checked)) {
+      if (suspect)
+        refusal->why += "; until it is mounted again, git could reach any folder by a link";
+      return refuse(std::move(*refusal));
+    }
+    forget_refusals(path);
+    return std::get<std::string>(std::move(checked));
+  }
+
+  bool is_object_store(const RelPath& folder) {
+    const auto alternates = RelPath::parse(folder.str() + "/info/alternates");
+    return folder.name() == "objects" && inner_.stat(folder).code() != ENOTDIR && alternates &&
+           folders_.standing(*alternates) == Standing::kInside;
+  }
+
+  Error refuse_hook(const RelPath& path) {
+    return refuse({path, "", "it is a hook, which git would run on a mount with -o exec"});
+  }
+
+  Error refuse_irregular(const RelPath& path) {
+    return refuse({path, "", "it is not a regular file"});
+  }
+
+  Error refuse(GitRefusal refusal) {
+    Error error{EACCES, printable(refusal.path.str()) + " is withheld from git: " + refusal.why};
+    const std::lock_guard lock(mutex_);
+    const bool known = refusals_.contains(refusal.path);
+    if (!known && refusals_.size() == kMaxRefusals) return error;
+    if (!known) spdlog::warn("{}", error.message);
+    const RelPath path = refusal.path;
+    refusals_[path] = std::move(refusal);
+    return error;
+  }
+
+  void forget_refusals(const RelPath& path) {
+    const std::lock_guard lock(mutex_);
+    auto at = refusals_.lower_bound(path);
+    while (at != refusals_.end() && path.contains(at->first)) at = refusals_.erase(at);
+  }
+
+  Tree& inner_;
+  const GitGuardOptions options_;
+  GitFolders folders_;
+  mutable std::mutex mutex_;  // guards refusals_
+  std::map<RelPath, GitRefusal> refusals_;
+};
+
+}  // namespace
+
+std::unique_ptr<GitGuard> GitGuard::create(Tree& inner, GitGuardOptions options) {
+  return std::make_unique<GitGuardTree>(inner, std::move(options));
+}
+
+}  // namespace hermitfs

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "policy/git_checks.h"
+#include "tree/tree.h"
+
+namespace hermitfs {
+
+// The sandbox's workspace, made safe for the host's git: inside git metadata, the files that could
+// make git run a program or leave the mount are served only as checked snapshots.
+class GitGuard : public Tree {
+ public:
+  // `inner` must outlive it.
+  static std::unique_ptr<GitGuard> create(Tree& inner, GitGuardOptions options);
+
+  // What is being withheld from git, as far as it has been looked at; by path, and at most 100.
+  virtual std::vector<GitRefusal> refusals() const = 0;
+};
+
+}  // namespace hermitfs

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "base/rel_path.h"
+#include "base/result.h"
+#include "policy/folded_path.h"
+
+namespace hermitfs {
+
+// A file in gitignore syntax, matched in any letter case. One pattern costs at most its length
+// times the path's, and most are never tried: they are indexed by name or by extension.
+class IgnorePatterns {
+ public:
+  static constexpr size_t kMaxText = 1 << 20;
+  static constexpr size_t kMaxLine = 8192;
+  // Patterns such as `tmp*`, which end in neither a plain name nor a plain extension.
+  static constexpr size_t kMaxUnindexed = 2000;
+
+  struct Pattern {
+    uint32_t line = 0;
+    bool negated = false;
+    bool folders_only = false;
+    // For the folders above, from the root down; an empty one stands for any number of them.
+    std::vector<std::string> folders;
+    std::string name;
+  };
+
+  static Result<IgnorePatterns> parse(std::string_view text);
+  // A printable pattern for `path`. A byte that cannot be typed becomes `?`.
+  static std::string quote(const RelPath& path);
+
+  // The last pattern that matches the path itself, or null. The folders above are not judged.
+  const Pattern* match(FoldedNames path, bool is_folder) const;
+
+ private:
+  using Bucket = std::vector<Pattern>;  // in the file's order
+  struct Hash : std::hash<std::string_view> {
+    using is_transparent = void;
+  };
+  using Index = std::unordered_map<std::string, Bucket, Hash, std::equal_to<>>;
+
+  Bucket& bucket_for(const Pattern& pattern);
+
+  Index by_name_;
+  Index by_extension_;
+  Bucket unindexed_;
+};
+
+}  // namespace hermitfs

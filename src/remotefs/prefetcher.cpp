@@ -1,0 +1,129 @@
+#include "remotefs/prefetcher.h"
+
+#include <algorithm>
+
+namespace hermitfs {
+namespace {
+
+// What passing an entry takes from the lead, so that a walk that finds nothing ends too.
+constexpr size_t kEntryCost = 256;
+constexpr size_t kMaxBatchFiles = 256;
+
+// Searches commonly skip these. A miss inside one starts a walk there.
+bool is_commonly_skipped(std::string_view name) {
+  return name.starts_with('.') || name == "node_modules";
+}
+
+}  // namespace
+
+void Prefetcher::missed(const RelPath& path) {
+  origin_ = path;
+  folder_ = path.parent();
+  after_ = path.name();
+  wrapped_ = finished_ = false;
+  lead_ = kFirstLead;
+  ahead_ = 0;
+  start();
+}
+
+void Prefetcher::used(size_t bytes) {
+  bytes += kEntryCost;
+  ahead_ -= std::min(ahead_, bytes);
+  lead_ = std::min(kLongestLead, lead_ + 2 * bytes);
+  if (ahead_ + kPieceSize < lead_) start();
+}
+
+void Prefetcher::start() {
+  if (!finished_ && !std::exchange(running_, true)) worker_.post([this] { run(); });
+}
+
+void Prefetcher::run() {
+  Lister::Lock lock(image_.mutex);
+  while (!finished_ && ahead_ + kPieceSize < lead_) fetch(lock, gather(lock));
+  running_ = false;
+}
+
+std::vector<Prefetcher::Wanted> Prefetcher::gather(Lister::Lock& lock) {
+  std::vector<Wanted> batch;
+  for (size_t bytes = 0; !finished_ && ahead_ + kPieceSize < lead_ && bytes < kPieceSize / 2 &&
+                         batch.size() < kMaxBatchFiles;) {
+    ahead_ += kEntryCost;
+    std::optional<Wanted> next = step(lock);
+    if (!next || !is_needed(next->attr)) continue;
+    bytes += next->attr.size;
+    ahead_ += next->attr.size;
+    batch.push_back(std::move(*next));
+  }
+  return batch;
+}
+
+std::optional<Prefetcher::Wanted> Prefetcher::step(Lister::Lock& lock) {
+  const RelPath folder = folder_;
+  const auto listed = lister_.folder(lock, folder);
+  if (folder != folder_) return std::nullopt;  // a new miss, while we waited
+  if (!listed && listed.code() != EACCES && listed.code() != ENOENT) {
+    finished_ = true;
+    return std::nullopt;
+  }
+  if (!listed || (*listed)->entries.upper_bound(after_) == (*listed)->entries.end()) {
+    if (folder.is_root()) finished_ = std::exchange(wrapped_, true);
+    after_ = folder.name();
+    folder_ = folder.parent();
+    return std::nullopt;
+  }
+
+  const auto& [name, attr] = *(*listed)->entries.upper_bound(after_);
+  after_ = name;
+  auto path = folder.child(name);
+  if (!path) return std::nullopt;
+  if (wrapped_ && *path >= origin_) finished_ = true;
+  if (path->contains(origin_) ? attr.is_folder()
+                              : is_worth_listing_ahead(attr) && !is_commonly_skipped(name)) {
+    folder_ = *path;
+    after_.clear();
+  }
+  return Wanted{std::move(*path), attr};
+}
+
+bool Prefetcher::is_needed(const Attr& attr) const {
+  return attr.is_file() && attr.size > 0 && attr.size <= kPieceSize &&
+         !image_.contents.has(attr.id, 0) && !image_.pieces_asked.contains({attr.id, 0});
+}
+
+void Prefetcher::fetch(Lister::Lock& lock, std::vector<Wanted> batch) {
+  std::vector<std::optional<DiskCache::Key>> keys;
+  keys.reserve(batch.size());
+  for (const Wanted& wanted : batch) keys.push_back(image_.disk_key(wanted.attr, 0));
+  lock.unlock();
+  std::vector<Wanted> missing;
+  size_t bytes = 0;
+  for (size_t i = 0; i < batch.size(); ++i) {
+    if (keys[i] && image_.disk.has(*keys[i])) continue;
+    bytes += batch[i].attr.size + kEntryCost;
+    missing.push_back(std::move(batch[i]));
+  }
+  // Files count as asked for only once there is room: a reader must not wait behind the window.
+  const auto credit = missing.empty() ? Lease() : image_.link.reserve(bytes);
+  lock.lock();
+
+  msg::Fetch request;
+  std::set<FileId> asked;
+  for (Wanted& wanted : missing)
+    if (is_needed(wanted.attr) && asked.insert(wanted.attr.id).second)
+      request.paths.push_back(std::move(wanted.path));
+  if (asked.empty() || !credit) return;
+  const auto arrive = [this, asked](Result<msg::Fetch::Reply> reply) {
+    const std::lock_guard held(image_.mutex);
+    if (reply)
+      for (const msg::Piece& piece : reply->pieces)
+        if (asked.contains(image_.shown(piece.attr).id)) image_.apply(piece, 0, true);
+    for (const FileId& id : asked) image_.pieces_asked.erase({id, 0});
+    image_.changed.notify_all();
+  };
+  if (image_.link.send(request, arrive, {.credit = *credit}))
+    for (const FileId& id : asked) image_.pieces_asked.insert({id, 0});
+  else
+    finished_ = true;
+}
+
+}  // namespace hermitfs

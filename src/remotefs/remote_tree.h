@@ -1,0 +1,29 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "remotefs/write_tracker.h"
+#include "tree/tree.h"
+#include "wire/link.h"
+
+namespace hermitfs {
+
+// The sandbox's workspace, with the caches that make it quick. Make it once the Link is open and
+// the root is pinned, and close the Link before destroying it.
+class RemoteTree : public Tree {
+ public:
+  // `cache_folder` belongs to this sandbox alone, and keeps file content between mounts; it may be
+  // empty for none.
+  static std::unique_ptr<RemoteTree> create(Link& link, const std::string& cache_folder);
+
+  // The files that lack a write, until they are emptied, replaced or removed.
+  virtual std::vector<LostWrite> lost_writes() = 0;
+  // A sentence for each damaged cache that was set aside.
+  virtual std::vector<std::string> damage() = 0;
+
+  // Null for none.
+  virtual void observe(TreeObserver* observer) = 0;
+};
+
+}  // namespace hermitfs

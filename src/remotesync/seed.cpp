@@ -1,0 +1,236 @@
+#include "remotesync/seed.h"
+
+#include <atomic>
+#include <deque>
+#include <thread>
+
+#include "base/text.h"
+#include "policy/symlink_rule.h"
+#include "policy/workspace_rules.h"
+#include "sync/diff.h"
+#include "tree/tree_walk.h"
+#include "wire/seed_messages.h"
+
+namespace hermitfs {
+namespace {
+
+// Removing what a killed seed left, or merging a large one, may take long on a slow disk.
+constexpr Clock::duration kSeedDeadline = 30min;
+
+// A folder of the host that goes up.
+struct SeedSource {
+  std::shared_ptr<PinnedTree> tree;
+  Rules rules;
+  bool for_agent_folder = false;
+
+  static Result<SeedSource> open(const std::string& path, bool root_is_home, bool for_agent) {
+    auto tree = TRY(PinnedTree::pin(path));
+    Rules rules = TRY(WorkspaceRules(tree->root_path(), root_is_home).current());
+    return SeedSource{std::move(tree), std::move(rules), for_agent};
+  }
+
+  // A walk never enters what stays home, and no other verdict on a folder keeps anything there.
+  std::optional<LeftOut> why_it_stays(const RelPath& path, const Attr& attr) const {
+    const Verdict verdict = rules.judge_entry({}, path, Rules::kind_of(attr.mode));
+    if (!verdict.goes_up()) return explain(path, verdict);
+    if (attr.is_file() || attr.is_folder() || attr.is_symlink()) return {};
+    return LeftOut{path, "FIFOs, sockets and devices are not copied"};
+  }
+
+  Status adapt(sync::Step& step) const {
+    sync::Node& node = step.wanted;
+    if (!node.carried()) {
+      Error error = sync::describe_unreadable(step).within(printable(tree->root_path()));
+      error.message += "; mend that, or name it in .hermitignore, and try again";
+      return error;
+    }
+    if (for_agent_folder && node.is_file()) node.mode &= ~(S_IWUSR | S_IWGRP | S_IWOTH);
+    if (node.is_symlink() && step.data.starts_with('/')) {
+      step.data = contained_target(step.path, step.data, tree->root_path()).value_or(step.data);
+      node.size = step.data.size();
+    }
+    return {};
+  }
+};
+
+// Counts what will go up, on a thread of its own so that the upload need not wait for it.
+class SeedMeasure {
+ public:
+  explicit SeedMeasure(const std::vector<SeedSource>& sources)
+      : thread_([this, &sources](const std::stop_token& stop) {
+          done_ = std::ranges::all_of(sources, [&](const SeedSource& source) {
+            return static_cast<bool>(count(source, stop));
+          });
+        }) {}
+
+  // A workspace may grow after it was measured, and the totals are never less than what is done.
+  void fill_in(SeedProgress& progress) const {
+    if (!done_) return;
+    progress.total_files = std::max(files_, progress.files);
+    progress.total_bytes = std::max(bytes_, progress.bytes);
+  }
+
+ private:
+  Status count(const SeedSource& source, const std::stop_token& stop) {
+    const PinnedTree::Burst burst(*source.tree);
+    TreeWalk walk(*source.tree);
+    TRY(walk.enter({}));
+    while (const std::optional<TreeWalk::Item> item = TRY(walk.next())) {
+      if (stop.stop_requested()) return os_error("count", EINTR);
+      if (source.why_it_stays(item->path, item->attr)) continue;
+      if (item->attr.is_folder()) std::ignore = walk.enter(item->path);
+      if (!item->attr.is_file()) continue;
+      ++files_;
+      bytes_ += item->attr.size;
+    }
+    return {};
+  }
+
+  uint64_t files_ = 0;
+  uint64_t bytes_ = 0;
+  std::atomic<bool> done_ = false;  // publishes the two above
+  std::jthread thread_;
+};
+
+// The part of a seed after the agent has agreed to it.
+class SeedUpload final : sync::Sink {
+ public:
+  SeedUpload(Link& link, uint64_t connection, const SeedOptions& options)
+      : link_(link),
+        options_(options),
+        sending_{.connection = connection, .deadline = kSeedDeadline} {}
+
+  Result<SeedReport> run(const std::vector<SeedSource>& sources) {
+    if (options_.progress) measure_.emplace(sources);
+    ::unlink(options_.manifest_path.c_str());  // it would be an earlier sandbox's
+    for (const SeedSource& source : sources) TRY(send(source));
+
+    const Lease waiting = link_.count_wait();
+    const auto published = link_.start(msg::PublishSeed{}, sending_);
+    while (!in_flight_.empty()) TRY(settle_oldest());
+    if (!TRY(published.take()).yes) return SeedReport{};
+    if (!options_.manifest_path.empty()) TRY(store_manifest(options_.manifest_path, manifest_));
+
+    report_.seeded = true;
+    if (options_.progress)
+      options_.progress({report_.files, report_.bytes, report_.files, report_.bytes});
+    return std::move(report_);
+  }
+
+ private:
+  struct Sent {
+    Future<Done> stored;
+    uint64_t files = 0;
+    uint64_t bytes = 0;
+  };
+
+  Status send(const SeedSource& source) {
+    const auto goes = [&](const RelPath& path, const Attr& attr) {
+      auto left = source.why_it_stays(path, attr);
+      if (!left) return true;
+      if (source.for_agent_folder) left->why = "in the agent workspace, " + left->why;
+      if (++report_.left_out_count <= SeedReport::kMaxListed) report_.left_out.push_back(*left);
+      return false;
+    };
+    source_ = &source;
+    return sync::send_diff(*source.tree, {}, *this, goes);
+  }
+
+  void add_to_manifest(const sync::Step& step) {
+    sync::Node node = step.wanted;
+    if (step.first && step.last && step.hole == 0) {
+      node.digest = Digest::of(step.data);
+    } else {
+      if (step.first) hasher_ = Hasher();
+      hasher_.add_zeros(step.hole);
+      hasher_.add(step.data);
+      if (!step.last) return;
+      node.digest = hasher_.digest();
+    }
+    manifest_.push_back(sync::ManifestEntry::of(step.path, node));
+  }
+
+  Status apply(std::vector<sync::Step> steps) override {
+    TRY(InterruptScope::check());
+    Sent sent;
+    for (sync::Step& step : steps) {
+      TRY(source_->adapt(step));
+      if (!source_->for_agent_folder) add_to_manifest(step);
+      if (!step.wanted.is_file()) continue;
+      sent.files += step.last ? 1 : 0;
+      sent.bytes += step.data.size() + step.hole;
+    }
+    SendOptions sending = sending_;
+    sending.bulk = true;
+    // A batch that never left must end the seed here, before the publish can follow it.
+    const auto deliver = [stored = sent.stored](Status reply) { stored.set(std::move(reply)); };
+    TRY(link_.send(msg::SeedSteps{source_->for_agent_folder, std::move(steps)}, deliver,
+                   std::move(sending)));
+    in_flight_.push_back(std::move(sent));
+    while (!in_flight_.empty() && in_flight_.front().stored.ready()) TRY(settle_oldest());
+    return {};
+  }
+
+  Status settle_oldest() {
+    const Sent sent = std::move(in_flight_.front());
+    in_flight_.pop_front();
+    TRY(sent.stored.take());
+    report_.files += sent.files;
+    report_.bytes += sent.bytes;
+    if (!measure_ || Clock::now() < next_progress_) return {};
+    next_progress_ = Clock::now() + 50ms;
+    SeedProgress progress{report_.files, report_.bytes};
+    measure_->fill_in(progress);
+    options_.progress(progress);
+    return {};
+  }
+
+  Link& link_;
+  const SeedOptions& options_;
+  const SendOptions sending_;
+  std::optional<SeedMeasure> measure_;
+  const SeedSource* source_ = nullptr;  // that is being sent
+  sync::Manifest manifest_;
+  Hasher hasher_;               // of a file that goes in several pieces
+  std::deque<Sent> in_flight_;  // bounded by the Link's window
+  Clock::time_point next_progress_;
+  SeedReport report_;
+};
+
+Result<std::vector<SeedSource>> open_seed_sources(const SeedOptions& options,
+                                                  const msg::Welcome& welcome) {
+  std::vector<SeedSource> sources;
+  sources.push_back(TRY(SeedSource::open(options.workspace, welcome.root_is_home(), false)));
+  if (options.agent_workspace.empty()) return sources;
+  if (options.agent_folder.empty())
+    return Error{EINVAL, "the agent workspace has no folder to go to in the sandbox"};
+  sources.push_back(TRY(SeedSource::open(options.agent_workspace, false, true)));
+  return sources;
+}
+
+Result<SeedReport> seed_over(Link& link, uint64_t connection, const SeedOptions& options) {
+  const auto sources = TRY(open_seed_sources(options, link.welcome()));
+  const msg::BeginSeed begin{.in_place = options.placement == SeedOptions::Placement::kInPlace,
+                             .root_mode = TRY(sources.front().tree->stat({})).mode,
+                             .agent_folder = sources.size() > 1 ? options.agent_folder : ""};
+  if (!TRY(link.call(begin, {.connection = connection, .deadline = kSeedDeadline})).yes)
+    return SeedReport{};
+  auto report = SeedUpload(link, connection, options).run(sources);
+  // Should this not arrive, the agent's exit or the next seed removes the stage.
+  if (!report) std::ignore = link.call(msg::AbandonSeed{}, {.connection = connection});
+  return report;
+}
+
+}  // namespace
+
+Result<SeedReport> seed(Link& link, const SeedOptions& options) {
+  const Lease held = link.hold();
+  auto report = seed_over(link, TRY(link.connect()), options);
+  if (report.code() == ECONNRESET)
+    return Error{ECONNRESET, "the connection was lost during the seed; mount again to finish it"};
+  if (!report) return report.error().within("cannot seed the sandbox");
+  TRY(link.pin(false));
+  return report;
+}
+
+}  // namespace hermitfs

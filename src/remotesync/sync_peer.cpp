@@ -1,0 +1,350 @@
+#include "remotesync/sync_peer.h"
+
+#include <fmt/format.h>
+
+#include <condition_variable>
+#include <deque>
+
+#include "base/text.h"
+#include "wire/sync_messages.h"
+
+namespace hermitfs {
+namespace {
+
+static_assert(sync::kBatchBytes == kPieceSize);
+
+// For requests that may wait behind the hashing of a whole tree. A dead link is noticed sooner.
+constexpr auto kScanDeadline = 30min;
+// Reports that the engine has yet to take.
+constexpr size_t kMostInboxBytes = 64 << 20;
+constexpr size_t kLongestMessage = 1000;
+
+Error session_lost() { return {ECONNRESET, "the connection to the sandbox was lost"}; }
+
+Error malformed(std::string_view what) {
+  return {EPROTO, fmt::format("the sandbox's agent sent {}", what)};
+}
+
+bool is_well_formed(const sync::Node& node) {
+  using sync::Kind;
+  if (node.kind > Kind::kLast) return false;
+  if (node.absent()) return node == sync::Node();
+  if (node.carried() && (node.mode & ~sync::kCarriedModeBits) != 0) return false;
+  if (node.is_file()) return node.size <= sync::kMaxFileSize;
+  if (node.is_symlink()) return node.size > 0 && node.size <= RelPath::kMaxLength;
+  return node.size == 0 && node.digest == Digest();
+}
+
+// Returns roughly the memory that it takes.
+Result<size_t> check_report(sync::Report& report) {
+  size_t bytes = sizeof report;
+  for (sync::Outcome& outcome : report.outcomes) {
+    if (!is_well_formed(outcome.landed)) return malformed("an impossible file");
+    outcome.message = printable(outcome.message.substr(0, kLongestMessage));
+    bytes += sizeof outcome + outcome.message.size();
+  }
+  for (const RelPath& path : report.postponed) bytes += sizeof path + path.str().size();
+  for (const auto& [path, node, content, open] : report.findings) {
+    if (path.is_root() || !is_well_formed(node))
+      return malformed("an impossible type, mode or size for " + printable(path.str()));
+    bytes += sizeof(sync::Finding) + path.str().size() + (content ? content->size() : 0);
+  }
+  return bytes;
+}
+
+Status check_contents(const sync::Contents& contents, const std::vector<uint64_t>& lengths) {
+  const bool fits = std::ranges::equal(
+      contents.pieces, lengths,
+      [](const std::string& piece, uint64_t length) { return piece.size() <= length; });
+  return fits ? Status() : malformed("other data than was asked for");
+}
+
+}  // namespace
+
+// One session's reports, in the order that the agent gave them. Replies that come after the session
+// has been closed find it here, unread.
+class SyncPeer::Inbox {
+ public:
+  explicit Inbox(uint64_t session) : session_(session) {}
+  uint64_t session() const { return session_; }
+
+  void expect() {
+    const std::lock_guard lock(mutex_);
+    ++awaited_;
+  }
+
+  // `lists` is false for a report that says nothing of findings.
+  void deliver(Result<sync::Report> report, bool awaited, bool lists) {
+    const Result<size_t> bytes = report ? check_report(*report) : report.error();
+    const std::lock_guard lock(mutex_);
+    if (awaited) --awaited_;
+    changed_.notify_all();
+    if (!health_) return;
+    if (!bytes) {
+      health_ = bytes.error();
+    } else if (bytes_ + *bytes > kMostInboxBytes) {
+      health_ = malformed("a flood of changes");
+    } else {
+      if (lists) more_ = report->more;
+      if (report->empty()) return;
+      bytes_ += *bytes;
+      reports_.emplace_back(std::move(*report), *bytes);
+    }
+  }
+
+  bool is_busy() const {
+    const std::lock_guard lock(mutex_);
+    return awaited_ > 0 && health_;
+  }
+
+  // Nothing once no more is awaited. Reports are handed out as they come, so that the engine books
+  // them while the agent works on.
+  Result<std::optional<sync::Report>> take() {
+    std::unique_lock lock(mutex_);
+    TRY(wait_until(changed_, lock,
+                   [this] { return awaited_ == 0 || !health_ || !reports_.empty(); }));
+    if (reports_.empty()) {
+      TRY(health_);
+      return std::nullopt;
+    }
+    auto [report, bytes] = std::move(reports_.front());
+    reports_.pop_front();
+    bytes_ -= bytes;
+    return std::move(report);
+  }
+
+  // Whether the latest findings were cut short.
+  bool has_more() const {
+    const std::lock_guard lock(mutex_);
+    return more_;
+  }
+
+ private:
+  const uint64_t session_;
+  mutable std::mutex mutex_;  // guards the rest
+  std::condition_variable changed_;
+  std::deque<std::pair<sync::Report, size_t>> reports_;
+  size_t bytes_ = 0;
+  size_t awaited_ = 0;
+  bool more_ = false;
+  Status health_;
+};
+
+SyncPeer::SyncPeer(Link& link, std::string sandbox_id, const std::string& host_folder)
+    : link_(link),
+      sandbox_id_(std::move(sandbox_id)),
+      host_lineage_(sync::Lineage::of(host_folder)) {}
+
+void SyncPeer::mirror(std::function<void()> wake) {
+  wake_ = std::move(wake);
+  link_.on<msg::SyncDirty>([this](msg::SyncDirty) {
+    if (!dirty_.exchange(true)) wake_();
+    return Status();
+  });
+  link_.on<msg::SyncNews>([this](msg::SyncNews news) -> Status {
+    if (!news.report.outcomes.empty()) return malformed("outcomes of changes nobody asked for");
+    if (const auto box = inbox(); box && (*box)->session() == news.session)
+      (*box)->deliver(std::move(news.report), false, true);
+    wake_();
+    return {};
+  });
+  link_.on_connected(wake_);
+}
+
+// The root is the one that was pinned last. If that is gone, open() finds out.
+Result<std::string> SyncPeer::meet() {
+  close();
+  connection_ = TRY(link_.connect());
+  const std::optional<RootInfo> root = link_.welcome().root;
+  if (!root) return replace_root();
+  root_ = root->attr.id;
+  return fmt::format("{} {} {}", sandbox_id_, root_.inode, root_.birth_ns);
+}
+
+Error SyncPeer::replace_root() {
+  Error gone{ESTALE, "the sandbox's workspace was moved, replaced or removed"};
+  if (!wake_) return gone;
+  // Where a bind mount still shows the deleted folder, only a new agent can see another.
+  if (TRY(link_.pin(true)).attr.links == 0) link_.reconnect(gone.message);
+  return gone;
+}
+
+struct SyncPeer::Survey {
+  msg::SyncFacts facts;
+  int64_t asked_ns = 0;
+  int64_t answered_ns = 0;
+};
+
+Future<SyncPeer::Survey> SyncPeer::start_survey() {
+  Future<Survey> survey;
+  const auto deliver = [survey, asked_ns = wall_clock_ns()](Result<msg::SyncFacts> facts) {
+    if (!facts) return survey.set(facts.error());
+    survey.set(Survey{std::move(*facts), asked_ns, wall_clock_ns()});
+  };
+  if (Status sent = link_.send(msg::SyncSurvey{}, deliver, {.connection = connection_}); !sent)
+    survey.set(sent.error());
+  return survey;
+}
+
+Status SyncPeer::check(const Survey& survey) {
+  const msg::SyncFacts& facts = survey.facts;
+  if (facts.root != root_) return replace_root();
+  if (facts.lineage.overlaps(host_lineage_))
+    return Error{EINVAL,
+                 "the folders on the host and in the sandbox are the same one, or one lies in the "
+                 "other; choose folders that are apart"};
+  return facts.clock_ns < 0 ? malformed("a time before 1970") : Status();
+}
+
+Status SyncPeer::check_apart() {
+  TRY(meet());
+  const Lease waiting = link_.count_wait();
+  return check(TRY(start_survey().take()));
+}
+
+Result<sync::Peer::Opening> SyncPeer::open(const RuleSet& rules, const sync::Summary& believed) {
+  static std::atomic<uint64_t> sessions = 0;
+  const auto box = std::make_shared<Inbox>(++sessions);
+  {
+    const std::lock_guard lock(mutex_);
+    inbox_ = box;
+  }
+  caught_up_ = false;
+  const msg::SyncOpen request{.session = box->session(),
+                              .root = root_,
+                              .rules = rules,
+                              .believed = believed,
+                              .mirrors = wake_ != nullptr};
+  const Future<Opening> actual;
+  const auto opened = [box, actual](Result<msg::SyncOpened> reply) {
+    if (!reply) return actual.set(reply.error());
+    box->deliver(std::move(reply->report), false, true);
+    actual.set(Opening{.actual = std::move(reply->actual), .boot = Digest::of(reply->boot).hex()});
+  };
+  const Future<Survey> surveyed = start_survey();
+  TRY(link_.send(request, opened, {.connection = connection_, .deadline = kScanDeadline}));
+  const Lease waiting = link_.count_wait();
+  const Survey survey = TRY(surveyed.take());
+  TRY(check(survey));
+  Opening opening = TRY(actual.take());
+  if (opening.actual.sums.size() != believed.sums.size())
+    return malformed("a summary of the wrong size");
+  opening.least_gap_ns = survey.facts.clock_ns - survey.answered_ns;
+  opening.most_gap_ns = survey.facts.clock_ns - survey.asked_ns;
+  return opening;
+}
+
+void SyncPeer::caught_up() {
+  if (!std::exchange(caught_up_, true)) tell(msg::SyncCaughtUp{});
+}
+
+template <class Request>
+void SyncPeer::tell(const Request& request) {
+  // If it is lost, so is the session that it is about.
+  std::ignore = link_.send(request, [](const Status&) {},
+                           {.connection = connection_, .deadline = kScanDeadline});
+}
+
+void SyncPeer::close() {
+  if (is_open()) tell(msg::SyncClose{});
+  mid_file_.reset();
+  waiting_.reset();
+  const std::lock_guard lock(mutex_);
+  inbox_.reset();
+}
+
+bool SyncPeer::is_open() const { return inbox() && link_.connection() == connection_; }
+
+bool SyncPeer::is_busy() const {
+  const auto box = inbox();
+  return box && (*box)->is_busy();
+}
+
+Result<std::shared_ptr<SyncPeer::Inbox>> SyncPeer::inbox() const {
+  const std::lock_guard lock(mutex_);
+  if (!inbox_) return session_lost();
+  return inbox_;
+}
+
+template <class Request>
+Status SyncPeer::send_for_report(const Request& request, SendOptions options, bool awaited) {
+  const std::shared_ptr<Inbox> box = TRY(inbox());
+  const auto deliver = [box, awaited, wake = wake_](Result<sync::Report> report) {
+    box->deliver(std::move(report), awaited, std::is_same_v<Request, msg::SyncLook>);
+    if (wake && !box->is_busy()) wake();
+  };
+  options.connection = connection_;
+  options.deadline = kScanDeadline;
+  if (awaited) box->expect();
+  return link_.send(request, deliver, std::move(options));
+}
+
+Status SyncPeer::look(sync::Depth depth, std::vector<RelPath> doubted) {
+  dirty_ = false;
+  // Nothing hangs on a look that only follows a stir, so a command's turn does not wait for it.
+  const bool awaited = depth != sync::Depth::kQuiet || !doubted.empty();
+  return send_for_report(msg::SyncLook{.depth = depth, .doubted = std::move(doubted)}, {}, awaited);
+}
+
+Status SyncPeer::apply(std::vector<sync::Step> steps) {
+  const bool ends_file = steps.back().last;
+  if (!ends_file && !mid_file_) mid_file_ = link_.hold();
+  TRY(send_for_report(msg::SyncApply{.steps = std::move(steps)}, {.bulk = true}, true));
+  if (ends_file) mid_file_.reset();
+  return {};
+}
+
+Result<std::optional<sync::Report>> SyncPeer::next_report() {
+  mid_file_.reset();
+  const std::shared_ptr<Inbox> box = TRY(inbox());
+  for (;;) {
+    if (!waiting_ && box->is_busy()) waiting_ = link_.count_wait();
+    Result<std::optional<sync::Report>> taken = box->take();
+    if (!taken || !box->is_busy()) waiting_.reset();
+    std::optional<sync::Report> report = TRY(std::move(taken));
+    if (report || !box->has_more()) return report;
+    TRY(look(sync::Depth::kNone, {}));
+  }
+}
+
+Future<sync::Contents> SyncPeer::read(std::vector<sync::Extent> extents) {
+  // More of a file follows if the last piece is a whole one.
+  if (extents.back().length < kPieceSize)
+    mid_file_.reset();
+  else if (!mid_file_)
+    mid_file_ = link_.hold();
+  std::vector<uint64_t> lengths;
+  size_t bytes = 0;
+  for (const sync::Extent& extent : extents) bytes += lengths.emplace_back(extent.length);
+
+  Future<sync::Contents> contents;
+  const auto deliver = [contents, lengths, waiting = link_.count_wait()](auto reply) {
+    const Status checked = reply ? check_contents(*reply, lengths) : Status();
+    contents.set(checked ? std::move(reply) : checked.error());
+  };
+  const Status sent = [&]() -> Status {
+    return link_.send(msg::SyncRead{.extents = std::move(extents)}, deliver,
+                      {TRY(link_.reserve(bytes)), connection_, kScanDeadline});
+  }();
+  if (!sent) contents.set(sent.error());
+  return contents;
+}
+
+template <class Request>
+Future<typename Request::Reply> SyncPeer::ask(const Request& request) {
+  return link_.start(request, {.connection = connection_, .deadline = kScanDeadline});
+}
+
+Future<sync::Chunks> SyncPeer::chunks(const sync::ChunkQuery& query) {
+  return ask(msg::SyncChunks{.query = query});
+}
+
+Future<Done> SyncPeer::admit(const sync::Step& first) {
+  return ask(msg::SyncAdmit{.first = first});
+}
+
+Future<Done> SyncPeer::flush(std::vector<RelPath> paths) {
+  return ask(msg::SyncFlush{.paths = std::move(paths)});
+}
+
+}  // namespace hermitfs

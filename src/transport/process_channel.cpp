@@ -1,0 +1,122 @@
+#include "transport/process_channel.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <csignal>
+#include <future>
+#include <thread>
+
+#include "base/io.h"
+#include "transport/cli_output.h"
+
+namespace hermitfs {
+namespace {
+
+constexpr size_t kStderrTailSize = 2000;
+
+class ProcessChannel final : public Channel {
+ public:
+  ~ProcessChannel() override {
+    closing_.ring();
+    if (hooks_.joinable()) hooks_.join();
+  }
+
+  Status start(const Program& program) {
+    std::promise<Status> started;
+    std::future<Status> outcome = started.get_future();
+    hooks_ = std::thread(&ProcessChannel::keep, this, program, std::move(started));
+    return outcome.get();
+  }
+
+  int read_fd() const override { return output_.get(); }
+  int write_fd() const override { return input_.get(); }
+
+  // A carrier may close its output a moment before it says why.
+  std::string stderr_tail() override {
+    said_all_.wait_for(200ms);
+    return words_.text();
+  }
+
+ private:
+  // A socket each way: a child that made a shared one non-blocking would surprise its own children.
+  Result<Process> launch(const Program& program) {
+    SocketPair input = TRY(SocketPair::open());
+    SocketPair output = TRY(SocketPair::open());
+    Pipe errors = TRY(Pipe::open());
+    input_ = std::move(input.near);
+    output_ = std::move(output.near);
+    errors_ = std::move(errors.read);
+    lifeline_ = TRY(Pipe::open());
+    auto process = Process::start(program, {input.far.get(), output.far.get(), errors.write.get()});
+    // Behind a gateway that drops the end of input, a carrier would outlive a killed daemon, and
+    // hold its lease's lock.
+    if (process) lifeline_.signal_on_close(process->pid(), SIGTERM);
+    return process;
+  }
+
+  void keep(const Program& program, std::promise<Status> started) {
+    Result<Process> process = launch(program);
+    started.set_value(process ? Status() : Status(process.error()));
+    if (!process) return;
+    listen_until_closed();
+    closing_.clear();  // shows ThreadSanitizer that the last use of the sockets came first
+    // A moment to end by itself, before ~Process insists.
+    input_ = {};
+    output_ = {};
+    process->wait(50ms);
+  }
+
+  void listen_until_closed() {
+    std::array<pollfd, 2> watched{{{closing_.fd(), POLLIN, 0}, {errors_.get(), POLLIN, 0}}};
+    std::array<char, 4096> buffer;
+    while (watched[0].revents == 0) {
+      if (::poll(watched.data(), watched.size(), -1) <= 0 || watched[1].revents == 0) continue;
+      const ssize_t got = TEMP_FAILURE_RETRY(::read(errors_.get(), buffer.data(), buffer.size()));
+      if (got > 0) {
+        words_.add({buffer.data(), static_cast<size_t>(got)});
+      } else {
+        watched[1].fd = -1;
+        errors_ended_.set_value();
+      }
+    }
+  }
+
+  UniqueFd input_;
+  UniqueFd output_;
+  UniqueFd errors_;
+  Pipe lifeline_;
+  StderrTail words_;
+  std::promise<void> errors_ended_;
+  std::shared_future<void> said_all_ = errors_ended_.get_future();
+  EventFd closing_;
+  std::thread hooks_;
+};
+
+}  // namespace
+
+Result<std::unique_ptr<Channel>> open_process_channel(const Program& program) {
+  auto channel = std::make_unique<ProcessChannel>();
+  TRY(channel->start(program));
+  return channel;
+}
+
+Result<SocketPair> SocketPair::open() {
+  std::array<int, 2> ends{};
+  TRY(check_call(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()), "socketpair"));
+  return SocketPair{UniqueFd(ends[0]), UniqueFd(ends[1])};
+}
+
+void StderrTail::add(std::string_view bytes) {
+  const std::lock_guard lock(mutex_);
+  tail_ += bytes;
+  if (tail_.size() > kStderrTailSize) tail_.erase(0, tail_.size() - kStderrTailSize);
+}
+
+std::string StderrTail::text() const {
+  const std::lock_guard lock(mutex_);
+  return one_line(tail_);
+}
+
+}  // namespace hermitfs
