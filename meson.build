@@ -15,6 +15,9 @@ add_project_arguments(
   '-fPIE',
   language: 'cpp',
 )
+if meson.get_compiler('cpp').get_id() == 'clang'
+  add_project_arguments('-Wthread-safety', language: 'cpp') # checks base/mutex.h's annotations
+endif
 if get_option('fuzzers')
   add_project_arguments('-fsanitize=fuzzer-no-link', language: 'cpp')
 endif
