@@ -97,7 +97,7 @@ void Lifeline::release() {
   if (watchdog_ != nullptr)
     watchdog_->remove(group_);
   else
-    pipe_.signal_nobody();
+    pipe_.disarm();
 }
 
 }  // namespace hermitfs

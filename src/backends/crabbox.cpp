@@ -2,7 +2,6 @@
 // connection and no SSH credential ever leaves it.
 
 #include <fmt/format.h>
-#include <mntent.h>
 
 #include <algorithm>
 #include <charconv>
@@ -12,6 +11,7 @@
 #include "backends/crabbox_program.h"
 #include "backends/locks.h"
 #include "backends/recorded_settings.h"
+#include "base/mount_table.h"
 #include "base/text.h"
 #include "transport/bootstrap.h"
 #include "transport/cli_output.h"
@@ -84,21 +84,10 @@ std::optional<Error> recognise_complaint(std::string_view output) {
   return Error{known->code, std::string(known->meaning)};
 }
 
-Error crabbox_failure(std::string_view call, const Finished& finished) {
+Error crabbox_failure(std::string_view call, const ProgramResult& finished) {
   return recognise_complaint(finished.err)
       .value_or(Error{EIO, fmt::format("`crabbox {}` exited with {}: {}", call, finished.status,
                                        one_line(finished.err))});
-}
-
-bool lies_in_a_mount(const std::string& path) {
-  const std::unique_ptr<FILE, decltype(&::endmntent)> table(::setmntent("/proc/self/mounts", "re"),
-                                                            ::endmntent);
-  mntent entry{};
-  std::array<char, 16384> strings{};
-  while (table && ::getmntent_r(table.get(), &entry, strings.data(), strings.size()) != nullptr)
-    if (std::string_view(entry.mnt_type) == "fuse.hermitfs" && folder_contains(entry.mnt_dir, path))
-      return true;
-  return false;
 }
 
 struct LeaseFacts {
@@ -171,7 +160,7 @@ class CrabboxBackend final : public Backend {
 
     // Asked first, since the replay of a lease that Crabbox has forgotten makes an empty machine.
     TRY(refresh_expiry(record));
-    const Finished warmed = TRY(warm_up(reservation));
+    const ProgramResult warmed = TRY(warm_up(reservation));
     if (warmed.status == 0) return {};
     if (const Status found = look(record); found.code() == kMachineGone) return found;
     return warmup_failure(warmed).within(record.source);
@@ -219,7 +208,8 @@ class CrabboxBackend final : public Backend {
 
   // Returns the provider's name.
   Result<std::string> check_provider(const SandboxRecord& record) const {
-    const Finished answer = TRY(run(with_provider({"exec", "--check"}, record), {.timeout = 10s}));
+    const ProgramResult answer =
+        TRY(run(with_provider({"exec", "--check"}, record), {.timeout = 10s}));
     if (auto known = recognise_complaint(answer.err); answer.status != 0 && known) return *known;
     const nlohmann::json abilities = json_in_output(answer.out);
     if (answer.status != 0 || !abilities.contains("execution") ||
@@ -240,7 +230,7 @@ class CrabboxBackend final : public Backend {
     const bool first_attempt = !std::exchange(record.owned, true);
     TRY(reservation.store());
     if (first_attempt) notify(fmt::format("leasing the machine {} from Crabbox", record.id));
-    const Finished warmed = TRY(warm_up(reservation));
+    const ProgramResult warmed = TRY(warm_up(reservation));
     const Result<LeaseFacts> lease = inspect(record);
     if (lease && lease->released) return lease_gone(record);
     if (warmed.status != 0) {
@@ -268,7 +258,7 @@ class CrabboxBackend final : public Backend {
 
   Result<Program> program(std::vector<std::string> words) const {
     const std::string& repository = *options().repository;
-    if (lies_in_a_mount(repository)) return inside_a_mount();
+    if (TRY(MountTable::read()).is_in_hermitfs(repository)) return inside_a_mount();
     if (::access(repository.c_str(), X_OK) != 0)
       return Error{ENOENT, fmt::format("Crabbox ties the lease to the folder {}, which cannot be "
                                        "entered; restore it",
@@ -281,12 +271,12 @@ class CrabboxBackend final : public Backend {
     return Program{std::move(words), std::move(environment), repository};
   }
 
-  Result<Finished> run(std::vector<std::string> words, const RunOptions& limits) const {
+  Result<ProgramResult> run(std::vector<std::string> words, const RunOptions& limits) const {
     return run_program(TRY(program(std::move(words))), limits);
   }
 
-  Error too_old(const Finished& answer) const {
-    const Result<Finished> version = run({"--version"}, {.timeout = 5s});
+  Error too_old(const ProgramResult& answer) const {
+    const Result<ProgramResult> version = run({"--version"}, {.timeout = 5s});
     const std::string found = version && version->status == 0 ? one_line(version->out) : "";
     const std::string complaint = one_line(answer.err);
     return {ENOTSUP, fmt::format("this Crabbox (version {}) cannot answer `exec --check`{}; {}",
@@ -295,7 +285,7 @@ class CrabboxBackend final : public Backend {
                                  crabbox_upgrade_advice(*options().binary))};
   }
 
-  Result<Finished> warm_up(const Reservation& reservation) const {
+  Result<ProgramResult> warm_up(const Reservation& reservation) const {
     std::vector<std::string> words = with_provider({"warmup"}, reservation.record);
     add_flag(words, "--class", *options().machine_class);
     words.insert(words.end(),
@@ -305,7 +295,7 @@ class CrabboxBackend final : public Backend {
     return run(words, {.timeout = 600s, .inherited_lock = reservation.lock});
   }
 
-  static Error warmup_failure(const Finished& warmed) {
+  static Error warmup_failure(const ProgramResult& warmed) {
     return recognise_complaint(warmed.err)
         .value_or(Error{EIO, fmt::format("`crabbox warmup` exited with {}. Its output may hold "
                                          "tokens, so it is not shown; check the provider and the "
@@ -313,7 +303,7 @@ class CrabboxBackend final : public Backend {
                                          warmed.status)});
   }
 
-  static bool never_allocated(const Finished& warmed, const Result<LeaseFacts>& lease) {
+  static bool never_allocated(const ProgramResult& warmed, const Result<LeaseFacts>& lease) {
     if (warmed.status == 0 || (lease && lease->known)) return false;
     const KnownComplaint* complaint = find_complaint(warmed.err);
     return (complaint != nullptr && complaint->precedes_allocation) ||
@@ -321,8 +311,9 @@ class CrabboxBackend final : public Backend {
   }
 
   Result<LeaseFacts> inspect(const SandboxRecord& record, const std::stop_token& stop = {}) const {
-    const Finished answer = TRY(run(with_provider({"inspect", "--id", record.id, "--json"}, record),
-                                    {.timeout = 60s, .stop = stop}));
+    const ProgramResult answer =
+        TRY(run(with_provider({"inspect", "--id", record.id, "--json"}, record),
+                {.timeout = 60s, .stop = stop}));
     if (answer.status == 4 && answer.err.find("not found") != std::string::npos)
       return LeaseFacts{.state = "unknown"};
     if (answer.status != 0) return crabbox_failure("inspect", answer).within(record.source);
@@ -359,7 +350,7 @@ class CrabboxBackend final : public Backend {
 
   Status stop(const Reservation& reservation) const {
     const SandboxRecord& record = reservation.record;
-    const Finished stopped =
+    const ProgramResult stopped =
         TRY(run(with_provider({"stop", "--current-repo", "--id", record.id}, record),
                 {.timeout = 300s, .inherited_lock = reservation.lock}));
     if (stopped.status != 0) return crabbox_failure("stop", stopped);
@@ -395,7 +386,7 @@ class CrabboxBackend final : public Backend {
   void tune(LinkOptions& link) const override {
     link.linger = *options().linger;
     link.max_open = *options().max_open;
-    link.patience = kWakeTime;
+    link.connect_timeout = kWakeTime;
   }
 
   // Crabbox itself waits five minutes for a stopped machine.

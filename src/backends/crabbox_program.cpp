@@ -52,7 +52,7 @@ Result<std::string> find_crabbox(const std::string& binary) {
 Result<std::string> installed_crabbox_folder() { return TRY(state_home_path()) + "/tools/crabbox"; }
 
 Result<std::string> check_crabbox_version(const std::string& program) {
-  const Finished answer =
+  const ProgramResult answer =
       TRY(run_program({.argv = {program, "--version"}, .folder = "/"}, {.timeout = 30s}));
   if (answer.status != 0)
     return Error{ENOEXEC, fmt::format("`{} --version` exited with {}: {}", printable(program),

@@ -150,7 +150,7 @@ class LocalBackend final : public Backend {
 
   Result<std::string> check() override {
     TRY(native_agent());
-    const Finished trial = TRY(run_program(TRY(confined({}, {"true"}, false))));
+    const ProgramResult trial = TRY(run_program(TRY(confined({}, {"true"}, false))));
     if (trial.status != 0) return confinement_failure(one_line(trial.err));
     return std::string("bubblewrap can confine a program");
   }

@@ -34,7 +34,7 @@ json document_in(const std::string& output) {
   return nullptr;
 }
 
-std::string complaint_in(const json& answer, const Finished& finished) {
+std::string complaint_in(const json& answer, const ProgramResult& finished) {
   if (!answer.contains("error"))
     return finished.err.substr(0, finished.err.find_last_not_of('\n') + 1);
   std::string text = answer["error"].value("message", "");
@@ -47,7 +47,7 @@ std::string complaint_in(const json& answer, const Finished& finished) {
 Result<json> ask_openclaw(const OpenClawCli& cli, std::vector<std::string> arguments) {
   const std::string command = fmt::format("`openclaw {}`", fmt::join(arguments, " "));
   arguments.emplace_back("--json");
-  const Finished finished = TRY(cli(arguments));
+  const ProgramResult finished = TRY(cli(arguments));
   json answer = document_in(finished.out);
   if (finished.status == 0 && !answer.is_null()) return answer;
   const std::string complaint = complaint_in(answer, finished);
@@ -265,7 +265,7 @@ Status apply_agent_source(Settings& settings, const std::string& rest, const Ope
 
 }  // namespace
 
-Result<Finished> run_openclaw(const std::vector<std::string>& arguments) {
+Result<ProgramResult> run_openclaw(const std::vector<std::string>& arguments) {
   if (!find_program("openclaw"))
     return Error{ENOENT, "openclaw:// needs the program `openclaw`, which is not in PATH"};
   Program program{.argv = {"openclaw"}};

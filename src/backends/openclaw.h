@@ -13,8 +13,8 @@
 namespace hermitfs {
 
 // Runs `openclaw` with these arguments.
-using OpenClawCli = std::function<Result<Finished>(const std::vector<std::string>&)>;
-Result<Finished> run_openclaw(const std::vector<std::string>& arguments);
+using OpenClawCli = std::function<Result<ProgramResult>(const std::vector<std::string>&)>;
+Result<ProgramResult> run_openclaw(const std::vector<std::string>& arguments);
 
 // `rest` is what follows "openclaw://": AGENT[/SESSION], or the absolute path of a scope file that
 // tools/openclaw-plugin wrote. Settings that flags gave are kept. Like OpenClaw, it makes the

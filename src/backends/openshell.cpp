@@ -193,7 +193,7 @@ class OpenShellBackend final : public Backend {
     program.argv.insert(program.argv.end(), words.begin(), words.end());
     limits.timeout = std::max<Clock::duration>(*options().timeout, at_least);
     limits.keep = 4 << 20;  // `get` prints the whole policy
-    Finished finished = TRY(run_program(program, limits));
+    ProgramResult finished = TRY(run_program(program, limits));
     if (finished.status != 0) return openshell_failure(words.front(), one_line(finished.err));
     return std::move(finished.out);
   }
@@ -216,7 +216,7 @@ class OpenShellBackend final : public Backend {
 
   // Whether the CLI is of the 0.0.x series, which has a catalogue of images and cannot revive.
   Result<bool> is_early_release(const std::stop_token& stop) const {
-    const Finished version =
+    const ProgramResult version =
         TRY(run_program({.argv = {*options().command, "--version"}, .folder = "/"},
                         {.timeout = *options().timeout, .stop = stop}));
     return std::regex_search(one_line(version.out), std::regex(R"(openshell 0\.0\.[1-9])"));
@@ -379,7 +379,8 @@ class OpenShellBackend final : public Backend {
       point_at_endpoint(config_->proxy_command, *options().gateway_endpoint);
     }
     // Calls are waiting for a reconnect, so it gets no longer than a silent link would.
-    const Deadline patience{stop, attempt.first ? *options().timeout : LinkOptions().silence};
+    const Deadline patience{stop,
+                            attempt.first ? *options().timeout : LinkOptions().silence_timeout};
     const std::shared_ptr<SshSession> session = TRY(SshSession::connect(*config_, patience));
     auto shell = TRY(session->open(kRemoteShell));
     TRY(start_agent(*shell, *settings().remote_dir, patience, HomeIs::kAWorkspace));
@@ -390,7 +391,7 @@ class OpenShellBackend final : public Backend {
 
   // For a stopped sandbox to start.
   void tune(LinkOptions& link) const override {
-    link.patience = std::max<Clock::duration>(link.patience, *options().timeout);
+    link.connect_timeout = std::max<Clock::duration>(link.connect_timeout, *options().timeout);
   }
 
   std::optional<SshConfig> config_;

@@ -136,7 +136,8 @@ class SshBackend final : public Backend {
   explicit SshBackend(const Settings& settings) : Backend(settings) {}
 
   Result<std::string> check() override {
-    const Finished version = TRY(run_program({{*settings().ssh.command, "-V"}}, {.timeout = 10s}));
+    const ProgramResult version =
+        TRY(run_program({{*settings().ssh.command, "-V"}}, {.timeout = 10s}));
     return one_line(version.err + version.out);
   }
 

@@ -9,16 +9,16 @@
 
 namespace hermitfs {
 
-// A private file that appears under its name only once it is whole. The destructor
-// removes one that was not published.
+// A file (mode 0600) that is written under a temporary name and renamed into place by publish().
+// The destructor removes one that was not published.
 class AtomicFile {
  public:
   enum Durability {
-    kVolatile,  // a power cut may leave it empty, or the earlier one
+    kVolatile,  // not synced: a power cut may leave an empty file, or the earlier one
     kDurable,
   };
 
-  // Also removes what killed writers left in that folder.
+  // Also removes the temporary files that killed writers left in the same folder.
   static Result<std::unique_ptr<AtomicFile>> create(const std::filesystem::path& path);
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;
@@ -32,7 +32,7 @@ class AtomicFile {
 
   std::filesystem::path path_;
   std::string temporary_;
-  UniqueFd fd_;  // locked, to show that its writer lives
+  UniqueFd fd_;  // flocked, so that others do not take the file for abandoned
 };
 
 Status write_atomically(const std::string& path, std::string_view bytes,

@@ -12,14 +12,14 @@ namespace {
 
 constexpr uint64_t kBlockSize = 256 << 10;
 
-Status for_each_block_or_hole(int fd, uint64_t offset, uint64_t length, const TakeBlock& take,
-                              const TakeHole& take_hole) {
+Status for_each_block_or_hole(int fd, uint64_t offset, uint64_t length, const BlockSink& on_block,
+                              const HoleSink& on_hole) {
   const off_t size = ::lseek(fd, 0, SEEK_END);
   TRY(check_call(size, "seek"));
   for (const uint64_t end = std::min<uint64_t>(offset + length, size); offset < end;) {
     const ByteRange data = next_data(fd, offset, end);
-    if (data.offset > offset) TRY(take_hole(data.offset - offset));
-    TRY(for_each_block(fd, data.offset, data.length, take));
+    if (data.offset > offset) TRY(on_hole(data.offset - offset));
+    TRY(for_each_block(fd, data.offset, data.length, on_block));
     TRY(InterruptScope::check());
     offset = data.end();
   }
@@ -28,14 +28,14 @@ Status for_each_block_or_hole(int fd, uint64_t offset, uint64_t length, const Ta
 
 }  // namespace
 
-Status for_each_block(int fd, uint64_t offset, uint64_t length, const TakeBlock& take,
-                      const TakeHole& take_hole) {
-  if (take_hole && length > kBlockSize)
-    return for_each_block_or_hole(fd, offset, length, take, take_hole);
+Status for_each_block(int fd, uint64_t offset, uint64_t length, const BlockSink& on_block,
+                      const HoleSink& on_hole) {
+  if (on_hole && length > kBlockSize)
+    return for_each_block_or_hole(fd, offset, length, on_block, on_hole);
   while (length > 0) {
     const std::string block = TRY(read_at(fd, offset, std::min(length, kBlockSize)));
     if (block.empty()) break;
-    TRY(take(block));
+    TRY(on_block(block));
     offset += block.size();
     length -= block.size();
     if (length > 0) TRY(InterruptScope::check());

@@ -10,13 +10,13 @@
 
 namespace hermitfs {
 
-using TakeBlock = std::function<Status(std::string_view)>;
-using TakeHole = std::function<Status(uint64_t length)>;
+using BlockSink = std::function<Status(std::string_view)>;
+using HoleSink = std::function<Status(uint64_t length)>;
 
-// Hands on `length` bytes of `fd`, or as many as there are. With `take_hole`, holes go there in
-// their turn, and are not read. It can be interrupted.
-Status for_each_block(int fd, uint64_t offset, uint64_t length, const TakeBlock& take,
-                      const TakeHole& take_hole = nullptr);
+// Passes up to `length` bytes of `fd` to `on_block`, in order. With `on_hole`, the holes of a
+// sparse file go there instead of being read. An InterruptScope ends it early.
+Status for_each_block(int fd, uint64_t offset, uint64_t length, const BlockSink& on_block,
+                      const HoleSink& on_hole = nullptr);
 
 // A part of a file.
 struct ByteRange {
@@ -26,8 +26,8 @@ struct ByteRange {
   uint64_t end() const { return offset + length; }
 };
 
-// The first stretch of `fd` from `offset` up to `end` that is not a hole; an empty one at `end` if
-// there is none. It moves the descriptor's position. Where holes cannot be told, all is data.
+// The first range of data (not hole) between `offset` and `end`; an empty one at `end` if there is
+// none. It moves the descriptor's position. On a filesystem without SEEK_DATA, all is data.
 ByteRange next_data(int fd, uint64_t offset, uint64_t end);
 
 Result<Digest> digest_file(int fd, uint64_t length);

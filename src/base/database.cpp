@@ -21,11 +21,11 @@ std::string_view Database::Row::bytes(int column) const {
 Result<Database> Database::open(const std::string& path,
                                 std::initializer_list<const char*> migrations,
                                 const char* pragmas) {
-  // SQLite does not wait for a rival while it turns a new file to WAL mode, so openers take turns.
-  const std::string turn_path = path + "-opening";
-  const UniqueFd turn =
-      TRY(own_fd(::open(turn_path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600), path));
-  TRY(check_call(TEMP_FAILURE_RETRY(::flock(turn.get(), LOCK_EX)), path));
+  // SQLite's busy timeout does not cover switching a new file to WAL mode, so openers take a lock.
+  const std::string lock_path = path + "-opening";
+  const UniqueFd lock =
+      TRY(own_fd(::open(lock_path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600), path));
+  TRY(check_call(TEMP_FAILURE_RETRY(::flock(lock.get(), LOCK_EX)), path));
 
   Database database = TRY(connect(path, SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE));
   TRY(database.run_script(pragmas));
@@ -98,24 +98,24 @@ Status Database::run(std::string_view sql, Values values) {
 
 Status Database::query(std::string_view sql, Values values,
                        const std::function<Status(const Row&)>& each) {
-  auto kept = statements_.find(sql);
-  if (kept == statements_.end()) {
+  auto cached = statements_.find(sql);
+  if (cached == statements_.end()) {
     sqlite3_stmt* prepared = nullptr;
     if (sqlite3_prepare_v2(handle_.get(), sql.data(), static_cast<int>(sql.size()), &prepared,
                            nullptr) != SQLITE_OK)
       return last_error();
-    kept =
+    cached =
         statements_.emplace(sql, std::shared_ptr<sqlite3_stmt>(prepared, sqlite3_finalize)).first;
   }
-  const std::unique_ptr<sqlite3_stmt, decltype(&sqlite3_reset)> statement(kept->second.get(),
+  const std::unique_ptr<sqlite3_stmt, decltype(&sqlite3_reset)> statement(cached->second.get(),
                                                                           sqlite3_reset);
-  int place = 0;
+  int index = 0;
   for (const Value& value : values) {
     if (const auto* bytes = std::get_if<std::string_view>(&value))
-      sqlite3_bind_blob64(statement.get(), ++place, bytes->empty() ? "" : bytes->data(),
+      sqlite3_bind_blob64(statement.get(), ++index, bytes->empty() ? "" : bytes->data(),
                           bytes->size(), SQLITE_STATIC);
     else
-      sqlite3_bind_int64(statement.get(), ++place, std::get<int64_t>(value));
+      sqlite3_bind_int64(statement.get(), ++index, std::get<int64_t>(value));
   }
   for (;;) {
     const int stepped = sqlite3_step(statement.get());

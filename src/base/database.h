@@ -47,7 +47,7 @@ class Database {
   // Returns the new name. Nobody may have the file open.
   static Result<std::string> set_aside(const std::string& path);
 
-  // One statement, prepared once and kept.
+  // Each runs one statement, which is prepared on first use and cached.
   Status run(std::string_view sql, Values values = {});
   Status query(std::string_view sql, Values values, const std::function<Status(const Row&)>& each);
   // Commits if `work` succeeds, and rolls back if not.

@@ -41,8 +41,8 @@ class Hasher {
 
   std::shared_ptr<XXH3_state_s> state_;
   uint64_t size_ = 0;
-  uint64_t zeros_ = 0;  // at the end, from the start of a block, and not hashed
-  Digest skipped_;      // of the places and lengths of the earlier such runs
+  uint64_t zeros_ = 0;  // the trailing run of zeros, which starts on a block and is not hashed
+  Digest skipped_;      // a digest of the offsets and lengths of earlier runs
 };
 
 bool is_all_zeros(std::string_view bytes);

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "base/interrupt.h"
+#include "base/mutex.h"
 #include "base/result.h"
 
 namespace hermitfs {
@@ -13,28 +14,29 @@ template <class T>
 class Future {
  public:
   void set(Result<T> result) const {
-    const std::lock_guard lock(state_->mutex);
+    const Lock lock(state_->mutex);
     state_->result.emplace(std::move(result));
     state_->arrived.notify_all();
   }
 
   bool ready() const {
-    const std::lock_guard lock(state_->mutex);
+    const Lock lock(state_->mutex);
     return state_->result.has_value();
   }
 
   // EINTR if the thread is interrupted first (see InterruptScope).
   Result<T> take() const {
-    std::unique_lock lock(state_->mutex);
-    TRY(wait_until(state_->arrived, lock, [this] { return state_->result.has_value(); }));
+    Lock lock(state_->mutex);
+    TRY(wait_until(state_->arrived, lock,
+                   [this]() REQUIRES(state_->mutex) { return state_->result.has_value(); }));
     return std::move(*state_->result);
   }
 
  private:
   struct State {
-    std::mutex mutex;
+    Mutex mutex;
     std::condition_variable arrived;
-    std::optional<Result<T>> result;
+    std::optional<Result<T>> result GUARDED_BY(mutex);
   };
   std::shared_ptr<State> state_ = std::make_shared<State>();
 };

@@ -16,8 +16,8 @@
 namespace hermitfs {
 namespace {
 
-constexpr long kMostRedirects = 10;
-constexpr long kSilentSeconds = 30;
+constexpr long kMaxRedirects = 10;
+constexpr long kStallSeconds = 30;
 
 struct CurlLibrary {
   decltype(&curl_easy_init) init = nullptr;
@@ -78,12 +78,12 @@ Result<std::string> https_get(const std::string& url, size_t limit,
   set(CURLOPT_URL, url.c_str());
   set(CURLOPT_PROTOCOLS_STR, "https");  // for redirects too
   set(CURLOPT_FOLLOWLOCATION, 1L);
-  set(CURLOPT_MAXREDIRS, kMostRedirects);
+  set(CURLOPT_MAXREDIRS, kMaxRedirects);
   set(CURLOPT_FAILONERROR, 1L);
   set(CURLOPT_MAXFILESIZE_LARGE, static_cast<curl_off_t>(limit));
-  set(CURLOPT_CONNECTTIMEOUT, kSilentSeconds);
+  set(CURLOPT_CONNECTTIMEOUT, kStallSeconds);
   set(CURLOPT_LOW_SPEED_LIMIT, 1024L);
-  set(CURLOPT_LOW_SPEED_TIME, kSilentSeconds);
+  set(CURLOPT_LOW_SPEED_TIME, kStallSeconds);
   set(CURLOPT_NOSIGNAL, 1L);
   set(CURLOPT_USERAGENT, "hermitfs/" HERMITFS_VERSION);
   set(CURLOPT_ERRORBUFFER, reason.data());

@@ -5,14 +5,14 @@ namespace {
 thread_local const InterruptScope* innermost_scope = nullptr;
 }
 
-InterruptScope::InterruptScope(std::function<bool()> given_up)
-    : given_up_(std::move(given_up)), outer_(std::exchange(innermost_scope, this)) {}
+InterruptScope::InterruptScope(std::function<bool()> is_cancelled)
+    : is_cancelled_(std::move(is_cancelled)), outer_(std::exchange(innermost_scope, this)) {}
 
 InterruptScope::~InterruptScope() { innermost_scope = outer_; }
 
 bool InterruptScope::interrupted() {
   for (const InterruptScope* scope = innermost_scope; scope != nullptr; scope = scope->outer_)
-    if (scope->given_up_()) return true;
+    if (scope->is_cancelled_()) return true;
   return false;
 }
 

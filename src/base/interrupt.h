@@ -10,20 +10,21 @@
 
 namespace hermitfs {
 
-// While one lives, its thread's waits for the sandbox end early once `given_up` returns true.
+// Cancellation for the current thread: while a scope exists, the thread's long waits fail with
+// EINTR once `is_cancelled` returns true. Scopes nest, and any one of them can cancel.
 class InterruptScope {
  public:
-  explicit InterruptScope(std::function<bool()> given_up);
+  explicit InterruptScope(std::function<bool()> is_cancelled);
   InterruptScope(const InterruptScope&) = delete;
   InterruptScope& operator=(const InterruptScope&) = delete;
   ~InterruptScope();
 
   static bool interrupted();
-  // EINTR if so, or if `stop` was requested.
+  // EINTR if interrupted(), or if `stop` was requested.
   static Status check(const std::stop_token& stop = {});
 
  private:
-  std::function<bool()> given_up_;
+  std::function<bool()> is_cancelled_;
   const InterruptScope* outer_;
 };
 

@@ -28,8 +28,7 @@ Status write_all(int fd, std::string_view data) {
     if (written >= 0) {
       data.remove_prefix(written);
     } else if (errno == EAGAIN) {
-      pollfd room{fd, POLLOUT, 0};
-      ::poll(&room, 1, -1);
+      poll_fd(fd, POLLOUT, -1);
     } else if (errno != EINTR) {
       return os_error("write");
     }
@@ -99,6 +98,11 @@ Status flush_filesystem(int fd) {
 
 void set_nonblocking(int fd) { ::fcntl(fd, F_SETFL, ::fcntl(fd, F_GETFL) | O_NONBLOCK); }
 
+bool poll_fd(int fd, short events, int timeout_ms) {
+  pollfd polled{fd, events, 0};
+  return ::poll(&polled, 1, timeout_ms) > 0;
+}
+
 void raise_open_file_limit() {
   rlimit limit{};
   if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
@@ -115,7 +119,7 @@ std::string proc_path(int fd) { return "/proc/self/fd/" + std::to_string(fd); }
 
 EventFd::EventFd() : fd_(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {}
 
-void EventFd::ring() const { ::eventfd_write(fd(), 1); }
+void EventFd::notify() const { ::eventfd_write(fd(), 1); }
 
 void EventFd::clear() const {
   eventfd_t count = 0;

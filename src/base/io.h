@@ -9,7 +9,7 @@
 
 namespace hermitfs {
 
-// Takes over what a call such as open() returned.
+// Wraps the result of a call such as open(): the descriptor, or errno as an error about `what`.
 Result<UniqueFd> own_fd(long returned, std::string_view what);
 
 // Waits when `fd` is non-blocking and full.
@@ -20,23 +20,26 @@ Result<std::string> read_at(int fd, uint64_t offset, size_t size);
 // Reads to the end; EFBIG once that is more than `limit` bytes.
 Result<std::string> read_all(int fd, size_t limit);
 Result<std::string> read_file(const std::string& path, size_t limit);
-// New at each start of the kernel.
+// A random id that changes whenever the machine boots.
 Result<std::string> read_boot_id();
 
-// Makes `path` and its parents, as far as they are missing, for this user alone.
+// Makes `path` and its parents, as far as they are missing, with mode 0700.
 Status make_folders(const std::string& path);
 
-// Puts on the disk all that was written to the filesystem that holds `fd`. For many files it is far
-// quicker than an fsync of each, and it covers their names too.
+// syncfs(2) on the filesystem that holds `fd`. For many files it is far quicker than an fsync of
+// each, and it covers their directory entries too.
 Status flush_filesystem(int fd);
 
 void set_nonblocking(int fd);
+// Whether poll(2) reports `events`, an error or a hang-up on `fd` within the timeout (-1 for none).
+bool poll_fd(int fd, short events, int timeout_ms = 0);
 
-// To the hard limit, and back for a child that may use select(2). The second is safe after fork().
+// Raises RLIMIT_NOFILE to its hard limit. A child, which may use select(2), gets the original one
+// back with restore_open_file_limit(), which is safe after fork().
 void raise_open_file_limit();
 void restore_open_file_limit();
 
-// A path to the very inode behind `fd`, for calls that have no descriptor form.
+// "/proc/self/fd/N": a path to the inode behind `fd`, for calls that have no descriptor form.
 std::string proc_path(int fd);
 
 // Wakes a thread that waits in poll().
@@ -44,7 +47,7 @@ class EventFd {
  public:
   EventFd();
   int fd() const { return fd_.get(); }
-  void ring() const;
+  void notify() const;
   void clear() const;
 
  private:

@@ -15,5 +15,6 @@ host_sources += files(
   'damage.cpp',
   'database.cpp',
   'https.cpp',
+  'mount_table.cpp',
   'xdg.cpp',
 )

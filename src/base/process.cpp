@@ -20,14 +20,14 @@ namespace hermitfs {
 namespace {
 
 // Copies numbered above every target, so that no dup2 in the child overwrites a later source.
-Result<std::vector<UniqueFd>> lift_descriptors(const std::vector<int>& descriptors) {
-  const UniqueFd nothing = TRY(own_fd(::open("/dev/null", O_RDWR | O_CLOEXEC), "/dev/null"));
-  std::vector<UniqueFd> lifted;
+Result<std::vector<UniqueFd>> duplicate_above_targets(const std::vector<int>& descriptors) {
+  const UniqueFd null = TRY(own_fd(::open("/dev/null", O_RDWR | O_CLOEXEC), "/dev/null"));
+  std::vector<UniqueFd> copies;
   for (const int fd : descriptors) {
-    const int copy = ::fcntl(fd < 0 ? nothing.get() : fd, F_DUPFD_CLOEXEC, descriptors.size());
-    lifted.push_back(TRY(own_fd(copy, "dup")));
+    const int copy = ::fcntl(fd < 0 ? null.get() : fd, F_DUPFD_CLOEXEC, descriptors.size());
+    copies.push_back(TRY(own_fd(copy, "dup")));
   }
-  return lifted;
+  return copies;
 }
 
 void set_signals_and_session(posix_spawnattr_t& attributes, bool may_prompt) {
@@ -42,7 +42,7 @@ void set_signals_and_session(posix_spawnattr_t& attributes, bool may_prompt) {
                                               (may_prompt ? 0 : POSIX_SPAWN_SETSID));
 }
 
-// Takes what `stream` has ready, and leaves it out of later polls at its end.
+// Appends what `stream` has ready to `kept`. At its end, the stream is left out of later polls.
 void collect_output(pollfd& stream, std::string& kept, size_t keep) {
   if (stream.revents == 0) return;
   std::array<char, 16384> buffer;
@@ -67,13 +67,13 @@ Environment current_environment() {
 }
 
 Result<Process> Process::start(const Program& program, const std::vector<int>& descriptors) {
-  const std::vector<UniqueFd> lifted = TRY(lift_descriptors(descriptors));
-  const int count = static_cast<int>(lifted.size());
+  const std::vector<UniqueFd> copies = TRY(duplicate_above_targets(descriptors));
+  const int count = static_cast<int>(copies.size());
 
   posix_spawn_file_actions_t actions;
   ::posix_spawn_file_actions_init(&actions);
   for (int target = 0; target < count; ++target)
-    ::posix_spawn_file_actions_adddup2(&actions, lifted[target].get(), target);
+    ::posix_spawn_file_actions_adddup2(&actions, copies[target].get(), target);
   ::posix_spawn_file_actions_addclosefrom_np(&actions, count);
   if (!program.folder.empty())
     ::posix_spawn_file_actions_addchdir_np(&actions, program.folder.c_str());
@@ -106,14 +106,14 @@ Process::~Process() {
   wait(5s);
 }
 
-std::optional<int> Process::wait(Clock::duration patience) {
-  const Clock::time_point deadline = Clock::now() + patience;
+std::optional<int> Process::wait(Clock::duration timeout) {
+  const Clock::time_point deadline = Clock::now() + timeout;
   for (Clock::duration pause = 100us; !status_;
        pause = std::min<Clock::duration>(pause * 2, 20ms)) {
     int raw = 0;
     const pid_t ended = ::waitpid(pid_, &raw, WNOHANG);
     if (ended < 0)
-      status_ = 255;  // not ours to reap: we forked since
+      status_ = 255;  // this process has forked since, and is no longer the child's parent
     else if (ended > 0)
       status_ = WIFEXITED(raw) ? WEXITSTATUS(raw) : 128 + WTERMSIG(raw);
     else if (Clock::now() < deadline)
@@ -137,7 +137,7 @@ void Pipe::signal_on_close(pid_t target, int signal) const {
   }
 }
 
-void Pipe::signal_nobody() const {
+void Pipe::disarm() const {
   for (const int end : {read.get(), write.get()}) ::fcntl(end, F_SETFL, 0);
 }
 
@@ -147,7 +147,7 @@ Result<Pipe> Pipe::open() {
   return Pipe{UniqueFd(ends[0]), UniqueFd(ends[1])};
 }
 
-Result<Finished> run_program(const Program& program, const RunOptions& options) {
+Result<ProgramResult> run_program(const Program& program, const RunOptions& options) {
   Pipe out = TRY(Pipe::open());
   Pipe err = TRY(Pipe::open());
   Process child =
@@ -157,17 +157,17 @@ Result<Finished> run_program(const Program& program, const RunOptions& options) 
 
   const Clock::time_point deadline = Clock::now() + options.timeout;
   std::array<pollfd, 2> streams{{{out.read.get(), POLLIN, 0}, {err.read.get(), POLLIN, 0}}};
-  Finished finished;
+  ProgramResult result;
   for (;;) {
-    // The child's end counts, not that of its output, which a process it left behind may hold open.
+    // Wait for the child's exit and not for end of file: a grandchild may hold the pipes open.
     const bool closed = streams[0].fd < 0 && streams[1].fd < 0;
     const std::optional<int> status = child.wait(closed ? 50ms : 0ms);
     if (::poll(streams.data(), streams.size(), status || closed ? 0 : 50) > 0) {
-      collect_output(streams[0], finished.out, options.keep);
-      collect_output(streams[1], finished.err, options.keep);
+      collect_output(streams[0], result.out, options.keep);
+      collect_output(streams[1], result.err, options.keep);
     } else if (status) {
-      finished.status = *status;
-      return finished;
+      result.status = *status;
+      return result;
     }
     TRY(InterruptScope::check(options.stop));
     if (Clock::now() > deadline)

@@ -21,8 +21,8 @@ Environment current_environment();
 // A program to start. No shell reads any of this.
 struct Program {
   std::vector<std::string> argv;           // argv[0] is looked up in our own PATH
-  std::optional<Environment> environment;  // ours if absent
-  std::string folder;                      // ours if empty
+  std::optional<Environment> environment;  // this process's if absent
+  std::string folder;                      // the working directory; this process's if empty
   // Lets it ask the user through /dev/tty. Otherwise it gets a session of its own, with no
   // terminal. Either way the terminal's signals do not reach it: ending it is our job.
   bool may_prompt = false;
@@ -38,9 +38,9 @@ class Process {
   // Asks a running child to end, and kills it after half a second.
   ~Process();
 
-  // The exit status, or 128 + the signal; nothing if it is still running after `patience`.
-  std::optional<int> wait(Clock::duration patience);
-  // To its whole process group, if it has one of its own.
+  // The exit status, or 128 + the signal; nothing if it is still running after `timeout`.
+  std::optional<int> wait(Clock::duration timeout);
+  // Signals the child, and its whole process group if it leads one.
   void signal(int number) const;
 
   pid_t pid() const { return pid_; }
@@ -56,11 +56,12 @@ class Process {
 struct Pipe {
   static Result<Pipe> open();
 
-  // Has the kernel send `signal` to `target` (a process, or minus a group) when this pipe closes,
-  // as it does when its only holder dies. That needs no watcher, which could be killed too. Both
-  // ends are armed, since closing one signals for the other. It is safe after fork().
+  // Has the kernel send `signal` to `target` (a pid, or a negated process group) when this pipe
+  // closes, and so when the process that holds it dies, even by SIGKILL. Both ends are armed, since
+  // whichever closes first raises the signal on the other. It is safe after fork().
   void signal_on_close(pid_t target, int signal) const;
-  void signal_nobody() const;
+  // Cancels signal_on_close().
+  void disarm() const;
 
   UniqueFd read;
   UniqueFd write;
@@ -68,13 +69,13 @@ struct Pipe {
 
 struct RunOptions {
   Clock::duration timeout = 60s;
-  size_t keep = 64 << 10;  // of each stream; more than that is read and dropped
+  size_t keep = 64 << 10;  // bytes of stdout, and of stderr; the rest is read and dropped
   std::stop_token stop;
-  // Open in the child too, so that a lock lasts as long as the child does, even if we are killed.
+  // A flocked descriptor for the child to inherit, so that the lock outlasts us if we are killed.
   int inherited_lock = -1;
 };
 
-struct Finished {
+struct ProgramResult {
   int status = 0;
   std::string out;
   std::string err;
@@ -82,7 +83,7 @@ struct Finished {
 
 // Runs a program to its end, with no input. The errors are ENOENT and the like if it cannot start,
 // ETIMEDOUT, and EINTR after a stop or an interruption (see InterruptScope).
-Result<Finished> run_program(const Program& program, const RunOptions& options = {});
+Result<ProgramResult> run_program(const Program& program, const RunOptions& options = {});
 
 // The absolute path of an executable file, as the shell would find it.
 std::optional<std::string> find_program(const std::string& name);
@@ -90,7 +91,7 @@ std::optional<std::string> find_program(const std::string& name);
 // The running binary, after realpath.
 Result<std::string> own_path();
 
-// As exec() takes them, with a null at the end. They point into `strings`.
+// A null-terminated array for execve(2). Its pointers lead into `strings`.
 std::vector<char*> c_string_list(const std::vector<std::string>& strings);
 
 }  // namespace hermitfs

@@ -30,7 +30,7 @@ class RelPath {
   bool is_root() const { return text_.empty(); }
   // True for this path and for all below it.
   bool contains(const RelPath& other) const;
-  // Where this path is once `from`, which must contain it, has become `to`.
+  // This path after `from`, which must contain it, was renamed to `to`.
   Result<RelPath> moved(const RelPath& from, const RelPath& to) const;
 
   const std::string& str() const { return text_; }

@@ -7,7 +7,7 @@
 namespace hermitfs {
 namespace {
 
-bool steers_a_terminal(wchar_t c) {
+bool is_control_character(wchar_t c) {
   return c < 0x20 || (c >= 0x7f && c < 0xa0) || (c >= 0x2028 && c <= 0x202e) ||
          (c >= 0x2066 && c <= 0x2069) || c > 0x10ffff;
 }
@@ -23,7 +23,7 @@ std::string printable(std::string_view bytes) {
     wchar_t character = 0;
     std::mbstate_t state{};
     size_t size = std::mbrtowc(&character, bytes.data(), bytes.size(), &state);
-    if (size > bytes.size() || steers_a_terminal(character)) {
+    if (size > bytes.size() || is_control_character(character)) {
       size = 1;
       text += "\\x" + to_hex(bytes.substr(0, size));
     } else {

@@ -6,8 +6,8 @@
 namespace hermitfs {
 
 // Bytes from anywhere, made safe for a terminal, a log or JSON: control characters, direction
-// overrides and whatever is not UTF-8 become \xNN. It leaves errno alone, so it may spell a
-// message between a failed call and os_error().
+// overrides and whatever is not UTF-8 become \xNN. It preserves errno, so it may be called
+// between a failed call and os_error().
 std::string printable(std::string_view bytes);
 
 // One word for a POSIX shell, whatever `text` holds.

@@ -6,29 +6,29 @@ namespace hermitfs {
 
 Worker::~Worker() {
   {
-    const std::lock_guard lock(mutex_);
-    ending_ = true;
+    const Lock lock(mutex_);
+    stopping_ = true;
   }
   changed_.notify_one();
   if (thread_.joinable()) thread_.join();
 }
 
 void Worker::post(std::function<void()> job) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   jobs_.push_back(std::move(job));
   if (!thread_.joinable()) thread_ = std::thread(&Worker::run, this);
   changed_.notify_one();
 }
 
 bool Worker::idle() const {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   return jobs_.empty();
 }
 
 void Worker::run() {
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   for (;;) {
-    changed_.wait(lock, [this] { return ending_ || !jobs_.empty(); });
+    changed_.wait(lock, [this]() REQUIRES(mutex_) { return stopping_ || !jobs_.empty(); });
     if (jobs_.empty()) return;
     auto job = std::move(jobs_.front());
     lock.unlock();

@@ -3,8 +3,9 @@
 #include <condition_variable>
 #include <deque>
 #include <functional>
-#include <mutex>
 #include <thread>
+
+#include "base/mutex.h"
 
 namespace hermitfs {
 
@@ -20,10 +21,10 @@ class Worker {
  private:
   void run();
 
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   std::condition_variable changed_;
-  std::deque<std::function<void()>> jobs_;  // the first one stays while it runs
-  bool ending_ = false;
+  std::deque<std::function<void()>> jobs_ GUARDED_BY(mutex_);  // the first one stays while it runs
+  bool stopping_ GUARDED_BY(mutex_) = false;
   std::thread thread_;
 };
 

@@ -13,7 +13,7 @@
 namespace hermitfs {
 namespace {
 
-// The XDG specification has a relative value ignored.
+// A relative value is ignored, as the XDG specification asks.
 Result<std::string> xdg_folder(const char* variable, const char* below_home) {
   const char* value = std::getenv(variable);
   std::filesystem::path base = value != nullptr ? value : "";

@@ -13,7 +13,7 @@ Result<std::string> home_folder();
 Result<std::string> state_home_path();
 Result<std::string> cache_home_path();
 
-// The same two, or the folder `below` them: made if missing, and this user's alone.
+// The same two, or their subfolder `below`, made with make_private_folder().
 Result<std::string> state_home(const std::string& below = {});
 Result<std::string> cache_home(const std::string& below = {});
 

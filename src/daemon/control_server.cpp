@@ -34,7 +34,7 @@ void ControlServer::start(UniqueFd listener) {
 void ControlServer::stop() {
   if (!accepting_.joinable()) return;
   stopping_ = true;
-  wakeup_.ring();
+  wakeup_.notify();
   accepting_.join();
 }
 
@@ -65,7 +65,7 @@ void ControlServer::admit_waiting_callers() {
       const InterruptScope scope([&] { return stopping_ || visit.connection.peer_left(); });
       visit.connection.conclude(answer(visit.connection));
       visit.over = true;
-      wakeup_.ring();
+      wakeup_.notify();
     });
   }
 }

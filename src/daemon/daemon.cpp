@@ -13,11 +13,11 @@
 
 #include "base/interrupt.h"
 #include "base/io.h"
+#include "base/mount_table.h"
 #include "base/text.h"
 #include "daemon/exec_session.h"
 #include "daemon/log.h"
 #include "daemon/lost_writes.h"
-#include "daemon/mount_table.h"
 #include "daemon/preflight.h"
 #include "daemon/requests.h"
 #include "daemon/status_report.h"
@@ -193,7 +193,7 @@ Status Daemon::attach(MountpointState state) {
     serving_status_ = mount_->serve();
     kernel_let_go_ = true;
     ending_.progress({.label = "Finishing"});
-    served_.ring();
+    served_.notify();
   });
   return {};
 }

@@ -82,7 +82,7 @@ Result<int> follow_mirrored_command(const ExecContext& context, CommandSpec spec
 
 Result<ctl::ExitStatus> run_exec_session(const ExecContext& context, CommandSpec spec,
                                          ControlConnection& caller) {
-  const Lease open_channel = context.link.hold();
+  const Permit open_channel = context.link.hold();
   context.mount.write_back();
   const Result<int> status =
       context.mirror

@@ -10,7 +10,6 @@ host_sources += files(
   'mount_client.cpp',
   'mount_home.cpp',
   'mount_request.cpp',
-  'mount_table.cpp',
   'mountpoint.cpp',
   'preflight.cpp',
   'pull.cpp',

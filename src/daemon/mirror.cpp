@@ -32,7 +32,7 @@ class LiveMirror final : public Mirror {
       : link_(link),
         options_(std::move(options)),
         peer_(link, options_.sandbox_id, options_.workspace->root_path()) {
-    peer_.mirror([this] { wakeup_.ring(); });
+    peer_.mirror([this] { wakeup_.notify(); });
   }
 
   void warm_up() override {
@@ -49,14 +49,14 @@ class LiveMirror final : public Mirror {
   }
 
   Result<Turn> before_command() override {
-    Lease engine;
+    Permit engine;
     TRY(noting_failure(run_pass(engine, [this] { return engine_->push(); })));
     return Turn{peer_.connection(), engine_->undo_log().cut(), engine_->mark(),
                 engine_->wipe_guard().removed_files()};
   }
 
   Result<SyncReport> after_command(const Turn& turn, bool exited) override {
-    Lease engine;
+    Permit engine;
     const Status settled = run_pass(engine, [&] {
       return engine_->settle({.depth = exited ? sync::Depth::kNone : sync::Depth::kBarrier,
                               .command_mark = turn.engine_mark});
@@ -75,13 +75,13 @@ class LiveMirror final : public Mirror {
   Result<SyncReport> finish(const SyncProgress& progress) override {
     background_ = {};
     SyncReport report = TRY(sync(false, progress));
-    Lease engine;
+    Permit engine;
     TRY(run_pass(engine, [this] { return engine_->finish(); }));
     return report;
   }
 
   Result<SyncReport> undo() override {
-    Lease engine = TRY(take_engine(Priority::kHigh));
+    Permit engine = TRY(take_engine(Priority::kHigh));
     const size_t paths = TRY(engine_->undo());
     const Status sent = run_pass(engine, [this] { return engine_->deliver(); });
     SyncReport report{.notices = take_report().notices};
@@ -120,7 +120,7 @@ class LiveMirror final : public Mirror {
   }
 
   Result<SyncReport> settle(const sync::Engine::Barrier& barrier) {
-    Lease engine = TRY(take_engine(Priority::kHigh));
+    Permit engine = TRY(take_engine(Priority::kHigh));
     const uint64_t removed_files = engine_->wipe_guard().removed_files();
     const Status settled = run_pass(engine, [&] { return engine_->settle(barrier); });
     if (engine) engine_->undo_log().cut();
@@ -138,7 +138,7 @@ class LiveMirror final : public Mirror {
 
   // Takes the engine, unless `engine` has it, and lends it to other callers whenever the pass
   // pauses. `engine` has it afterwards, unless the wait for it was interrupted.
-  Status run_pass(Lease& engine, const std::function<Status()>& pass) {
+  Status run_pass(Permit& engine, const std::function<Status()>& pass) {
     if (!engine) engine = TRY(take_engine(Priority::kHigh));
     for (;;) {
       Status status = pass();
@@ -149,7 +149,7 @@ class LiveMirror final : public Mirror {
   }
 
   // The engine is the caller's for as long as it holds the result.
-  Result<Lease> take_engine(Priority priority) {
+  Result<Permit> take_engine(Priority priority) {
     const bool is_urgent = priority == Priority::kHigh;
     std::unique_lock lock(mutex_);
     if (is_urgent) ++callers_waiting_;
@@ -159,9 +159,9 @@ class LiveMirror final : public Mirror {
     if (is_urgent) --callers_waiting_;
     TRY(free);
     engine_taken_ = true;
-    return Lease(this, [this, priority](void*) {
+    return Permit(this, [this, priority](void*) {
       // A caller's pass may have taken hints off the watcher, or left something to do.
-      if (priority != Priority::kBackground) wakeup_.ring();
+      if (priority != Priority::kBackground) wakeup_.notify();
       const std::lock_guard releasing(mutex_);
       engine_taken_ = false;
       engine_freed_.notify_all();
@@ -189,14 +189,14 @@ class LiveMirror final : public Mirror {
 
   void keep_flowing(const std::stop_token& stop) {
     const InterruptScope scope([&] { return stop.stop_requested(); });
-    const std::stop_callback wake(stop, [this] { wakeup_.ring(); });
+    const std::stop_callback wake(stop, [this] { wakeup_.notify(); });
     std::optional<Clock::time_point> due;
     for (Clock::duration retry = kFirstFlowRetry; !stop.stop_requested();) {
       await_work(due);
       pause(stop, kMirrorGatherTime + kGatherTimePerPath * engine_->pending(), false);
       wakeup_.clear();
       Status flowed;
-      if (const Result<Lease> engine = take_engine(Priority::kBackground)) {
+      if (const Result<Permit> engine = take_engine(Priority::kBackground)) {
         flowed = flow_once();
         due = engine_->due();
       }

@@ -3,8 +3,8 @@
 #include <memory>
 #include <string>
 
+#include "base/mount_table.h"
 #include "daemon/control.h"
-#include "daemon/mount_table.h"
 
 namespace hermitfs {
 

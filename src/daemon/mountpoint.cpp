@@ -6,9 +6,9 @@
 #include <filesystem>
 
 #include "backends/locks.h"
+#include "base/mount_table.h"
 #include "base/process.h"
 #include "base/text.h"
-#include "daemon/mount_table.h"
 
 namespace hermitfs {
 namespace {
@@ -65,7 +65,7 @@ Status await_signalled_daemon(const std::string& mountpoint, const Notify& notif
 }
 
 Status detach_mountpoint(const std::string& mountpoint, Detach how) {
-  const Result<Finished> done =
+  const Result<ProgramResult> done =
       run_program({.argv = {"fusermount3", how == Detach::kLazily ? "-uz" : "-u", "--", mountpoint},
                    .folder = "/"});
   if (!done) return done.error().within("unmounting needs the fuse3 package");

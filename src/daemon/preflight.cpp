@@ -6,10 +6,10 @@
 #include <array>
 #include <filesystem>
 
+#include "base/mount_table.h"
 #include "base/process.h"
 #include "base/text.h"
 #include "base/xdg.h"
-#include "daemon/mount_table.h"
 
 namespace hermitfs {
 namespace {

@@ -59,7 +59,7 @@ Status check_destination(const std::string& path) {
 Result<Pulled> pull(Link& link, const PullOptions& options, const SyncProgress& progress) {
   TRY(check_destination(options.destination));
   SyncPeer peer(link, options.sandbox_id, options.destination);
-  const Lease open_channel = link.hold();
+  const Permit open_channel = link.hold();
   TRY(peer.check_apart());
   const std::shared_ptr<PinnedTree> destination = TRY(pin_destination(options));
 

@@ -26,7 +26,7 @@ class TerminalSession {
     std::jthread follower([this] {
       followed_ = follow_agent();
       agent_done_ = true;
-      wakeup_.ring();
+      wakeup_.notify();
     });
     const Status served = serve();
     if (!terminal_.exit_status()) end_command();

@@ -23,7 +23,7 @@ RemoteCommand::RemoteCommand(Link& link, uint64_t id, uint64_t connection)
     : link_(link), id_(id), connection_(connection) {}
 
 template <class Request>
-void RemoteCommand::tell(Request request, Lease credit, std::function<void()> arrived) {
+void RemoteCommand::tell(Request request, Permit credit, std::function<void()> arrived) {
   request.id = id_;
   const auto done = [arrived = std::move(arrived)](const Status& reply) {
     if (reply && arrived) arrived();
@@ -89,7 +89,7 @@ void RemoteCommand::renew_output_credit(size_t spent) {
 }
 
 Status RemoteCommand::send_input(std::string data) {
-  Lease room = data.empty() ? nullptr : TRY(link_.reserve(data.size()));
+  Permit room = data.empty() ? nullptr : TRY(link_.reserve(data.size()));
   {
     const std::lock_guard lock(mutex_);
     if (input_unconfirmed_ + data.size() > input_open_)

@@ -47,7 +47,7 @@ class RemoteCommand : public std::enable_shared_from_this<RemoteCommand> {
 
   // A request that is lost needs no handling, since the command is lost with it.
   template <class Request>
-  void tell(Request request, Lease credit = nullptr, std::function<void()> arrived = nullptr);
+  void tell(Request request, Permit credit = nullptr, std::function<void()> arrived = nullptr);
   Status launch(CommandSpec spec);
   Status launch_adopted(int pid);
   template <class Request>

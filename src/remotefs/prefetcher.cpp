@@ -103,7 +103,7 @@ void Prefetcher::fetch(Lister::Lock& lock, std::vector<Wanted> batch) {
     missing.push_back(std::move(batch[i]));
   }
   // Files count as asked for only once there is room: a reader must not wait behind the window.
-  const auto credit = missing.empty() ? Lease() : image_.link.reserve(bytes);
+  const auto credit = missing.empty() ? Permit() : image_.link.reserve(bytes);
   lock.lock();
 
   msg::Fetch request;

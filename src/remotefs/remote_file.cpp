@@ -178,7 +178,7 @@ void RemoteFile::detach() {
 }
 
 template <class Request>
-Status RemoteFile::send_change(const Request& request, Lease credit) {
+Status RemoteFile::send_change(const Request& request, Permit credit) {
   Sent sent{file_, handle_, outcome_, request.handle.path};
   if constexpr (std::is_same_v<Request, msg::Open>) {
     sent.opens = true;
@@ -286,7 +286,7 @@ Status RemoteFile::send_data(std::optional<uint64_t> offset, std::string_view da
   for (size_t done = 0; done < data.size(); done += step) {
     const std::string_view part = data.substr(done, step);
     Lock lock(image_.mutex);
-    Lease credit;
+    Permit credit;
     if (part.size() > kSmallChange || file_->unanswered() >= kMaxChangesOutOfTurn) {
       lock.unlock();
       auto reserved = image_.link.reserve(part.size());
@@ -393,7 +393,7 @@ Status RemoteFile::sync() {
   const uint64_t covered = file_->sent;
   const auto synced = image_.link.start(msg::Persist{image_.announce(*file_, *handle_)});
   lock.unlock();
-  const Lease waiting = image_.link.count_wait();
+  const Permit waiting = image_.link.count_wait();
   const Status status = synced.take();
   lock.lock();
   const FileId id = file_->attr.id;

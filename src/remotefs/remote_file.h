@@ -63,7 +63,7 @@ class RemoteFile final : public File {
   void attach(const RelPath& path, const Attr& attr, const OpenHandle& handle);
   void detach();
   template <class Request>
-  Status send_change(const Request& request, Lease credit = nullptr);
+  Status send_change(const Request& request, Permit credit = nullptr);
   // What a change's answer needs, since the RemoteFile may be gone by then.
   struct Sent {
     std::shared_ptr<OpenFile> file;
@@ -96,7 +96,7 @@ class RemoteFile final : public File {
   // False if the file ends before `size` bytes were added to `data`.
   Result<bool> read_piece(Lock& lock, uint64_t offset, size_t size, std::string& data);
   void load_from_disk(Lock& lock, uint64_t index);
-  Status ask_for(uint64_t index, Lease credit, std::function<void(Result<msg::Piece>)> done);
+  Status ask_for(uint64_t index, Permit credit, std::function<void(Result<msg::Piece>)> done);
   void read_ahead(Lock& lock, uint64_t offset, size_t size);
 
   SandboxImage& image_;

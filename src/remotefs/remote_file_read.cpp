@@ -145,7 +145,7 @@ void RemoteFile::load_from_disk(Lock& lock, uint64_t index) {
     image_.contents.put(file_->attr.id, {key->stamp, true}, index, {std::move(*data)});
 }
 
-Status RemoteFile::ask_for(uint64_t index, Lease credit,
+Status RemoteFile::ask_for(uint64_t index, Permit credit,
                            std::function<void(Result<msg::Piece>)> done) {
   const std::pair key(file_->attr.id, index);
   const auto arrive = [&image = image_, key, done = std::move(done)](Result<msg::Piece> piece) {
@@ -183,7 +183,7 @@ void RemoteFile::read_ahead(Lock& lock, uint64_t offset, size_t size) {
     if (index != next_ahead_) return;  // another read is at it
     const FileId& id = file_->attr.id;
     if (!on_disk && !image_.contents.has(id, index) && !image_.pieces_asked.contains({id, index})) {
-      Lease credit = image_.link.try_reserve(kPieceSize);
+      Permit credit = image_.link.try_reserve(kPieceSize);
       if (!credit || !ask_for(index, std::move(credit), nullptr)) return;
     }
     ++next_ahead_;

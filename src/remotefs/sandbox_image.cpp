@@ -431,7 +431,7 @@ Status SandboxImage::await_writes(std::unique_lock<std::mutex>& lock, const Open
 
 Status SandboxImage::await(std::unique_lock<std::mutex>& lock, const std::function<bool()>& ready) {
   if (ready()) return {};
-  const Lease waiting = link.count_wait();
+  const Permit waiting = link.count_wait();
   return wait_until(changed, lock, ready);
 }
 

@@ -46,7 +46,7 @@ struct OpenFile {
   // What a small file was when it last changed under a handle that the agent did not hold. It may
   // be gone before the agent can open it.
   std::optional<std::pair<Attr, std::string>> earlier;
-  Lease hold;  // once unlinked, since it would not survive a reconnect
+  Permit hold;  // once unlinked, since it would not survive a reconnect
 
   uint64_t unanswered() const { return sent - answered; }
 };

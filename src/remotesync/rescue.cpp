@@ -36,7 +36,7 @@ Result<RescueReport> download_rescue(Link& link, const sync::Manifest& base,
   for (std::deque<Future<msg::RescuedSteps>> batches;; batches.pop_front()) {
     TRY(InterruptScope::check());
     while (batches.empty() || (batches.size() < kMaxRescueBatches && !batches.front().ready())) {
-      Lease credit = TRY(link.reserve(kPieceSize));
+      Permit credit = TRY(link.reserve(kPieceSize));
       batches.push_back(
           link.start(msg::NextRescued{id}, {std::move(credit), connection, kRescueDeadline}));
     }
@@ -49,7 +49,7 @@ Result<RescueReport> download_rescue(Link& link, const sync::Manifest& base,
 }  // namespace
 
 Result<RescueReport> rescue(Link& link, const sync::Manifest& base, const RescueOptions& options) {
-  const Lease held = link.hold();
+  const Permit held = link.hold();
   auto report = download_rescue(link, base, options);
   return report ? report : report.error().within("cannot save the sandbox's work");
 }

@@ -105,7 +105,7 @@ class SeedUpload final : sync::Sink {
     ::unlink(options_.manifest_path.c_str());  // it would be an earlier sandbox's
     for (const SeedSource& source : sources) TRY(send(source));
 
-    const Lease waiting = link_.count_wait();
+    const Permit waiting = link_.count_wait();
     const auto published = link_.start(msg::PublishSeed{}, sending_);
     while (!in_flight_.empty()) TRY(settle_oldest());
     if (!TRY(published.take()).yes) return SeedReport{};
@@ -224,7 +224,7 @@ Result<SeedReport> seed_over(Link& link, uint64_t connection, const SeedOptions&
 }  // namespace
 
 Result<SeedReport> seed(Link& link, const SeedOptions& options) {
-  const Lease held = link.hold();
+  const Permit held = link.hold();
   auto report = seed_over(link, TRY(link.connect()), options);
   if (report.code() == ECONNRESET)
     return Error{ECONNRESET, "the connection was lost during the seed; mount again to finish it"};

@@ -198,7 +198,7 @@ Status SyncPeer::check(const Survey& survey) {
 
 Status SyncPeer::check_apart() {
   TRY(meet());
-  const Lease waiting = link_.count_wait();
+  const Permit waiting = link_.count_wait();
   return check(TRY(start_survey().take()));
 }
 
@@ -223,7 +223,7 @@ Result<sync::Peer::Opening> SyncPeer::open(const RuleSet& rules, const sync::Sum
   };
   const Future<Survey> surveyed = start_survey();
   TRY(link_.send(request, opened, {.connection = connection_, .deadline = kScanDeadline}));
-  const Lease waiting = link_.count_wait();
+  const Permit waiting = link_.count_wait();
   const Survey survey = TRY(surveyed.take());
   TRY(check(survey));
   Opening opening = TRY(actual.take());

@@ -70,8 +70,8 @@ class SyncPeer final : public sync::Peer {
   uint64_t connection_ = 0;
   FileId root_;
   bool caught_up_ = false;
-  Lease mid_file_;  // keeps a channel that rests now and then open until a file is through
-  Lease waiting_;   // so that the replies to one pipelined run count as one round trip
+  Permit mid_file_;  // keeps a channel that rests now and then open until a file is through
+  Permit waiting_;   // so that the replies to one pipelined run count as one round trip
 
   mutable std::mutex mutex_;      // guards inbox_, which the Link's thread looks up
   std::shared_ptr<Inbox> inbox_;  // of the open session

@@ -60,8 +60,8 @@ Result<std::string> Content::read(uint64_t offset, uint64_t length) const {
   return block;
 }
 
-Status Content::for_each(uint64_t offset, uint64_t length, const TakeBlock& take,
-                         const TakeHole& take_hole) const {
+Status Content::for_each(uint64_t offset, uint64_t length, const BlockSink& take,
+                         const HoleSink& take_hole) const {
   if (!log_) return for_each_block(fd(), offset, length, take, take_hole);
   for (const uint64_t end = std::min(offset + length, log_->database_size()); offset < end;
        offset += kBatchBytes) {

@@ -26,8 +26,8 @@ class Content {
 
   // These three are as read_at(), for_each_block() and next_data().
   Result<std::string> read(uint64_t offset, uint64_t length) const;
-  Status for_each(uint64_t offset, uint64_t length, const TakeBlock& take,
-                  const TakeHole& take_hole) const;
+  Status for_each(uint64_t offset, uint64_t length, const BlockSink& take,
+                  const HoleSink& take_hole) const;
   ByteRange next_data(uint64_t offset, uint64_t end) const;
 
   // `between_blocks` may stop it with an error.

@@ -19,7 +19,7 @@ constexpr size_t kStderrTailSize = 2000;
 class ProcessChannel final : public Channel {
  public:
   ~ProcessChannel() override {
-    closing_.ring();
+    closing_.notify();
     if (hooks_.joinable()) hooks_.join();
   }
 

@@ -21,7 +21,7 @@ Result<SshValues> evaluate_ssh_config(const std::string& text, const std::string
   const UniqueFd file = TRY(own_fd(::memfd_create("ssh-config", MFD_CLOEXEC), "memfd_create"));
   TRY(write_all(file.get(), text));
   const std::string path = fmt::format("/proc/{}/fd/{}", ::getpid(), file.get());
-  const Finished ssh =
+  const ProgramResult ssh =
       TRY(run_program({{"ssh", "-G", "-F", path, "--", alias}}, {.timeout = 10s, .stop = stop}));
   if (ssh.status != 0)
     return Error{EPROTO, "ssh cannot read the sandbox's SSH configuration: " + one_line(ssh.err)};

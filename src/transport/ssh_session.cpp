@@ -211,7 +211,7 @@ class PumpedSession final : public SshSession, public std::enable_shared_from_th
 
   ~PumpedSession() override {
     pump_.request_stop();
-    wakeup_.ring();
+    wakeup_.notify();
   }
 
   Result<std::unique_ptr<SshChannel>> open(const std::string& command,
@@ -221,7 +221,7 @@ class PumpedSession final : public SshSession, public std::enable_shared_from_th
     const std::lock_guard lock(mutex_);
     if (ended_) return Error{kCarrierEnded, "the SSH connection has ended"};
     arrivals_.push_back(lane);
-    wakeup_.ring();
+    wakeup_.notify();
     return std::make_unique<LaneChannel>(shared_from_this(), lane, std::move(sockets.near));
   }
 
@@ -241,7 +241,7 @@ class PumpedSession final : public SshSession, public std::enable_shared_from_th
     }
     void resize(TerminalSize size) override {
       lane_->size = size;
-      session_->wakeup_.ring();
+      session_->wakeup_.notify();
     }
     std::optional<int> exit_status() const override {
       const int status = lane_->exit_status;

@@ -16,12 +16,12 @@ void EventLoop::unwatch(int fd) { watches_.erase(fd); }
 void EventLoop::after(Clock::duration delay, Callback callback) {
   const std::lock_guard lock(timers_mutex_);
   timers_.emplace(Clock::now() + delay, std::move(callback));
-  wakeup_.ring();
+  wakeup_.notify();
 }
 
 void EventLoop::stop() {
   stopped_ = true;
-  wakeup_.ring();
+  wakeup_.notify();
 }
 
 int EventLoop::run_timers() {

@@ -13,7 +13,7 @@ static_assert(Window::kLargest / kRequestCost < kMaxUnanswered / 2);
 // The agent holds an upload expanded until it is stored, so the window must bound that size too.
 constexpr size_t kMostCountedCompression = 4;
 
-Lease on_release(std::function<void()> release) {
+Permit on_release(std::function<void()> release) {
   static char non_null = 0;
   return {&non_null, [release = std::move(release)](void*) { release(); }};
 }
@@ -40,7 +40,7 @@ void Link::close() {
     core_->closing = true;
   }
   core_->changed.notify_all();
-  core_->wakeup.ring();
+  core_->wakeup.notify();
   if (core_->thread.joinable()) core_->thread.join();
 }
 
@@ -82,7 +82,7 @@ void Link::on_disconnected(std::function<void()> listener) {
 void Link::reconnect(std::string why) {
   const std::lock_guard lock(core_->mutex);
   core_->cut = Error{ECONNRESET, std::move(why)};
-  core_->wakeup.ring();
+  core_->wakeup.notify();
 }
 
 Result<uint64_t> Link::connect() {
@@ -118,7 +118,7 @@ int64_t Link::remote_clock_ns() const {
   return wall_clock_ns() + core_->clock_offset_ns;
 }
 
-Result<Lease> Link::reserve(size_t bytes) {
+Result<Permit> Link::reserve(size_t bytes) {
   std::unique_lock lock(core_->mutex);
   auto& queue = core_->window_queue;
   queue.push_back(&lock);
@@ -131,13 +131,13 @@ Result<Lease> Link::reserve(size_t bytes) {
   return take_share(bytes + kRequestCost);
 }
 
-Lease Link::try_reserve(size_t bytes) {
+Permit Link::try_reserve(size_t bytes) {
   const std::lock_guard lock(core_->mutex);
   if (!core_->window_queue.empty() || !core_->window.fits(bytes + kRequestCost)) return nullptr;
   return take_share(bytes + kRequestCost);
 }
 
-Lease Link::take_share(size_t bytes) {
+Permit Link::take_share(size_t bytes) {
   return on_release([core = core_.get(), share = core_->window.take(bytes, Clock::now())] {
     const std::lock_guard lock(core->mutex);
     core->window.give_back(share, Clock::now(), core->status.round_trip_time);
@@ -150,7 +150,7 @@ size_t Link::window() const {
   return core_->window.size();
 }
 
-Lease Link::hold() {
+Permit Link::hold() {
   const std::lock_guard lock(core_->mutex);
   ++core_->holds;
   core_->draining = false;
@@ -161,7 +161,7 @@ Lease Link::hold() {
   });
 }
 
-Lease Link::count_wait() {
+Permit Link::count_wait() {
   const std::lock_guard lock(core_->mutex);
   if (core_->waiters++ == 0) ++core_->status.round_trips;
   return on_release([core = core_.get()] {

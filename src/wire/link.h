@@ -22,14 +22,14 @@ struct LinkOptions {
   bool accept_new_root = false;
 
   // A connection that owes a reply and brings no byte for this long is dead.
-  Clock::duration silence = 15s;
+  Clock::duration silence_timeout = 15s;
   // How long calls wait for a connection before they fail.
-  Clock::duration patience = 15s;
+  Clock::duration connect_timeout = 15s;
   // For a channel that costs something while open; zero for never. It closes after `linger`
   // without a request, and for `gap` at least every `max_open`, unless it is held.
   Clock::duration linger{};
   Clock::duration max_open{};
-  Clock::duration gap = 250ms;
+  Clock::duration rest_gap = 250ms;
 };
 
 struct LinkStatus {
@@ -51,11 +51,11 @@ struct LinkStatus {
 };
 
 // Gives something back when its last copy goes. It must not outlive the Link.
-using Lease = std::shared_ptr<void>;
+using Permit = std::shared_ptr<void>;
 
 struct SendOptions {
   // From Link::reserve(), for bulk data in either direction; given back with the reply.
-  Lease credit;
+  Permit credit;
   // If set, the request fails with ECONNRESET unless that connection is still the current one.
   uint64_t connection = 0;
   // For an agent that is alive and yet does not answer.
@@ -102,7 +102,7 @@ class Link {
 
   template <class Request>
   Result<typename Request::Reply> call(const Request& request, SendOptions options = {}) {
-    const Lease waiting = count_wait();
+    const Permit waiting = count_wait();
     return start(request, std::move(options)).take();
   }
 
@@ -133,15 +133,15 @@ class Link {
   int64_t remote_clock_ns() const;
 
   // Waits until `bytes` more of bulk data fit the window, which is sized to the link.
-  Result<Lease> reserve(size_t bytes);
+  Result<Permit> reserve(size_t bytes);
   // Null if they do not fit now.
-  Lease try_reserve(size_t bytes);
+  Permit try_reserve(size_t bytes);
   size_t window() const;
 
   // Keeps the channel from closing on purpose.
-  Lease hold();
+  Permit hold();
   // Held while waiting for a reply; it feeds LinkStatus::round_trips.
-  Lease count_wait();
+  Permit count_wait();
   LinkStatus status() const;
 
  private:
@@ -152,7 +152,7 @@ class Link {
                 Completion done);
   void subscribe(Method method, std::function<Status(std::string_view)> handler);
 
-  Lease take_share(size_t bytes);  // with the lock held
+  Permit take_share(size_t bytes);  // with the lock held
 
   std::unique_ptr<Core> core_;
 };

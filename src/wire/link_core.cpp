@@ -41,7 +41,7 @@ void Link::Core::run() {
     const Status ended = channel ? converse(**channel) : channel.error();
     if (channel) channel->reset();
     if (ended)
-      pause(Clock::now() + options.gap);
+      pause(Clock::now() + options.rest_gap);
     else
       recover(ended.error());
   }
@@ -57,7 +57,8 @@ Result<std::unique_ptr<Channel>> Link::Core::dial() {
     check_patience();
     // The first attempt may be asking the user for a passphrase.
     const std::lock_guard lock(mutex);
-    if (closing || (ever_up_ && Clock::now() - started > 4 * options.patience)) stop.request_stop();
+    if (closing || (ever_up_ && Clock::now() - started > 4 * options.connect_timeout))
+      stop.request_stop();
   }
   return attempt.get();
 }
@@ -100,8 +101,8 @@ Status Link::Core::greet(const Channel& channel) {
     });
   }
   while (!*greeted) {
-    if (Clock::now() - opened_at_ > options.silence)
-      return timed_out("the agent did not answer", options.silence);
+    if (Clock::now() - opened_at_ > options.silence_timeout)
+      return timed_out("the agent did not answer", options.silence_timeout);
     check_patience();
     TRY(exchange(channel, Clock::now() + 100ms));
     const std::lock_guard lock(mutex);
@@ -207,8 +208,8 @@ Result<Clock::time_point> Link::Core::keep_time() {
     status.state = requests.empty() ? State::kResting : State::kConnecting;
     return Clock::time_point();
   }
-  if (unanswered_ > 0 && now - quiet_since_ > options.silence)
-    return timed_out("the sandbox did not answer", options.silence);
+  if (unanswered_ > 0 && now - quiet_since_ > options.silence_timeout)
+    return timed_out("the sandbox did not answer", options.silence_timeout);
   if (now - deadlines_checked_ > 1s) {
     deadlines_checked_ = now;
     for (const auto& [id, request] : requests)
@@ -216,12 +217,12 @@ Result<Clock::time_point> Link::Core::keep_time() {
         return timed_out("the agent left a request unanswered", request.options.deadline);
   }
   const Clock::duration period =
-      unanswered_ > 0 ? std::min<Clock::duration>(kBusyPingPeriod, options.silence / 4)
+      unanswered_ > 0 ? std::min<Clock::duration>(kBusyPingPeriod, options.silence_timeout / 4)
                       : kIdlePingPeriod;
   if (now - last_spoke_ >= period) send_own(msg::Ping::kMethod, {}, [](auto) { return Status(); });
   const bool watchful = unanswered_ > 0 || options.linger != Clock::duration();
   // A request sent meanwhile does not wake this thread, so no sleep may be as long as the silence.
-  return watchful ? now + 200ms : std::min(last_spoke_ + period, now + options.silence / 3);
+  return watchful ? now + 200ms : std::min(last_spoke_ + period, now + options.silence_timeout / 3);
 }
 
 bool Link::Core::wants_rest(Clock::time_point now) {
@@ -279,7 +280,7 @@ void Link::Core::recover(const Error& error) {
   const bool never_up = !ever_up_;
   const bool hopeless = error.code == ETIMEDOUT || error.code == EPROTO || error.code == ESTALE;
   const bool give_up = never_up || hopeless || status.state == State::kDown ||
-                       Clock::now() - wanted_since_ > options.silence;
+                       Clock::now() - wanted_since_ > options.silence_timeout;
   lock.unlock();
   if (give_up) go_down(shown);
 
@@ -307,9 +308,9 @@ void Link::Core::pause(Clock::time_point until) {
 void Link::Core::check_patience() {
   std::unique_lock lock(mutex);
   if (status.state != State::kConnecting || !ever_up_ ||
-      Clock::now() - wanted_since_ < options.patience)
+      Clock::now() - wanted_since_ < options.connect_timeout)
     return;
-  Error error = timed_out("the sandbox could not be reached", options.patience);
+  Error error = timed_out("the sandbox could not be reached", options.connect_timeout);
   if (!status.problem.empty()) error.message += " (" + status.problem + ")";
   lock.unlock();
   go_down(error);
@@ -403,7 +404,7 @@ void Link::Core::put_on_wire(uint64_t id, Request& request) {
 // A failure shows again on the Link's thread, when it polls for what is left.
 void Link::Core::flush() {
   if (const auto sent = writer_.flush(output_)) status.bytes_sent += *sent;
-  if (writer_.queued() > 0) wakeup.ring();
+  if (writer_.queued() > 0) wakeup.notify();
 }
 
 }  // namespace hermitfs

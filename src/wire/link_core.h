@@ -15,7 +15,7 @@
 namespace hermitfs {
 
 // A Link's state. link.cpp holds what callers do with it; link_core.cpp holds the Link's thread,
-// which dials, converses and hangs up. No callback runs, and no Lease goes, under `mutex`.
+// which dials, converses and hangs up. No callback runs, and no Permit goes, under `mutex`.
 class Link::Core {
  public:
   using State = LinkStatus::State;

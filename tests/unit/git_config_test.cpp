@@ -27,7 +27,7 @@ class GitConfigTest : public testing::Test {
 
   std::optional<std::string> by_git(const std::string& text) {
     bench_.write("config", text);
-    const Finished git = bench_.run({"git", "config", "--file", "config", "--list", "--null"});
+    const ProgramResult git = bench_.run({"git", "config", "--file", "config", "--list", "--null"});
     return git.status == 0 ? std::optional(git.out) : std::nullopt;
   }
 

@@ -39,7 +39,7 @@ class GitGuardTest : public testing::Test {
 };
 
 TEST_F(GitGuardTest, ServesWhatGitItselfWrites) {
-  const Finished made = bench_.run({"sh", "-ec", R"(
+  const ProgramResult made = bench_.run({"sh", "-ec", R"(
     git config --global user.name a; git config --global user.email a@b
     git config --global protocol.file.allow always
     git init -q lib; git -C lib commit -q --allow-empty -m one

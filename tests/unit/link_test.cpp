@@ -108,7 +108,7 @@ TEST_F(LinkTest, AReplacedRootIsNeverWrittenTo) {
 }
 
 TEST_F(LinkTest, RestsWhenIdleAndTrustsNothingAfterwards) {
-  connect({.linger = 50ms, .gap = 1ms});
+  connect({.linger = 50ms, .rest_gap = 1ms});
   EXPECT_EQ(read("old"), "old");
   ASSERT_TRUE(reaches(LinkStatus::State::kResting));
   const uint64_t connections = link_->status().connections;
@@ -121,7 +121,7 @@ TEST_F(LinkTest, RestsWhenIdleAndTrustsNothingAfterwards) {
 }
 
 TEST_F(LinkTest, LeavesGapsWhileBusyButNotUnderAnUnlinkedFile) {
-  connect({.linger = 1h, .max_open = 50ms, .gap = 1ms});
+  connect({.linger = 1h, .max_open = 50ms, .rest_gap = 1ms});
   const auto file = std::move(*tree_->open(Workbench::rel("old"), {.flags = O_RDWR}));
   const auto work = [&] { return file->append("x") && file->flush(); };
   ASSERT_TRUE(comes_true([&] { return !work() || link_->status().connections > 3; }));
@@ -138,7 +138,7 @@ TEST(Link, FailsAtOnceAfterATimeoutAndComesBackByItself) {
   Link link({.dial = ScriptedAgent::dialer([&](ScriptedAgent& agent, const Frame& request) {
                if (!frozen) agent.reply(request.id, Done{});
              }),
-             .silence = 300ms});
+             .silence_timeout = 300ms});
   ASSERT_TRUE(link.open());
   EXPECT_EQ(link.call(msg::Barrier{}).code(), EIO);
   EXPECT_NE(link.status().problem.find("did not answer"), std::string::npos);
@@ -179,7 +179,7 @@ TEST(Link, ASlowReplyThatStillMovesIsAwaited) {
                  agent.send_bytes({&byte, 1});
                }
              }),
-             .silence = 1s});
+             .silence_timeout = 1s});
   ASSERT_TRUE(link.open());
   EXPECT_TRUE(link.call(msg::Barrier{}));
   EXPECT_EQ(link.status().connections, 1U);

@@ -29,7 +29,7 @@ class LyingAgentTest : public testing::Test {
 
   void connect(const ScriptedAgent::Script& script, Clock::duration silence = 15s) {
     hang_up();
-    link_.emplace(LinkOptions{.dial = ScriptedAgent::dialer(script), .silence = silence});
+    link_.emplace(LinkOptions{.dial = ScriptedAgent::dialer(script), .silence_timeout = silence});
     ASSERT_TRUE(link_->open());
     tree_ = RemoteTree::create(*link_, "");
   }

@@ -1,4 +1,4 @@
-#include "daemon/mount_table.h"
+#include "base/mount_table.h"
 
 #include <gtest/gtest.h>
 
@@ -21,6 +21,8 @@ TEST(MountTable, ReadsTheKernelsEscapesAndTheTopmostMount) {
   EXPECT_EQ(mount->owner, 7U);
   EXPECT_EQ(kSampleTable.at("/no-such-stack")->type, "tmpfs");
   EXPECT_EQ(kSampleTable.at("/no"), nullptr);
+  EXPECT_TRUE(kSampleTable.is_in_hermitfs("/no-such-bind/x"));
+  EXPECT_FALSE(kSampleTable.is_in_hermitfs("/no-such-binder"));
 }
 
 TEST(MountTable, LocatesWithoutLookingIntoAMount) {

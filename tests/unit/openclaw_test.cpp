@@ -63,9 +63,9 @@ class OpenClawSource : public testing::Test {
       words.pop_back();
       const auto answer = answers_.find(fmt::format("{}", fmt::join(words, " ")));
       if (answer == answers_.end())
-        return Finished{1, R"({"error": {"message": "Config path is valid but unset: x."}})"};
-      return Finished{answer->second.contains("error"),
-                      "[config] noise\n" + answer->second.dump(2)};
+        return ProgramResult{1, R"({"error": {"message": "Config path is valid but unset: x."}})"};
+      return ProgramResult{answer->second.contains("error"),
+                           "[config] noise\n" + answer->second.dump(2)};
     }));
     TRY(resolve_settings(settings, ""));
     return settings;

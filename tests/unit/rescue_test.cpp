@@ -48,7 +48,7 @@ class RescueTest : public SeedFixture {
 
   // By the real tar.
   Listing unpack() {
-    const Finished tar = bench_.run(
+    const ProgramResult tar = bench_.run(
         {"sh", "-ec", "rm -rf out; mkdir -p out/workspace; tar -xpf saved/work.tar.zst -C out"});
     EXPECT_EQ(tar.status, 0) << tar.err;
     return bench_.listing("out/workspace");
@@ -73,7 +73,7 @@ TEST_F(RescueTest, SavesOnlyWhatDiffersFromTheSeed) {
   EXPECT_FALSE(rescue_or_fail().saved);
   EXPECT_EQ(bench_.listing("saved"), Listing{});
 
-  const Finished worked = bench_.run({"sh", "-ec", R"(cd box/root
+  const ProgramResult worked = bench_.run({"sh", "-ec", R"(cd box/root
     printf work > edited; touch -r same edited; chmod 4755 chmodded; rm -r gone z; mkfifo pipe
     ln -s /etc/passwd out; ln -s "$PWD/same" src/in)"});
   ASSERT_EQ(worked.status, 0) << worked.err;

@@ -58,7 +58,7 @@ class Workbench {
   }
 
   // In this folder, which is also its home.
-  Finished run(std::vector<std::string> argv) const {
+  ProgramResult run(std::vector<std::string> argv) const {
     const Environment environment = {"PATH=/usr/bin:/bin", "HOME=" + root_.string(),
                                      "GIT_CONFIG_NOSYSTEM=1"};
     return *run_program({std::move(argv), environment, root_}, {.keep = 16 << 20});

@@ -90,7 +90,7 @@ class ExecClient final : public ProgressSink {
       TRY(write_output(TRY(decode<ctl::Output>(message.payload))));
     } else if (message.name == ctl::InputCredit::kName) {
       input_credit_ += TRY(decode<ctl::InputCredit>(message.payload)).bytes;
-      wakeup_.ring();
+      wakeup_.notify();
     } else if (message.name == ctl::SignalDelivered::kName) {
       ++signals_delivered_;
     } else {
@@ -111,7 +111,7 @@ class ExecClient final : public ProgressSink {
 
   // A send that fails needs no handling here: the other thread sees the daemon's end too.
   void send_until(const std::stop_token& stop) {
-    const std::stop_callback wake(stop, [this] { wakeup_.ring(); });
+    const std::stop_callback wake(stop, [this] { wakeup_.notify(); });
     while (!stop.stop_requested()) {
       std::array<pollfd, 3> events{
           {{wakeup_.fd(), POLLIN, 0}, {signals_.fd(), POLLIN, 0}, input_event()}};

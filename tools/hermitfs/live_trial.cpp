@@ -68,7 +68,7 @@ constexpr const char* kSignalledCommand =
     "trap 'exit 42' INT TERM; sh -c 'echo ready; exec sleep 600'";
 
 Result<std::string> program_version(const std::string& program, const char* flag) {
-  const Finished answer = TRY(run_program({{program, flag}}, {.timeout = 30s}));
+  const ProgramResult answer = TRY(run_program({{program, flag}}, {.timeout = 30s}));
   if (answer.status != 0) return Error{EIO, one_line(answer.err)};
   return one_line(answer.out.empty() ? answer.err : answer.out);
 }
@@ -142,7 +142,7 @@ class LiveTrial {
     const Program program{
         .argv = {"sh", "-ec", fmt::format("{}{}", kScriptPreamble, text), TRY(own_path())},
         .folder = sandbox_.scratch_folder()};
-    Finished finished = TRY(run_program(program, {.timeout = limit}));
+    ProgramResult finished = TRY(run_program(program, {.timeout = limit}));
     if (finished.status == 0) return std::move(finished.out);
     return Error{EIO, finished.err.empty() ? fmt::format("a step exited with {}", finished.status)
                                            : one_line(finished.err)};

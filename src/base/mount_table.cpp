@@ -1,4 +1,4 @@
-#include "daemon/mount_table.h"
+#include "base/mount_table.h"
 
 #include <algorithm>
 #include <deque>
@@ -78,6 +78,12 @@ const MountEntry* MountTable::at(std::string_view path) const {
   const auto found =
       std::ranges::find(entries_.rbegin(), entries_.rend(), path, &MountEntry::mountpoint);
   return found == entries_.rend() ? nullptr : &*found;
+}
+
+bool MountTable::is_in_hermitfs(const std::string& path) const {
+  return std::ranges::any_of(entries_, [&](const MountEntry& entry) {
+    return entry.is_hermitfs() && folder_contains(entry.mountpoint, path);
+  });
 }
 
 Result<Location> MountTable::locate(const std::string& path) const {

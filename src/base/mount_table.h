@@ -16,7 +16,7 @@ namespace hermitfs {
 
 struct MountEntry {
   std::string device;  // "major:minor"; unique while the filesystem lives
-  std::string root;    // the filesystem's folder that shows here: "/" but for a bind mount
+  std::string root;    // the filesystem's folder that shows here: "/" except in a bind mount
   std::string mountpoint;
   std::string type;
   std::optional<uid_t> owner;  // of a FUSE mount
@@ -38,7 +38,9 @@ class MountTable {
 
   // The topmost mount at exactly this resolved path, or null.
   const MountEntry* at(std::string_view path) const;
-  // As realpath(3) down to a hermitfs mountpoint, and by the names alone from there on.
+  // Whether this resolved path is a hermitfs mountpoint or lies below one.
+  bool is_in_hermitfs(const std::string& path) const;
+  // As realpath(3) down to a hermitfs mountpoint, and lexically from there on.
   Result<Location> locate(const std::string& path) const;
 
  private:
