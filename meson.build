@@ -45,6 +45,7 @@ subdir('src/remotesync')
 subdir('src/exec')
 subdir('src/transport')
 subdir('src/backends')
+subdir('src/sandbox')
 subdir('src/daemon')
 subdir('tools')
 

@@ -4,9 +4,9 @@
 #include <stop_token>
 #include <string>
 
-#include "backends/registry.h"
-#include "backends/sandbox.h"
-#include "backends/settings.h"
+#include "sandbox/registry.h"
+#include "sandbox/sandbox.h"
+#include "sandbox/settings.h"
 #include "wire/link.h"
 
 namespace hermitfs {

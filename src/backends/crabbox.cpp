@@ -9,10 +9,10 @@
 
 #include "backends/backend.h"
 #include "backends/crabbox_program.h"
-#include "backends/locks.h"
-#include "backends/recorded_settings.h"
 #include "base/mount_table.h"
 #include "base/text.h"
+#include "sandbox/locks.h"
+#include "sandbox/recorded_settings.h"
 #include "transport/bootstrap.h"
 #include "transport/cli_output.h"
 #include "transport/process_channel.h"

@@ -10,12 +10,12 @@
 #include <filesystem>
 
 #include "backends/crabbox_program.h"
-#include "backends/locks.h"
 #include "base/crypto.h"
 #include "base/interrupt.h"
 #include "base/io.h"
 #include "base/text.h"
 #include "base/xdg.h"
+#include "sandbox/locks.h"
 #include "tree/tree_walk.h"
 
 namespace hermitfs {

@@ -4,8 +4,8 @@
 #include <array>
 #include <charconv>
 
-#include "backends/settings.h"
 #include "base/text.h"
+#include "sandbox/settings.h"
 
 namespace hermitfs {
 namespace {

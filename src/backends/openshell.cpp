@@ -9,10 +9,10 @@
 #include <thread>
 
 #include "backends/backend.h"
-#include "backends/recorded_settings.h"
 #include "base/interrupt.h"
 #include "base/process.h"
 #include "base/text.h"
+#include "sandbox/recorded_settings.h"
 #include "transport/bootstrap.h"
 #include "transport/cli_output.h"
 #include "transport/ssh_terminal.h"

@@ -6,8 +6,8 @@
 #include <array>
 #include <filesystem>
 
-#include "backends/settings.h"
 #include "base/text.h"
+#include "sandbox/settings.h"
 
 namespace hermitfs {
 namespace {

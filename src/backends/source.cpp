@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "backends/openclaw.h"
 #include "base/text.h"
+#include "sandbox/openclaw.h"
 
 namespace hermitfs {
 namespace {

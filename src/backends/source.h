@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "backends/settings.h"
+#include "sandbox/settings.h"
 
 namespace hermitfs {
 

@@ -4,7 +4,6 @@
 #include <optional>
 #include <thread>
 
-#include "backends/sandbox.h"
 #include "daemon/control_server.h"
 #include "daemon/control_socket.h"
 #include "daemon/mirror.h"
@@ -17,6 +16,7 @@
 #include "fs/mount.h"
 #include "policy/git_guard.h"
 #include "remotefs/remote_tree.h"
+#include "sandbox/sandbox.h"
 
 namespace hermitfs {
 

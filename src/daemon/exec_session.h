@@ -1,10 +1,10 @@
 #pragma once
 
-#include "backends/sandbox.h"
 #include "daemon/mirror.h"
 #include "daemon/requests.h"
 #include "exec/commands.h"
 #include "fs/mount.h"
+#include "sandbox/sandbox.h"
 
 namespace hermitfs {
 

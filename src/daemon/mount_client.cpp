@@ -1,9 +1,9 @@
 #include "daemon/mount_client.h"
 
-#include "backends/locks.h"
 #include "base/text.h"
 #include "base/xdg.h"
 #include "daemon/control_socket.h"
+#include "sandbox/locks.h"
 
 namespace hermitfs {
 

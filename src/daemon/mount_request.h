@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "backends/settings.h"
+#include "sandbox/settings.h"
 
 namespace hermitfs {
 

@@ -5,10 +5,10 @@
 
 #include <filesystem>
 
-#include "backends/locks.h"
 #include "base/mount_table.h"
 #include "base/process.h"
 #include "base/text.h"
+#include "sandbox/locks.h"
 
 namespace hermitfs {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <string>
 
-#include "backends/sandbox.h"
 #include "base/result.h"
+#include "sandbox/sandbox.h"
 
 namespace hermitfs {
 

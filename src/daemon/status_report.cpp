@@ -4,8 +4,8 @@
 
 #include <nlohmann/json.hpp>
 
-#include "backends/seed_exclusions.h"
 #include "base/text.h"
+#include "sandbox/seed_exclusions.h"
 
 namespace hermitfs {
 namespace {

@@ -2,11 +2,11 @@
 
 #include <string>
 
-#include "backends/sandbox.h"
 #include "daemon/mirror.h"
 #include "daemon/mount_request.h"
 #include "policy/git_guard.h"
 #include "remotefs/remote_tree.h"
+#include "sandbox/sandbox.h"
 
 namespace hermitfs {
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "backends/sandbox.h"
 #include "daemon/control.h"
 #include "exec/commands.h"
+#include "sandbox/sandbox.h"
 
 namespace hermitfs {
 

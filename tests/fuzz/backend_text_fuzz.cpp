@@ -6,9 +6,9 @@
 #include <cstdlib>
 #include <nlohmann/json.hpp>
 
-#include "backends/settings.h"
 #include "base/io.h"
 #include "base/text.h"
+#include "sandbox/settings.h"
 #include "transport/cli_output.h"
 #include "transport/shell_handshake.h"
 

@@ -1,7 +1,7 @@
 // The rules of openclaw://, on answers in the shape that OpenClaw 2026.9.6 gives. The end-to-end
 // tests ask the real one.
 
-#include "backends/openclaw.h"
+#include "sandbox/openclaw.h"
 
 #include <fmt/format.h>
 #include <gtest/gtest.h>
@@ -11,8 +11,8 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
-#include "backends/recorded_settings.h"
 #include "base/crypto.h"
+#include "sandbox/recorded_settings.h"
 
 namespace hermitfs {
 namespace {

@@ -1,12 +1,12 @@
-#include "backends/settings.h"
+#include "sandbox/settings.h"
 
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "backends/recorded_settings.h"
-#include "backends/removal.h"
+#include "sandbox/recorded_settings.h"
+#include "sandbox/removal.h"
 #include "transport/cli_output.h"
 
 namespace hermitfs {

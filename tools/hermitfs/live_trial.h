@@ -2,9 +2,9 @@
 
 // `doctor --live`: the promises that depend on a provider, tried on the real thing.
 
-#include "backends/settings.h"
 #include "daemon/progress_sink.h"
 #include "doctor_report.h"
+#include "sandbox/settings.h"
 
 namespace hermitfs {
 

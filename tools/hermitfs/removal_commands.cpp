@@ -4,13 +4,13 @@
 
 #include <nlohmann/json.hpp>
 
-#include "backends/kept_undo.h"
-#include "backends/locks.h"
-#include "backends/recorded_settings.h"
-#include "backends/removal.h"
 #include "base/text.h"
 #include "commands.h"
 #include "console.h"
+#include "sandbox/kept_undo.h"
+#include "sandbox/locks.h"
+#include "sandbox/recorded_settings.h"
+#include "sandbox/removal.h"
 #include "sandbox_report.h"
 
 namespace hermitfs {

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "backends/registry.h"
+#include "sandbox/registry.h"
 #include "settings_flags.h"
 
 namespace hermitfs {

@@ -2,8 +2,8 @@
 
 #include <list>
 
-#include "backends/settings.h"
 #include "command.h"
+#include "sandbox/settings.h"
 
 namespace hermitfs {
 

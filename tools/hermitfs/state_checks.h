@@ -4,8 +4,8 @@
 
 #include <vector>
 
-#include "backends/registry.h"
 #include "doctor_report.h"
+#include "sandbox/registry.h"
 
 namespace hermitfs {
 

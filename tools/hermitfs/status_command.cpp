@@ -2,11 +2,11 @@
 
 #include <nlohmann/json.hpp>
 
-#include "backends/settings.h"
 #include "commands.h"
 #include "console.h"
 #include "daemon/mount_client.h"
 #include "daemon/requests.h"
+#include "sandbox/settings.h"
 
 namespace hermitfs {
 namespace {

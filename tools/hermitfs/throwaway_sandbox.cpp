@@ -9,13 +9,13 @@
 #include <filesystem>
 #include <sstream>
 
-#include "backends/removal.h"
 #include "base/crypto.h"
 #include "base/interrupt.h"
 #include "base/io.h"
 #include "base/mount_table.h"
 #include "base/text.h"
 #include "daemon/mountpoint.h"
+#include "sandbox/removal.h"
 #include "transport/cli_output.h"
 #include "tree/tree_walk.h"
 

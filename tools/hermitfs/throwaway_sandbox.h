@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "backends/sandbox.h"
 #include "base/process.h"
+#include "sandbox/sandbox.h"
 
 namespace hermitfs {
 

@@ -1,4 +1,4 @@
-// What hermitfs is told about one of OpenClaw's sandbox scopes. src/backends/openclaw_scope.cpp reads
+// What hermitfs is told about one of OpenClaw's sandbox scopes. src/sandbox/openclaw_scope.cpp reads
 // it and turns the keys into settings. Only the sandbox's folders are worked out here, because
 // OpenClaw asks for them synchronously and before there is a sandbox.
 

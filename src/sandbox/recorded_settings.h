@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "backends/registry.h"
+#include "sandbox/registry.h"
 
 namespace hermitfs {
 

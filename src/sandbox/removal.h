@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-#include "backends/registry.h"
+#include "sandbox/registry.h"
 
 namespace hermitfs {
 

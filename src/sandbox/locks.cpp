@@ -1,4 +1,4 @@
-#include "backends/locks.h"
+#include "sandbox/locks.h"
 
 #include <fcntl.h>
 #include <linux/magic.h>

@@ -1,4 +1,4 @@
-#include "backends/recorded_settings.h"
+#include "sandbox/recorded_settings.h"
 
 #include <fmt/format.h>
 

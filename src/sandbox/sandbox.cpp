@@ -1,4 +1,4 @@
-#include "backends/sandbox.h"
+#include "sandbox/sandbox.h"
 
 #include <fmt/format.h>
 #include <spdlog/spdlog.h>
@@ -8,12 +8,12 @@
 #include <mutex>
 
 #include "backends/backend.h"
-#include "backends/kept_undo.h"
-#include "backends/locks.h"
-#include "backends/preparation.h"
-#include "backends/recorded_settings.h"
-#include "backends/removal.h"
 #include "base/text.h"
+#include "sandbox/kept_undo.h"
+#include "sandbox/locks.h"
+#include "sandbox/preparation.h"
+#include "sandbox/recorded_settings.h"
+#include "sandbox/removal.h"
 
 namespace hermitfs {
 namespace {

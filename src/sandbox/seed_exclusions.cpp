@@ -1,4 +1,4 @@
-#include "backends/seed_exclusions.h"
+#include "sandbox/seed_exclusions.h"
 
 #include "base/atomic_file.h"
 #include "base/codec.h"

@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 #include <string>
 
-#include "backends/settings.h"
+#include "sandbox/settings.h"
 
 namespace hermitfs {
 

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "backends/registry.h"
 #include "base/database.h"
+#include "sandbox/registry.h"
 
 namespace hermitfs {
 

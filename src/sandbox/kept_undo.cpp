@@ -1,7 +1,7 @@
 // The store is moved whole, by one rename, so nothing depends on its logs being readable. The
 // folder for users holds second links to the store's numbered files.
 
-#include "backends/kept_undo.h"
+#include "sandbox/kept_undo.h"
 
 #include <fcntl.h>
 #include <fmt/format.h>

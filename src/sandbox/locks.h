@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "backends/registry.h"
 #include "base/unique_fd.h"
+#include "sandbox/registry.h"
 
 namespace hermitfs {
 

@@ -1,4 +1,4 @@
-#include "backends/registry.h"
+#include "sandbox/registry.h"
 
 #include <fcntl.h>
 #include <fmt/chrono.h>
@@ -9,10 +9,10 @@
 #include <algorithm>
 #include <array>
 
-#include "backends/registry_file.h"
 #include "base/io.h"
 #include "base/text.h"
 #include "base/xdg.h"
+#include "sandbox/registry_file.h"
 #include "tree/tree_walk.h"
 
 namespace hermitfs {

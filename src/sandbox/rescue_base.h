@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "backends/registry.h"
+#include "sandbox/registry.h"
 #include "sync/manifest.h"
 
 namespace hermitfs {

@@ -1,6 +1,6 @@
 // OpenClaw's keys, turned into our settings.
 
-#include "backends/openclaw_scope.h"
+#include "sandbox/openclaw_scope.h"
 
 #include <fmt/format.h>
 #include <spdlog/spdlog.h>

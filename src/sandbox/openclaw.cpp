@@ -2,18 +2,18 @@
 // CLI, which also turns the older agents.list into agents.entries. The rules for overrides and for
 // names are those of OpenClaw 2026.9.6.
 
-#include "backends/openclaw.h"
+#include "sandbox/openclaw.h"
 
 #include <fmt/format.h>
 
 #include <filesystem>
 
-#include "backends/locks.h"
-#include "backends/openclaw_scope.h"
-#include "backends/recorded_settings.h"
 #include "base/crypto.h"
 #include "base/text.h"
 #include "base/xdg.h"
+#include "sandbox/locks.h"
+#include "sandbox/openclaw_scope.h"
+#include "sandbox/recorded_settings.h"
 
 namespace hermitfs {
 namespace {

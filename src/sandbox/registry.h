@@ -9,10 +9,10 @@
 #include <type_traits>
 #include <vector>
 
-#include "backends/sandbox.h"
-#include "backends/settings.h"
 #include "base/database.h"
 #include "base/fields.h"
+#include "sandbox/sandbox.h"
+#include "sandbox/settings.h"
 #include "tree/attr.h"
 
 namespace hermitfs {

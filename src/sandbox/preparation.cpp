@@ -1,15 +1,15 @@
-#include "backends/preparation.h"
+#include "sandbox/preparation.h"
 
 #include <fmt/format.h>
 
 #include <filesystem>
 
 #include "backends/folder_probe.h"
-#include "backends/recorded_settings.h"
-#include "backends/seed_exclusions.h"
 #include "base/text.h"
 #include "base/xdg.h"
 #include "remotesync/seed.h"
+#include "sandbox/recorded_settings.h"
+#include "sandbox/seed_exclusions.h"
 #include "tree/tree_walk.h"
 
 namespace hermitfs {

@@ -1,15 +1,15 @@
-#include "backends/rescue_base.h"
+#include "sandbox/rescue_base.h"
 
 #include <fcntl.h>
 #include <spdlog/spdlog.h>
 
-#include "backends/recorded_settings.h"
 #include "base/blocks.h"
 #include "base/damage.h"
 #include "base/interrupt.h"
 #include "base/io.h"
 #include "base/text.h"
 #include "policy/symlink_rule.h"
+#include "sandbox/recorded_settings.h"
 #include "sync/baseline.h"
 #include "tree/pinned_tree.h"
 

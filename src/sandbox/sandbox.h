@@ -14,8 +14,8 @@
 #include <optional>
 #include <string>
 
-#include "backends/settings.h"
 #include "exec/terminal.h"
+#include "sandbox/settings.h"
 #include "wire/link.h"
 
 namespace hermitfs {

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "backends/settings.h"
 #include "base/process.h"
+#include "sandbox/settings.h"
 
 namespace hermitfs {
 

@@ -1,4 +1,4 @@
-#include "backends/settings.h"
+#include "sandbox/settings.h"
 
 #include <fmt/format.h>
 

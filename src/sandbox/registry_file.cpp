@@ -1,4 +1,4 @@
-#include "backends/registry_file.h"
+#include "sandbox/registry_file.h"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -9,12 +9,12 @@
 #include <map>
 #include <set>
 
-#include "backends/recorded_settings.h"
 #include "base/codec.h"
 #include "base/digest.h"
 #include "base/io.h"
 #include "base/text.h"
 #include "base/xdg.h"
+#include "sandbox/recorded_settings.h"
 
 namespace hermitfs {
 namespace {

@@ -1,16 +1,16 @@
-#include "backends/removal.h"
+#include "sandbox/removal.h"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 
 #include "backends/backend.h"
-#include "backends/kept_undo.h"
-#include "backends/locks.h"
-#include "backends/recorded_settings.h"
-#include "backends/rescue_base.h"
 #include "base/text.h"
 #include "remotesync/rescue.h"
+#include "sandbox/kept_undo.h"
+#include "sandbox/locks.h"
+#include "sandbox/recorded_settings.h"
+#include "sandbox/rescue_base.h"
 
 namespace hermitfs {
 namespace {
