@@ -23,7 +23,8 @@ void let_win(Role winner, const RelPath& path, SyncState& sync_state) {
 // An edit moves a file's time. The same time with other bytes means that they missed the disk.
 bool is_remnant_of(const Node& version, const Node& found) {
   return found.same_content(version) ||
-         (found.is_file() && version.is_file() && found.mtime_ns == version.mtime_ns);
+         (found.is_file() && version.is_file() && found.mtime_ns == version.mtime_ns &&
+          found.size <= version.size);
 }
 
 Role longer_side(const Row& row) {
@@ -64,6 +65,8 @@ Result<size_t> distrust_unflushed(SyncState& sync_state, Baseline& baseline, Bot
   std::map<RelPath, Both<bool>> behind;
   TRY(baseline.read_journal([&](const RelPath& path, const Agreement& earlier) {
     const Row& row = sync_state.at(path);
+    // An earlier recovery has decided this path, and its entry is no version that both sides had.
+    if (!row.agreed.nodes.host.same_content(row.agreed.nodes.sandbox)) return;
     for (const Role role : {Role::kHost, Role::kSandbox})
       if (is_suspect(row, role))
         behind[path][role] |= row.now[role].absent() ||
@@ -93,7 +96,9 @@ Result<size_t> distrust_unflushed(SyncState& sync_state, Baseline& baseline, Bot
   for (const auto& [path, is_behind] : behind) {
     const Row& row = sync_state.at(path);
     const Role winner = is_behind.host ? Role::kSandbox : Role::kHost;
-    if (is_behind.host != is_behind.sandbox && (!is_suspect(row, winner) || torn.contains(path)))
+    const bool is_sound =
+        !row.now[winner].is_empty_file() && (!is_suspect(row, winner) || torn.contains(path));
+    if (is_behind.host != is_behind.sandbox && is_sound)
       let_win(winner, path, sync_state);
     else
       sync_state.agree(path, {.supplied = row.agreed.supplied});

@@ -65,8 +65,9 @@ def add_and_flush(path, data):
         os.fsync(file.fileno())
 
 
+@pytest.mark.parametrize("baseline", ["lost", "stored"])
 @pytest.mark.parametrize("writer", ["host", "sandbox"])
-def test_flushed_appends_survive_repeated_cuts_of_both(pair, writer):
+def test_flushed_appends_survive_repeated_cuts_of_both(pair, writer, baseline):
     files = {"empty": b"", "page": b"x" * 4096, "short": b"one\n"}
     pair.mount(files)
     wait_until(lambda: is_checkpointed(pair.rig))
@@ -74,7 +75,9 @@ def test_flushed_appends_survive_repeated_cuts_of_both(pair, writer):
     for name in files:
         add_and_flush(pair.roots[writer] / name, b"precious\n")
     pair.at.sync()
-    for _ in range(2):
+    if baseline == "stored":
+        add_and_flush(f"{baseline_of(pair.rig)}-wal", b"")
+    for _ in range(3):
         pair.cut_power("host", "sandbox")
     pair.at.sync()
     wanted = {name: data + b"precious\n" for name, data in files.items()}
