@@ -83,8 +83,9 @@ Result<size_t> distrust_unflushed(SyncState& sync_state, Baseline& baseline, Bot
       if (!is_suspect(row, role)) continue;
       // Equal times tell which copy is damaged only if the other one cannot be.
       const Role other = opposite(role);
+      const bool other_is_sound = !crashed[other] && row.content_changed(other);
       if (row.now[role].is_empty_file() ||
-          (!crashed[other] && is_remnant_of(row.now[other], row.now[role]))) {
+          (other_is_sound && is_remnant_of(row.now[other], row.now[role]))) {
         behind[path][role] = true;
       } else if (++queries <= kMostPrefixQueries && TRY(is_torn(*line, role, sides))) {
         behind[path][role] = true;
