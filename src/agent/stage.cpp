@@ -101,12 +101,12 @@ Status Stage::merge(const RelPath& from, const RelPath& to) {
 Status Stage::merge_entry(const RelPath& from, const Attr& attr, const RelPath& to) {
   const auto there = folder_->stat(to);
   const bool folder_there = there && there->is_folder();
-  if (folder_there) TRY(open_up_folder(*folder_, to, *there));
+  if (folder_there) TRY(grant_owner_access(*folder_, to, *there));
   if (!attr.is_folder()) {
     if (folder_there) TRY(remove_entry(*folder_, to));
     return folder_->rename(from, to, 0);
   }
-  TRY(open_up_folder(*folder_, from, attr));
+  TRY(grant_owner_access(*folder_, from, attr));
   if (there && !folder_there) TRY(folder_->unlink(to));
   TRY(folder_there ? merge(from, to) : folder_->rename(from, to, 0));
   if (folder_there && !there->owned) return {};

@@ -16,14 +16,14 @@ using CheckedText = std::variant<std::string, GitRefusal>;
 
 GitRole role_of_name(std::string_view spelled) {
   using enum GitRole;
-  if (spelled.size() > 24) return kNone;  // spares the folding
+  if (spelled.size() > 24) return kNone;  // longer than any of git's names
   const std::string name = fold_case(spelled);
   if (name == "config" || name == "config.worktree") return kConfig;
   if (name == ".git") return kGitFile;
   if (name == "commondir") return kCommonDir;
   if (name == "gitdir") return kBackLink;
   if (name == "alternates") return kAlternates;
-  if (name == "objects" || name == "info" || name == "hooks") return kWay;
+  if (name == "objects" || name == "info" || name == "hooks") return kSubfolder;
   return std::ranges::count(kGitHookNames, name) > 0 ? kHook : kNone;
 }
 
@@ -80,7 +80,7 @@ GitRefusal leaves_the_mount(const RelPath& path, std::string_view target) {
   return {path, "", "it points to " + shortened(target) + ", which may lie outside the mount"};
 }
 
-// A file that is one path after `prefix`, and any line ends.
+// Checks a file that holds `prefix`, one path, and optional line ends.
 CheckedText check_git_pointer(const RelPath& path, std::string text, std::string_view prefix,
                               const GitGuardOptions& options) {
   if (!text.starts_with(prefix)) return text;  // git will not follow it
@@ -133,7 +133,7 @@ CheckedText check_git_config(const RelPath& path, std::string text,
     }
     return {};
   });
-  // git would then follow it from each work tree's own folder, which may be less deep.
+  // With worktreeConfig, git resolves core.worktree from each work tree's folder, at any depth.
   if (parsed && moves_work_tree && shared_by_work_trees) key = "core.worktree";
   if (!key.empty())
     return GitRefusal{path, key, "it sets " + key + ", which is not known to be harmless"};
@@ -145,7 +145,7 @@ CheckedText check_git_config(const RelPath& path, std::string text,
 
 bool is_checked_git_name(std::string_view name) {
   const GitRole role = role_of_name(name);
-  return role != GitRole::kNone && role != GitRole::kWay;
+  return role != GitRole::kNone && role != GitRole::kSubfolder;
 }
 
 GitRole git_role(const RelPath& path, const GitGuardOptions& options) {
@@ -153,7 +153,7 @@ GitRole git_role(const RelPath& path, const GitGuardOptions& options) {
   const auto is_in = [&](std::string_view name) { return fold_case(path.parent().name()) == name; };
   if (role == GitRole::kAlternates && !is_in("info")) return GitRole::kNone;
   if (role == GitRole::kHook && !(options.executable && is_in("hooks"))) return GitRole::kNone;
-  if (role == GitRole::kWay && !options.executable && fold_case(path.name()) == "hooks")
+  if (role == GitRole::kSubfolder && !options.executable && fold_case(path.name()) == "hooks")
     return GitRole::kNone;
   return role;
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the host's git may be shown of a sandbox's repository. These functions touch no Tree.
+// Checks of the files in a sandbox's repository that steer the host's git. They touch no Tree.
 
 #include <functional>
 #include <string>
@@ -32,18 +32,18 @@ enum class GitRole {
   kBackLink,    // gitdir, which points the other way
   kAlternates,  // objects/info/alternates, which points to more objects
   kHook,
-  kWay,  // objects, info, hooks: as a symlink, it would lead git to files that nobody checks
+  kSubfolder,  // objects, info, hooks: as a symlink, it would lead git to unchecked files
 };
 
 GitRole git_role(const RelPath& path, const GitGuardOptions& options);
 
-// True for the names whose opening may be checked. An open names a node, not a path, so the kernel
-// must reach such a file by that very name, even if it is a hard link of another.
+// Whether opening a file of this name may be checked. FUSE opens by inode, so such a name needs an
+// inode of its own, even if it is a hard link of another name.
 bool is_checked_git_name(std::string_view name);
 
-// The text to serve for a config or a pointer, or why there is none. A pointer must stay inside the
-// mount; one that holds an absolute path of the sandbox is shown with the mount's in its place.
-// `is_metadata` is asked about the folders that alternates name.
+// The text to serve for a config or a pointer file, or why it is refused. A pointer must stay
+// inside the mount, and an absolute path in the sandbox is rewritten to the mount's. Each folder
+// that an alternates file names must pass `is_metadata`.
 std::variant<std::string, GitRefusal> check_git_file(
     const RelPath& path, std::string text, const GitGuardOptions& options,
     const std::function<bool(const RelPath&)>& is_metadata);

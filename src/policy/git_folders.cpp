@@ -8,7 +8,7 @@
 namespace hermitfs {
 namespace {
 
-// Each costs time whenever a file named like git's is looked at.
+// Each redirection is checked whenever a file with one of git's names is looked up.
 constexpr size_t kMaxRedirections = 1000;
 
 template <class Map>
@@ -19,33 +19,33 @@ bool has_key_at_or_below(const Map& map, const RelPath& path) {
 
 }  // namespace
 
-void GitFolders::saw(const RelPath& path) {
+void GitFolders::note_entry(const RelPath& path) {
   GitShape shape;
-  shape.see(path.name());
-  if (!shape.empty()) saw(path.parent(), shape);
+  shape.add_name(path.name());
+  note_shape(path.parent(), shape);
 }
 
-void GitFolders::saw(const RelPath& folder, GitShape shape) {
+void GitFolders::note_shape(const RelPath& folder, GitShape shape) {
   if (shape.empty()) return;
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   record(folder, shape);
 }
 
-void GitFolders::saw_way(const RelPath& path, const RelPath& destination) {
-  const std::lock_guard lock(mutex_);
+void GitFolders::note_destination(const RelPath& path, const RelPath& destination) {
+  const Lock lock(mutex_);
   if (all_suspect_) return;
   const bool is_link = destination != path;
   auto known = links_.find(path);
   if (known == links_.end()) {
     if (!is_link) return;
     known = links_.emplace(path, destination).first;
-    spend(path.str().size() + destination.str().size());
+    charge(path.str().size() + destination.str().size());
   }
   if (known->second != destination) {
-    left_.insert(std::exchange(known->second, destination));
-    spend(destination.str().size());
+    old_targets_.insert(std::exchange(known->second, destination));
+    charge(destination.str().size());
   }
-  // Whatever is known below a link was seen while it was a folder.
+  // Anything known below a symlink was seen while it was a folder, so the path was redirected.
   const auto next = std::next(known);
   if (is_link &&
       (has_key_at_or_below(shapes_, path) || (next != links_.end() && path.contains(next->first))))
@@ -53,55 +53,54 @@ void GitFolders::saw_way(const RelPath& path, const RelPath& destination) {
 }
 
 void GitFolders::record(const RelPath& folder, GitShape shape) {
-  if (room_ == 0) return;
+  if (bytes_left_ == 0) return;
   const auto [entry, added] = shapes_.try_emplace(folder);
   entry->second.add(shape);
-  if (added) spend(folder.str().size());
+  if (added) charge(folder.str().size());
 }
 
-void GitFolders::spend(size_t bytes) {
+void GitFolders::charge(size_t bytes) {
   constexpr size_t kPerNode = 128;
-  room_ -= std::min(room_, bytes + kPerNode);
-  all_suspect_ |= room_ == 0 || left_.size() > kMaxRedirections;
+  bytes_left_ -= std::min(bytes_left_, bytes + kPerNode);
+  all_suspect_ |= bytes_left_ == 0 || old_targets_.size() > kMaxRedirections;
 }
 
 void GitFolders::copy(const RelPath& from, const RelPath& to) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   std::vector<std::pair<RelPath, GitShape>> copies;
   for (auto at = shapes_.lower_bound(from); at != shapes_.end() && from.contains(at->first); ++at)
     if (auto moved = at->first.moved(from, to)) copies.emplace_back(std::move(*moved), at->second);
   for (const auto& [folder, shape] : copies) record(folder, shape);
 }
 
-// Other links on the way, or further along it, could lead anywhere.
-bool GitFolders::may_lead_to_git(const RelPath& way) const {
-  for (RelPath above = way.parent(); !above.is_root(); above = above.parent())
+// A symlink above or below `target` could lead anywhere, so it counts too.
+bool GitFolders::may_lead_to_git(const RelPath& target) const {
+  for (RelPath above = target.parent(); !above.is_root(); above = above.parent())
     if (links_.contains(above)) return true;
-  return has_key_at_or_below(shapes_, way) || has_key_at_or_below(links_, way);
+  return has_key_at_or_below(shapes_, target) || has_key_at_or_below(links_, target);
 }
 
-GitFolders::Standing GitFolders::standing(const RelPath& path) {
+GitFolders::Location GitFolders::locate(const RelPath& path) {
   for (RelPath entry = path; !entry.is_root(); entry = entry.parent()) {
     if (!is_git(entry.parent())) continue;
     if (entry.name() == "refs" || entry.name() == "logs") break;
-    return Standing::kInside;
+    return Location::kInside;
   }
-  // Only now: git's lookups may have been under way when the redirection was first seen.
-  const std::lock_guard lock(mutex_);
-  all_suspect_ = all_suspect_ ||
-                 std::ranges::any_of(left_, [this](auto& way) { return may_lead_to_git(way); });
-  return all_suspect_ ? Standing::kSuspect : Standing::kOutside;
+  // Checked last, since git's lookups may have been under way when a redirection was first seen.
+  const Lock lock(mutex_);
+  for (const RelPath& target : old_targets_) all_suspect_ = all_suspect_ || may_lead_to_git(target);
+  return all_suspect_ ? Location::kSuspect : Location::kOutside;
 }
 
 bool GitFolders::is_git(const RelPath& folder) {
   if (fold_case(folder.name()) == ".git" || seen_as_git(folder)) return true;
   for (const char* name : {"objects", "refs", "HEAD", "commondir"})
-    if (const auto path = folder.child(name); path && tree_.stat(*path)) saw(*path);
+    if (const auto path = folder.child(name); path && tree_.stat(*path)) note_entry(*path);
   return seen_as_git(folder);
 }
 
 bool GitFolders::seen_as_git(const RelPath& folder) const {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   const auto found = shapes_.find(folder);
   return found != shapes_.end() && found->second.is_git();
 }

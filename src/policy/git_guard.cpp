@@ -5,8 +5,8 @@
 
 #include <cstdio>
 #include <map>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "base/text.h"
 #include "policy/git_config.h"
 #include "policy/git_folders.h"
@@ -22,7 +22,7 @@ class GitGuardTree final : public GitGuard {
       : inner_(inner), options_(std::move(options)), folders_(inner) {}
 
   std::vector<GitRefusal> refusals() const override {
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     std::vector<GitRefusal> all;
     all.reserve(refusals_.size());
     for (const auto& [path, refusal] : refusals_) all.push_back(refusal);
@@ -31,48 +31,48 @@ class GitGuardTree final : public GitGuard {
 
   Result<Attr> stat(const RelPath& path) override {
     Attr attr = TRY(inner_.stat(path));
-    folders_.saw(path);
-    screen(path, attr);
-    note_way(path, attr);
+    folders_.note_entry(path);
+    sanitize(path, attr);
+    track_destination(path, attr);
     return attr;
   }
 
   Result<std::vector<Entry>> list(const RelPath& folder) override {
     std::vector<Entry> entries = TRY(inner_.list(folder));
-    folders_.saw(folder, GitShape::of(entries));
+    folders_.note_shape(folder, GitShape::of(entries));
     for (Entry& entry : entries)
       if (entry.attr.is_symlink() || is_checked_git_name(entry.name))
-        if (const auto path = folder.child(entry.name)) screen(*path, entry.attr);
+        if (const auto path = folder.child(entry.name)) sanitize(*path, entry.attr);
     return entries;
   }
 
   Result<std::unique_ptr<File>> open(const RelPath& path, const OpenOptions& options) override {
-    if ((options.flags & O_CREAT) != 0) folders_.saw(path);
+    if ((options.flags & O_CREAT) != 0) folders_.note_entry(path);
     const GitRole role = role_of(path);
-    if (role == GitRole::kNone || role == GitRole::kWay) return inner_.open(path, options);
+    if (role == GitRole::kNone || role == GitRole::kSubfolder) return inner_.open(path, options);
 
     const bool reads = (options.flags & O_ACCMODE) != O_WRONLY;
     if (role == GitRole::kHook) return reads ? refuse_hook(path) : inner_.open(path, options);
     if (const auto attr = inner_.stat(path); attr && !attr->is_file() && !attr->is_folder())
       return refuse_irregular(path);
     auto file = std::make_unique<SnapshotFile>(
-        TRY(inner_.open(path, options)), [this, path](File& real) { return take(path, real); });
+        TRY(inner_.open(path, options)), [this, path](File& real) { return load(path, real); });
     if (reads) TRY(file->read(0, 0));
     return file;
   }
 
   Status make(const RelPath& path, uint32_t mode) override {
-    folders_.saw(path);
+    folders_.note_entry(path);
     return inner_.make(path, mode);
   }
 
   Status symlink(const RelPath& path, const std::string& target) override {
-    folders_.saw(path);
+    folders_.note_entry(path);
     return inner_.symlink(path, target);
   }
 
   Status link(const RelPath& existing, const RelPath& path) override {
-    folders_.saw(path);
+    folders_.note_entry(path);
     return inner_.link(existing, path);
   }
 
@@ -82,13 +82,13 @@ class GitGuardTree final : public GitGuard {
     return {};
   }
 
-  // The kernel moves its cached names along, and will not look them up again.
+  // The kernel keeps its cached names across a rename, so no lookup will show the markers again.
   Status rename(const RelPath& from, const RelPath& to, unsigned flags) override {
-    folders_.saw(to);
+    folders_.note_entry(to);
     folders_.copy(from, to);
     if ((flags & RENAME_EXCHANGE) != 0) folders_.copy(to, from);
     TRY(inner_.rename(from, to, flags));
-    // Again, for what was seen while the sandbox was being asked.
+    // Again, for the markers that other threads saw during the rename.
     folders_.copy(from, to);
     if ((flags & RENAME_EXCHANGE) != 0) folders_.copy(to, from);
     forget_refusals(from);
@@ -107,17 +107,17 @@ class GitGuardTree final : public GitGuard {
   Result<Space> space() override { return inner_.space(); }
 
  private:
-  using Standing = GitFolders::Standing;
+  using Location = GitFolders::Location;
   static constexpr size_t kMaxRefusals = 100;
 
-  // The kernel passes through a name only after stat(), and reads a link by stat() every time.
-  void note_way(const RelPath& path, Attr& attr) {
-    if (attr.is_folder()) return folders_.saw_way(path, path);
+  // The kernel resolves a name only after stat(), and reads a symlink through stat() every time.
+  void track_destination(const RelPath& path, Attr& attr) {
+    if (attr.is_folder()) return folders_.note_destination(path, path);
     if (!attr.is_symlink()) return;
     const auto target = contained_target(path, attr.target, options_.root_path);
     if (!target) return;
     if (const auto destination = link_destination(path, *target))
-      folders_.saw_way(path, *destination);
+      folders_.note_destination(path, *destination);
     else
       attr.target.clear();  // too long a path to keep track of
   }
@@ -125,19 +125,19 @@ class GitGuardTree final : public GitGuard {
   GitRole role_of(const RelPath& path) {
     const GitRole role = git_role(path, options_);
     const bool anywhere = role == GitRole::kNone || role == GitRole::kGitFile;
-    return anywhere || folders_.standing(path) != Standing::kOutside ? role : GitRole::kNone;
+    return anywhere || folders_.locate(path) != Location::kOutside ? role : GitRole::kNone;
   }
 
-  // Makes `attr` agree with what open() will do, and closes the ways around open().
-  void screen(const RelPath& path, Attr& attr) {
+  // Makes `attr` agree with what open() will serve, and disarms what would bypass open().
+  void sanitize(const RelPath& path, Attr& attr) {
     if (attr.is_folder()) return;
     const GitRole role = role_of(path);
-    if (role == GitRole::kNone || (role == GitRole::kWay && !attr.is_symlink())) return;
+    if (role == GitRole::kNone || (role == GitRole::kSubfolder && !attr.is_symlink())) return;
     if (attr.is_symlink()) {
       attr.target.clear();
       refuse({path, "", "it is a symlink, which would lead git past the check"});
     } else if (!attr.is_file()) {
-      // The kernel opens a FIFO without asking, and git would wait on it for ever.
+      // The kernel opens a FIFO without calling us, and git would block on it for ever.
       attr.mode = S_IFREG | (attr.mode & ACCESSPERMS);
     } else if (role == GitRole::kHook) {
       constexpr uint32_t kExecutable = S_IXUSR | S_IXGRP | S_IXOTH;
@@ -150,14 +150,14 @@ class GitGuardTree final : public GitGuard {
   }
 
   Result<size_t> shown_size(const RelPath& path) {
-    return TRY(take(path, *TRY(inner_.open(path, {.flags = O_RDONLY})))).size();
+    return TRY(load(path, *TRY(inner_.open(path, {.flags = O_RDONLY})))).size();
   }
 
-  Result<std::string> take(const RelPath& path, File& real) {
+  Result<std::string> load(const RelPath& path, File& real) {
     std::string text = TRY(real.read(0, kMaxGitConfigSize + 1));
     if (text.size() > kMaxGitConfigSize) return refuse({path, "", "it is larger than 1 MiB"});
     // Most files named `config` are not git's, and git can do nothing with them.
-    const bool suspect = folders_.standing(path) == Standing::kSuspect;
+    const bool suspect = folders_.locate(path) == Location::kSuspect;
     if (suspect && git_role(path, options_) == GitRole::kConfig && is_malformed_git_config(text))
       return text;
     auto checked = check_git_file(path, std::move(text), options_, [this](const RelPath& folder) {
@@ -175,7 +175,7 @@ class GitGuardTree final : public GitGuard {
   bool is_object_store(const RelPath& folder) {
     const auto alternates = RelPath::parse(folder.str() + "/info/alternates");
     return folder.name() == "objects" && inner_.stat(folder).code() != ENOTDIR && alternates &&
-           folders_.standing(*alternates) == Standing::kInside;
+           folders_.locate(*alternates) == Location::kInside;
   }
 
   Error refuse_hook(const RelPath& path) {
@@ -188,7 +188,7 @@ class GitGuardTree final : public GitGuard {
 
   Error refuse(GitRefusal refusal) {
     Error error{EACCES, printable(refusal.path.str()) + " is withheld from git: " + refusal.why};
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     const bool known = refusals_.contains(refusal.path);
     if (!known && refusals_.size() == kMaxRefusals) return error;
     if (!known) spdlog::warn("{}", error.message);
@@ -198,7 +198,7 @@ class GitGuardTree final : public GitGuard {
   }
 
   void forget_refusals(const RelPath& path) {
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     auto at = refusals_.lower_bound(path);
     while (at != refusals_.end() && path.contains(at->first)) at = refusals_.erase(at);
   }
@@ -206,8 +206,8 @@ class GitGuardTree final : public GitGuard {
   Tree& inner_;
   const GitGuardOptions options_;
   GitFolders folders_;
-  mutable std::mutex mutex_;  // guards refusals_
-  std::map<RelPath, GitRefusal> refusals_;
+  mutable Mutex mutex_;
+  std::map<RelPath, GitRefusal> refusals_ GUARDED_BY(mutex_);
 };
 
 }  // namespace

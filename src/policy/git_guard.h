@@ -15,7 +15,7 @@ class GitGuard : public Tree {
   // `inner` must outlive it.
   static std::unique_ptr<GitGuard> create(Tree& inner, GitGuardOptions options);
 
-  // What is being withheld from git, as far as it has been looked at; by path, and at most 100.
+  // The files that were looked at and are withheld from git: at most 100, sorted by path.
   virtual std::vector<GitRefusal> refusals() const = 0;
 };
 

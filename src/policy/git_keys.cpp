@@ -1,6 +1,7 @@
 #include "policy/git_keys.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "base/text.h"
 
@@ -91,12 +92,8 @@ constexpr HarmlessKeys kHarmlessKeys[] = {
 };
 
 bool among_words(std::string_view word, std::string_view words) {
-  while (!words.empty()) {
-    const size_t end = std::min(words.find(' '), words.size());
-    if (words.substr(0, end) == word) return true;
-    words.remove_prefix(std::min(end + 1, words.size()));
-  }
-  return false;
+  return std::ranges::any_of(std::views::split(words, ' '),
+                             [&](const auto each) { return std::ranges::equal(each, word); });
 }
 
 bool is_among(const GitSetting& setting, const HarmlessKeys& keys) {

@@ -5,7 +5,7 @@
 namespace hermitfs {
 
 // True if this setting cannot make git run a program, read or write a file outside the repository,
-// or reach the network unasked. It goes by a list, so an unknown key is never harmless.
+// or use the network by itself. It is an allowlist, so an unknown key is never harmless.
 bool is_harmless(const GitSetting& setting);
 
 }  // namespace hermitfs

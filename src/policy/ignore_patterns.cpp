@@ -70,7 +70,7 @@ bool glob_matches(const std::string& glob, std::string_view name) {
   return ::fnmatch(glob.c_str(), name.data(), 0) == 0;
 }
 
-// Only the latest `**` is ever retried: whatever an earlier one could take, it can take as well.
+// Backtracks only to the latest `**`, which can match whatever an earlier one could.
 bool folders_match(const std::vector<std::string>& globs, FoldedNames folders) {
   size_t glob = 0;
   size_t folder = 0;
@@ -106,7 +106,7 @@ Result<IgnorePatterns> IgnorePatterns::parse(std::string_view text) {
       return Error{EINVAL, "line " + std::to_string(number) + problem};
     };
     std::string_view line = take_ignore_line(text);
-    // On any line, since such files get joined with `cat`.
+    // A byte order mark may start any line, since such files get joined with `cat`.
     if (line.starts_with("\ufeff")) line.remove_prefix(3);
     if (line.size() > kMaxLine) return at_line(" is longer than 8192 bytes");
     auto pattern = parse_ignore_line(line);

@@ -11,7 +11,7 @@ namespace hermitfs {
 namespace {
 
 // The caller sees only an errno, so the reason goes to the log.
-Status require_free(const RelPath& path, const Verdict& verdict) {
+Status check_writable(const RelPath& path, const Verdict& verdict) {
   if (verdict.comes_down()) return {};
   Error error{EACCES, "cannot be changed through the mount: " + explain(path, verdict).text()};
   spdlog::debug("{}", error.message);
@@ -22,14 +22,14 @@ Verdict becomes_git_metadata(const RelPath& folder) {
   return {Crossing::kProtected, Reason::kVersionControl, static_cast<uint16_t>(folder.depth())};
 }
 
-bool is_clutter(const Verdict& verdict) {
-  return verdict.reason == Reason::kIgnored || verdict.reason == Reason::kHomeClutter;
+bool is_ignored_or_cache(const Verdict& verdict) {
+  return verdict.reason == Reason::kIgnored || verdict.reason == Reason::kHomeCache;
 }
 
 }  // namespace
 
 bool MirrorPolicy::shows(const RelPath& path, uint32_t mode) const {
-  return rules_.judge(path, Rules::kind_of(mode)).goes_up();
+  return rules_.judge(path, Rules::type_of(mode)).goes_up();
 }
 
 Result<Attr> MirrorPolicy::find(const RelPath& path) const {
@@ -43,12 +43,12 @@ Result<std::vector<Entry>> MirrorPolicy::list(const RelPath& folder) const {
   std::vector<Entry> entries = TRY(workspace_.list(folder));
   std::erase_if(entries, [&](const Entry& entry) {
     const auto path = folder.child(entry.name);
-    return path && !rules_.judge_entry({}, *path, Rules::kind_of(entry.attr.mode)).goes_up();
+    return path && !rules_.judge_entry({}, *path, Rules::type_of(entry.attr.mode)).goes_up();
   });
   return entries;
 }
 
-// By the very names that git looks for, which spares listing every folder above every change.
+// Stats the exact names that git looks for, to avoid listing every folder above every change.
 bool MirrorPolicy::is_git(const RelPath& folder) const {
   const auto holds = [&](std::string_view name) {
     const auto path = folder.child(name);
@@ -57,30 +57,30 @@ bool MirrorPolicy::is_git(const RelPath& folder) const {
   return (holds("objects") && holds("refs")) || (holds("commondir") && holds("HEAD"));
 }
 
-Verdict MirrorPolicy::judge(const RelPath& path, Rules::Kind kind) const {
-  return rules_.judge(path, kind, [this](const RelPath& folder) { return is_git(folder); });
+Verdict MirrorPolicy::judge(const RelPath& path, Rules::EntryType type) const {
+  return rules_.judge(path, type, [this](const RelPath& folder) { return is_git(folder); });
 }
 
 Result<Attr> MirrorPolicy::may_change(const RelPath& path) const {
   Attr attr = TRY(find(path));
-  TRY(require_free(path, judge(path, Rules::kind_of(attr.mode))));
+  TRY(check_writable(path, judge(path, Rules::type_of(attr.mode))));
   return attr;
 }
 
 Status MirrorPolicy::may_put(const RelPath& path, uint32_t mode) const {
-  TRY(require_free(path, judge(path, Rules::kind_of(mode))));
+  TRY(check_writable(path, judge(path, Rules::type_of(mode))));
   const auto there = workspace_.stat(path);
-  if (!there) return keeps_shape(path);
+  if (!there) return check_not_new_repository(path);
   if ((there->mode & S_IFMT) == (mode & S_IFMT) && !there->is_folder()) return {};
-  return require_free(path, judge(path, Rules::kind_of(there->mode)));
+  return check_writable(path, judge(path, Rules::type_of(there->mode)));
 }
 
-// A repository can be built by steps, each harmless by itself: the last one is refused.
-Status MirrorPolicy::keeps_shape(const RelPath& path) const {
-  if (!GitShape::is_telling(path.name())) return {};
+// A repository can be built one harmless entry at a time, so its last marker is refused.
+Status MirrorPolicy::check_not_new_repository(const RelPath& path) const {
+  if (!GitShape::is_marker(path.name())) return {};
   GitShape shape = GitShape::of(TRY(workspace_.list(path.parent())));
-  shape.see(path.name());
-  return shape.is_git() ? require_free(path, becomes_git_metadata(path.parent())) : Status();
+  shape.add_name(path.name());
+  return shape.is_git() ? check_writable(path, becomes_git_metadata(path.parent())) : Status();
 }
 
 // A link that leads out of the workspace may be made, and the Mount will not follow it.
@@ -89,7 +89,7 @@ Status MirrorPolicy::may_link(const RelPath& path, const std::string& target) co
   const std::string reached = (root / path.parent().str() / target).lexically_normal();
   const auto inside = contained_target(path, reached, workspace_.root_path());
   if (!inside) return {};
-  return require_free(path, rules_.judge_link(path, *inside, [this](const RelPath& folder) {
+  return check_writable(path, rules_.judge_link(path, *inside, [this](const RelPath& folder) {
     return is_git(folder);
   }));
 }
@@ -97,30 +97,31 @@ Status MirrorPolicy::may_link(const RelPath& path, const std::string& target) co
 Status MirrorPolicy::may_move(const RelPath& from, const RelPath& to) const {
   const Attr attr = TRY(may_change(from));
   TRY(may_put(to, attr.mode));
-  return may_carry(from, attr, to);
+  return may_move_below(from, attr, to);
 }
 
-// Both paths are free. What is below them must be free at both ends too.
-Status MirrorPolicy::may_carry(const RelPath& from, const Attr& attr, const RelPath& to) const {
+// The caller has checked both paths. What lies below must be writable under both names too.
+Status MirrorPolicy::may_move_below(const RelPath& from, const Attr& attr,
+                                    const RelPath& to) const {
   if (attr.is_symlink() && may_link(from, attr.target)) return may_link(to, attr.target);
   if (!attr.is_folder()) return {};
   const std::vector<Entry> entries = TRY(workspace_.list(from));
-  if (GitShape::of(entries).is_git()) return require_free(from, becomes_git_metadata(from));
+  if (GitShape::of(entries).is_git()) return check_writable(from, becomes_git_metadata(from));
   for (const Entry& entry : entries)
-    TRY(may_carry_entry(TRY(from.child(entry.name)), entry.attr, TRY(to.child(entry.name))));
+    TRY(may_move_entry(TRY(from.child(entry.name)), entry.attr, TRY(to.child(entry.name))));
   return {};
 }
 
-Status MirrorPolicy::may_carry_entry(const RelPath& from, const Attr& attr,
-                                     const RelPath& to) const {
-  const Verdict before = rules_.judge_entry({}, from, Rules::kind_of(attr.mode));
-  const Verdict after = rules_.judge_entry({}, to, Rules::kind_of(attr.mode));
-  // Build output that stays ignored does not pin its folder down.
-  if (is_clutter(before) && is_clutter(after)) return {};
+Status MirrorPolicy::may_move_entry(const RelPath& from, const Attr& attr,
+                                    const RelPath& to) const {
+  const Verdict before = rules_.judge_entry({}, from, Rules::type_of(attr.mode));
+  const Verdict after = rules_.judge_entry({}, to, Rules::type_of(attr.mode));
+  // Build output that stays ignored does not keep its folder from being moved.
+  if (is_ignored_or_cache(before) && is_ignored_or_cache(after)) return {};
   if (attr.problem != 0) return os_error(printable(from.str()), attr.problem);
-  TRY(require_free(from, before));
-  TRY(require_free(to, after));
-  return may_carry(from, attr, to);
+  TRY(check_writable(from, before));
+  TRY(check_writable(to, after));
+  return may_move_below(from, attr, to);
 }
 
 }  // namespace hermitfs

@@ -6,8 +6,8 @@
 #include <atomic>
 #include <cstdio>
 #include <functional>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "policy/mirror_policy.h"
 #include "policy/workspace_rules.h"
 
@@ -49,25 +49,20 @@ class MirrorView final : public Tree {
   MirrorView(std::shared_ptr<PinnedTree> workspace, bool root_is_home)
       : workspace_(std::move(workspace)), rules_(workspace_->root_path(), root_is_home) {}
 
-  Status check_rules() {
-    TRY(rules_.current());
-    return {};
-  }
-
   // The root answers whatever the rules do, so that the mount can always be found and unmounted.
   Result<Attr> stat(const RelPath& path) override {
-    return path.is_root() ? workspace_->stat(path) : TRY(reading()).find(path);
+    return path.is_root() ? workspace_->stat(path) : TRY(read_policy()).find(path);
   }
 
   Result<std::vector<Entry>> list(const RelPath& folder) override {
-    return TRY(reading()).list(folder);
+    return TRY(read_policy()).list(folder);
   }
 
   Result<std::unique_ptr<File>> open(const RelPath& path, const OpenOptions& options) override {
     if ((options.flags & (O_ACCMODE | O_CREAT | O_TRUNC)) == O_RDONLY)
       return open_to_read(path, options);
-    const std::lock_guard lock(changes_);
-    const MirrorPolicy policy = TRY(changing());
+    const Lock lock(change_mutex_);
+    const MirrorPolicy policy = TRY(write_policy());
     if ((options.flags & O_CREAT) != 0)
       TRY(policy.may_put(path, S_IFREG));
     else
@@ -76,54 +71,54 @@ class MirrorView final : public Tree {
   }
 
   Status make(const RelPath& path, uint32_t mode) override {
-    const std::lock_guard lock(changes_);
-    TRY(TRY(changing()).may_put(path, mode));
+    const Lock lock(change_mutex_);
+    TRY(TRY(write_policy()).may_put(path, mode));
     return workspace_->make(path, mode);
   }
 
   Status symlink(const RelPath& path, const std::string& target) override {
-    const std::lock_guard lock(changes_);
-    const MirrorPolicy policy = TRY(changing());
+    const Lock lock(change_mutex_);
+    const MirrorPolicy policy = TRY(write_policy());
     TRY(policy.may_put(path, S_IFLNK));
     TRY(policy.may_link(path, target));
     return workspace_->symlink(path, target);
   }
 
   Status link(const RelPath& existing, const RelPath& path) override {
-    const std::lock_guard lock(changes_);
-    TRY(TRY(changing()).may_move(existing, path));
+    const Lock lock(change_mutex_);
+    TRY(TRY(write_policy()).may_move(existing, path));
     return workspace_->link(existing, path);
   }
 
   Status unlink(const RelPath& path) override {
-    const std::lock_guard lock(changes_);
-    TRY(TRY(changing()).may_change(path));
+    const Lock lock(change_mutex_);
+    TRY(TRY(write_policy()).may_change(path));
     return workspace_->unlink(path);
   }
 
   Status rmdir(const RelPath& path) override {
-    const std::lock_guard lock(changes_);
-    TRY(TRY(changing()).may_change(path));
+    const Lock lock(change_mutex_);
+    TRY(TRY(write_policy()).may_change(path));
     return workspace_->rmdir(path);
   }
 
   Status rename(const RelPath& from, const RelPath& to, unsigned flags) override {
-    const std::lock_guard lock(changes_);
-    const MirrorPolicy policy = TRY(changing());
+    const Lock lock(change_mutex_);
+    const MirrorPolicy policy = TRY(write_policy());
     TRY(policy.may_move(from, to));
     if ((flags & RENAME_EXCHANGE) != 0) TRY(policy.may_move(to, from));
     return workspace_->rename(from, to, flags);
   }
 
   Status change(const RelPath& path, const AttrChange& change) override {
-    const std::lock_guard lock(changes_);
-    TRY(TRY(changing()).may_change(path));
+    const Lock lock(change_mutex_);
+    TRY(TRY(write_policy()).may_change(path));
     return workspace_->change(path, change);
   }
 
   void inherit(const RelPath& heir, const RelPath& predecessor) override {
-    const std::lock_guard lock(changes_);
-    const auto policy = changing();
+    const Lock lock(change_mutex_);
+    const auto policy = write_policy();
     if (policy && policy->may_change(heir) && policy->shows(predecessor, S_IFREG))
       workspace_->inherit(heir, predecessor);
   }
@@ -136,8 +131,8 @@ class MirrorView final : public Tree {
   Result<Space> space() override { return workspace_->space(); }
 
  private:
-  Result<MirrorPolicy> reading() { return policy_for(rules_.current_for_reading()); }
-  Result<MirrorPolicy> changing() { return policy_for(rules_.current()); }
+  Result<MirrorPolicy> read_policy() { return policy_for(rules_.current_for_reading()); }
+  Result<MirrorPolicy> write_policy() { return policy_for(rules_.current()); }
 
   // Without its rules the view shows nothing, rather than what they might have hidden.
   Result<MirrorPolicy> policy_for(Result<Rules> rules) {
@@ -149,10 +144,10 @@ class MirrorView final : public Tree {
   }
 
   Result<std::unique_ptr<File>> open_to_read(const RelPath& path, const OpenOptions& options) {
-    if (!TRY(reading()).shows(path, S_IFREG)) return os_error("open", ENOENT);
-    // If the path has gone, the file was moved or removed, which no read-only one can be from here.
+    if (!TRY(read_policy()).shows(path, S_IFREG)) return os_error("open", ENOENT);
+    // ENOENT is no refusal: the file was moved or removed, which the mount denies a read-only one.
     const auto may_change = [this, path]() -> Status {
-      const auto allowed = TRY(changing()).may_change(path);
+      const auto allowed = TRY(write_policy()).may_change(path);
       return allowed.code() == EACCES ? Status(allowed.error()) : Status();
     };
     return std::make_unique<MirrorReadHandle>(TRY(workspace_->open(path, options)), may_change);
@@ -161,18 +156,17 @@ class MirrorView final : public Tree {
   const std::shared_ptr<PinnedTree> workspace_;
   WorkspaceRules rules_;
   std::atomic<bool> rules_broken_ = false;
-  // Held from a check to its change, so that two harmless calls cannot race to a harmful sum. Sync
-  // and the host's own programs change the workspace without it.
-  std::mutex changes_;
+  // Held from a check to its change, so that two calls cannot each pass and together build a
+  // repository. Sync and the host's own programs change the workspace without it.
+  Mutex change_mutex_;
 };
 
 }  // namespace
 
 Result<std::unique_ptr<Tree>> make_mirror_view(std::shared_ptr<PinnedTree> workspace,
                                                bool root_is_home) {
-  auto view = std::make_unique<MirrorView>(std::move(workspace), root_is_home);
-  TRY(view->check_rules());
-  return view;
+  TRY(WorkspaceRules(workspace->root_path(), root_is_home).current());
+  return std::make_unique<MirrorView>(std::move(workspace), root_is_home);
 }
 
 }  // namespace hermitfs

@@ -28,36 +28,36 @@ struct RuleSet {
   bool operator==(const RuleSet&) const = default;
 };
 
-// From the most free to the least.
+// How a path may cross, from the least restricted to the most.
 enum class Crossing : uint8_t {
   kFree,
   kHeld,       // goes up; comes down only if .hermitignore says so; read-only in a mirror mount
   kProtected,  // goes up; never comes down; read-only in a mirror mount
-  kOwn,        // each side's own; hidden in a mirror mount
+  kExcluded,   // crosses in neither direction; hidden in a mirror mount
 };
 
 enum class Reason : uint8_t {
   kNone,
-  kRepository,      // .git
-  kSecret,          // .env, .ssh and the like
-  kHomeClutter,     // the home's caches and history
-  kIgnored,         // by a line of .hermitignore
-  kVersionControl,  // git metadata, .jj, .hg
-  kHostSettings,    // .hermitignore, crabbox.yaml
-  kRunsUnasked,     // hooks, .envrc and the like
-  kLinkToGuarded,   // a symlink that leads to any of these
+  kRepository,         // .git
+  kSecret,             // .env, .ssh and the like
+  kHomeCache,          // the home's caches and history
+  kIgnored,            // by a line of .hermitignore
+  kVersionControl,     // git metadata, .jj, .hg
+  kHostSettings,       // .hermitignore, crabbox.yaml
+  kRunsAutomatically,  // hooks, .envrc and the like
+  kLinkToGuarded,      // a symlink that leads to any of these
 };
 
 struct Verdict {
   Crossing crossing = Crossing::kFree;
   Reason reason = Reason::kNone;
-  // How many names of the path the rule is about: fewer than all if it is a folder above.
+  // The depth of the path that matched the rule: less than the path's own for a folder above it.
   uint16_t depth = 0;
   uint32_t line = 0;  // of .hermitignore, for kIgnored
   HERMITFS_FIELDS(crossing, reason, depth, line)
   bool operator==(const Verdict&) const = default;
 
-  bool goes_up() const { return crossing != Crossing::kOwn; }
+  bool goes_up() const { return crossing != Crossing::kExcluded; }
   bool comes_down() const { return crossing == Crossing::kFree; }
 };
 
@@ -75,20 +75,20 @@ struct LeftOut {
   std::string text() const;
 };
 
-// Its path is the one that the rule is about, so all below one folder give the same answer.
+// The result names the path that matched the rule, so all paths below one folder share it.
 LeftOut explain(const RelPath& path, const Verdict& verdict);
 
-// The path that a symlink's relative target spells, other links aside; nothing if it climbs out.
+// Where a symlink's relative target leads, ignoring other symlinks; nothing if it leaves the root.
 std::optional<RelPath> link_destination(const RelPath& link, std::string_view target);
 
-// Tells a folder of git metadata by its entries' names, whatever their types: `objects` with
-// `refs`, or `HEAD` with `commondir`.
+// Recognises a folder of git metadata by the names of marker entries, whatever their types:
+// `objects` with `refs`, or `HEAD` with `commondir`.
 class GitShape {
  public:
-  static bool is_telling(std::string_view name);
+  static bool is_marker(std::string_view name);
   static GitShape of(const std::vector<Entry>& entries);
 
-  void see(std::string_view name);
+  void add_name(std::string_view name);
   void add(GitShape other) { seen_ |= other.seen_; }
   bool is_git() const;
   bool empty() const { return seen_ == 0; }
@@ -97,16 +97,16 @@ class GitShape {
   uint8_t seen_ = 0;
 };
 
-// Immutable, cheap to copy, and for any thread. Letter case never matters.
+// Immutable, cheap to copy, and thread-safe. Letter case never matters.
 class Rules {
  public:
-  enum class Kind : uint8_t {
+  enum class EntryType : uint8_t {
     kFile,  // or a FIFO, socket or device
     kSymlink,
     kFolder,
     kGitFolder,  // a folder whose GitShape is git's, on either side or on both together
   };
-  static Kind kind_of(uint32_t mode);
+  static EntryType type_of(uint32_t mode);
   using IsGitFolder = std::function<bool(const RelPath& folder)>;
 
   // The defaults alone.
@@ -117,10 +117,10 @@ class Rules {
 
   // For a walk from the root down, in which `parent` is the verdict on the folder that holds
   // `path`. For the root itself it is Verdict{}.
-  Verdict judge_entry(const Verdict& parent, const RelPath& path, Kind kind) const;
-  // For a path by itself. `is_git` is asked about each folder above it, the root too, and about
-  // the path if it is a folder; without it, git metadata is known only by the name `.git`.
-  Verdict judge(const RelPath& path, Kind kind, const IsGitFolder& is_git = nullptr) const;
+  Verdict judge_entry(const Verdict& parent, const RelPath& path, EntryType type) const;
+  // For a path outside a walk. `is_git` is called for the root, each folder above the path, and the
+  // path if it is a folder. Without it, git metadata is recognised only by the name `.git`.
+  Verdict judge(const RelPath& path, EntryType type, const IsGitFolder& is_git = nullptr) const;
   // For a symlink on its way down, with a target from contained_target(): as judge(), and a link
   // to what would not come down does not come down either.
   Verdict judge_link(const RelPath& path, std::string_view target,

@@ -2,10 +2,10 @@
 
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 
+#include "base/mutex.h"
 #include "tree/tree.h"
 
 namespace hermitfs {
@@ -14,11 +14,11 @@ namespace hermitfs {
 // the use. Changes go to the real file, and the next read takes and checks a new copy.
 class SnapshotFile final : public File {
  public:
-  // Reads the real file, and returns the text to show.
-  using Take = std::function<Result<std::string>(File&)>;
+  // Reads and checks the real file, and returns the text to serve.
+  using Loader = std::function<Result<std::string>(File&)>;
 
-  SnapshotFile(std::unique_ptr<File> real, Take take)
-      : real_(std::move(real)), take_(std::move(take)) {}
+  SnapshotFile(std::unique_ptr<File> real, Loader load)
+      : real_(std::move(real)), load_(std::move(load)) {}
 
   Result<Attr> stat() override;
   Result<std::string> read(uint64_t offset, size_t size) override;
@@ -31,13 +31,17 @@ class SnapshotFile final : public File {
   bool is_snapshot() const override { return true; }
 
  private:
-  // Drops the copy. No read takes another until the lock is released.
-  [[nodiscard]] std::unique_lock<std::mutex> changing();
+  // Drops the copy and calls `change`. No read makes a new copy in between.
+  auto changing(const auto& change) {
+    const Lock lock(mutex_);
+    copy_.reset();
+    return change();
+  }
 
   const std::unique_ptr<File> real_;
-  const Take take_;
-  std::mutex mutex_;  // guards copy_
-  std::optional<std::string> copy_;
+  const Loader load_;
+  Mutex mutex_;
+  std::optional<std::string> copy_ GUARDED_BY(mutex_);
 };
 
 }  // namespace hermitfs

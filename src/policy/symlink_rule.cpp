@@ -6,32 +6,32 @@
 namespace hermitfs {
 namespace {
 
-// Without the empty and "." steps, which lead nowhere.
-std::vector<std::string_view> steps_of(std::string_view path) {
-  std::vector<std::string_view> steps;
+// Splits a path, and drops its empty and "." components.
+std::vector<std::string_view> split_components(std::string_view path) {
+  std::vector<std::string_view> parts;
   while (!path.empty()) {
-    const std::string_view step = path.substr(0, path.find('/'));
-    if (!step.empty() && step != ".") steps.push_back(step);
-    path.remove_prefix(std::min(path.size(), step.size() + 1));
+    const std::string_view part = path.substr(0, path.find('/'));
+    if (!part.empty() && part != ".") parts.push_back(part);
+    path.remove_prefix(std::min(path.size(), part.size() + 1));
   }
-  return steps;
+  return parts;
 }
 
 std::optional<std::string> made_relative(const RelPath& folder, std::string_view target,
                                          std::string_view root) {
-  const auto steps = steps_of(target);
-  const auto root_steps = steps_of(root);
+  const auto parts = split_components(target);
+  const auto root_parts = split_components(root);
   const auto [inside, unmatched] =
-      std::mismatch(steps.begin(), steps.end(), root_steps.begin(), root_steps.end());
-  if (!root.starts_with('/') || unmatched != root_steps.end() ||
-      std::count(inside, steps.end(), "..") > 0)
+      std::mismatch(parts.begin(), parts.end(), root_parts.begin(), root_parts.end());
+  if (!root.starts_with('/') || unmatched != root_parts.end() ||
+      std::count(inside, parts.end(), "..") > 0)
     return std::nullopt;
 
   const auto names = folder.names();
-  auto [down, up] = std::mismatch(inside, steps.end(), names.begin(), names.end());
+  auto [down, up] = std::mismatch(inside, parts.end(), names.begin(), names.end());
   std::string relative;
   for (; up != names.end(); ++up) relative += "../";
-  for (; down != steps.end(); ++down) relative.append(*down) += '/';
+  for (; down != parts.end(); ++down) relative.append(*down) += '/';
   if (relative.empty()) return ".";
   relative.pop_back();
   return relative;
@@ -50,11 +50,11 @@ std::optional<std::string> contained_target(const RelPath& link, std::string_vie
     return relative && relative->size() <= RelPath::kMaxLength ? relative : std::nullopt;
   }
   // A ".." after a name is refused because that name may be a link itself.
-  const auto steps = steps_of(target);
+  const auto parts = split_components(target);
   const auto first_name =
-      std::find_if(steps.begin(), steps.end(), [](auto step) { return step != ".."; });
-  if (static_cast<size_t>(first_name - steps.begin()) > folder.depth() ||
-      std::count(first_name, steps.end(), "..") > 0)
+      std::find_if(parts.begin(), parts.end(), [](auto part) { return part != ".."; });
+  if (static_cast<size_t>(first_name - parts.begin()) > folder.depth() ||
+      std::count(first_name, parts.end(), "..") > 0)
     return std::nullopt;
   return std::string(target);
 }

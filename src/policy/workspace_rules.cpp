@@ -37,7 +37,7 @@ class RuleSetReader {
     return std::move(rules_);
   }
 
-  std::vector<WorkspaceRules::Source> take_sources() { return std::move(sources_); }
+  std::vector<WorkspaceRules::InputFile> take_inputs() { return std::move(inputs_); }
 
  private:
   static constexpr int kMaxIncludeDepth = 10;  // git's own limit
@@ -51,8 +51,8 @@ class RuleSetReader {
     return value.starts_with("~/") ? from_environment("HOME", "/") / value.substr(2) : base / value;
   }
 
-  Result<std::string> read_source(const Path& path, size_t limit) {
-    sources_.push_back(WorkspaceRules::Source::look(path));
+  Result<std::string> read_input(const Path& path, size_t limit) {
+    inputs_.push_back(WorkspaceRules::InputFile::of(path));
     const UniqueFd fd =
         TRY(own_fd(::open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC), "cannot open it"));
     return read_all(fd.get(), limit);
@@ -60,7 +60,7 @@ class RuleSetReader {
 
   Status read_ignore_file() {
     const Path file = root_ / ".hermitignore";
-    auto text = read_source(file, IgnorePatterns::kMaxText);
+    auto text = read_input(file, IgnorePatterns::kMaxText);
     std::error_code ignored;
     const bool linked = std::filesystem::is_symlink(file, ignored);
     if (text.code() == ENOENT && !linked) return {};
@@ -79,7 +79,7 @@ class RuleSetReader {
       top_ = folder;
       break;
     }
-    if (top_ != root_) sources_.push_back(WorkspaceRules::Source::look(root_ / ".git"));
+    if (top_ != root_) inputs_.push_back(WorkspaceRules::InputFile::of(root_ / ".git"));
     const Path git = follow(top_ / ".git", "gitdir: ", top_ / ".git");
     const Path common = follow(git / "commondir", "", git);
     const Path home = from_environment("HOME", "/");
@@ -93,7 +93,7 @@ class RuleSetReader {
 
   // Where a file such as `.git` or `commondir` points.
   Path follow(const Path& file, std::string_view prefix, const Path& otherwise) {
-    const auto text = read_source(file, RelPath::kMaxLength);
+    const auto text = read_input(file, RelPath::kMaxLength);
     if (!text || !text->starts_with(prefix)) return otherwise;
     const std::string_view target = std::string_view(*text).substr(prefix.size());
     return file.parent_path() / target.substr(0, target.find_first_of("\r\n"));
@@ -102,10 +102,10 @@ class RuleSetReader {
   // Every include is followed and every hooksPath counts, whichever of them git would choose.
   void read_config(const Path& file, int depth) {
     const bool seen =
-        std::ranges::count(sources_, file.native(), &WorkspaceRules::Source::path) > 0;
+        std::ranges::count(inputs_, file.native(), &WorkspaceRules::InputFile::path) > 0;
     if (seen || depth > kMaxIncludeDepth) return;
     guard(file, rules_.protected_paths);
-    const auto text = read_source(file, kMaxGitConfigSize);
+    const auto text = read_input(file, kMaxGitConfigSize);
     if (!text) return;
     // git runs nothing from a config that it cannot parse.
     std::ignore = parse_git_config(*text, [&](const GitSetting& setting) -> Status {
@@ -121,26 +121,26 @@ class RuleSetReader {
 
   void guard_hooks(Path folder) {
     if (!folder.has_filename()) folder = folder.parent_path();
-    sources_.push_back(WorkspaceRules::Source::look(folder));
+    inputs_.push_back(WorkspaceRules::InputFile::of(folder));
     guard(folder, rules_.hook_paths);
     // Husky's hooks, in .husky/_, run the scripts in the folder above.
     if (folder.filename() == "_") guard(folder.parent_path(), rules_.hook_paths);
-    // Single hooks may be links to scripts elsewhere, or lie in the root, which is never held.
+    // A hook may be a symlink to a script elsewhere, or lie in the root, which is never held.
     for (const std::string_view hook : kGitHookNames) guard(folder / hook, rules_.hook_paths);
   }
 
-  // Where the host has made a link of a guarded name or of its folder, the target supplies it.
+  // If the host has made a guarded name or its folder a symlink, the link's target is guarded too.
   void guard_if_linked(const Path& name, std::vector<RelPath>& guarded) {
     Path path = root_;
-    for (const Path& step : name) {
-      path /= step;
-      const auto& source = sources_.emplace_back(WorkspaceRules::Source::look(path));
-      if (source.link_inode != 0) {
+    for (const Path& part : name) {
+      path /= part;
+      const auto& input = inputs_.emplace_back(WorkspaceRules::InputFile::of(path));
+      if (input.link_inode != 0) {
         std::error_code ignored;
         path = path.parent_path() / std::filesystem::read_symlink(path, ignored);
-        guard(step == name.filename() ? path : path / name.filename(), guarded);
+        guard(part == name.filename() ? path : path / name.filename(), guarded);
       }
-      if (source.inode == 0) return;
+      if (input.inode == 0) return;
     }
   }
 
@@ -161,12 +161,12 @@ class RuleSetReader {
   const Path root_;
   Path top_;  // of the work tree, where git runs hooks
   RuleSet rules_;
-  std::vector<WorkspaceRules::Source> sources_;
+  std::vector<WorkspaceRules::InputFile> inputs_;
 };
 
 }  // namespace
 
-WorkspaceRules::Source WorkspaceRules::Source::look(std::string path) {
+WorkspaceRules::InputFile WorkspaceRules::InputFile::of(std::string path) {
   const int64_t now = wall_clock_ns();
   struct stat found {};
   if (::lstat(path.c_str(), &found) != 0) return {std::move(path)};
@@ -185,20 +185,20 @@ Result<Rules> WorkspaceRules::current() { return refreshed(SIZE_MAX); }
 
 Result<Rules> WorkspaceRules::current_for_reading() { return refreshed(1); }
 
-Result<Rules> WorkspaceRules::refreshed(size_t sources_to_check) {
-  const std::lock_guard lock(mutex_);
-  const auto checked = std::span(sources_).first(std::min(sources_to_check, sources_.size()));
-  const auto unchanged = [](const Source& source) {
-    return source.settled && Source::look(source.path) == source;
+Result<Rules> WorkspaceRules::refreshed(size_t inputs_to_check) {
+  const Lock lock(mutex_);
+  const auto checked = std::span(inputs_).first(std::min(inputs_to_check, inputs_.size()));
+  const auto unchanged = [](const InputFile& input) {
+    return input.settled && InputFile::of(input.path) == input;
   };
   if (!checked.empty() && std::ranges::all_of(checked, unchanged)) return rules_;
 
-  sources_.clear();
+  inputs_.clear();
   RuleSetReader reader(root_);
   RuleSet source = TRY(reader.read());
   source.root_is_home = root_is_home_;
   if (source != rules_.source()) rules_ = TRY(Rules::compile(std::move(source)));
-  sources_ = reader.take_sources();
+  inputs_ = reader.take_inputs();
   return rules_;
 }
 

@@ -1,16 +1,15 @@
 #pragma once
 
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "base/mutex.h"
 #include "policy/rules.h"
 
 namespace hermitfs {
 
-// The rules of one folder on the host, from its .hermitignore and its repository's config. For
-// any thread.
+// The rules of one folder on the host, from its .hermitignore and its git config. Thread-safe.
 class WorkspaceRules {
  public:
   // `root` has been through realpath. It need not exist.
@@ -20,13 +19,13 @@ class WorkspaceRules {
   // As the files stand now; it costs a few stat calls while they are unchanged. An unreadable or
   // malformed .hermitignore is an error, and nothing may cross until it is mended.
   Result<Rules> current();
-  // Costs one stat call, but is current only about what goes up.
+  // Checks only .hermitignore, with one stat call. That is enough to tell what is excluded.
   Result<Rules> current_for_reading();
 
   // A file that the rules were made from, or would have been had it existed.
-  struct Source {
-    static Source look(std::string path);
-    bool operator==(const Source&) const = default;
+  struct InputFile {
+    static InputFile of(std::string path);
+    bool operator==(const InputFile&) const = default;
 
     std::string path;
     uint64_t link_inode = 0;  // if it is a symlink, which may lead nowhere yet
@@ -36,14 +35,15 @@ class WorkspaceRules {
   };
 
  private:
-  Result<Rules> refreshed(size_t sources_to_check);
+  Result<Rules> refreshed(size_t inputs_to_check);
 
   const std::string root_;
   const bool root_is_home_;
 
-  std::mutex mutex_;  // guards the rest
-  Rules rules_;
-  std::vector<Source> sources_;  // .hermitignore first; empty if they must be read again
+  Mutex mutex_;
+  Rules rules_ GUARDED_BY(mutex_);
+  // .hermitignore comes first. Empty if the rules must be read again.
+  std::vector<InputFile> inputs_ GUARDED_BY(mutex_);
 };
 
 }  // namespace hermitfs

@@ -31,7 +31,7 @@ struct SeedSource {
 
   // A walk never enters what stays home, and no other verdict on a folder keeps anything there.
   std::optional<LeftOut> why_it_stays(const RelPath& path, const Attr& attr) const {
-    const Verdict verdict = rules.judge_entry({}, path, Rules::kind_of(attr.mode));
+    const Verdict verdict = rules.judge_entry({}, path, Rules::type_of(attr.mode));
     if (!verdict.goes_up()) return explain(path, verdict);
     if (attr.is_file() || attr.is_folder() || attr.is_symlink()) return {};
     return LeftOut{path, "FIFOs, sockets and devices are not copied"};

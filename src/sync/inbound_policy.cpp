@@ -16,9 +16,9 @@ constexpr uint64_t kSpareShare = 20;
 constexpr uint64_t kCostlyToFetch = 1 << 20;
 constexpr int kMostLinksFollowed = 40;
 
-Rules::Kind rule_kind(const Node& node) {
-  if (node.is_folder()) return Rules::Kind::kFolder;
-  return node.is_symlink() ? Rules::Kind::kSymlink : Rules::Kind::kFile;
+Rules::EntryType rule_kind(const Node& node) {
+  if (node.is_folder()) return Rules::EntryType::kFolder;
+  return node.is_symlink() ? Rules::EntryType::kSymlink : Rules::EntryType::kFile;
 }
 
 Status enforce(const RelPath& path, const Verdict& verdict) {
@@ -48,7 +48,7 @@ Problem problem_with(Role role, const RelPath& path, const Node& node, const Rul
     case Kind::kTooLarge:
       return left_out("it is larger than 1 TiB " + place_of(role));
     default:
-      const Verdict verdict = rules.judge(path, Rules::kind_of(node.mode));
+      const Verdict verdict = rules.judge(path, Rules::type_of(node.mode));
       return left_out(verdict.goes_up() ? "the sandbox withholds it"
                                         : explain(path, verdict).reason());
   }

@@ -255,7 +255,7 @@ Status Index::scan(const RelPath& path, Scan how) {
     // A file that a hint names has had its wait, unless its first write is yet to come.
     Scan first = how;
     first.patient = how.patient && attr->size == 0;
-    const Verdict verdict = rules_.judge(path, Rules::kind_of(attr->mode));
+    const Verdict verdict = rules_.judge(path, Rules::type_of(attr->mode));
     if (TRY(visit(path, *attr, verdict, first)))
       TRY(descend(path, verdict, how));
     else if (attr->is_folder() && records_.at(path).node.is_folder())
@@ -288,7 +288,7 @@ Status Index::descend(const RelPath& top, const Verdict& top_verdict, Scan how) 
       continue;
     }
     verdicts.resize(level + 1);
-    verdicts.push_back(rules_.judge_entry(verdicts.back(), path, Rules::kind_of(attr.mode)));
+    verdicts.push_back(rules_.judge_entry(verdicts.back(), path, Rules::type_of(attr.mode)));
     if (TRY(visit(path, attr, verdicts.back(), how))) TRY(enter(walk, path, how));
   }
   return {};

@@ -45,7 +45,7 @@ void SyncState::observe(Role role, const RelPath& path, const Node& node) {
   else
     ways_out_.erase(path);
 
-  if (!GitShape::is_telling(path.name())) return;
+  if (!GitShape::is_marker(path.name())) return;
   std::pair name{to_lower(path.parent().str()), path.str()};
   if (now.host.absent() && now.sandbox.absent())
     git_names_.erase(name);
@@ -131,7 +131,7 @@ bool SyncState::is_git_folder(const RelPath& folder) const {
   GitShape shape;
   for (auto name = git_names_.lower_bound({key, ""}); name != git_names_.end(); ++name) {
     if (name->first != key || shape.is_git()) break;
-    shape.see(std::string_view(name->second).substr(name->second.rfind('/') + 1));
+    shape.add_name(std::string_view(name->second).substr(name->second.rfind('/') + 1));
   }
   return shape.is_git();
 }

@@ -30,7 +30,7 @@ class DiskFile final : public File {
   Status sync() override;
   int descriptor() const override { return fd_.get(); }
 
-  // Keeps `hold` for as long as this file is open.
+  // Keeps `hold` alive until this file is closed. See OpenOptions::held.
   void keep(std::shared_ptr<const UniqueFd> hold) { hold_ = std::move(hold); }
 
  private:

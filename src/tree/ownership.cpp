@@ -17,15 +17,15 @@
 namespace hermitfs {
 namespace {
 
-// These grant privileges, vouch for the old content, or are an overlay's own records.
-bool stays_with_the_old_file(std::string_view attribute) {
+// These attributes grant privileges, sign the old content, or are an overlay's own records.
+bool is_never_inherited(std::string_view attribute) {
   constexpr std::array kPrefixes = {"security.capability",  "security.ima",     "security.evm",
                                     "security.SMACK64EXEC", "trusted.overlay.", "user.overlay."};
   return std::ranges::any_of(kPrefixes,
                              [&](const char* prefix) { return attribute.starts_with(prefix); });
 }
 
-// The calls go by /proc, because those that take a descriptor refuse an O_PATH one.
+// The paths are in /proc, because the xattr calls that take a descriptor refuse an O_PATH one.
 void copy_extended_attributes(const std::string& from, const std::string& to, mode_t mode) {
   if (::listxattr(from.c_str(), nullptr, 0) <= 0) return;
   std::string names(XATTR_LIST_MAX, '\0');
@@ -33,10 +33,10 @@ void copy_extended_attributes(const std::string& from, const std::string& to, mo
   std::string value(XATTR_SIZE_MAX, '\0');
   for (size_t at = 0; at < names.size(); at = names.find('\0', at) + 1) {
     const char* name = &names[at];
-    if (stays_with_the_old_file(name)) continue;
+    if (is_never_inherited(name)) continue;
     const ssize_t size = ::getxattr(from.c_str(), name, value.data(), value.size());
     if (size < 0) continue;
-    // A `user.` attribute takes write permission, and an ACL sets the permission bits.
+    // Setting a `user.` attribute needs write permission, and setting an ACL changes the mode.
     if (::setxattr(to.c_str(), name, value.data(), size, 0) != 0 && errno == EACCES &&
         ::chmod(to.c_str(), mode | S_IWUSR) == 0)
       ::setxattr(to.c_str(), name, value.data(), size, 0);

@@ -48,7 +48,6 @@ Result<UniqueFd> open_entry(int folder, const RelPath& path, int flags, uint32_t
   return UniqueFd(fd);
 }
 
-// An entry of unknown type passes for a folder, whose content nobody can take for known.
 }  // namespace
 
 thread_local PinnedTree::Burst* PinnedTree::Burst::innermost_ = nullptr;
@@ -76,7 +75,7 @@ Result<std::shared_ptr<PinnedTree>> PinnedTree::pin(const std::string& root, Res
   const int fd = tree->root_.get();
   struct statfs filesystem {};
   tree->on_overlay_ = ::fstatfs(fd, &filesystem) == 0 && filesystem.f_type == OVERLAYFS_SUPER_MAGIC;
-  // A change of nothing copies the root up now, so that its birth time does not move later.
+  // A no-op chown makes the overlay copy the root up now. Later, that would change its birth time.
   if (tree->on_overlay_) std::ignore = ::fchownat(fd, "", -1, -1, AT_EMPTY_PATH);
 
   struct stat status {};
@@ -108,7 +107,7 @@ Result<UniqueFd> PinnedTree::resolve(const RelPath& path, int flags, uint32_t mo
   if (resolver_ == Resolver::kOpenat2) {
     const long fd = open_beneath(root_.get(), path, flags, mode);
     if (fd >= 0) return UniqueFd(static_cast<int>(fd));
-    // It says ELOOP for a symlink anywhere. The walk tells the middle from the end.
+    // openat2 gives ELOOP for a symlink anywhere. walk() gives ENOTDIR for one in the middle.
     if (errno != ELOOP) return error_at(path, errno);
   }
   return walk(path, flags, mode);
@@ -127,15 +126,16 @@ Result<UniqueFd> PinnedTree::walk(const RelPath& path, int flags, uint32_t mode)
   return open_entry(here(), path, flags, mode);
 }
 
-// A burst holds the parent of the latest path, so no call of its own can move the held folder.
+// A Burst caches only the latest path's parent, so none of its own calls can move that folder.
 Result<std::shared_ptr<UniqueFd>> PinnedTree::open_parent(const RelPath& path) const {
   RelPath folder = path.parent();
   Burst* const current = burst();
-  if (current != nullptr && current->held_ && current->folder_ == folder) return current->held_;
+  if (current != nullptr && current->folder_fd_ && current->folder_ == folder)
+    return current->folder_fd_;
   auto parent = std::make_shared<UniqueFd>(TRY(resolve(folder, O_PATH | O_DIRECTORY, 0)));
   if (current != nullptr) {
     current->folder_ = std::move(folder);
-    current->held_ = parent;
+    current->folder_fd_ = parent;
   }
   return parent;
 }
@@ -163,6 +163,7 @@ Status PinnedTree::for_each_name(const RelPath& folder,
     if (found == nullptr) return errno == 0 ? Status() : error_at(folder, errno);
     std::string name = found->d_name;
     if (name == "." || name == "..") continue;
+    // An unknown type counts as a folder, so that nobody assumes that nothing lies below it.
     const uint32_t type = found->d_type == DT_UNKNOWN ? S_IFDIR : DTTOIF(found->d_type);
     TRY(visit(folder_fd,
               {std::move(name), {.id = {.inode = found->d_ino}, .mode = type, .links = 1}}));
@@ -203,7 +204,7 @@ Result<std::unique_ptr<File>> PinnedTree::open(const RelPath& path, const OpenOp
 
 Status PinnedTree::hold(DiskFile& file) {
   const FileId id = TRY(file.stat()).id;
-  const std::lock_guard lock(held_mutex_);
+  const Lock lock(held_mutex_);
   std::erase_if(held_, [](const auto& entry) { return entry.second.expired(); });
   std::shared_ptr<const UniqueFd> fd = held_[id].lock();
   if (!fd)
@@ -216,7 +217,7 @@ Status PinnedTree::hold(DiskFile& file) {
 
 Result<std::unique_ptr<File>> PinnedTree::open_held(const FileId& id, int flags) {
   TRY(check_root());
-  std::unique_lock lock(held_mutex_);
+  Lock lock(held_mutex_);
   const auto found = held_.find(id);
   const auto held = found == held_.end() ? nullptr : found->second.lock();
   lock.unlock();
@@ -236,7 +237,7 @@ Result<std::unique_ptr<DiskFile>> PinnedTree::open_by_name(const RelPath& path,
   if (may_copy_up) TRY(check_identity(TRY(stat(path))));
 
   const int flags = (options.flags & (O_ACCMODE | O_CREAT | O_EXCL)) | O_NONBLOCK | O_NOCTTY;
-  // Truncating waits for the identity check, unless there is none to wait for.
+  // A file is truncated only after its identity was checked, if there is an identity to check.
   const bool truncate = (options.flags & O_TRUNC) != 0;
   const bool truncate_now = truncate && !options.expected;
   const auto try_open = [&] {
@@ -305,7 +306,7 @@ Status PinnedTree::change(const RelPath& path, const AttrChange& change) {
   const std::string name = leaf(path);
   if (change.mode &&
       ::fchmodat(parent->get(), name.c_str(), *change.mode & ALLPERMS, AT_SYMLINK_NOFOLLOW) != 0) {
-    // That call needs /proc, which a bare sandbox may lack.
+    // The C library needs /proc for AT_SYMLINK_NOFOLLOW, and a bare sandbox may lack it.
     if (errno != EOPNOTSUPP) return error_at(path, errno);
     const auto fd = open_fd(path, O_RDONLY | O_NONBLOCK | O_NOCTTY);
     if (!fd) return error_at(path, fd.code() == ELOOP ? EOPNOTSUPP : fd.code());
@@ -321,7 +322,7 @@ void PinnedTree::inherit(const RelPath& heir, const RelPath& predecessor) {
   struct stat old {};
   struct stat fresh {};
   if (!from || !to || ::fstat(from->get(), &old) != 0 || ::fstat(to->get(), &fresh) != 0) return;
-  // A file that has been given away, or has another name, is no longer ours alone to change.
+  // A new file with another owner or a second name may be someone else's, so it is left as it is.
   if (S_ISREG(old.st_mode) && S_ISREG(fresh.st_mode) && fresh.st_nlink == 1 &&
       fresh.st_uid == ::geteuid())
     inherit_ownership(from->get(), to->get());

@@ -3,9 +3,9 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 
+#include "base/mutex.h"
 #include "base/unique_fd.h"
 #include "tree/tree.h"
 
@@ -23,9 +23,9 @@ class PinnedTree final : public Tree {
     kWalk,
   };
 
-  // While it lives, its thread's consecutive calls on the entries of one folder count as one
-  // operation: the root is checked and the folder resolved for the first of them, and the rest go
-  // to that same folder even if it is moved meanwhile. For a short burst of work on many files.
+  // Speeds up a short run of calls on many files. While a Burst lives, its thread checks the root
+  // and resolves a folder once for consecutive calls on that folder's entries. Those calls all
+  // reach the same folder, even if it is moved meanwhile.
   class Burst {
    public:
     explicit Burst(const PinnedTree& tree);
@@ -40,7 +40,7 @@ class PinnedTree final : public Tree {
     const PinnedTree& tree_;
     Burst* const outer_;
     RelPath folder_;
-    std::shared_ptr<UniqueFd> held_;  // that folder, if any
+    std::shared_ptr<UniqueFd> folder_fd_;  // null until the first call
   };
 
   static Result<std::shared_ptr<PinnedTree>> pin(const std::string& root,
@@ -67,7 +67,8 @@ class PinnedTree final : public Tree {
 
   // As list(), in the disk's order and without holding the whole folder in memory.
   Status for_each(const RelPath& folder, const std::function<Status(Entry)>& visit) const;
-  // Likewise, with each entry's inode number and type alone, and with the folder's descriptor.
+  // As for_each(), without a stat: an entry has only its inode number and type. `visit` also gets
+  // the folder's descriptor.
   Status for_each_name(const RelPath& folder, const std::function<Status(int, Entry)>& visit) const;
   // A descriptor for `path`, with open(2)'s flags. With O_PATH it may be a symlink's.
   Result<UniqueFd> open_fd(const RelPath& path, int flags, uint32_t mode = 0) const;
@@ -91,8 +92,9 @@ class PinnedTree final : public Tree {
   bool on_overlay_ = false;
   Resolver resolver_ = Resolver::kWalk;
 
-  std::mutex held_mutex_;                                 // guards held_
-  std::map<FileId, std::weak_ptr<const UniqueFd>> held_;  // see OpenOptions::held
+  Mutex held_mutex_;
+  // The files that can be reopened after losing their names. See OpenOptions::held.
+  std::map<FileId, std::weak_ptr<const UniqueFd>> held_ GUARDED_BY(held_mutex_);
 };
 
 }  // namespace hermitfs

@@ -11,8 +11,8 @@ namespace {
 
 Status unless_vanished(Status status) { return status.code() == ENOENT ? Status() : status; }
 
-// Returns whether it is empty now. A folder whose entries no path could name is moved to the top
-// instead, for the next call.
+// Returns whether the tree is now empty. A folder so deep that its entries' paths would be too long
+// is moved to the top instead, for the next call to delete.
 Result<bool> delete_reachable(PinnedTree& tree) {
   bool emptied = true;
   std::vector<RelPath> folders;
@@ -26,7 +26,7 @@ Result<bool> delete_reachable(PinnedTree& tree) {
       continue;
     }
     if (attr.id.device != 0) return Error{EXDEV, printable(path.str()) + " is another filesystem"};
-    TRY(open_up_folder(tree, path, attr));
+    TRY(grant_owner_access(tree, path, attr));
     if (path.str().size() < RelPath::kMaxLength - RelPath::kMaxName) {
       TRY(unless_vanished(walk.enter(path)));
       folders.push_back(path);
@@ -88,7 +88,16 @@ Result<std::optional<TreeWalk::Item>> TreeWalk::next() {
   return std::nullopt;
 }
 
-Status open_up_folder(PinnedTree& tree, const RelPath& folder, const Attr& attr) {
+std::vector<std::filesystem::path> list_folder(const std::filesystem::path& folder) {
+  std::vector<std::filesystem::path> paths;
+  std::error_code failed;
+  for (std::filesystem::directory_iterator entry(folder, failed), end; !failed && entry != end;
+       entry.increment(failed))
+    paths.push_back(entry->path());
+  return paths;
+}
+
+Status grant_owner_access(PinnedTree& tree, const RelPath& folder, const Attr& attr) {
   if ((attr.mode & S_IRWXU) == S_IRWXU) return {};
   return tree.change(folder, {.mode = (attr.mode & ALLPERMS) | S_IRWXU});
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <optional>
 #include <string>
 #include <vector>
@@ -8,8 +9,8 @@
 
 namespace hermitfs {
 
-// A depth-first walk in RelPath's order. The caller chooses the folders to enter, the first one
-// included. It holds one folder's names for each level, and looks at an entry only in its turn.
+// A depth-first walk in RelPath's order. The caller chooses which folders to enter, starting with
+// the top one. It keeps one folder's names for each level, and stats an entry when it returns it.
 class TreeWalk {
  public:
   struct Item {
@@ -20,36 +21,40 @@ class TreeWalk {
 
   explicit TreeWalk(PinnedTree& tree) : tree_(tree) {}
 
-  // The folder's entries come next. With ENAMETOOLONG they still do, but for those whose paths
-  // would be too long.
+  // Makes next() return the folder's entries. ENAMETOOLONG means that it will skip some, whose
+  // paths would be too long.
   Status enter(const RelPath& folder);
-  // Passes over what is left of the folder that was entered last.
+  // Skips the rest of the folder that was entered last.
   void leave() { levels_.pop_back(); }
-  // Nothing at the end. What has vanished is passed over. It fails only once the root is gone.
+  // Empty at the end. Entries that have vanished are skipped. It fails only if the root is gone.
   Result<std::optional<Item>> next();
 
  private:
   struct Name {
     std::string name;
-    uint32_t type = 0;  // as the folder has it, for an entry that cannot be stat-ed
+    uint32_t type = 0;  // from readdir, for an entry that cannot be stat-ed
   };
   struct Level {
     RelPath folder;
-    std::vector<Name> rest;  // the next one last
+    std::vector<Name> rest;  // in reverse order
   };
 
   PinnedTree& tree_;
   std::vector<Level> levels_;
 };
 
-// For a path that went, or became something else, between two calls.
+// Whether `code` means that a path was removed, or changed its type, since it was listed.
 inline bool has_vanished(int code) { return code == ENOENT || code == ENOTDIR || code == ELOOP; }
 
-// Gives a folder's owner all rights to it, where `attr` shows that some are missing.
-Status open_up_folder(PinnedTree& tree, const RelPath& folder, const Attr& attr);
+// The paths of a folder's entries, in the disk's order; none if it cannot be read. It follows
+// symlinks, so use a PinnedTree for a workspace.
+std::vector<std::filesystem::path> list_folder(const std::filesystem::path& folder);
 
-// Deletes a file, or a folder with all that it holds, however deep or closed. It follows no link
-// at or below `path`, and stops at another filesystem. It succeeds if nothing is there.
+// Gives a folder's owner all rights to it, where `attr` shows that some are missing.
+Status grant_owner_access(PinnedTree& tree, const RelPath& folder, const Attr& attr);
+
+// Deletes a file, or a folder with all that it holds, whatever their depth and permissions. It
+// follows no symlink at or below `path`, and fails at a mount point. A missing path is no error.
 Status remove_tree(const std::string& path);
 
 }  // namespace hermitfs

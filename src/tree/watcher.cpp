@@ -42,8 +42,8 @@ Watcher::Watcher(std::shared_ptr<const PinnedTree> tree) : tree_(std::move(tree)
   if (!is_gvisor()) inotify_ = UniqueFd(::inotify_init1(IN_NONBLOCK | IN_CLOEXEC));
 }
 
-// The root is lost when it or an ancestor moves, or when its parent's entry for it changes. It
-// raises no event of its own on removal, because we hold it open.
+// Watches for the loss of the root: a move of it or of a folder above, or a change to its entry in
+// its parent. Its removal raises no event on the root itself, because we hold it open.
 bool Watcher::watch_root() {
   if (root_watched_) return true;
   std::string path = tree_->root_path();
@@ -77,13 +77,13 @@ Status Watcher::add(const RelPath& folder, bool entries) {
   const int descriptor = ::inotify_add_watch(fd(), proc_path(opened.get()).c_str(),
                                              (entries ? kFolderEvents : kNameEvents) | IN_MASK_ADD);
   TRY(check_call(descriptor, "inotify"));
-  // Known under another path: a bind mount, or a move that take() has yet to see.
+  // The folder is watched under another path: a bind mount, or a move that take() has yet to see.
   if (const auto known = folders_.find(descriptor); known != folders_.end()) {
     if (known->second.path != folder) return os_error("inotify", ESTALE);
     known->second.entries |= entries;
     return {};
   }
-  // Likewise, the folder that had this path may have left it unseen.
+  // Another folder is watched under this path, and take() has yet to see it move away.
   if (!descriptors_.emplace(folder, descriptor).second) {
     ::inotify_rm_watch(fd(), descriptor);
     return os_error("inotify", ESTALE);

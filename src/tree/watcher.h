@@ -10,41 +10,40 @@
 
 namespace hermitfs {
 
-// Whether other machines can write to the filesystem of `fd` without this kernel hearing of it.
+// Whether other machines can write to the filesystem of `fd`, which inotify would not report.
 bool is_shared_filesystem(int fd);
 
-// Hints, from inotify, about where a PinnedTree changed: look again at what they name. Nothing is
-// heard of a write through a hard link in another folder. One thread at a time may use an object.
+// Watches a PinnedTree with inotify. Its hints only name the paths to stat again. A write through a
+// hard link in another folder gives no hint. One thread at a time may use an object.
 class Watcher {
  public:
   struct Hint {
     bool written = false;  // the content may differ, whatever the stamp says
-    bool closed = false;   // the last thing heard was a writer's close
+    bool closed = false;   // the latest write event was a close
     // The name was made, removed or moved. Watches at and below it have been dropped.
     bool renamed = false;
-    uint32_t events = 0;  // that it stands for
+    uint32_t events = 0;  // how many inotify events were merged into this hint
   };
 
   struct Hints {
     std::map<RelPath, Hint> paths;
-    // Events were lost, or the root is gone: all watches have been dropped, and anything may
-    // differ.
+    // Events were lost, or the root is gone. All watches were dropped, and any path may differ.
     bool lost = false;
   };
 
-  // Never fails: where inotify is missing, used up or not to be trusted, no watch succeeds.
+  // Never fails. Where inotify is missing, used up or unreliable, every watch fails instead.
   explicit Watcher(std::shared_ptr<const PinnedTree> tree);
 
   // Readable when take() may have something; -1 if no watch can succeed.
   int fd() const { return inotify_.get(); }
 
-  // Watches a folder's entries, not its subfolders'. Watch first, then list. False if changes
-  // there may go unheard.
+  // Watches a folder's entries, but not its subfolders'. Call it before listing the folder. False
+  // if changes there may be missed.
   bool watch(const RelPath& folder);
-  // For a subfolder of a watched folder: hints at it when it gains or loses an entry, which moves
-  // its times, and not at the entry. False if no watches are left.
+  // Watches only the times of a watched folder's subfolder: when it gains or loses an entry, the
+  // hint names the subfolder. False if inotify's limit of watches is reached.
   bool watch_times(const RelPath& folder);
-  // Hints at `path` when that file gains a hard link. Only the latest few thousand are kept.
+  // Gives a hint for `path` when that file gains a hard link. Only the latest 4096 are watched.
   void watch_links(const RelPath& path);
 
   // All that happened since the last call. It does not block.

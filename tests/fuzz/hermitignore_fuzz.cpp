@@ -14,10 +14,10 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const auto rules = Rules::compile({text});
   if (!path || !rules) return 0;
 
-  const Verdict verdict = rules->judge(*path, Rules::Kind::kFile);
-  const Verdict above = rules->judge(path->parent(), Rules::Kind::kFolder);
-  const bool walk_agrees = rules->judge_entry(above, *path, Rules::Kind::kFile) == verdict;
-  const Verdict by_default = Rules().judge(*path, Rules::Kind::kFile);
+  const Verdict verdict = rules->judge(*path, Rules::EntryType::kFile);
+  const Verdict above = rules->judge(path->parent(), Rules::EntryType::kFolder);
+  const bool walk_agrees = rules->judge_entry(above, *path, Rules::EntryType::kFile) == verdict;
+  const Verdict by_default = Rules().judge(*path, Rules::EntryType::kFile);
   const bool can_be_lifted =
       by_default.crossing != Crossing::kProtected && by_default.reason != Reason::kRepository;
   if (!walk_agrees || verdict.crossing < above.crossing || (verdict.comes_down() && !can_be_lifted))
@@ -26,7 +26,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   // The line that is offered lifts the rule that it is offered for.
   const LeftOut left = explain(*path, verdict);
   const auto mended = Rules::compile({text + "\n" + left.allow});
-  if (!left.allow.empty() && mended && mended->judge(*path, Rules::Kind::kFile) == verdict)
+  if (!left.allow.empty() && mended && mended->judge(*path, Rules::EntryType::kFile) == verdict)
     std::abort();
   std::ignore = rules->judge_link(*path, text);
   return 0;

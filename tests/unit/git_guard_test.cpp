@@ -124,7 +124,7 @@ TEST_F(GitGuardTest, RemembersEachNameThatItHasShown) {
 TEST_F(GitGuardTest, APathThatIsRedirectedLeadsToNoUncheckedConfig) {
   const struct {
     std::vector<std::string> seen;
-    const char *move, *way, *config;
+    const char *move, *target, *config;
   } cases[] = {
       {{"real/refs"}, "rm -r real; ln -s plain real", "real", "plain/config"},
       {{"link", "real/refs"}, "ln -sfn plain link", "link", "plain/config"},
@@ -133,7 +133,7 @@ TEST_F(GitGuardTest, APathThatIsRedirectedLeadsToNoUncheckedConfig) {
       {{"to_a", "a/link", "real/refs"}, "ln -sfn b to_a", "to_a", "b/link/config"},
       {{"chain", "to_a", "a/link", "real/refs"}, "ln -sfn plain chain", "chain", "plain/config"},
   };
-  for (const auto& [seen, move, way, config] : cases) {
+  for (const auto& [seen, move, target, config] : cases) {
     ASSERT_EQ(bench_
                   .run({"sh", "-ec", R"(rm -rf ./*; mkdir -p real/refs plain a b/link
       ln -s real link; ln -s ../real a/link; ln -s a to_a; ln -s to_a/link chain)"})
@@ -143,7 +143,7 @@ TEST_F(GitGuardTest, APathThatIsRedirectedLeadsToNoUncheckedConfig) {
     for (const std::string& path : seen) ASSERT_TRUE(guard_->stat(rel(path)));
     EXPECT_EQ(shown("plain/config", kPager), kPager);
     ASSERT_EQ(bench_.run({"sh", "-ec", move}).status, 0);
-    ASSERT_TRUE(guard_->stat(rel(way)));
+    ASSERT_TRUE(guard_->stat(rel(target)));
     EXPECT_EQ(shown(config, kPager), "refused") << move;
     EXPECT_EQ(shown(config, "kind: Config\n"), "kind: Config\n");
   }
@@ -161,9 +161,9 @@ TEST_F(GitGuardTest, AnOrdinaryLinkMayChangeWithoutSuspicion) {
 
 TEST_F(GitGuardTest, SuspectsEveryFolderOnceItsMemoryIsFull) {
   GitFolders folders(*sandbox_, 1000);
-  EXPECT_EQ(folders.standing(rel("src/config")), GitFolders::Standing::kOutside);
-  for (int i = 0; i < 20; ++i) folders.saw(rel(std::to_string(i) + "/objects"));
-  EXPECT_EQ(folders.standing(rel("src/config")), GitFolders::Standing::kSuspect);
+  EXPECT_EQ(folders.locate(rel("src/config")), GitFolders::Location::kOutside);
+  for (int i = 0; i < 20; ++i) folders.note_entry(rel(std::to_string(i) + "/objects"));
+  EXPECT_EQ(folders.locate(rel("src/config")), GitFolders::Location::kSuspect);
 }
 
 TEST_F(GitGuardTest, AnOpenConfigNeverShowsUncheckedText) {

@@ -22,10 +22,10 @@ class RulesTest : public testing::Test {
 
   // A path that ends in "/" is a folder, and one that ends in "@" a symlink.
   static Verdict judge(const Rules& rules, std::string path) {
-    const auto kind = path.ends_with('/')   ? Rules::Kind::kFolder
-                      : path.ends_with('@') ? Rules::Kind::kSymlink
-                                            : Rules::Kind::kFile;
-    if (kind != Rules::Kind::kFile) path.pop_back();
+    const auto kind = path.ends_with('/')   ? Rules::EntryType::kFolder
+                      : path.ends_with('@') ? Rules::EntryType::kSymlink
+                                            : Rules::EntryType::kFile;
+    if (kind != Rules::EntryType::kFile) path.pop_back();
     return rules.judge(Workbench::rel(path), kind);
   }
 
@@ -48,7 +48,7 @@ class RulesTest : public testing::Test {
 
 TEST_F(RulesTest, Defaults) {
   expect_all(
-      {}, kOwn,
+      {}, kExcluded,
       {".git/", ".git", "a/b/.git/config", ".GIT/x", ".env", "a/.Env", ".env.local",
        ".env.example.bak", ".ssh/id", "a/.aws/", ".netrc", ".git-credentials", ".\u017fsh/"});
   expect_all({}, kProtected,
@@ -66,7 +66,8 @@ TEST_F(RulesTest, Defaults) {
 
 TEST_F(RulesTest, TheHomesClutterStaysOnlyWhereTheRootIsTheHome) {
   const Rules rules = *Rules::compile({.ignore_text = "!.npm", .root_is_home = true});
-  expect_all(rules, kOwn, {".cache/pip/x", ".bash_history", ".python_history", ".local/state/x"});
+  expect_all(rules, kExcluded,
+             {".cache/pip/x", ".bash_history", ".python_history", ".local/state/x"});
   expect_all(rules, kFree, {"a/.cache/x", "history", ".local/bin/x", ".npm/x"});
 }
 
@@ -77,16 +78,17 @@ TEST_F(RulesTest, NegationLiftsOnlyWhatCanBeLifted) {
                       {".hg/hgrc", kProtected},
                       {".hermitignore", kProtected},
                       {"crabbox.yaml", kProtected}});
-  expect(with("!/.env\n!*.sh"), {{".env", kFree}, {"a/.env", kOwn}, {"hooks/a.sh", kHeld}});
-  expect(with("!hooks/"), {{"hooks/a", kFree}, {"hooks/.env", kOwn}, {"hooks/.envrc", kHeld}});
-  expect(with("!.env\n.env"), {{".env", kOwn}});
+  expect(with("!/.env\n!*.sh"), {{".env", kFree}, {"a/.env", kExcluded}, {"hooks/a.sh", kHeld}});
+  expect(with("!hooks/"), {{"hooks/a", kFree}, {"hooks/.env", kExcluded}, {"hooks/.envrc", kHeld}});
+  expect(with("!.env\n.env"), {{".env", kExcluded}});
 }
 
 TEST_F(RulesTest, ReadsAFileAsPeopleSaveIt) {
   for (const char* text :
        {"\ufeffbuild/\r\n\r\n# note\r\n*.LOG  \r\n!keep.log", "build/\r*.log\t\r!keep.log\r",
         "\n\nbuild/\n   \n\ufeff*.log\n!keep.log\n"})
-    expect(with(text), {{"build/a", kOwn}, {"build", kFree}, {"a.Log", kOwn}, {"keep.log", kFree}});
+    expect(with(text),
+           {{"build/a", kExcluded}, {"build", kFree}, {"a.Log", kExcluded}, {"keep.log", kFree}});
   EXPECT_EQ(judge(with("a\r\n\r\nb\r\n"), "b").line, 3);
 }
 
@@ -106,7 +108,7 @@ TEST_F(RulesTest, PatternsDoNotBlowUp) {
   std::string stars, folders, deep;
   for (int i = 0; i < 60; ++i) stars += "*a", folders += "**/a/", deep += "a/a/a/a/";
   expect(with(stars + "*b*\n" + folders + "b/*"),
-         {{std::string(255, 'a'), kFree}, {deep + "c", kFree}, {deep + "b/c", kOwn}});
+         {{std::string(255, 'a'), kFree}, {deep + "c", kFree}, {deep + "b/c", kExcluded}});
 }
 
 TEST_F(RulesTest, TheLineThatIsNamedAllowsThePath) {
@@ -114,7 +116,7 @@ TEST_F(RulesTest, TheLineThatIsNamedAllowsThePath) {
                                  "#a/.env", "\xff\n/.env", "é/.env", "\n\ufb06/.env", ".env.x "}) {
     const LeftOut left = explain(Workbench::rel(path), judge(with("*.log"), path));
     EXPECT_TRUE(left.path.contains(Workbench::rel(path)));
-    expect(with("*.log\n" + left.allow), {{path, kFree}, {"other/.env", kOwn}});
+    expect(with("*.log\n" + left.allow), {{path, kFree}, {"other/.env", kExcluded}});
   }
   EXPECT_EQ(explain(Workbench::rel("a/.ssh/key"), judge({}, "a/.ssh/key")).text(),
             "a/.ssh: it may hold secrets (to allow it, add to .hermitignore: !a/.ssh)");
@@ -124,7 +126,7 @@ TEST_F(RulesTest, TheLineThatIsNamedAllowsThePath) {
 TEST_F(RulesTest, GitMetadataIsKnownByShape) {
   const auto is_git = [](std::initializer_list<const char*> names) {
     GitShape shape;
-    for (const char* name : names) shape.see(name);
+    for (const char* name : names) shape.add_name(name);
     return shape.is_git();
   };
   EXPECT_TRUE(is_git({"Objects", "x", "REFS"}));
@@ -133,7 +135,7 @@ TEST_F(RulesTest, GitMetadataIsKnownByShape) {
 
   const auto bare = [](const RelPath& folder) { return folder.str() == "a/bare"; };
   const RelPath path = Workbench::rel("a/bare/hooks/x");
-  const Verdict verdict = with("!*").judge(path, Rules::Kind::kFile, bare);
+  const Verdict verdict = with("!*").judge(path, Rules::EntryType::kFile, bare);
   EXPECT_EQ(verdict.crossing, kProtected);
   EXPECT_EQ(explain(path, verdict).path.str(), "a/bare");
 }
@@ -154,12 +156,12 @@ TEST_F(RulesTest, ALinkIsNoFreerThanItsTarget) {
 
 TEST_F(RulesTest, TravelsAsARecord) {
   const RuleSet source{"*.o", {Workbench::rel("ci/hooks")}, {Workbench::rel("shared")}, true};
-  expect(*Rules::compile(*decode<RuleSet>(encode(source))), {{"a.o", kOwn},
+  expect(*Rules::compile(*decode<RuleSet>(encode(source))), {{"a.o", kExcluded},
                                                              {"CI/hooks/x", kHeld},
                                                              {"ci@", kHeld},
                                                              {"ci/", kFree},
                                                              {"shared", kProtected},
-                                                             {".cache/", kOwn}});
+                                                             {".cache/", kExcluded}});
 }
 
 TEST_F(RulesTest, IgnoresWhatGitIgnores) {
@@ -224,7 +226,7 @@ TEST_F(RulesTest, GuardsWhatTheIgnoreFileLinksTo) {
   bench_.link(".hermitignore", ".gitignore");
   EXPECT_EQ(WorkspaceRules(bench_.root(), false).current().code(), ENOENT);
   bench_.write(".gitignore", "*.o");
-  expect(load(), {{"a.o", kOwn}, {".gitignore", kProtected}});
+  expect(load(), {{"a.o", kExcluded}, {".gitignore", kProtected}});
 }
 
 TEST_F(RulesTest, FollowsEveryEdit) {
@@ -232,7 +234,7 @@ TEST_F(RulesTest, FollowsEveryEdit) {
   expect(*rules.current(), {{"a", kFree}});
   for (const std::string name : {"a", "b", "a"}) {
     bench_.write(".hermitignore", name);
-    expect(*rules.current_for_reading(), {{name, kOwn}, {name == "a" ? "b" : "a", kFree}});
+    expect(*rules.current_for_reading(), {{name, kExcluded}, {name == "a" ? "b" : "a", kFree}});
   }
   bench_.write(".git/config", "[core]\nhooksPath=ci");
   expect(*rules.current(), {{"ci/x", kHeld}});
