@@ -7,14 +7,14 @@
 
 namespace hermitfs {
 
-AdoptedCommand::AdoptedCommand(Agent& agent, uint64_t id, std::function<void()> over)
-    : agent_(agent), id_(id), over_(std::move(over)) {}
+AdoptedCommand::AdoptedCommand(Agent& agent, uint64_t id, std::function<void()> on_finished)
+    : agent_(agent), id_(id), on_finished_(std::move(on_finished)) {}
 
 void AdoptedCommand::adopt(pid_t pid, Watchdog& watchdog) {
   const Status attached = attach_groups(pid, watchdog);
   if (attached) return;
   agent_.server().emit(msg::CommandEnded{id_, kCommandFailed, attached.error().message});
-  agent_.loop().post(over_);
+  agent_.loop().post(on_finished_);
 }
 
 // An interactive shell leaves the group that it was started in, for one with its own number.
@@ -23,9 +23,10 @@ Status AdoptedCommand::attach_groups(pid_t pid, Watchdog& watchdog) {
   if (group < 2 || group == ::getpgrp())
     return Error{ESRCH, "the agent cannot see the process on the sandbox's terminal"};
   const std::set<pid_t> ids{group, pid};
-  while (lifelines_.size() < ids.size()) lifelines_.push_back(TRY(Lifeline::open(watchdog)));
+  while (dead_man_switches_.size() < ids.size())
+    dead_man_switches_.push_back(TRY(DeadManSwitch::open(watchdog)));
   for (const pid_t id : ids) {
-    lifelines_[groups_.size()].attach(id);
+    dead_man_switches_[groups_.size()].attach(id);
     groups_.emplace_back(id);
   }
   return {};
@@ -47,10 +48,10 @@ void AdoptedCommand::release() {
   if (groups_.empty()) return;
   if (abandoned_) signal(SIGKILL);
   groups_.clear();
-  for (Lifeline& lifeline : lifelines_) lifeline.release();
+  for (DeadManSwitch& dead_man_switch : dead_man_switches_) dead_man_switch.release();
   agent_.report_changes([self = shared_from_this()] {
     self->agent_.server().emit(msg::CommandEnded{self->id_});
-    self->over_();
+    self->on_finished_();
   });
 }
 

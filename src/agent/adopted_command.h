@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "agent/agent.h"
-#include "agent/lifeline.h"
+#include "agent/dead_man_switch.h"
 #include "agent/process_group.h"
 
 namespace hermitfs {
@@ -14,8 +14,8 @@ namespace hermitfs {
 // ends it when it would end one of its own. All of it runs on the loop's thread.
 class AdoptedCommand : public std::enable_shared_from_this<AdoptedCommand> {
  public:
-  // `over` runs last of all.
-  AdoptedCommand(Agent& agent, uint64_t id, std::function<void()> over);
+  // `on_finished` runs once the host has been told of the command's end.
+  AdoptedCommand(Agent& agent, uint64_t id, std::function<void()> on_finished);
 
   // After a failure the host has been told that the command ended.
   void adopt(pid_t pid, Watchdog& watchdog);
@@ -28,9 +28,9 @@ class AdoptedCommand : public std::enable_shared_from_this<AdoptedCommand> {
 
   Agent& agent_;
   const uint64_t id_;
-  std::function<void()> over_;
+  std::function<void()> on_finished_;
   std::vector<ForeignGroup> groups_;  // empty after the end
-  std::vector<Lifeline> lifelines_;
+  std::vector<DeadManSwitch> dead_man_switches_;
   bool abandoned_ = false;
 };
 

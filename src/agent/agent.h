@@ -21,7 +21,7 @@ class Service {
   virtual void root_changed() {}
   // Calls `done`, now or later and from any thread, once all requests so far have taken effect.
   virtual void finish_requests(const std::function<void()>& done) { done(); }
-  // Calls `done` likewise, once the host has been sent word of every change so far.
+  // Calls `done` likewise, once every change so far has been reported to the host.
   virtual void report_changes(const std::function<void()>& done) { done(); }
 };
 
@@ -39,7 +39,7 @@ class Agent {
 
   EventLoop& loop() { return loop_; }
   Server& server() { return server_; }
-  // What the agent was started with. Its own is 0, since the host sends exact modes.
+  // The umask that the agent was started with. Its own is 0, since the host sends exact modes.
   mode_t inherited_umask() const { return inherited_umask_; }
   // Private to this user, and outside the workspace.
   const std::string& state_folder() const { return state_folder_; }
@@ -53,9 +53,9 @@ class Agent {
   void report_changes(std::function<void()> done);
 
  private:
-  using Step = void (Service::*)(const std::function<void()>&);
-  void for_all_services(Step step, std::function<void()> done);
-  Result<msg::Welcome> greet(const msg::Hello& hello);
+  using BarrierPhase = void (Service::*)(const std::function<void()>&);
+  void for_all_services(BarrierPhase phase, std::function<void()> done);
+  Result<msg::Welcome> on_hello(const msg::Hello& hello);
   Result<RootInfo> pin(bool create);
 
   mode_t inherited_umask_;

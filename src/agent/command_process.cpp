@@ -61,7 +61,7 @@ std::vector<std::string> command_environment(const CommandSpec& spec, const std:
   const auto set = [&](const std::string& entry) {
     by_name[entry.substr(0, entry.find('='))] = entry;
   };
-  for (char** entry = environ; *entry != nullptr; ++entry) set(*entry);
+  for (const std::string& entry : current_environment()) set(entry);
   set("PWD=" + folder);
   for (const std::string& entry : spec.environment) set(entry);
   std::vector<std::string> entries;
@@ -71,7 +71,8 @@ std::vector<std::string> command_environment(const CommandSpec& spec, const std:
 }
 
 void restore_default_signals() {
-  // Past the C library, which hides two signals that its posix_spawn() leaves ignored.
+  // By system call, since glibc's sigaction() refuses two signals that posix_spawn() leaves
+  // ignored.
   const struct sigaction all_zero {};
   for (int number = 1; number < NSIG; ++number)
     ::syscall(SYS_rt_sigaction, number, &all_zero, nullptr, NSIG / 8);
@@ -80,16 +81,16 @@ void restore_default_signals() {
   ::sigprocmask(SIG_SETMASK, &none, nullptr);
 }
 
-// In the child of a threaded process, so it must not allocate. It returns only on failure.
-void become_command(const CommandProcess::Place& place, const Stdio& stdio, bool terminal,
-                    const Lifeline& lifeline, char** argv, char** environment) {
-  lifeline.attach_in_child(::setsid());
+// Runs in the fork of a threaded process, so it must not allocate. It returns only on failure.
+void exec_in_child(const CommandProcess::WorkingContext& context, const Stdio& stdio, bool terminal,
+                   const DeadManSwitch& dead_man_switch, char** argv, char** environment) {
+  dead_man_switch.attach_in_child(::setsid());
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-  if (::fchdir(place.folder) != 0) return;
+  if (::fchdir(context.folder) != 0) return;
   for (int target = 0; target < 3; ++target)
     if (::dup2(stdio[target].get(), target) < 0) return;
   if (terminal && ::ioctl(STDIN_FILENO, TIOCSCTTY, 0) != 0) return;
-  ::umask(place.umask);
+  ::umask(context.umask);
   restore_default_signals();
   restore_open_file_limit();
   environ = environment;  // the program is looked up in the command's own PATH
@@ -105,29 +106,29 @@ int reap_command(pid_t pid) {
 }  // namespace
 
 Result<std::unique_ptr<CommandProcess>> CommandProcess::start(const CommandSpec& spec,
-                                                              const Place& place,
+                                                              const WorkingContext& context,
                                                               Watchdog& watchdog,
                                                               Streams& streams) {
   if (spec.argv.empty()) return Error{EINVAL, "the command is empty"};
-  const std::vector<std::string> environment = command_environment(spec, place.folder_path);
+  const std::vector<std::string> environment = command_environment(spec, context.folder_path);
   std::vector<char*> argv = c_string_list(spec.argv);
   std::vector<char*> envp = c_string_list(environment);
   const Stdio stdio =
       TRY(spec.terminal ? connect_terminal(*spec.terminal, streams) : connect_pipes(streams));
-  Lifeline lifeline = TRY(Lifeline::open(watchdog));
-  std::unique_ptr<CommandProcess> process(new CommandProcess(std::move(lifeline)));
+  DeadManSwitch dead_man_switch = TRY(DeadManSwitch::open(watchdog));
+  std::unique_ptr<CommandProcess> process(new CommandProcess(std::move(dead_man_switch)));
   Pipe report = TRY(Pipe::open());
 
   process->pid_ = ::fork();
   TRY(check_call(process->pid_, "fork"));
   if (process->pid_ == 0) {
-    become_command(place, stdio, spec.terminal.has_value(), process->lifeline_, argv.data(),
-                   envp.data());
+    exec_in_child(context, stdio, spec.terminal.has_value(), process->dead_man_switch_, argv.data(),
+                  envp.data());
     const int failure = errno;
     ::_exit(::write(report.write.get(), &failure, sizeof failure) < 0 ? kCommandFailed : 1);
   }
 
-  process->lifeline_.attach(process->pid_);
+  process->dead_man_switch_.attach(process->pid_);
   report.write = {};
   if (int failure = 0;
       TEMP_FAILURE_RETRY(::read(report.read.get(), &failure, sizeof failure)) > 0) {
@@ -162,7 +163,7 @@ Status CommandProcess::watch_for_exit() {
 void CommandProcess::signal_group(int number) const { signal_process_group(pid_, number); }
 
 int CommandProcess::release() {
-  lifeline_.release();
+  dead_man_switch_.release();
   return reap_command(std::exchange(pid_, 0));
 }
 

@@ -5,7 +5,7 @@
 #include <array>
 #include <memory>
 
-#include "agent/lifeline.h"
+#include "agent/dead_man_switch.h"
 #include "base/result.h"
 #include "base/unique_fd.h"
 #include "wire/command_messages.h"
@@ -19,7 +19,7 @@ inline constexpr std::string_view kAgentCommand = "hermitfs-agent";
 // group is killed when the agent ends, however it ends.
 class CommandProcess {
  public:
-  struct Place {
+  struct WorkingContext {
     int folder = -1;
     std::string folder_path;  // for $PWD
     mode_t umask = 0;
@@ -32,7 +32,8 @@ class CommandProcess {
   };
 
   // ENOENT if there is no such program. The program kAgentCommand is the agent's own.
-  static Result<std::unique_ptr<CommandProcess>> start(const CommandSpec& spec, const Place& place,
+  static Result<std::unique_ptr<CommandProcess>> start(const CommandSpec& spec,
+                                                       const WorkingContext& context,
                                                        Watchdog& watchdog, Streams& streams);
 
   // Hangs up once the process has exited.
@@ -42,12 +43,13 @@ class CommandProcess {
   int release();
 
  private:
-  explicit CommandProcess(Lifeline lifeline) : lifeline_(std::move(lifeline)) {}
+  explicit CommandProcess(DeadManSwitch dead_man_switch)
+      : dead_man_switch_(std::move(dead_man_switch)) {}
   Status watch_for_exit();
 
   // It stays a zombie until release(), so its number cannot come to name another group.
   pid_t pid_ = 0;
-  Lifeline lifeline_;
+  DeadManSwitch dead_man_switch_;
   UniqueFd exit_;
 };
 

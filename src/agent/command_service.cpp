@@ -1,7 +1,5 @@
 #include "agent/command_service.h"
 
-#include <csignal>
-
 #include "agent/adopted_command.h"
 #include "agent/running_command.h"
 
@@ -20,9 +18,6 @@ void CommandService::route(Action action, Tables&... tables) {
 }
 
 CommandService::CommandService(Agent& agent) : agent_(agent), watchdog_(agent.loop()) {
-  // If whatever started the agent ignored this signal, exit statuses would be lost.
-  std::signal(SIGCHLD, SIG_DFL);
-
   agent.server().handle<msg::StartCommand>([this](msg::StartCommand request) -> Status {
     const uint64_t id = request.id;
     const auto command = std::make_shared<RunningCommand>(agent_, watchdog_, std::move(request),

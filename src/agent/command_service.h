@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "agent/agent.h"
-#include "agent/lifeline.h"
+#include "agent/dead_man_switch.h"
 
 namespace hermitfs {
 

@@ -66,8 +66,9 @@ bool has_running_thread(pid_t pid) {
   });
 }
 
-// Gives `halt` each member once, in batches, until a look at /proc shows no new one. `halt` must
-// leave them unable to fork. getpgid() is used as it opens no file, which is slow on OpenShell.
+// Passes each member to `halt` once, in batches, until a scan of /proc finds no new one. `halt`
+// must leave them unable to fork. getpgid() is used as it opens no file, which is slow on
+// OpenShell.
 void halt_members(pid_t group, Clock::time_point deadline,
                   const std::function<void(const std::vector<pid_t>&)>& halt) {
   std::set<pid_t> seen;

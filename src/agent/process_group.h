@@ -16,7 +16,6 @@ class ForeignGroup {
  public:
   explicit ForeignGroup(pid_t id);
 
-  pid_t id() const { return id_; }
   // Does nothing once a later process has the leader's number.
   void signal(int number) const;
 

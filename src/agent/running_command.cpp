@@ -12,7 +12,7 @@ namespace {
 
 constexpr std::array kOutputStreams = {OutputStream::kStdout, OutputStream::kStderr};
 // What the command wrote before its exit fits in this, since no pipe holds more by default.
-constexpr size_t kLargestPipe = 1 << 20;
+constexpr size_t kMaxPipeSize = 1 << 20;
 constexpr auto kEndOfInputInterval = 100ms;
 
 // Reads and drops what a process in the background still writes, so that it gets no SIGPIPE.
@@ -25,7 +25,7 @@ void discard_output(EventLoop& loop, UniqueFd stream) {
   });
 }
 
-// The statuses are a shell's.
+// As in a shell: 127 for a program that is missing, and 126 for one that cannot run.
 int status_of_failed_start(const Error& error) {
   if (error.code == ENOENT) return 127;
   return error.code == ENOEXEC ? 126 : kCommandFailed;
@@ -42,12 +42,12 @@ Result<UniqueFd> open_command_folder(const PinnedTree& tree, const RelPath& fold
 }  // namespace
 
 RunningCommand::RunningCommand(Agent& agent, Watchdog& watchdog, msg::StartCommand request,
-                               std::function<void()> over)
+                               std::function<void()> on_finished)
     : agent_(agent),
       watchdog_(watchdog),
       id_(request.id),
       spec_(std::move(request.spec)),
-      over_(std::move(over)),
+      on_finished_(std::move(on_finished)),
       output_credit_(request.output_credit) {}
 
 void RunningCommand::start() {
@@ -55,7 +55,7 @@ void RunningCommand::start() {
   // Fenced, since a request that reaches a replaced agent late must run nothing.
   if (const Status spawned = agent_.server().fenced([this] { return spawn(); }); !spawned)
     return finish(status_of_failed_start(spawned.error()), spawned.error().message);
-  agent_.loop().watch(process_->exit_fd(), POLLIN, [this] { see_exit(); });
+  agent_.loop().watch(process_->exit_fd(), POLLIN, [this] { on_exit(); });
   watch_outputs();
   write_input();
 }
@@ -65,15 +65,15 @@ Status RunningCommand::spawn() {
   const auto folder = tree ? open_command_folder(**tree, spec_.folder) : tree.error();
   if (!folder) return Error{EIO, "cannot enter the command's folder: " + folder.error().message};
   const std::string below = spec_.folder.is_root() ? "" : "/" + spec_.folder.str();
-  const CommandProcess::Place place{folder->get(), (*tree)->root_path() + below,
-                                    agent_.inherited_umask()};
-  process_ = TRY(CommandProcess::start(spec_, place, watchdog_, streams_));
+  const CommandProcess::WorkingContext context{folder->get(), (*tree)->root_path() + below,
+                                               agent_.inherited_umask()};
+  process_ = TRY(CommandProcess::start(spec_, context, watchdog_, streams_));
   return {};
 }
 
-void RunningCommand::later(Clock::duration delay, void (RunningCommand::*step)()) {
-  agent_.loop().after(delay, [weak = weak_from_this(), step] {
-    if (const auto self = weak.lock(); self && self->process_) ((*self).*step)();
+void RunningCommand::schedule(Clock::duration delay, void (RunningCommand::*method)()) {
+  agent_.loop().after(delay, [weak = weak_from_this(), method] {
+    if (const auto self = weak.lock(); self && self->process_) ((*self).*method)();
   });
 }
 
@@ -104,11 +104,11 @@ void RunningCommand::write_input() {
 
   agent_.loop().unwatch(fd);
   if (input_.empty()) {
-    if (input_ended_) spec_.terminal ? type_end_of_input() : close_input();
+    if (input_ended_) spec_.terminal ? type_eof() : close_input();
     return;
   }
   // A full terminal that nobody has open gives EAGAIN, and a hang-up at every poll.
-  if (pollfd state{fd, 0, 0}; ::poll(&state, 1, 0) > 0) return close_input();
+  if (poll_fd(fd, 0)) return close_input();
   agent_.loop().watch(fd, POLLOUT, [this] { write_input(); });
 }
 
@@ -121,20 +121,20 @@ void RunningCommand::close_input() {
 // A terminal has no lasting end of input. Ctrl-D ends one read, and is lost if the program changes
 // the terminal's mode before it reads, as shells do. So it is typed again and again in line mode,
 // and once each time that the terminal is found to have left that mode.
-void RunningCommand::type_end_of_input() {
+void RunningCommand::type_eof() {
   termios modes{};
   if (!streams_.input || ::tcgetattr(streams_.input.get(), &modes) != 0) return;
   const bool raw = (modes.c_lflag & ICANON) == 0;
-  if (!raw || !end_typed_raw_)
-    end_typed_raw_ = ::write(streams_.input.get(), &modes.c_cc[VEOF], 1) == 1 && raw;
-  later(kEndOfInputInterval, &RunningCommand::type_end_of_input);
+  if (!raw || !eof_typed_in_raw_mode_)
+    eof_typed_in_raw_mode_ = ::write(streams_.input.get(), &modes.c_cc[VEOF], 1) == 1 && raw;
+  schedule(kEndOfInputInterval, &RunningCommand::type_eof);
 }
 
 void RunningCommand::grant_output(uint64_t credit) {
   output_credit_ += credit;
   if (!process_) return;
   watch_outputs();
-  if (last_output_) stop_waiting_for_output();
+  if (drain_budget_) drain_outputs();
 }
 
 void RunningCommand::watch_outputs() {
@@ -157,20 +157,21 @@ void RunningCommand::read_output(OutputStream stream) {
     output_credit_ -= got + kOutputPieceCost;
     agent_.server().emit(msg::CommandOutput{id_, stream, std::string(buffer.data(), got)});
   }
-  if (!last_output_) return;
-  size_t& left = (*last_output_)[static_cast<size_t>(stream)];
+  if (!drain_budget_) return;
+  size_t& left = (*drain_budget_)[static_cast<size_t>(stream)];
   left -= std::min<size_t>(left, std::max<ssize_t>(got, 0));
-  stop_waiting_for_output();
+  drain_outputs();
 }
 
-// From now on a stream counts as ended as soon as it is empty.
-void RunningCommand::stop_waiting_for_output() {
-  if (!last_output_) last_output_ = {kLargestPipe, kLargestPipe};
+// The command has exited, but its children may keep its streams open. From now on a stream counts
+// as ended as soon as it is empty.
+void RunningCommand::drain_outputs() {
+  if (!drain_budget_) drain_budget_ = {kMaxPipeSize, kMaxPipeSize};
   for (const OutputStream stream : kOutputStreams) {
-    pollfd waiting{output(stream).get(), POLLIN, 0};
-    const bool spent = (*last_output_)[static_cast<size_t>(stream)] == 0;
-    if (!output(stream) || (!spent && ::poll(&waiting, 1, 0) > 0)) continue;
-    agent_.loop().unwatch(waiting.fd);
+    const int fd = output(stream).get();
+    const bool spent = (*drain_budget_)[static_cast<size_t>(stream)] == 0;
+    if (!output(stream) || (!spent && poll_fd(fd, POLLIN))) continue;
+    agent_.loop().unwatch(fd);
     discard_output(agent_.loop(), std::move(output(stream)));
   }
   finish_if_done();
@@ -210,16 +211,16 @@ void RunningCommand::abandon() {
   if (spec_.terminal) signal(SIGHUP);
   signal(SIGCONT);
   watch_outputs();
-  later(kTimeToCleanUp, &RunningCommand::kill);
+  schedule(kTimeToCleanUp, &RunningCommand::kill);
 }
 
 void RunningCommand::kill() { signal(SIGKILL); }
 
-void RunningCommand::see_exit() {
-  if (pollfd exit{process_->exit_fd(), POLLIN, 0}; ::poll(&exit, 1, 0) <= 0) return;
+void RunningCommand::on_exit() {
+  if (!poll_fd(process_->exit_fd(), POLLIN)) return;
   agent_.loop().unwatch(process_->exit_fd());
   exited_ = true;
-  later(kOutputGrace, &RunningCommand::stop_waiting_for_output);
+  schedule(kOutputGrace, &RunningCommand::drain_outputs);
   finish_if_done();
 }
 
@@ -235,7 +236,7 @@ void RunningCommand::finish(int status, std::string problem) {
   agent_.report_changes([self = shared_from_this(), ended] {
     self->agent_.server().emit(ended);
     // Not at once: this may be running inside one of the command's own calls.
-    self->agent_.loop().post(self->over_);
+    self->agent_.loop().post(self->on_finished_);
   });
 }
 

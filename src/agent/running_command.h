@@ -13,9 +13,9 @@ namespace hermitfs {
 // it runs on the loop's thread.
 class RunningCommand : public std::enable_shared_from_this<RunningCommand> {
  public:
-  // `over` runs last of all.
+  // `on_finished` runs once the host has been told of the command's end.
   RunningCommand(Agent& agent, Watchdog& watchdog, msg::StartCommand request,
-                 std::function<void()> over);
+                 std::function<void()> on_finished);
 
   // Input, signals and the rest may come before this.
   void start();
@@ -29,18 +29,18 @@ class RunningCommand : public std::enable_shared_from_this<RunningCommand> {
 
  private:
   Status spawn();
-  void later(Clock::duration delay, void (RunningCommand::*step)());
+  void schedule(Clock::duration delay, void (RunningCommand::*method)());
 
   void write_input();
   void close_input();
-  void type_end_of_input();
+  void type_eof();
 
   void watch_outputs();
   void read_output(OutputStream stream);
   void end_output(OutputStream stream);
-  void stop_waiting_for_output();
+  void drain_outputs();
 
-  void see_exit();
+  void on_exit();
   void kill();
   void finish_if_done();
   void finish(int status, std::string problem = {});
@@ -51,18 +51,18 @@ class RunningCommand : public std::enable_shared_from_this<RunningCommand> {
   Watchdog& watchdog_;
   const uint64_t id_;
   CommandSpec spec_;
-  std::function<void()> over_;
+  std::function<void()> on_finished_;
   std::unique_ptr<CommandProcess> process_;  // null before the start and after the finish
   CommandProcess::Streams streams_;
 
   std::deque<std::string> input_;  // the host's credit bounds it
   size_t input_offset_ = 0;        // into the first piece
   bool input_ended_ = false;
-  bool end_typed_raw_ = false;
+  bool eof_typed_in_raw_mode_ = false;
 
   uint64_t output_credit_;
-  // Set some time after the exit: what may still be read of each stream.
-  std::optional<std::array<size_t, 2>> last_output_;
+  // Set kOutputGrace after the exit: how many bytes may still be read from each stream.
+  std::optional<std::array<size_t, 2>> drain_budget_;
 
   int early_signal_ = 0;
   bool exited_ = false;

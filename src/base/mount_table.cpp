@@ -1,44 +1,27 @@
 #include "base/mount_table.h"
 
+#include <fmt/core.h>
+#include <libmount/libmount.h>
+#include <sys/sysmacros.h>
+
 #include <algorithm>
 #include <deque>
 #include <filesystem>
-#include <ranges>
+#include <memory>
 
-#include "base/io.h"
 #include "base/text.h"
 
 namespace hermitfs {
 namespace {
 
-constexpr size_t kMaxMountTableSize = 256 << 20;
 constexpr int kMaxLinksFollowed = 40;
 
-// The kernel writes a blank, tab, newline or backslash as \ooo.
-std::string unescape_mount_field(const std::string& field) {
-  std::string text;
-  for (size_t i = 0; i < field.size(); ++i) {
-    if (field[i] == '\\' && i + 3 < field.size()) {
-      text += static_cast<char>(std::strtol(field.substr(i + 1, 3).c_str(), nullptr, 8));
-      i += 3;
-    } else {
-      text += field[i];
-    }
-  }
-  return text;
-}
-
-// ID PARENT DEVICE ROOT MOUNTPOINT FLAGS [TAG]... - TYPE SOURCE OPTIONS
-std::optional<MountEntry> parse_mount_line(std::string_view line) {
-  std::vector<std::string> fields;
-  for (const auto field : std::views::split(line, ' '))
-    fields.emplace_back(field.begin(), field.end());
-  if (fields.size() < 10) return std::nullopt;
-  MountEntry entry{fields[2], unescape_mount_field(fields[3]), unescape_mount_field(fields[4]),
-                   fields[fields.size() - 3]};
-  constexpr std::string_view kOwner = ",user_id=";
-  if (const size_t at = fields.back().find(kOwner); at != std::string::npos)
-    entry.owner = std::strtoul(fields.back().c_str() + at + kOwner.size(), nullptr, 10);
+MountEntry to_mount_entry(libmnt_fs* mount) {
+  const dev_t device = ::mnt_fs_get_devno(mount);
+  MountEntry entry{fmt::format("{}:{}", major(device), minor(device)), ::mnt_fs_get_root(mount),
+                   ::mnt_fs_get_target(mount), ::mnt_fs_get_fstype(mount)};
+  if (char* owner = nullptr; ::mnt_fs_get_option(mount, "user_id", &owner, nullptr) == 0 && owner)
+    entry.owner = std::strtoul(owner, nullptr, 10);
   return entry;
 }
 
@@ -62,15 +45,15 @@ void push_names(const std::filesystem::path& path, std::deque<std::filesystem::p
 
 }  // namespace
 
-Result<MountTable> MountTable::read() {
-  return parse(TRY(read_file("/proc/self/mountinfo", kMaxMountTableSize)));
-}
-
-MountTable MountTable::parse(std::string_view text) {
+Result<MountTable> MountTable::read(const char* mountinfo) {
+  const std::unique_ptr<libmnt_table, void (*)(libmnt_table*)> mounts(
+      ::mnt_new_table_from_file(mountinfo), ::mnt_unref_table);
+  const std::unique_ptr<libmnt_iter, void (*)(libmnt_iter*)> cursor(
+      ::mnt_new_iter(MNT_ITER_FORWARD), ::mnt_free_iter);
+  if (!mounts || !cursor) return os_error(mountinfo);
   MountTable table;
-  for (const auto line : std::views::split(text, '\n'))
-    if (auto entry = parse_mount_line({line.begin(), line.end()}))
-      table.entries_.push_back(std::move(*entry));
+  for (libmnt_fs* mount = nullptr; ::mnt_table_next_fs(mounts.get(), cursor.get(), &mount) == 0;)
+    table.entries_.push_back(to_mount_entry(mount));
   return table;
 }
 

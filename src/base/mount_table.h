@@ -32,9 +32,7 @@ struct Location {
 
 class MountTable {
  public:
-  static Result<MountTable> read();
-  // `text` is in the format of /proc/self/mountinfo.
-  static MountTable parse(std::string_view text);
+  static Result<MountTable> read(const char* mountinfo = "/proc/self/mountinfo");
 
   // The topmost mount at exactly this resolved path, or null.
   const MountEntry* at(std::string_view path) const;

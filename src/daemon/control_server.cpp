@@ -12,15 +12,13 @@
 namespace hermitfs {
 namespace {
 
-// How long a stopping server lets its callers take their last messages.
-constexpr auto kPartingTime = 2s;
+// How long a stopping server waits for its clients to read their last messages.
+constexpr auto kDrainTimeout = 2s;
 
-// The socket's folder keeps others out already. This holds even if someone opens that up.
-bool is_own_user(int socket) {
-  ucred peer{};
-  socklen_t size = sizeof peer;
-  return ::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
-         peer.uid == ::geteuid();
+// The socket's folder has mode 0700. This check still holds if someone loosens that.
+bool is_own_user(const ControlConnection& connection) {
+  const Result<ucred> peer = connection.peer_credentials();
+  return peer && peer->uid == ::geteuid();
 }
 
 }  // namespace
@@ -28,30 +26,30 @@ bool is_own_user(int socket) {
 void ControlServer::start(UniqueFd listener) {
   listener_ = std::move(listener);
   set_nonblocking(listener_.get());
-  accepting_ = std::thread(&ControlServer::accept_callers, this);
+  accept_thread_ = std::thread(&ControlServer::accept_loop, this);
 }
 
 void ControlServer::stop() {
-  if (!accepting_.joinable()) return;
+  if (!accept_thread_.joinable()) return;
   stopping_ = true;
   wakeup_.notify();
-  accepting_.join();
+  accept_thread_.join();
 }
 
-void ControlServer::accept_callers() {
+void ControlServer::accept_loop() {
   while (!stopping_) {
     std::array<pollfd, 2> events{{{listener_.get(), POLLIN, 0}, {wakeup_.fd(), POLLIN, 0}}};
     ::poll(events.data(), events.size(), -1);
     wakeup_.clear();
-    visits_.remove_if([](const Visit& visit) { return visit.over.load(); });
-    admit_waiting_callers();
+    clients_.remove_if([](const Client& client) { return client.finished.load(); });
+    accept_pending();
   }
-  admit_waiting_callers();
+  accept_pending();
   listener_ = {};
-  see_callers_out();
+  drain_clients();
 }
 
-void ControlServer::admit_waiting_callers() {
+void ControlServer::accept_pending() {
   for (;;) {
     UniqueFd socket(::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC));
     if (!socket) {
@@ -59,30 +57,33 @@ void ControlServer::admit_waiting_callers() {
       if (errno != EAGAIN) std::this_thread::sleep_for(50ms);
       return;
     }
-    if (!is_own_user(socket.get())) continue;
-    Visit& visit = visits_.emplace_back(std::move(socket));
-    visit.thread = std::jthread([this, &visit] {
-      const InterruptScope scope([&] { return stopping_ || visit.connection.peer_left(); });
-      visit.connection.conclude(answer(visit.connection));
-      visit.over = true;
+    Client& client = clients_.emplace_back(std::move(socket));
+    if (!is_own_user(client.connection)) {
+      clients_.pop_back();
+      continue;
+    }
+    client.thread = std::jthread([this, &client] {
+      const InterruptScope scope([&] { return stopping_ || client.connection.peer_left(); });
+      client.connection.send_reply(dispatch(client.connection));
+      client.finished = true;
       wakeup_.notify();
     });
   }
 }
 
-void ControlServer::see_callers_out() {
-  const auto deadline = Clock::now() + kPartingTime;
-  while (!std::ranges::all_of(visits_, [](const Visit& visit) { return visit.over.load(); }) &&
-         Clock::now() < deadline) {
-    pollfd ended{wakeup_.fd(), POLLIN, 0};
-    ::poll(&ended, 1, 100);
+void ControlServer::drain_clients() {
+  const auto deadline = Clock::now() + kDrainTimeout;
+  while (!std::ranges::all_of(clients_, [](const Client& client) {
+    return client.finished.load();
+  }) && Clock::now() < deadline) {
+    poll_fd(wakeup_.fd(), POLLIN, 100);
     wakeup_.clear();
   }
-  for (const Visit& visit : visits_) ::shutdown(visit.connection.fd(), SHUT_RDWR);
-  visits_.clear();
+  for (const Client& client : clients_) ::shutdown(client.connection.fd(), SHUT_RDWR);
+  clients_.clear();
 }
 
-Result<std::string> ControlServer::answer(ControlConnection& caller) {
+Result<std::string> ControlServer::dispatch(ControlConnection& caller) {
   const ControlMessage request = TRY(caller.receive());
   const auto route = routes_.find(request.name);
   if (route == routes_.end())

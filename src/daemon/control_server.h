@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "base/io.h"
-#include "daemon/control.h"
+#include "wire/control_connection.h"
 
 namespace hermitfs {
 
@@ -19,7 +19,7 @@ class ControlServer {
  public:
   ~ControlServer() { stop(); }
 
-  // Before start(). `caller` is an ProgressSink; most handlers need no more of it.
+  // Before start(). `caller` is a ProgressSink; most handlers need no more of it.
   template <class Request>
   void handle(
       std::function<Result<typename Request::Reply>(Request, ControlConnection& caller)> handler) {
@@ -31,29 +31,29 @@ class ControlServer {
   }
 
   void start(UniqueFd listener);
-  // Serves those who have connected already, interrupts the handlers and waits for them.
+  // Accepts the clients that are already queued, interrupts the handlers and waits for them.
   void stop();
 
  private:
   using Route = std::function<Result<std::string>(std::string_view, ControlConnection&)>;
-  struct Visit {
-    explicit Visit(UniqueFd socket) : connection(std::move(socket)) {}
+  struct Client {
+    explicit Client(UniqueFd socket) : connection(std::move(socket)) {}
     ControlConnection connection;
-    std::atomic<bool> over = false;
+    std::atomic<bool> finished = false;
     std::jthread thread;
   };
 
-  void accept_callers();
-  void admit_waiting_callers();
-  void see_callers_out();
-  Result<std::string> answer(ControlConnection& caller);
+  void accept_loop();
+  void accept_pending();
+  void drain_clients();
+  Result<std::string> dispatch(ControlConnection& caller);
 
   std::map<std::string, Route> routes_;
   UniqueFd listener_;
-  EventFd wakeup_;  // a visit is over, or the server stops
+  EventFd wakeup_;  // a client has finished, or the server stops
   std::atomic<bool> stopping_ = false;
-  std::list<Visit> visits_;  // the accepting thread's alone
-  std::thread accepting_;
+  std::list<Client> clients_;  // used by accept_thread_ only
+  std::thread accept_thread_;
 };
 
 }  // namespace hermitfs

@@ -20,14 +20,14 @@ Result<UniqueFd> open_sockets_folder(const std::string& path) {
   return own_fd(::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC), path);
 }
 
-// Whoever makes or removes a name holds this.
+// Held while a socket's file is made or removed, so that no daemon unlinks its successor's.
 Result<UniqueFd> lock_sockets_folder(const std::string& path) {
   UniqueFd folder = TRY(open_sockets_folder(path));
   TRY(check_call(TEMP_FAILURE_RETRY(::flock(folder.get(), LOCK_EX)), path));
   return folder;
 }
 
-// An address holds about 100 bytes, and the state folder's path may be longer.
+// Goes through /proc/self/fd, since the state folder's path may not fit sun_path's 108 bytes.
 Result<UniqueFd> socket_at(const UniqueFd& folder, const std::string& name,
                            int (*attach)(int, const sockaddr*, socklen_t)) {
   sockaddr_un address{.sun_family = AF_UNIX};

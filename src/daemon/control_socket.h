@@ -12,7 +12,7 @@
 
 namespace hermitfs {
 
-// A socket's name. It is removed at the end, unless a later mount has the device number by then.
+// A socket's file. The destructor removes it, unless a later mount has reused the device number.
 class ControlSocket {
  public:
   ControlSocket() = default;
@@ -21,7 +21,7 @@ class ControlSocket {
   ~ControlSocket() { remove(); }
 
   Result<UniqueFd> listen(const std::string& device);
-  // While the listener is still open, since that keeps its inode number from being used again.
+  // Call it while the listener is open, which keeps the file's inode number from being reused.
   void remove();
 
   // ENOENT or ECONNREFUSED if no daemon listens.

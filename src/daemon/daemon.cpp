@@ -2,34 +2,30 @@
 
 #include <fmt/chrono.h>
 #include <fmt/core.h>
+#include <malloc.h>
 #include <poll.h>
 #include <sched.h>
 #include <spdlog/spdlog.h>
 #include <sys/stat.h>
 
-#include <algorithm>
 #include <array>
+#include <csignal>
 #include <cstring>
 
 #include "base/interrupt.h"
-#include "base/io.h"
 #include "base/mount_table.h"
 #include "base/text.h"
-#include "daemon/exec_session.h"
 #include "daemon/log.h"
-#include "daemon/lost_writes.h"
 #include "daemon/preflight.h"
-#include "daemon/requests.h"
 #include "daemon/status_report.h"
-#include "daemon/sync_requests.h"
-#include "policy/mirror_view.h"
+#include "exec/relay.h"
 
 namespace hermitfs {
 namespace {
 
-// The daemon's umask is 0, since the kernel has applied each caller's own already. The programs
-// that a dial starts, a local sandbox's commands among them, must get the user's instead. A dial
-// has its thread to itself, and a thread can have its own umask.
+// The daemon's umask is 0, since the kernel has applied each caller's own already. But the programs
+// that a dial starts, and through them a local sandbox's commands, must get the user's. Each dial
+// runs on a thread of its own, which unshare(CLONE_FS) gives a separate umask.
 Dialer keeping_users_umask(Dialer dial) {
   const mode_t users = ::umask(0);
   ::umask(users);
@@ -40,12 +36,31 @@ Dialer keeping_users_umask(Dialer dial) {
   };
 }
 
-void tell_and_log(ProgressSink& progress_sink, const std::string& text) {
-  spdlog::info("{}", text);
-  progress_sink.notice(text);
-}
+// Forwards to another sink, and copies each notice to the log.
+class LoggingSink final : public ProgressSink {
+ public:
+  LoggingSink(ProgressSink& sink, spdlog::level::level_enum level) : sink_(sink), level_(level) {}
+
+  void notice(const std::string& text) override {
+    spdlog::log(level_, "{}", text);
+    sink_.notice(text);
+  }
+  void progress(const ProgressUpdate& update) override { sink_.progress(update); }
+
+ private:
+  ProgressSink& sink_;
+  spdlog::level::level_enum level_;
+};
 
 }  // namespace
+
+void Daemon::set_up_process() {
+  // The daemon lives long, and must keep no pipe of its caller's open and no other mount busy.
+  ::closefrom(STDERR_FILENO + 1);
+  std::signal(SIGCHLD, SIG_DFL);  // if it were ignored, exit statuses would be lost
+  std::signal(SIGXFSZ, SIG_IGN);  // a write past the size limit gives EFBIG instead
+  raise_open_file_limit();
+}
 
 Daemon::Daemon(MountRequest request, const SignalQueue& signals)
     : request_(std::move(request)), signals_(signals) {}
@@ -54,21 +69,17 @@ Daemon::~Daemon() {
   if (link_) link_->close();
   socket_.remove();
   control_.stop();
-  if (remote_tree_) remote_tree_->observe(nullptr);
 }
 
-Status Daemon::start(ProgressSink& progress_sink) {
+Status Daemon::start(ProgressSink& user) {
   const InterruptScope scope([this] { return signals_.pending(); });
-  TRY(await_signalled_daemon(request_.mountpoint, [&progress_sink](const std::string& text) {
-    progress_sink.notice(text);
-  }));
+  TRY(await_signalled_daemon(request_.mountpoint, [&](const auto& text) { user.notice(text); }));
   TRY(inspect_mountpoint(request_.mountpoint));
   TRY(check_mount_request(request_));
   TRY(check_call(::chdir("/"), "/"));
-  raise_open_file_limit();
 
-  home_.emplace(TRY(MountHome::enter(request_.mountpoint, progress_sink)));
-  // Again, now that no rival can come between the look and the mount.
+  state_folder_.emplace(TRY(MountStateFolder::lock(request_.mountpoint, user)));
+  // Again under the lock, since another `hermitfs mount` may have come first.
   const MountpointState state = TRY(inspect_mountpoint(request_.mountpoint));
   TRY(start_log_file(log_path()));
   // Until the mount is made, the one failure that ends the attempt is all that the user needs.
@@ -76,146 +87,103 @@ Status Daemon::start(ProgressSink& progress_sink) {
   spdlog::info("hermitfs {} mounts {} at {}", HERMITFS_VERSION,
                printable(request_.settings.source()), printable(request_.mountpoint));
 
-  TRY(connect(progress_sink));
+  LoggingSink logged(user, spdlog::level::info);
+  const auto notify = [logged](const std::string& text) mutable { logged.notice(text); };
+  sandbox_ = TRY(Sandbox::acquire(request_.settings, request_.mountpoint, notify));
+  const ModeDescriptor& mode = *settings().mode == Mode::kMirror ? kMirrorMode : kRemoteMode;
+  if (mode.single_malloc_arena) ::mallopt(M_ARENA_MAX, 1);
+  TRY(connect(mode, logged));
   ::umask(0);
-  TRY(mirror_ ? open_mirror(progress_sink) : open_remote_tree());
+  TRY(mode_->start(logged));
   TRY(InterruptScope::check());
-  TRY(attach(state));
-  home_->mounted();
+  TRY(mount(state));
+  state_folder_->unlock();
   mute_console_log(false);
 
   if (state == MountpointState::kHoldsFiles)
-    progress_sink.notice(printable(request_.mountpoint) +
-                         " holds files, which the mount now hides");
+    user.notice(printable(request_.mountpoint) + " holds files, which the mount now hides");
   if (const auto expiry = sandbox_->expiry())
-    tell_and_log(progress_sink, fmt::format("the sandbox expires at {:%Y-%m-%d %H:%M:%S} UTC",
-                                            fmt::gmtime(expiry->time_since_epoch().count())));
+    logged.notice(fmt::format("the sandbox expires at {:%Y-%m-%d %H:%M:%S} UTC",
+                              fmt::gmtime(expiry->time_since_epoch().count())));
   return {};
 }
 
-Status Daemon::connect(ProgressSink& progress_sink) {
-  const auto notify = [&progress_sink](const std::string& text) {
-    tell_and_log(progress_sink, text);
-  };
-  sandbox_ = TRY(Sandbox::acquire(request_.settings, request_.mountpoint, notify));
-  const bool mirrored = *settings().mode == Mode::kMirror;
-
+Status Daemon::connect(const ModeDescriptor& mode, ProgressSink& user) {
   LinkOptions options = sandbox_->link_options();
   options.dial = keeping_users_umask(std::move(options.dial));
-  options.mount_key = TRY(home_->claim_key());
-  options.accept_new_root = mirrored;
+  options.mount_key = TRY(state_folder_->claim_key());
+  options.accept_new_root = mode.accept_new_root;
   link_ = std::make_unique<Link>(std::move(options));
   commands_ = std::make_unique<Commands>(*link_);
-  if (mirrored) {
-    workspace_ = TRY(PinnedTree::pin(*settings().workspace));
-    mirror_ = TRY(Mirror::create(*link_, {.workspace = workspace_,
-                                          .state_folder = sandbox_->state_folder() + "/mirror",
-                                          .sandbox_id = sandbox_->id(),
-                                          .read_only = *settings().read_only,
-                                          .undo_quota = request_.undo_quota}));
-  }
+  mode_ = TRY(mode.create(*link_, {.mountpoint = request_.mountpoint,
+                                   .workspace = *settings().workspace,
+                                   .sandbox_id = sandbox_->id(),
+                                   .state_folder = sandbox_->state_folder(),
+                                   .cache_folder = sandbox_->cache_folder(),
+                                   .read_only = *settings().read_only,
+                                   .trust_git = request_.trust_git,
+                                   .executable = request_.executable,
+                                   .undo_quota = request_.undo_quota}));
 
-  TRY(link_->open([this] {
-    if (mirror_) mirror_->warm_up();
-  }));
-  return sandbox_->prepare(*link_, [&progress_sink](uint64_t done, uint64_t total) {
-    progress_sink.progress({"Seeding", done, total});
+  TRY(link_->open([this] { mode_->warm_up(); }));
+  return sandbox_->prepare(*link_, [&user](uint64_t done, uint64_t total) {
+    user.progress({"Seeding", done, total});
   });
 }
 
-Status Daemon::open_mirror(ProgressSink& progress_sink) {
-  for (const std::string& text : TRY(mirror_->start(show_sync_progress(progress_sink))).notices)
-    tell_and_log(progress_sink, text);
-  mirror_view_ = TRY(make_mirror_view(workspace_, link_->welcome().root_is_home()));
-  return {};
-}
-
-Status Daemon::open_remote_tree() {
-  const std::optional<RootInfo> root = link_->welcome().root;
-  if (!root) return Error{ENOENT, "the sandbox's workspace vanished just now"};
-  remote_tree_ = RemoteTree::create(*link_, sandbox_->cache_folder());
-  if (!request_.trust_git)
-    git_guard_ =
-        GitGuard::create(*remote_tree_, {root->path, request_.mountpoint, request_.executable});
-  return check_not_own_sandbox(root->path);
-}
-
-// An SSH host may be this very machine. The agent would then serve the mount from the mount.
-Status Daemon::check_not_own_sandbox(const std::string& root_path) {
-  const std::string& mountpoint = request_.mountpoint;
-  const bool below_root = folder_contains(root_path, mountpoint);
-  if (!below_root && !folder_contains(mountpoint, root_path)) return {};
-  std::string inside = below_root ? mountpoint.substr(root_path.size()) : "";
-  inside.erase(0, inside.find_first_not_of('/'));
-
-  const auto here = PinnedTree::pin(below_root ? mountpoint : root_path);
-  if (!here) return {};
-  const Result<Attr> ours = (*here)->stat({});
-  const Result<Attr> theirs = remote_tree_->stat(TRY(RelPath::parse(inside)));
-  if (!ours || !theirs || ours->id.inode != theirs->id.inode || ours->ctime_ns != theirs->ctime_ns)
-    return {};
-  return Error{EINVAL, fmt::format("the sandbox is this machine, and its workspace {} overlaps the "
-                                   "mountpoint {}; choose a mountpoint outside it",
-                                   printable(root_path), printable(mountpoint))};
-}
-
-MountOptions Daemon::mount_options() const {
-  const std::optional<RootInfo> root = link_->welcome().root;
+Status Daemon::mount(MountpointState state) {
   MountOptions options{.mountpoint = request_.mountpoint,
                        .source = settings().source(),
-                       .root_path = mirror_ || !root ? *settings().workspace : root->path,
-                       .observed = !mirror_,
                        .fuse_options = request_.fuse_options};
   if (*settings().read_only) options.fuse_options.emplace_back("ro");
   if (request_.executable) options.fuse_options.emplace_back("exec");
-  return options;
-}
 
-Status Daemon::attach(MountpointState state) {
-  Tree& tree = mirror_      ? *mirror_view_
-               : git_guard_ ? *git_guard_
-                            : static_cast<Tree&>(*remote_tree_);
   sandbox_->set_stage(MountStage::kServing);
-  // As late as can be: from here to the mount, the bare folder shows.
+  // A dead mount is detached as late as possible, since the bare folder shows until the new one.
   const bool takes_over = state == MountpointState::kDead;
   if (takes_over) TRY(detach_mountpoint(request_.mountpoint, Detach::kLazily));
-  Result<std::unique_ptr<Mount>> mount = Mount::create(tree, mount_options());
-  if (!mount && takes_over)
-    return mount.error().within("the dead mount is detached, and the new one failed");
-  mount_ = TRY(std::move(mount));
-  if (remote_tree_) remote_tree_->observe(&mount_->observer());
+  const Result<Mount*> mounted = mode_->mount(std::move(options));
+  if (!mounted && takes_over)
+    return mounted.error().within("the dead mount is detached, and the new one failed");
+  mount_ = TRY(mounted);
 
   if (const Status opened = open_control_socket(); !opened) {
     if (!takes_over) (void)detach_mountpoint(request_.mountpoint, Detach::kLazily);
     return opened;
   }
-  serving_ = std::thread([this] {
-    serving_status_ = mount_->serve();
-    kernel_let_go_ = true;
-    ending_.progress({.label = "Finishing"});
-    served_.notify();
+  fuse_thread_ = std::thread([this] {
+    fuse_status_ = mount_->serve();
+    unmounted_ = true;
+    shutdown_.progress({.label = "Finishing"});
+    unmount_event_.notify();
   });
   return {};
 }
 
+// A request that acts on files starts with write_back(), to include writes through memory maps.
 Status Daemon::open_control_socket() {
   control_.handle<ctl::Exec>([this](ctl::Exec request, ControlConnection& caller) {
-    sandbox_->mark_used();
-    std::vector<std::string>& environment = request.spec.environment;
-    environment.insert(environment.begin(), settings().environment->begin(),
-                       settings().environment->end());
-    auto status = run_exec_session({*sandbox_, *link_, *commands_, *mount_, mirror_.get()},
-                                   std::move(request.spec), caller);
-    for (const std::string& text : describe_lost_writes(remote_tree_.get())) caller.notice(text);
-    return status;
+    return exec(std::move(request.spec), caller);
   });
-  serve_sync_requests(control_, {*link_, *mount_, mirror_.get(), sandbox_->state_folder(),
-                                 sandbox_->id(), remote_tree_.get()});
-  control_.handle<ctl::Describe>(
-      [this](ctl::Describe, ProgressSink&) { return ctl::StatusReport{describe()}; });
-  control_.handle<ctl::AwaitEnd>(
-      [this](ctl::AwaitEnd, ProgressSink& caller) -> Result<ctl::ExitStatus> {
-        return ctl::ExitStatus{TRY(ending_.follow(caller))};
+  control_.handle<ctl::Sync>([this](const ctl::Sync& request, ProgressSink& caller) {
+    mount_->write_back();
+    return mode_->sync(request, caller);
+  });
+  control_.handle<ctl::Undo>([this](ctl::Undo, ProgressSink& caller) {
+    mount_->write_back();
+    return mode_->undo(caller);
+  });
+  control_.handle<ctl::Pull>([this](const ctl::Pull& request, ProgressSink& caller) {
+    mount_->write_back();
+    return mode_->pull(request, caller);
+  });
+  control_.handle<ctl::GetStatus>([this](ctl::GetStatus, ProgressSink&) {
+    return ctl::StatusReport{
+        status_report({request_, *sandbox_, *link_, *mode_, commands_->running(), log_path()})};
+  });
+  control_.handle<ctl::AwaitShutdown>(
+      [this](ctl::AwaitShutdown, ProgressSink& caller) -> Result<ctl::ExitStatus> {
+        return ctl::ExitStatus{TRY(shutdown_.await(caller))};
       });
 
   const MountTable table = TRY(MountTable::read());
@@ -225,23 +193,32 @@ Status Daemon::open_control_socket() {
   return {};
 }
 
-std::string Daemon::describe() const {
-  return status_report({.request = request_,
-                        .sandbox = *sandbox_,
-                        .link = *link_,
-                        .mirror = mirror_.get(),
-                        .remote_tree = remote_tree_.get(),
-                        .git_guard = git_guard_.get(),
-                        .commands = commands_->running(),
-                        .log_path = log_path()});
+Result<ctl::ExitStatus> Daemon::exec(CommandSpec spec, ControlConnection& caller) {
+  sandbox_->mark_used();
+  spec.environment.insert(spec.environment.begin(), settings().environment->begin(),
+                          settings().environment->end());
+  const auto run = [&](uint64_t connection) -> Result<int> {
+    // A caller that gave up while the sandbox was awaited must not have its command run after all.
+    if (caller.peer_left()) return Error{EINTR, "interrupted"};
+    if (!spec.terminal || !sandbox_->lends_terminals())
+      return relay_command(*commands_, std::move(spec), connection, caller);
+    const std::unique_ptr<Terminal> terminal = TRY(sandbox_->open_terminal(spec));
+    return relay_terminal(*commands_, *terminal, connection, caller);
+  };
+  const Permit open_channel = link_->hold();
+  mount_->write_back();
+  const Result<int> status = mode_->run_command(run, caller);
+  // The log gets neither the arguments nor the environment, which may hold secrets.
+  spdlog::debug("a command ended: {}", status ? std::to_string(*status) : status.error().message);
+  return ctl::ExitStatus{TRY(status)};
 }
 
 Result<int> Daemon::serve() {
   const InterruptScope scope([this] { return signals_.pending(); });
-  await_end();
+  await_unmount_or_signal();
   sandbox_->set_stage(MountStage::kEnding);
-  if (kernel_let_go_) {
-    serving_.join();
+  if (unmounted_) {
+    fuse_thread_.join();
     spdlog::info("unmounted");
   } else {
     spdlog::warn(
@@ -252,17 +229,17 @@ Result<int> Daemon::serve() {
 
   commands_->shut_down({ESHUTDOWN, "the mount has ended, and the command with it"});
   Result<int> outcome = do_last_work();
-  if (!serving_.joinable() && !serving_status_) outcome = serving_status_.error();
+  if (!fuse_thread_.joinable() && !fuse_status_) outcome = fuse_status_.error();
   link_->close();
-  ending_.conclude(outcome);
+  shutdown_.finish(outcome);
   socket_.remove();
   control_.stop();
   return outcome;
 }
 
-void Daemon::await_end() {
+void Daemon::await_unmount_or_signal() {
   std::optional<WallTime> save_time = sandbox_->save_time();
-  std::array<pollfd, 2> events{{{served_.fd(), POLLIN, 0}, {signals_.fd(), POLLIN, 0}}};
+  std::array<pollfd, 2> events{{{unmount_event_.fd(), POLLIN, 0}, {signals_.fd(), POLLIN, 0}}};
   // In short steps, since poll's clock stands still while the machine sleeps.
   while (::poll(events.data(), events.size(), save_time ? 1000 : -1) <= 0) {
     if (!save_time || std::chrono::system_clock::now() < *save_time) continue;
@@ -270,7 +247,7 @@ void Daemon::await_end() {
   }
 }
 
-// Returns when to do it again: work goes on, and a save may fail.
+// Returns when to save again, since work may go on in the sandbox, and this save may have failed.
 std::optional<WallTime> Daemon::save_before_expiry() {
   const Result<std::string> saved = sandbox_->save_work(*link_);
   if (!saved)
@@ -283,32 +260,14 @@ std::optional<WallTime> Daemon::save_before_expiry() {
   return now + left / 2;
 }
 
-// As a warning, so that it also shows where the daemon runs in front.
-void Daemon::report_at_end(const std::string& text) {
-  spdlog::warn("{}", text);
-  ending_.notice(text);
-}
-
 Result<int> Daemon::do_last_work() {
-  if (mirror_) {
-    const Result<SyncReport> report = mirror_->finish(show_sync_progress(ending_));
-    if (!report) return report.error().within("the last sync failed; mount again to finish it");
-    for (const std::string& text : report->notices) report_at_end(text);
-    TRY(save_expiring_work());
-    return report->settled ? 0 : 1;
-  }
-  for (const std::string& text : remote_tree_->damage()) report_at_end(text);
-  const std::vector<std::string> lost = describe_lost_writes(remote_tree_.get());
-  for (const std::string& text : lost) report_at_end(text);
-  TRY(save_expiring_work());
-  return lost.empty() ? 0 : 1;
-}
-
-Status Daemon::save_expiring_work() {
+  // Warnings also show on the terminal of a daemon that runs in the foreground.
+  LoggingSink user(shutdown_, spdlog::level::warn);
+  const bool clean = TRY(mode_->finish(user));
   const Result<std::string> saved = sandbox_->save_work(*link_);
   if (!saved) return saved.error().within("the sandbox will expire, and its work is not saved");
-  if (!saved->empty()) report_at_end("the sandbox's work is saved in " + printable(*saved));
-  return {};
+  if (!saved->empty()) user.notice("the sandbox's work is saved in " + printable(*saved));
+  return clean ? 0 : 1;
 }
 
 }  // namespace hermitfs

@@ -39,7 +39,7 @@ void mute_console_log(bool muted) {
   spdlog::default_logger()->sinks().front()->set_level(muted ? level_enum::off : usual);
 }
 
-Status leave_standard_streams(const std::string& log_path) {
+Status redirect_standard_streams(const std::string& log_path) {
   const UniqueFd nothing = TRY(own_fd(::open("/dev/null", O_RDWR | O_CLOEXEC), "/dev/null"));
   const UniqueFd log = TRY(
       own_fd(::open(log_path.c_str(), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600), "the log"));

@@ -13,7 +13,8 @@ Status start_log_file(const std::string& path);
 // Stops or resumes spdlog's copy on stderr.
 void mute_console_log(bool muted);
 
-// Sends stdin and stdout to /dev/null, and stderr, where a crash has its say, to the log.
-Status leave_standard_streams(const std::string& log_path);
+// Redirects stdin and stdout to /dev/null, and stderr to the log, so that a crash's message is
+// kept.
+Status redirect_standard_streams(const std::string& log_path);
 
 }  // namespace hermitfs

@@ -16,7 +16,7 @@ Result<std::unique_ptr<ControlConnection>> MountClient::connect() const {
     if (daemon_has_died(mount.mountpoint))
       return Error{ENOTCONN, "the daemon of " + where + " is gone; run the same `hermitfs mount` " +
                                  "again to take the mount over, or `hermitfs unmount`"};
-    // A daemon that was still starting listens by the time that it has answered the kernel.
+    // The check above waited for a daemon that was still starting, which listens by now.
     socket = ControlSocket::connect(mount.device);
   }
   if (!socket)

@@ -4,23 +4,23 @@
 #include <string>
 
 #include "base/mount_table.h"
-#include "daemon/control.h"
+#include "wire/control_connection.h"
 
 namespace hermitfs {
 
 // A mount, as the command line reaches it.
 struct MountClient {
   MountEntry mount;
-  RelPath folder;  // the one that was asked for, in the workspace
+  RelPath folder;  // find_mount()'s argument, relative to the workspace's root
 
   // ENOTCONN if the mount's daemon is gone.
   Result<std::unique_ptr<ControlConnection>> connect() const;
 
   template <class Request>
-  Result<typename Request::Reply> call(const Request& request, ProgressSink& progress_sink) const {
+  Result<typename Request::Reply> call(const Request& request, ProgressSink& sink) const {
     const std::unique_ptr<ControlConnection> connection = TRY(connect());
     TRY(connection->send(request));
-    return connection->await_reply<typename Request::Reply>(progress_sink);
+    return connection->await_reply<typename Request::Reply>(sink);
   }
 };
 

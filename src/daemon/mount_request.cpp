@@ -13,7 +13,7 @@ using namespace std::string_view_literals;
 
 constexpr std::array kPassedToFuse = {"allow_other"sv, "allow_root"sv, "atime"sv, "noatime"sv};
 
-// They ask for what hermitfs does anyway, or are meant for mount(8).
+// These options ask for what hermitfs does anyway, or are meant for mount(8).
 // clang-format off
 constexpr std::array kWithoutEffect = {
     "nosuid"sv, "nodev"sv, "default_permissions"sv, "async"sv, "relatime"sv, "nodiratime"sv,

@@ -17,7 +17,7 @@ enum class MountpointState {
 };
 // Refuses a resolved path that cannot be mounted on.
 Result<MountpointState> inspect_mountpoint(const std::string& mountpoint);
-// After a signal, a daemon serves its mount until the last work is done, and then leaves it dead.
+// Waits for a daemon that got a signal and is doing its last work, after which its mount is dead.
 Status await_signalled_daemon(const std::string& mountpoint, const Notify& notify);
 
 // As `fusermount3 -u`. A lazy one succeeds even while the mount is in use.

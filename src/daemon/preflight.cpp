@@ -25,30 +25,31 @@ NamedFolder name_folder(std::string role, const std::string& path) {
   return {std::move(role), failure ? path : resolved};
 }
 
-// Also under another name, which a bind mount gives it.
-bool really_contains(const std::string& folder, const std::string& path, const MountTable& table) {
+// As folder_contains(), and also true where a bind mount gives `folder` another name.
+bool contains_by_any_name(const std::string& folder, const std::string& path,
+                          const MountTable& table) {
   if (folder_contains(folder, path)) return true;
-  const auto is_ours = [&](const std::string& at) {
+  const auto is_in_mount = [&](const std::string& at) {
     const Result<Location> location = table.locate(at);
     return location && location->mount;
   };
-  if (is_ours(folder)) return false;
+  if (is_in_mount(folder)) return false;
   std::error_code ignored;
   for (std::filesystem::path above = path; above.has_relative_path(); above = above.parent_path())
-    if (!is_ours(above) && std::filesystem::equivalent(above, folder, ignored)) return true;
+    if (!is_in_mount(above) && std::filesystem::equivalent(above, folder, ignored)) return true;
   return false;
 }
 
 Status refuse_inside(const NamedFolder& inner, const NamedFolder& outer, const MountTable& table) {
-  if (!really_contains(outer.path, inner.path, table)) return {};
+  if (!contains_by_any_name(outer.path, inner.path, table)) return {};
   return Error{EINVAL, fmt::format("{} {} is inside {} {}; the two must not overlap", inner.role,
                                    printable(inner.path), outer.role, printable(outer.path))};
 }
 
 // What is copied to a sandbox must be a project, and not all that the user has.
-Status refuse_everything(const NamedFolder& sent, const MountTable& table) {
+Status refuse_home_folder(const NamedFolder& sent, const MountTable& table) {
   const NamedFolder home = name_folder("the home folder", TRY(home_folder()));
-  if (!really_contains(sent.path, home.path, table)) return {};
+  if (!contains_by_any_name(sent.path, home.path, table)) return {};
   const char* what = sent.path == "/"         ? "is the root folder"
                      : sent.path == home.path ? "is the home folder"
                                               : "holds the home folder";
@@ -66,7 +67,7 @@ Status check_overlaps(const MountRequest& request) {
 
   for (const NamedFolder& sent : {workspace, agent_workspace}) {
     if (sent.path.empty()) continue;
-    TRY(refuse_everything(sent, table));
+    TRY(refuse_home_folder(sent, table));
     for (const NamedFolder& folder : own) TRY(refuse_inside(folder, sent, table));
   }
   if (!workspace.path.empty()) {

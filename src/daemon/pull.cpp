@@ -7,11 +7,14 @@
 
 #include "base/text.h"
 #include "base/xdg.h"
+#include "daemon/sync_progress.h"
 #include "remotesync/sync_peer.h"
-#include "sync/engine.h"
 
 namespace hermitfs {
 namespace {
+
+// Well within what the control socket carries.
+constexpr size_t kMaxChangeListSize = 48 << 20;
 
 // The changes, by the path that each makes or removes.
 using ChangeList = std::map<RelPath, const char*>;
@@ -25,12 +28,13 @@ void list_change(ChangeList& list, const sync::Change& change) {
                                                    : "update";
 }
 
-// A dry run makes no destination. It looks at an empty folder of its own in place of one.
-Result<std::shared_ptr<PinnedTree>> pin_destination(const PullOptions& options) {
-  const std::string& path = options.destination;
+// A dry run makes no destination. An empty folder in the state folder stands in for it.
+Result<std::shared_ptr<PinnedTree>> pin_destination(const ctl::Pull& request,
+                                                    const std::string& pulls_folder) {
+  const std::string& path = request.destination;
   if (const auto existing = PinnedTree::pin(path); existing.code() != ENOENT) return existing;
-  if (options.dry_run) {
-    const std::string stand_in = options.state_folder + "/empty";
+  if (request.dry_run) {
+    const std::string stand_in = pulls_folder + "/empty";
     TRY(make_private_folder(stand_in));
     return PinnedTree::pin(stand_in);
   }
@@ -56,34 +60,41 @@ Status check_destination(const std::string& path) {
 
 }  // namespace
 
-Result<Pulled> pull(Link& link, const PullOptions& options, const SyncProgress& progress) {
-  TRY(check_destination(options.destination));
-  SyncPeer peer(link, options.sandbox_id, options.destination);
+Result<ctl::SyncResult> pull_workspace(Link& link, const ModeOptions& options,
+                                       const ctl::Pull& request, ProgressSink& caller) {
+  // It has a baseline for each destination.
+  const std::string pulls_folder = options.state_folder + "/pulls";
+  TRY(check_destination(request.destination));
+  SyncPeer peer(link, options.sandbox_id, request.destination);
   const Permit open_channel = link.hold();
   TRY(peer.check_apart());
-  const std::shared_ptr<PinnedTree> destination = TRY(pin_destination(options));
+  const std::shared_ptr<PinnedTree> destination = TRY(pin_destination(request, pulls_folder));
 
   const std::unique_ptr<sync::Engine> engine = TRY(sync::Engine::open(
       {.host = destination,
-       .state_folder = options.state_folder + '/' + Digest::of(destination->root_path()).hex(),
+       .state_folder = pulls_folder + '/' + Digest::of(destination->root_path()).hex(),
        .root_is_home = link.welcome().root_is_home(),
        .one_way = true},
       peer));
 
   ChangeList list;
   engine->on_pull([&](const sync::Change& change) { list_change(list, change); });
-  if (options.dry_run) {
-    TRY(engine->preview(options.accept_deletes));
+  if (request.dry_run) {
+    TRY(engine->preview(request.accept_deletes));
   } else {
-    TRY(engine->settle({.accept_deletes = options.accept_deletes, .meter = progress}));
+    TRY(engine->settle(
+        {.accept_deletes = request.accept_deletes, .meter = show_sync_progress(caller)}));
     TRY(engine->finish());
   }
 
-  auto [settled, notices] = engine->problems().take_news();
-  Pulled pulled{{settled, std::move(notices)}};
+  ctl::SyncResult result = show_news(engine->problems().take_news(), caller);
   for (const auto& [path, verb] : list)
-    pulled.changes += fmt::format("{} {}\n", verb, printable(path.str()));
-  return pulled;
+    result.output += fmt::format("{} {}\n", verb, printable(path.str()));
+  if (result.output.size() > kMaxChangeListSize) {
+    result.output.resize(result.output.rfind('\n', kMaxChangeListSize) + 1);
+    caller.notice("the list of changes is too long, and was cut short");
+  }
+  return result;
 }
 
 }  // namespace hermitfs

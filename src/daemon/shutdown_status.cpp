@@ -5,35 +5,37 @@
 namespace hermitfs {
 
 void ShutdownStatus::notice(const std::string& text) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   notices_.push_back(text);
 }
 
-void ShutdownStatus::progress(const ctl::Progress& progress) {
-  const std::lock_guard lock(mutex_);
+void ShutdownStatus::progress(const ProgressUpdate& progress) {
+  const Lock lock(mutex_);
   progress_ = progress;
   changed_.notify_all();
 }
 
-void ShutdownStatus::conclude(Result<int> outcome) {
-  const std::lock_guard lock(mutex_);
+void ShutdownStatus::finish(Result<int> outcome) {
+  const Lock lock(mutex_);
   outcome_ = std::move(outcome);
   changed_.notify_all();
 }
 
-Result<int> ShutdownStatus::follow(ProgressSink& follower) {
-  std::unique_lock lock(mutex_);
-  for (std::optional<ctl::Progress> shown; !outcome_;) {
-    TRY(wait_until(changed_, lock, [&] { return outcome_ || progress_ != shown; }));
+Result<int> ShutdownStatus::await(ProgressSink& caller) {
+  Lock lock(mutex_);
+  for (std::optional<ProgressUpdate> shown; !outcome_;) {
+    TRY(wait_until(changed_, lock,
+                   [&]() REQUIRES(mutex_) { return outcome_ || progress_ != shown; }));
     shown = progress_;
     lock.unlock();
-    if (shown) follower.progress(*shown);
+    if (shown) caller.progress(*shown);
     lock.lock();
   }
-  // Nothing changes after the outcome.
+  const std::vector<std::string> notices = notices_;
+  const Result<int> outcome = *outcome_;
   lock.unlock();
-  for (const std::string& text : notices_) follower.notice(text);
-  return *outcome_;
+  for (const std::string& text : notices) caller.notice(text);
+  return outcome;
 }
 
 }  // namespace hermitfs

@@ -1,33 +1,33 @@
 #pragma once
 
 #include <condition_variable>
-#include <mutex>
 #include <optional>
 #include <vector>
 
+#include "base/mutex.h"
+#include "base/progress_sink.h"
 #include "base/result.h"
-#include "daemon/progress_sink.h"
 
 namespace hermitfs {
 
-// How a mount's last work goes, for any number of `unmount` commands to follow. It never waits for
-// them.
+// Records the progress and outcome of the daemon's last work, for any number of `unmount` commands.
+// The daemon never waits for them.
 class ShutdownStatus final : public ProgressSink {
  public:
   void notice(const std::string& text) override;
-  void progress(const ctl::Progress& progress) override;
+  void progress(const ProgressUpdate& progress) override;
   // `outcome` is the exit status.
-  void conclude(Result<int> outcome);
+  void finish(Result<int> outcome);
 
-  // Tells `follower` all of the above, and returns the outcome.
-  Result<int> follow(ProgressSink& follower);
+  // Forwards progress to `caller` until finish(), then the notices, and returns the outcome.
+  Result<int> await(ProgressSink& caller);
 
  private:
-  std::mutex mutex_;  // guards the rest
+  Mutex mutex_;
   std::condition_variable changed_;
-  std::vector<std::string> notices_;
-  std::optional<ctl::Progress> progress_;
-  std::optional<Result<int>> outcome_;
+  std::vector<std::string> notices_ GUARDED_BY(mutex_);
+  std::optional<ProgressUpdate> progress_ GUARDED_BY(mutex_);
+  std::optional<Result<int>> outcome_ GUARDED_BY(mutex_);
 };
 
 }  // namespace hermitfs

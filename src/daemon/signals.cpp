@@ -20,10 +20,7 @@ Result<SignalQueue> SignalQueue::open(const std::vector<int>& numbers) {
   return SignalQueue(TRY(own_fd(::signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK), "signalfd")));
 }
 
-bool SignalQueue::pending() const {
-  pollfd queue{fd(), POLLIN, 0};
-  return ::poll(&queue, 1, 0) > 0;
-}
+bool SignalQueue::pending() const { return poll_fd(fd(), POLLIN); }
 
 int SignalQueue::take() const {
   signalfd_siginfo info{};

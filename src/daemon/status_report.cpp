@@ -2,19 +2,13 @@
 
 #include <fmt/chrono.h>
 
-#include <nlohmann/json.hpp>
-
-#include "base/text.h"
+#include "base/json.h"
 #include "sandbox/seed_exclusions.h"
 
 namespace hermitfs {
 namespace {
 
 constexpr int kStatusFormat = 1;
-
-nlohmann::json text_or_null(const std::string& text) {
-  return text.empty() ? nlohmann::json() : nlohmann::json(printable(text));
-}
 
 nlohmann::json describe_link(const LinkStatus& status) {
   constexpr std::array kStates = {"up", "connecting", "resting", "down"};
@@ -38,23 +32,6 @@ nlohmann::json describe_expiry(std::optional<WallTime> expiry) {
           {"seconds_left", std::max<int64_t>(left.count(), 0)}};
 }
 
-nlohmann::json describe_git_refusals(const GitGuard* guard) {
-  nlohmann::json refusals = nlohmann::json::array();
-  if (!guard) return refusals;
-  for (const GitRefusal& refusal : guard->refusals())
-    refusals.push_back(
-        {{"path", printable(refusal.path.str())}, {"key", refusal.key}, {"reason", refusal.why}});
-  return refusals;
-}
-
-nlohmann::json list_lost_writes(RemoteTree* tree) {
-  nlohmann::json paths = nlohmann::json::array();
-  if (!tree) return paths;
-  for (const LostWrite& lost : tree->lost_writes())
-    paths.push_back({{"path", printable(lost.path.str())}, {"reason", lost.reason}});
-  return paths;
-}
-
 nlohmann::json describe_seed_exclusions(const Sandbox& sandbox) {
   nlohmann::json paths = nlohmann::json::array();
   for (const LeftOut& left : load_seed_exclusions(sandbox.state_folder()))
@@ -67,7 +44,7 @@ nlohmann::json describe_seed_exclusions(const Sandbox& sandbox) {
 std::string status_report(const StatusSources& sources) {
   const Settings& settings = sources.sandbox.settings();
   const std::optional<RootInfo> root = sources.link.welcome().root;
-  const nlohmann::json report = {
+  nlohmann::json report = {
       {"format", kStatusFormat},
       {"version", HERMITFS_VERSION},
       {"mountpoint", printable(sources.request.mountpoint)},
@@ -84,12 +61,14 @@ std::string status_report(const StatusSources& sources) {
       {"commands", sources.commands},
       {"link", describe_link(sources.link.status())},
       {"expiry", describe_expiry(sources.sandbox.expiry())},
-      {"git_refusals", describe_git_refusals(sources.git_guard)},
       {"not_seeded", describe_seed_exclusions(sources.sandbox)},
-      {"lost_writes", list_lost_writes(sources.remote_tree)},
-      {"damage", sources.remote_tree ? sources.remote_tree->damage() : std::vector<std::string>()},
-      {"sync", sources.mirror ? sources.mirror->status() : nlohmann::json()},
+      // Both modes have every key, and each fills in its own.
+      {"git_refusals", nlohmann::json::array()},
+      {"lost_writes", nlohmann::json::array()},
+      {"damage", nlohmann::json::array()},
+      {"sync", nullptr},
   };
+  sources.mode.add_status(report);
   return report.dump(2, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 

@@ -2,10 +2,8 @@
 
 #include <string>
 
-#include "daemon/mirror.h"
+#include "daemon/mount_mode.h"
 #include "daemon/mount_request.h"
-#include "policy/git_guard.h"
-#include "remotefs/remote_tree.h"
 #include "sandbox/sandbox.h"
 
 namespace hermitfs {
@@ -14,9 +12,7 @@ struct StatusSources {
   const MountRequest& request;
   const Sandbox& sandbox;
   const Link& link;
-  const Mirror* mirror;       // null in remote mode
-  RemoteTree* remote_tree;    // null in mirror mode
-  const GitGuard* git_guard;  // null in mirror mode, and with --trust-git
+  const MountMode& mode;
   size_t commands;
   std::string log_path;
 };

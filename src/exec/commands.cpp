@@ -12,7 +12,7 @@ namespace {
 constexpr size_t kMaxCommandSize = kMaxMessageSize - 1024;
 constexpr size_t kMaxProblemLength = 1024;
 
-Error command_cut_off() {
+Error command_connection_lost() {
   return {ECONNRESET,
           "the connection to the sandbox was lost, which ends the command; it is not run again"};
 }
@@ -23,10 +23,10 @@ RemoteCommand::RemoteCommand(Link& link, uint64_t id, uint64_t connection)
     : link_(link), id_(id), connection_(connection) {}
 
 template <class Request>
-void RemoteCommand::tell(Request request, Permit credit, std::function<void()> arrived) {
+void RemoteCommand::send(Request request, Permit credit, std::function<void()> on_reply) {
   request.id = id_;
-  const auto done = [arrived = std::move(arrived)](const Status& reply) {
-    if (reply && arrived) arrived();
+  const auto done = [on_reply = std::move(on_reply)](const Status& reply) {
+    if (reply && on_reply) on_reply();
   };
   (void)link_.send(request, done, {.credit = std::move(credit), .connection = connection_});
 }
@@ -36,9 +36,9 @@ Status RemoteCommand::send_first(const Request& request, std::optional<Event> re
   const auto done = [self = shared_from_this(), receipt = std::move(receipt),
                      wait = link_.count_wait()](const Status& reply) {
     if (!reply)
-      self->fail(reply.code() == ECONNRESET ? command_cut_off() : reply.error());
+      self->fail(reply.code() == ECONNRESET ? command_connection_lost() : reply.error());
     else if (receipt)
-      self->confirm(*receipt);
+      self->add_receipt(*receipt);
   };
   return link_.send(request, done, {.connection = connection_});
 }
@@ -46,8 +46,8 @@ Status RemoteCommand::send_first(const Request& request, std::optional<Event> re
 Status RemoteCommand::launch(CommandSpec spec) {
   const msg::StartCommand request{{}, id_, std::move(spec), link_.window()};
   {
-    const std::lock_guard lock(mutex_);
-    output_credit_ = output_open_ = request.output_credit;
+    const Lock lock(mutex_);
+    output_credit_ = output_window_ = request.output_credit;
   }
   return send_first(request, std::nullopt);
 }
@@ -58,11 +58,13 @@ Status RemoteCommand::launch_adopted(int pid) {
 
 Result<RemoteCommand::Event> RemoteCommand::next() {
   const size_t window = link_.window();
-  std::unique_lock lock(mutex_);
-  TRY(wait_until(changed_, lock, [this] { return !events_.empty() || input_taken_ || failure_; }));
+  Lock lock(mutex_);
+  TRY(wait_until(changed_, lock, [this]() REQUIRES(mutex_) {
+    return !events_.empty() || input_taken_ || failure_;
+  }));
   if (std::exchange(input_taken_, false)) {
-    const size_t credit = window - std::min(window, input_open_);
-    input_open_ += credit;
+    const size_t credit = window - std::min(window, input_window_);
+    input_window_ += credit;
     return InputCredit{credit};
   }
   if (events_.empty()) return *failure_;
@@ -74,53 +76,53 @@ Result<RemoteCommand::Event> RemoteCommand::next() {
   return event;
 }
 
-// In large steps, so that a command that says little needs no further message.
+// Credit is granted in large steps, so that a command with little output needs no grant at all.
 void RemoteCommand::renew_output_credit(size_t spent) {
   const size_t window = link_.window();
-  std::unique_lock lock(mutex_);
-  output_open_ -= spent;
-  if (over_ || output_open_ > window - window / 4) return;
-  const size_t credit = window - output_open_;
-  output_open_ += credit;
+  Lock lock(mutex_);
+  output_window_ -= spent;
+  if (ended_ || output_window_ > window - window / 4) return;
+  const size_t credit = window - output_window_;
+  output_window_ += credit;
   output_credit_ += credit;
   lock.unlock();
-  // The share tells the window how fast output arrives, so that it grows with the link.
-  tell(msg::GrantOutput{.credit = credit}, link_.try_reserve(credit));
+  // Reserving a share lets the window measure the output, so that it grows to fit the link.
+  send(msg::GrantOutput{.credit = credit}, link_.try_reserve(credit));
 }
 
 Status RemoteCommand::send_input(std::string data) {
   Permit room = data.empty() ? nullptr : TRY(link_.reserve(data.size()));
   {
-    const std::lock_guard lock(mutex_);
-    if (input_unconfirmed_ + data.size() > input_open_)
+    const Lock lock(mutex_);
+    if (input_unconfirmed_ + data.size() > input_window_)
       return Error{EPROTO, "more input than the command has asked for"};
     input_unconfirmed_ += data.size();
   }
-  tell(msg::CommandInput{.data = std::move(data)}, std::move(room));
+  send(msg::CommandInput{.data = std::move(data)}, std::move(room));
   return {};
 }
 
-void RemoteCommand::close_output(OutputStream stream) { tell(msg::CloseOutput{.stream = stream}); }
+void RemoteCommand::close_output(OutputStream stream) { send(msg::CloseOutput{.stream = stream}); }
 
 void RemoteCommand::signal(int number) {
-  tell(msg::SignalCommand{.number = number}, nullptr,
-       [self = shared_from_this()] { self->confirm(SignalDelivered{}); });
+  send(msg::SignalCommand{.number = number}, nullptr,
+       [self = shared_from_this()] { self->add_receipt(SignalDelivered{}); });
 }
 
-void RemoteCommand::resize(TerminalSize size) { tell(msg::ResizeTerminal{.size = size}); }
+void RemoteCommand::resize(TerminalSize size) { send(msg::ResizeTerminal{.size = size}); }
 
 void RemoteCommand::abandon() {
   {
-    const std::lock_guard lock(mutex_);
-    if (over_) return;
+    const Lock lock(mutex_);
+    if (ended_) return;
   }
-  tell(msg::AbandonCommand{});
+  send(msg::AbandonCommand{});
 }
 
-void RemoteCommand::release() { tell(msg::ReleaseCommand{}); }
+void RemoteCommand::release() { send(msg::ReleaseCommand{}); }
 
 Status RemoteCommand::receive(msg::CommandOutput output) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   const size_t cost = output.data.size() + kOutputPieceCost;
   if (cost > output_credit_) return Error{EPROTO, "a command's output went past its credit"};
   if (output.stream > OutputStream::kStderr) return Error{EPROTO, "output on an unknown stream"};
@@ -131,33 +133,33 @@ Status RemoteCommand::receive(msg::CommandOutput output) {
 }
 
 Status RemoteCommand::receive(msg::InputTaken taken) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   if (taken.bytes == 0 || taken.bytes > input_unconfirmed_)
     return Error{EPROTO, "a command took input that was never sent"};
   input_unconfirmed_ -= taken.bytes;
-  input_open_ -= taken.bytes;
+  input_window_ -= taken.bytes;
   input_taken_ = true;
   changed_.notify_all();
   return {};
 }
 
 Status RemoteCommand::receive(msg::CommandEnded ended) {
-  const std::lock_guard lock(mutex_);
-  over_ = true;
+  const Lock lock(mutex_);
+  ended_ = true;
   ended.problem = printable(std::string_view(ended.problem).substr(0, kMaxProblemLength));
   if (!failure_) events_.emplace_back(std::move(ended));
   changed_.notify_all();
   return {};
 }
 
-void RemoteCommand::confirm(Event receipt) {
-  const std::lock_guard lock(mutex_);
-  if (!over_) events_.push_back(std::move(receipt));
+void RemoteCommand::add_receipt(Event receipt) {
+  const Lock lock(mutex_);
+  if (!ended_) events_.push_back(std::move(receipt));
   changed_.notify_all();
 }
 
 void RemoteCommand::fail(Error error) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   if (!failure_) failure_ = std::move(error);
   changed_.notify_all();
 }
@@ -165,7 +167,7 @@ void RemoteCommand::fail(Error error) {
 template <class Event>
 void Commands::subscribe() {
   link_.on<Event>([this](Event event) -> Status {
-    std::unique_lock lock(mutex_);
+    Lock lock(mutex_);
     const auto found = commands_.find(event.id);
     if (found == commands_.end()) return Error{EPROTO, "word of a command that is not running"};
     const std::shared_ptr<RemoteCommand> command = found->second;
@@ -179,7 +181,7 @@ Commands::Commands(Link& link) : link_(link) {
   subscribe<msg::CommandOutput>();
   subscribe<msg::InputTaken>();
   subscribe<msg::CommandEnded>();
-  link.on_disconnected([this] { cut_off(); });
+  link.on_disconnected([this] { fail_all(); });
 }
 
 Result<std::shared_ptr<RemoteCommand>> Commands::start(CommandSpec spec, uint64_t connection) {
@@ -194,8 +196,8 @@ Result<std::shared_ptr<RemoteCommand>> Commands::adopt(int pid, uint64_t connect
 
 Result<std::shared_ptr<RemoteCommand>> Commands::add(
     uint64_t connection, const std::function<Status(RemoteCommand&)>& launch) {
-  std::unique_lock lock(mutex_);
-  if (refusal_) return *refusal_;
+  Lock lock(mutex_);
+  if (shutdown_error_) return *shutdown_error_;
   const auto command = std::make_shared<RemoteCommand>(link_, ++last_id_, connection);
   commands_.emplace(command->id_, command);
   lock.unlock();
@@ -208,15 +210,15 @@ Result<std::shared_ptr<RemoteCommand>> Commands::add(
 }
 
 // A later connection is made only after this has run, so all commands belong to the lost one.
-void Commands::cut_off() {
-  const std::lock_guard lock(mutex_);
-  for (const auto& [id, command] : commands_) command->fail(command_cut_off());
+void Commands::fail_all() {
+  const Lock lock(mutex_);
+  for (const auto& [id, command] : commands_) command->fail(command_connection_lost());
   commands_.clear();
 }
 
 void Commands::shut_down(const Error& why) {
-  std::unique_lock lock(mutex_);
-  refusal_ = why;
+  Lock lock(mutex_);
+  shutdown_error_ = why;
   const auto commands = commands_;
   lock.unlock();
   for (const auto& [id, command] : commands) {
@@ -226,7 +228,7 @@ void Commands::shut_down(const Error& why) {
 }
 
 size_t Commands::running() const {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   return commands_.size();
 }
 

@@ -4,9 +4,9 @@
 #include <deque>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <variant>
 
+#include "base/mutex.h"
 #include "wire/command_messages.h"
 #include "wire/link.h"
 
@@ -15,7 +15,7 @@ namespace hermitfs {
 // How much input a command takes before it has given any InputCredit.
 inline constexpr size_t kFirstInputCredit = kPieceSize;
 
-// A command in the sandbox. One thread may follow it with next() while another steers it.
+// A command in the sandbox. One thread may read its events while another sends to it.
 class RemoteCommand : public std::enable_shared_from_this<RemoteCommand> {
  public:
   struct InputCredit {
@@ -37,9 +37,9 @@ class RemoteCommand : public std::enable_shared_from_this<RemoteCommand> {
   void close_output(OutputStream stream);
   void signal(int number);
   void resize(TerminalSize size);
-  // Has the command ended in the sandbox, unless it is over.
+  // Terminates the command, unless it has ended already.
   void abandon();
-  // Once an adopted command has exited.
+  // Tells the agent that an adopted command has exited.
   void release();
 
  private:
@@ -47,7 +47,7 @@ class RemoteCommand : public std::enable_shared_from_this<RemoteCommand> {
 
   // A request that is lost needs no handling, since the command is lost with it.
   template <class Request>
-  void tell(Request request, Permit credit = nullptr, std::function<void()> arrived = nullptr);
+  void send(Request request, Permit credit = nullptr, std::function<void()> on_reply = nullptr);
   Status launch(CommandSpec spec);
   Status launch_adopted(int pid);
   template <class Request>
@@ -56,23 +56,23 @@ class RemoteCommand : public std::enable_shared_from_this<RemoteCommand> {
   Status receive(msg::CommandOutput output);
   Status receive(msg::InputTaken taken);
   Status receive(msg::CommandEnded ended);
-  void confirm(Event receipt);
+  void add_receipt(Event receipt);
   void fail(Error error);
 
   Link& link_;
   const uint64_t id_;
   const uint64_t connection_;
 
-  std::mutex mutex_;  // guards the rest; never held while calling the Link
+  Mutex mutex_;  // never held while calling the Link
   std::condition_variable changed_;
-  std::deque<Event> events_;  // output within its credit, signals' receipts and the end
-  std::optional<Error> failure_;
-  bool over_ = false;
-  size_t output_credit_ = 0;  // what the agent may still send
-  size_t output_open_ = 0;    // that, and what it sent that next() has not returned
-  size_t input_unconfirmed_ = 0;
-  size_t input_open_ = kFirstInputCredit;  // that, and the credit that the caller has left
-  bool input_taken_ = false;               // since the last InputCredit
+  std::deque<Event> events_ GUARDED_BY(mutex_);  // bounded by the output credit
+  std::optional<Error> failure_ GUARDED_BY(mutex_);
+  bool ended_ GUARDED_BY(mutex_) = false;
+  size_t output_credit_ GUARDED_BY(mutex_) = 0;      // what the agent may still send
+  size_t output_window_ GUARDED_BY(mutex_) = 0;      // that, plus the output in events_
+  size_t input_unconfirmed_ GUARDED_BY(mutex_) = 0;  // sent, and not yet taken by the command
+  size_t input_window_ GUARDED_BY(mutex_) = kFirstInputCredit;  // that, plus the caller's credit
+  bool input_taken_ GUARDED_BY(mutex_) = false;                 // since the last InputCredit
 };
 
 // The host's side of the command service. Make it before the Link is opened, and close the Link
@@ -84,7 +84,8 @@ class Commands {
   // Sends the request without waiting, on `connection` alone. The caller holds Link::hold() for as
   // long as it follows the command.
   Result<std::shared_ptr<RemoteCommand>> start(CommandSpec spec, uint64_t connection);
-  // Likewise for a process that waits on a terminal of the provider's. It may go ahead at Adopted.
+  // Likewise for a process that waits on a terminal of the provider's. Start it at the Adopted
+  // event.
   Result<std::shared_ptr<RemoteCommand>> adopt(int pid, uint64_t connection);
   // Ends every command with this error, and refuses new ones with it.
   void shut_down(const Error& why);
@@ -95,14 +96,15 @@ class Commands {
   void subscribe();
   Result<std::shared_ptr<RemoteCommand>> add(uint64_t connection,
                                              const std::function<Status(RemoteCommand&)>& launch);
-  void cut_off();
+  void fail_all();
 
   Link& link_;
-  mutable std::mutex mutex_;  // guards the rest
-  // Until the agent reports its end, also one that was abandoned: any other id is a violation.
-  std::map<uint64_t, std::shared_ptr<RemoteCommand>> commands_;
-  uint64_t last_id_ = 0;
-  std::optional<Error> refusal_;
+  mutable Mutex mutex_;
+  // A command stays, even if abandoned, until the agent reports its end. An event with any other id
+  // is a protocol violation.
+  std::map<uint64_t, std::shared_ptr<RemoteCommand>> commands_ GUARDED_BY(mutex_);
+  uint64_t last_id_ GUARDED_BY(mutex_) = 0;
+  std::optional<Error> shutdown_error_ GUARDED_BY(mutex_);
 };
 
 }  // namespace hermitfs

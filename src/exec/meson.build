@@ -1,3 +1,5 @@
 host_sources += files(
+  'command_relay.cpp',
   'commands.cpp',
+  'terminal_relay.cpp',
 )

@@ -5,7 +5,6 @@
 #include <sys/sysmacros.h>
 #include <unistd.h>
 
-#include <csignal>
 #include <filesystem>
 #include <set>
 
@@ -19,14 +18,6 @@ using DeviceAndInode = std::pair<dev_t, ino_t>;
 
 // Reading /proc takes at most one part in this many of a thread's time.
 constexpr int kProcShare = 4;
-
-// A writer that comes while a lease is held has SIGIO sent here, which by default is fatal.
-bool survive_lease_breaks() {
-  struct sigaction present {};
-  if (::sigaction(SIGIO, nullptr, &present) == 0 && present.sa_handler == SIG_DFL)
-    std::signal(SIGIO, SIG_IGN);
-  return true;
-}
 
 template <class Visit>
 void for_each_name(const std::filesystem::path& folder, Visit visit) {
@@ -66,9 +57,9 @@ bool has_writer_in_proc(int fd) {
 
 }  // namespace
 
-// The kernel grants a read lease only on a file that nobody has open for writing.
+// The kernel grants a read lease only on a file that nobody has open for writing. A writer that
+// comes meanwhile raises SIGIO, which the process must ignore.
 bool has_writer(int fd) {
-  [[maybe_unused]] static const bool survives = survive_lease_breaks();
   if (::fcntl(fd, F_SETLEASE, F_RDLCK) == 0) {
     ::fcntl(fd, F_SETLEASE, F_UNLCK);
     return false;

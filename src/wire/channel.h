@@ -13,8 +13,8 @@ namespace hermitfs {
 // The agent prints this before anything else. What a profile printed earlier is noise.
 inline constexpr std::string_view kAgentMarker = "\n<hermitfs-agent>\n";
 
-// A byte stream to a running agent, read up to just after kAgentMarker. The destructor ends what
-// carries it, promptly even if the link is frozen.
+// A byte stream to a running agent, read up to just after kAgentMarker. The destructor ends the
+// process or session behind it, promptly even if the link is frozen.
 class Channel {
  public:
   virtual ~Channel() = default;
@@ -22,7 +22,7 @@ class Channel {
   // Both may be the same socket. The Link makes them non-blocking.
   virtual int read_fd() const = 0;
   virtual int write_fd() const = 0;
-  // What the carrier said about why it ended, in printable text; may be empty.
+  // The last output on stderr of the program that carried the stream, as printable text.
   virtual std::string stderr_tail() { return {}; }
 };
 

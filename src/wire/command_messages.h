@@ -70,7 +70,7 @@ struct GrantOutput : CommandRequest<3> {
   HERMITFS_FIELDS(id, credit)
 };
 
-// Its reader has left, so the command's next write fails.
+// The output's reader on the host has left, so the command's next write fails.
 struct CloseOutput : CommandRequest<4> {
   uint64_t id = 0;
   OutputStream stream{};
@@ -119,7 +119,7 @@ struct CommandOutput {
   HERMITFS_FIELDS(id, stream, data)
 };
 
-// So many more bytes of input have left the agent's memory.
+// The agent has written this much more input to the command, which frees as much credit.
 struct InputTaken {
   static constexpr Method kMethod = kCommandMethods + 9;
   uint64_t id = 0;
@@ -127,7 +127,7 @@ struct InputTaken {
   HERMITFS_FIELDS(id, bytes)
 };
 
-// It comes after all the command's output, and after word of all that it changed.
+// It comes after all the command's output, and after the events for all that it changed.
 struct CommandEnded {
   static constexpr Method kMethod = kCommandMethods + 10;
   uint64_t id = 0;

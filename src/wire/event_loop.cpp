@@ -14,7 +14,7 @@ void EventLoop::watch(int fd, short events, Callback ready) {
 void EventLoop::unwatch(int fd) { watches_.erase(fd); }
 
 void EventLoop::after(Clock::duration delay, Callback callback) {
-  const std::lock_guard lock(timers_mutex_);
+  const Lock lock(timers_mutex_);
   timers_.emplace(Clock::now() + delay, std::move(callback));
   wakeup_.notify();
 }
@@ -26,7 +26,7 @@ void EventLoop::stop() {
 
 int EventLoop::run_timers() {
   const auto now = Clock::now();
-  std::unique_lock lock(timers_mutex_);
+  Lock lock(timers_mutex_);
   while (!timers_.empty() && timers_.begin()->first <= now) {
     Callback callback = std::move(timers_.extract(timers_.begin()).mapped());
     lock.unlock();

@@ -4,10 +4,10 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 
 #include "base/clock.h"
 #include "base/io.h"
+#include "base/mutex.h"
 
 namespace hermitfs {
 
@@ -39,8 +39,8 @@ class EventLoop {
   std::map<int, Watch> watches_;
   EventFd wakeup_;
   std::atomic<bool> stopped_ = false;
-  std::mutex timers_mutex_;
-  std::multimap<Clock::time_point, Callback> timers_;
+  Mutex timers_mutex_;
+  std::multimap<Clock::time_point, Callback> timers_ GUARDED_BY(timers_mutex_);
 };
 
 }  // namespace hermitfs

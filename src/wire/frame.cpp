@@ -22,13 +22,13 @@ struct RawHeader {
 };
 static_assert(sizeof(RawHeader) == 24 && std::endian::native == std::endian::little);
 
-constexpr size_t kWorthCompressing = 512;
+constexpr size_t kMinSizeToCompress = 512;
 constexpr size_t kReadSize = 64 << 10;
 
 Error oversized() { return {EPROTO, "a message is larger than the limit of 2 MiB"}; }
 
 // One context for all threads: each would cost half a megabyte.
-std::string squeeze(std::string_view payload) {
+std::string compress_payload(std::string_view payload) {
   static std::mutex mutex;
   static ZSTD_CCtx* const kContext = ZSTD_createCCtx();
   std::string packed(ZSTD_compressBound(payload.size()), '\0');
@@ -42,8 +42,8 @@ std::string squeeze(std::string_view payload) {
 }  // namespace
 
 FrameBody FrameBody::pack(std::string payload, bool compress) {
-  if (compress && payload.size() >= kWorthCompressing) {
-    std::string packed = squeeze(payload);
+  if (compress && payload.size() >= kMinSizeToCompress) {
+    std::string packed = compress_payload(payload);
     if (!packed.empty() && packed.size() < payload.size() - payload.size() / 16)
       return {std::make_shared<const std::string>(std::move(packed)), true};
   }
@@ -75,18 +75,18 @@ Result<std::optional<Frame>> FrameReader::next() {
 
   std::string_view body = std::string_view(buffer_).substr(start_ + sizeof raw, raw.size);
   start_ += sizeof raw + raw.size;
-  if (raw.compressed != 0) body = TRY(expand(body));
+  if (raw.compressed != 0) body = TRY(decompress(body));
   return Frame{{raw.kind, raw.method, raw.id, raw.serial}, body};
 }
 
-Result<std::string_view> FrameReader::expand(std::string_view body) {
+Result<std::string_view> FrameReader::decompress(std::string_view body) {
   // Both of zstd's codes for "no size" are huge numbers.
   const uint64_t size = ZSTD_getFrameContentSize(body.data(), body.size());
   if (size > kMaxMessageSize) return oversized();
-  if (expanded_.size() < size) expanded_.resize(size);
-  if (ZSTD_decompress(expanded_.data(), size, body.data(), body.size()) != size)
+  if (decompressed_.size() < size) decompressed_.resize(size);
+  if (ZSTD_decompress(decompressed_.data(), size, body.data(), body.size()) != size)
     return Error{EPROTO, "a compressed message is damaged"};
-  return std::string_view(expanded_).substr(0, size);
+  return std::string_view(decompressed_).substr(0, size);
 }
 
 void FrameWriter::push(const FrameHeader& header, const FrameBody& body) {
@@ -96,27 +96,27 @@ void FrameWriter::push(const FrameHeader& header, const FrameBody& body) {
                       body.compressed,
                       header.id,
                       header.serial};
-  pieces_.push_back(
+  buffers_.push_back(
       std::make_shared<const std::string>(reinterpret_cast<const char*>(&raw), sizeof raw));
-  if (!body.bytes->empty()) pieces_.push_back(body.bytes);
+  if (!body.bytes->empty()) buffers_.push_back(body.bytes);
   queued_ += sizeof raw + body.bytes->size();
   pushed_ += sizeof raw + body.bytes->size();
 }
 
 Result<size_t> FrameWriter::flush(int fd) {
   const size_t before = queued_;
-  while (!pieces_.empty()) {
+  while (!buffers_.empty()) {
     std::array<iovec, 64> parts{};
-    const size_t count = std::min(parts.size(), pieces_.size());
+    const size_t count = std::min(parts.size(), buffers_.size());
     for (size_t i = 0, skip = written_; i < count; ++i, skip = 0)
-      parts[i] = {const_cast<char*>(pieces_[i]->data()) + skip, pieces_[i]->size() - skip};
+      parts[i] = {const_cast<char*>(buffers_[i]->data()) + skip, buffers_[i]->size() - skip};
     const ssize_t sent = TEMP_FAILURE_RETRY(::writev(fd, parts.data(), static_cast<int>(count)));
     if (sent < 0 && errno == EAGAIN) break;
     if (sent < 0) return Error{ECONNRESET, "the connection closed"};
     queued_ -= sent;
     written_ += sent;
-    for (; !pieces_.empty() && written_ >= pieces_.front()->size(); pieces_.pop_front())
-      written_ -= pieces_.front()->size();
+    for (; !buffers_.empty() && written_ >= buffers_.front()->size(); buffers_.pop_front())
+      written_ -= buffers_.front()->size();
   }
   return before - queued_;
 }

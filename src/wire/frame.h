@@ -28,7 +28,7 @@ struct Frame : FrameHeader {
   std::string_view payload;
 };
 
-// A payload ready to be sent, as often as need be.
+// A payload, compressed if that pays. Copies share the bytes, so it is cheap to send again.
 struct FrameBody {
   static FrameBody pack(std::string payload, bool compress);
 
@@ -36,7 +36,7 @@ struct FrameBody {
   bool compressed = false;
 };
 
-// Cuts frames out of a hostile stream. It holds at most two messages' worth of memory.
+// Parses frames from an untrusted stream. It holds at most two messages' worth of memory.
 class FrameReader {
  public:
   // Reads what a non-blocking `fd` has, and returns how much that was. ECONNRESET at its end.
@@ -45,12 +45,12 @@ class FrameReader {
   Result<std::optional<Frame>> next();
 
  private:
-  Result<std::string_view> expand(std::string_view body);
+  Result<std::string_view> decompress(std::string_view body);
 
   std::string buffer_;
   size_t start_ = 0;
   size_t end_ = 0;
-  std::string expanded_;
+  std::string decompressed_;
 };
 
 // Queues frames for a non-blocking descriptor.
@@ -60,13 +60,13 @@ class FrameWriter {
   // Writes what `fd` takes, and returns how much that was.
   Result<size_t> flush(int fd);
   size_t queued() const { return queued_; }
-  // In all, so far.
+  // Total bytes since the start.
   uint64_t pushed() const { return pushed_; }
   uint64_t flushed() const { return pushed_ - queued_; }
 
  private:
-  std::deque<std::shared_ptr<const std::string>> pieces_;
-  size_t written_ = 0;  // of the first piece
+  std::deque<std::shared_ptr<const std::string>> buffers_;
+  size_t written_ = 0;  // of the first buffer
   size_t queued_ = 0;
   uint64_t pushed_ = 0;
 };

@@ -48,8 +48,8 @@ uint64_t boot_identity() {
   return id ? Digest::of(*id).low : 0;
 }
 
-// Those of mounts that ended without a word. Every agent writes to its own when it starts, and
-// holds it open from then on.
+// A mount that ends without a Goodbye leaves its journal behind. Every agent writes to its own when
+// it starts, so one that is a year old is abandoned.
 void remove_old_journals(const std::string& folder) {
   namespace fs = std::filesystem;
   const auto cutoff = fs::file_time_type::clock::now() - std::chrono::days(365);
@@ -97,7 +97,7 @@ Journal::Header Journal::read_header() const { return get_struct<Header>(fd_, 0)
 
 Status Journal::fenced(const std::function<Status()>& change) {
   {
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     if (lock_holders_++ == 0) TEMP_FAILURE_RETRY(::flock(fd_.get(), LOCK_SH));
   }
   const Header header = read_header();
@@ -105,16 +105,16 @@ Status Journal::fenced(const std::function<Status()>& change) {
       (header.incarnation == hello_.incarnation && header.connection == hello_.connection) ||
       (!on_disk_ && header.format == 0);
   Status status = in_charge ? change() : superseded();
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   if (--lock_holders_ == 0) ::flock(fd_.get(), LOCK_UN);
   return status;
 }
 
 Result<bool> Journal::once(uint64_t serial, const std::function<Status()>& apply,
-                           const std::function<Trace()>& look) {
+                           const std::function<Trace()>& probe) {
   bool ran = false;
   TRY(fenced([&]() -> Status {
-    if (serial <= hello_.last_serial && TRY(was_applied(serial, look))) return {};
+    if (serial <= hello_.last_serial && TRY(was_applied(serial, probe))) return {};
     ran = true;
     record({serial, Slot::kStarted});
     Status status = apply();
@@ -124,7 +124,7 @@ Result<bool> Journal::once(uint64_t serial, const std::function<Status()>& apply
   return ran;
 }
 
-Result<bool> Journal::was_applied(uint64_t serial, const std::function<Trace()>& look) const {
+Result<bool> Journal::was_applied(uint64_t serial, const std::function<Trace()>& probe) const {
   const Error unknown{EIO, "the connection was lost, and the change may or may not have been made"};
   const auto slot = get_struct<Slot>(fd_, Slot::offset(serial));
   if (!on_disk_ || serial < read_header().first_serial || slot.serial > serial) return unknown;
@@ -132,7 +132,7 @@ Result<bool> Journal::was_applied(uint64_t serial, const std::function<Trace()>&
   if (slot.outcome == 0) return true;
   if (slot.outcome != Slot::kStarted)
     return os_error("in the sandbox", static_cast<int>(slot.outcome));
-  const Trace trace = look();
+  const Trace trace = probe();
   if (trace == Trace::kUnclear) return unknown;
   return trace == Trace::kApplied;
 }

@@ -2,9 +2,9 @@
 
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <string>
 
+#include "base/mutex.h"
 #include "base/result.h"
 #include "base/unique_fd.h"
 #include "wire/protocol.h"
@@ -13,7 +13,7 @@ namespace hermitfs {
 
 // What the successive agents of one mount share: which of them is in charge, and how the latest
 // Delivery::kOnce requests ended. It outlives a killed agent but not a restart of the machine, so
-// it is never synced. Changes hold its lock shared; taking over needs it alone.
+// it is never synced. A change holds a shared flock on it, and a takeover an exclusive one.
 class Journal {
  public:
   // What can be seen of a request that an agent was killed in the middle of.
@@ -29,9 +29,9 @@ class Journal {
   // Runs `apply`, fenced, unless an earlier agent did. True if it ran now; the same error as then
   // if it had failed; EIO if that cannot be known.
   Result<bool> once(uint64_t serial, const std::function<Status()>& apply,
-                    const std::function<Trace()>& look);
+                    const std::function<Trace()>& probe);
 
-  // When the host has had every reply.
+  // Deletes the file. Call it once the host has had every reply.
   void remove();
 
  private:
@@ -40,15 +40,15 @@ class Journal {
 
   Journal() = default;
   Header read_header() const;
-  Result<bool> was_applied(uint64_t serial, const std::function<Trace()>& look) const;
+  Result<bool> was_applied(uint64_t serial, const std::function<Trace()>& probe) const;
   void record(const Slot& slot);
 
   std::string path_;
   UniqueFd fd_;
   msg::Hello hello_;
   bool on_disk_ = false;  // false on a disk too full even for the header
-  std::mutex mutex_;
-  int lock_holders_ = 0;  // guarded by mutex_, as flock() does not count
+  Mutex mutex_;
+  int lock_holders_ GUARDED_BY(mutex_) = 0;  // threads share one flock, which does not count
 };
 
 }  // namespace hermitfs

@@ -9,9 +9,10 @@ namespace {
 
 // Added to each share of the window, which thereby bounds the number of requests too.
 constexpr size_t kRequestCost = 512;
-static_assert(Window::kLargest / kRequestCost < kMaxUnanswered / 2);
-// The agent holds an upload expanded until it is stored, so the window must bound that size too.
-constexpr size_t kMostCountedCompression = 4;
+static_assert(Window::kMaxSize / kRequestCost < kMaxUnanswered / 2);
+// The agent keeps an upload in memory, decompressed, until it is stored. So an upload counts as
+// at least this fraction of its real size.
+constexpr size_t kMaxCountedCompression = 4;
 
 Permit on_release(std::function<void()> release) {
   static char non_null = 0;
@@ -36,7 +37,7 @@ Status Link::open(const std::function<void()>& meanwhile) {
 
 void Link::close() {
   {
-    const std::lock_guard lock(core_->mutex);
+    const Lock lock(core_->mutex);
     core_->closing = true;
   }
   core_->changed.notify_all();
@@ -48,16 +49,16 @@ Status Link::submit(Method method, Delivery delivery, std::string payload, SendO
                     Completion done) {
   if (payload.size() > kMaxMessageSize)
     return Error{EMSGSIZE, "a request is larger than the limit of 2 MiB"};
-  const size_t least_share = payload.size() / kMostCountedCompression;
+  const size_t min_share = payload.size() / kMaxCountedCompression;
   FrameBody body = FrameBody::pack(std::move(payload), core_->options.compress);
-  if (options.bulk) options.credit = TRY(reserve(std::max(body.bytes->size(), least_share)));
+  if (options.bulk) options.credit = TRY(reserve(std::max(body.bytes->size(), min_share)));
   Core::Request request{method, delivery, std::move(body), std::move(options), std::move(done)};
-  const std::lock_guard lock(core_->mutex);
-  const LinkStatus& status = core_->status;
+  const Lock lock(core_->mutex);
   const uint64_t wanted = request.options.connection;
-  if (wanted != 0 && (status.state != Core::State::kUp || wanted != status.connections))
+  if (wanted != 0 &&
+      (core_->status.state != Core::State::kUp || wanted != core_->status.connections))
     return Error{ECONNRESET, "the connection to the sandbox was lost"};
-  TRY(core_->demand());
+  TRY(core_->request_connection());
   if (core_->requests.size() >= kMaxUnanswered)
     return Error{ENOBUFS, "too many requests await the sandbox"};
   core_->enqueue(std::move(request));
@@ -65,113 +66,114 @@ Status Link::submit(Method method, Delivery delivery, std::string payload, SendO
 }
 
 void Link::subscribe(Method method, std::function<Status(std::string_view)> handler) {
-  const std::lock_guard lock(core_->mutex);
+  const Lock lock(core_->mutex);
   core_->handlers[method] = std::move(handler);
 }
 
 void Link::on_connected(std::function<void()> listener) {
-  const std::lock_guard lock(core_->mutex);
+  const Lock lock(core_->mutex);
   core_->connect_listeners.push_back(std::move(listener));
 }
 
 void Link::on_disconnected(std::function<void()> listener) {
-  const std::lock_guard lock(core_->mutex);
+  const Lock lock(core_->mutex);
   core_->disconnect_listeners.push_back(std::move(listener));
 }
 
 void Link::reconnect(std::string why) {
-  const std::lock_guard lock(core_->mutex);
-  core_->cut = Error{ECONNRESET, std::move(why)};
+  const Lock lock(core_->mutex);
+  core_->forced_disconnect = Error{ECONNRESET, std::move(why)};
   core_->wakeup.notify();
 }
 
 Result<uint64_t> Link::connect() {
-  std::unique_lock lock(core_->mutex);
+  Lock lock(core_->mutex);
   for (;;) {
-    TRY(core_->demand());
+    TRY(core_->request_connection());
     if (core_->status.state == Core::State::kUp) return core_->status.connections;
-    TRY(wait_until(core_->changed, lock,
-                   [this] { return core_->status.state != Core::State::kConnecting; }));
+    TRY(wait_until(core_->changed, lock, [this]() REQUIRES(core_->mutex) {
+      return core_->status.state != Core::State::kConnecting;
+    }));
   }
 }
 
 uint64_t Link::connection() const {
-  const std::lock_guard lock(core_->mutex);
+  const Lock lock(core_->mutex);
   return core_->status.state == Core::State::kUp ? core_->status.connections : 0;
 }
 
 msg::Welcome Link::welcome() const {
-  const std::lock_guard lock(core_->mutex);
+  const Lock lock(core_->mutex);
   return core_->welcome;
 }
 
 Result<RootInfo> Link::pin(bool create) {
   RootInfo root = TRY(call(msg::Pin{create}));
   if (!root.attr.is_folder()) return Error{EPROTO, "the sandbox's root is not a folder"};
-  const std::lock_guard lock(core_->mutex);
+  const Lock lock(core_->mutex);
   core_->welcome.root = root;
   return root;
 }
 
 int64_t Link::remote_clock_ns() const {
-  const std::lock_guard lock(core_->mutex);
+  const Lock lock(core_->mutex);
   return wall_clock_ns() + core_->clock_offset_ns;
 }
 
 Result<Permit> Link::reserve(size_t bytes) {
-  std::unique_lock lock(core_->mutex);
+  Lock lock(core_->mutex);
   auto& queue = core_->window_queue;
   queue.push_back(&lock);
-  const Status admitted = wait_until(core_->changed, lock, [&] {
+  const Status admitted = wait_until(core_->changed, lock, [&]() REQUIRES(core_->mutex) {
     return queue.front() == &lock && core_->window.fits(bytes + kRequestCost);
   });
   std::erase(queue, &lock);
   core_->changed.notify_all();
   TRY(admitted);
-  return take_share(bytes + kRequestCost);
+  return core_->take_share(bytes + kRequestCost);
 }
 
 Permit Link::try_reserve(size_t bytes) {
-  const std::lock_guard lock(core_->mutex);
+  const Lock lock(core_->mutex);
   if (!core_->window_queue.empty() || !core_->window.fits(bytes + kRequestCost)) return nullptr;
-  return take_share(bytes + kRequestCost);
+  return core_->take_share(bytes + kRequestCost);
 }
 
-Permit Link::take_share(size_t bytes) {
-  return on_release([core = core_.get(), share = core_->window.take(bytes, Clock::now())] {
-    const std::lock_guard lock(core->mutex);
-    core->window.give_back(share, Clock::now(), core->status.round_trip_time);
-    core->changed.notify_all();
+Permit Link::Core::take_share(size_t bytes) {
+  return on_release([this, share = window.take(bytes, Clock::now())] {
+    const Lock lock(mutex);
+    window.give_back(share, Clock::now(), status.round_trip_time);
+    changed.notify_all();
   });
 }
 
 size_t Link::window() const {
-  const std::lock_guard lock(core_->mutex);
+  const Lock lock(core_->mutex);
   return core_->window.size();
 }
 
 Permit Link::hold() {
-  const std::lock_guard lock(core_->mutex);
+  const Lock lock(core_->mutex);
   ++core_->holds;
   core_->draining = false;
   core_->transmit();
   return on_release([core = core_.get()] {
-    const std::lock_guard lock(core->mutex);
+    const Lock lock(core->mutex);
     --core->holds;
   });
 }
 
 Permit Link::count_wait() {
-  const std::lock_guard lock(core_->mutex);
+  const Lock lock(core_->mutex);
   if (core_->waiters++ == 0) ++core_->status.round_trips;
   return on_release([core = core_.get()] {
-    const std::lock_guard lock(core->mutex);
+    const Lock lock(core->mutex);
     --core->waiters;
   });
 }
 
 LinkStatus Link::status() const {
-  const std::lock_guard lock(core_->mutex);
+  const Lock lock(core_->mutex);
   return core_->status;
 }
 

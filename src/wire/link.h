@@ -21,12 +21,13 @@ struct LinkOptions {
   // Whether to go on once the root is another folder than before. If not, calls give ESTALE.
   bool accept_new_root = false;
 
-  // A connection that owes a reply and brings no byte for this long is dead.
+  // A connection counts as dead if a reply is due and no byte arrives for this long.
   Clock::duration silence_timeout = 15s;
   // How long calls wait for a connection before they fail.
   Clock::duration connect_timeout = 15s;
-  // For a channel that costs something while open; zero for never. It closes after `linger`
-  // without a request, and for `gap` at least every `max_open`, unless it is held.
+  // For a channel that costs money while it is open. Unless it is held, it is closed ("rests")
+  // after `linger` without a request, and for `rest_gap` once it has been open for `max_open`. Zero
+  // turns either limit off.
   Clock::duration linger{};
   Clock::duration max_open{};
   Clock::duration rest_gap = 250ms;
@@ -50,7 +51,8 @@ struct LinkStatus {
   Clock::duration round_trip_time{};
 };
 
-// Gives something back when its last copy goes. It must not outlive the Link.
+// A share of something limited, such as the window. It is released with its last copy, which must
+// not outlive the Link.
 using Permit = std::shared_ptr<void>;
 
 struct SendOptions {
@@ -58,7 +60,7 @@ struct SendOptions {
   Permit credit;
   // If set, the request fails with ECONNRESET unless that connection is still the current one.
   uint64_t connection = 0;
-  // For an agent that is alive and yet does not answer.
+  // The connection is dropped if the reply takes longer, even though the agent answers pings.
   Clock::duration deadline = 120s;
   // In place of `credit`, for an upload: send() waits until it fits the window, once compressed.
   bool bulk = false;
@@ -73,8 +75,8 @@ class Link {
   explicit Link(LinkOptions options);
   ~Link();
 
-  // Makes the first connection. Its failure is final. `meanwhile` may use the time that this takes,
-  // and is interrupted when that is over.
+  // Makes the first connection. Its failure is final. `meanwhile` runs on this thread during the
+  // dial, and is interrupted once that has ended.
   Status open(const std::function<void()>& meanwhile = {});
   // Fails what is pending and ends the agent. Nothing is called back after it returns.
   void close();
@@ -151,8 +153,6 @@ class Link {
   Status submit(Method method, Delivery delivery, std::string payload, SendOptions options,
                 Completion done);
   void subscribe(Method method, std::function<Status(std::string_view)> handler);
-
-  Permit take_share(size_t bytes);  // with the lock held
 
   std::unique_ptr<Core> core_;
 };

@@ -2,12 +2,11 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <spdlog/spdlog.h>
 
 #include <algorithm>
 #include <array>
 #include <future>
-
-#include <spdlog/spdlog.h>
 
 #include "base/crypto.h"
 #include "base/text.h"
@@ -17,7 +16,7 @@ namespace {
 
 constexpr auto kIdlePingPeriod = 10s;
 constexpr auto kBusyPingPeriod = 2s;
-constexpr auto kLongestBackoff = 5s;
+constexpr auto kMaxBackoff = 5s;
 constexpr size_t kMaxFailureText = 4096;
 
 Error link_closed() { return {ENOTCONN, "the mount is closing"}; }
@@ -33,20 +32,25 @@ Link::Core::Core(LinkOptions link_options)
     : options(std::move(link_options)), incarnation_(std::stoull(random_hex(8), nullptr, 16)) {}
 
 void Link::Core::run() {
-  for (std::unique_lock lock(mutex); !closing; lock.lock()) {
-    changed.wait(lock, [this] { return closing || status.state != State::kResting; });
-    if (closing) break;
-    lock.unlock();
+  for (;;) {
+    {
+      Lock lock(mutex);
+      while (!closing && status.state == State::kResting) changed.wait(lock);
+      if (closing) break;
+    }
     auto channel = dial();
-    const Status ended = channel ? converse(**channel) : channel.error();
+    const Status ended = channel ? run_connection(**channel) : channel.error();
     if (channel) channel->reset();
     if (ended)
-      pause(Clock::now() + options.rest_gap);
+      sleep_until(Clock::now() + options.rest_gap);
     else
-      recover(ended.error());
+      back_off(ended.error());
   }
-  // Why the first connection failed must still be there when open() looks.
-  if (ever_up_ || failure.message.empty()) go_down(link_closed());
+  // If the first connection failed, its error must stay for open() to return.
+  Lock lock(mutex);
+  if (!ever_up_ && !failure.message.empty()) return;
+  lock.unlock();
+  go_down(link_closed());
 }
 
 Result<std::unique_ptr<Channel>> Link::Core::dial() {
@@ -54,9 +58,9 @@ Result<std::unique_ptr<Channel>> Link::Core::dial() {
   auto attempt = std::async(std::launch::async, options.dial, stop.get_token());
   const auto started = Clock::now();
   while (attempt.wait_for(50ms) != std::future_status::ready) {
-    check_patience();
+    check_connect_timeout();
     // The first attempt may be asking the user for a passphrase.
-    const std::lock_guard lock(mutex);
+    const Lock lock(mutex);
     if (closing || (ever_up_ && Clock::now() - started > 4 * options.connect_timeout))
       stop.request_stop();
   }
@@ -64,58 +68,59 @@ Result<std::unique_ptr<Channel>> Link::Core::dial() {
 }
 
 // A success means that the connection was closed on purpose.
-Status Link::Core::converse(Channel& channel) {
-  Status ended = greet(channel);
+Status Link::Core::run_connection(Channel& channel) {
+  Status ended = handshake(channel);
   while (ended) {
-    const auto next = keep_time();
+    const auto next = run_timers();
     if (next && *next == Clock::time_point()) {
-      part(channel);
+      say_goodbye(channel);
       break;
     }
-    ended = next ? exchange(channel, *next) : next.error();
+    ended = next ? poll_once(channel, *next) : next.error();
   }
-  hang_up();
+  end_connection();
   if (ended.code() != ECONNRESET) return ended;
-  const std::string words = channel.stderr_tail();
-  return words.empty() ? ended : Error{ECONNRESET, ended.error().message + ": " + words};
+  const std::string stderr_tail = channel.stderr_tail();
+  return stderr_tail.empty() ? ended
+                             : Error{ECONNRESET, ended.error().message + ": " + stderr_tail};
 }
 
-Status Link::Core::greet(const Channel& channel) {
+Status Link::Core::handshake(const Channel& channel) {
   for (const int fd : {channel.read_fd(), channel.write_fd()}) {
     set_nonblocking(fd);
     ::fcntl(fd, F_SETPIPE_SZ, 2 * kPieceSize);
   }
   reader_ = {};
   opened_at_ = Clock::now();
-  const auto greeted = std::make_shared<std::optional<Status>>();
+  const auto welcomed = std::make_shared<std::optional<Status>>();
   {
-    const std::lock_guard lock(mutex);
+    const Lock lock(mutex);
     output_ = channel.write_fd();
-    cut.reset();
+    forced_disconnect.reset();
     status.round_trip_time = {};
     const msg::Hello hello{options.mount_key, incarnation_,     ++status.connections,
                            options.root,      options.compress, last_serial_};
-    send_own(msg::Hello::kMethod, encode(hello), [this, greeted](auto payload) {
-      *greeted = [&]() -> Status { return accept(TRY(decode<msg::Welcome>(TRY(payload)))); }();
+    send_internal(msg::Hello::kMethod, encode(hello), [this, welcomed](auto payload) {
+      *welcomed = [&]() -> Status { return on_welcome(TRY(decode<msg::Welcome>(TRY(payload)))); }();
       return Status();
     });
   }
-  while (!*greeted) {
+  while (!*welcomed) {
     if (Clock::now() - opened_at_ > options.silence_timeout)
       return timed_out("the agent did not answer", options.silence_timeout);
-    check_patience();
-    TRY(exchange(channel, Clock::now() + 100ms));
-    const std::lock_guard lock(mutex);
+    check_connect_timeout();
+    TRY(poll_once(channel, Clock::now() + 100ms));
+    const Lock lock(mutex);
     if (closing) return link_closed();
   }
-  return **greeted;
+  return **welcomed;
 }
 
-Status Link::Core::accept(msg::Welcome greeting) {
-  if (greeting.root && !greeting.root->attr.is_folder())
+Status Link::Core::on_welcome(msg::Welcome new_welcome) {
+  if (new_welcome.root && !new_welcome.root->attr.is_folder())
     return Error{EPROTO, "the root is not a folder"};
-  std::unique_lock lock(mutex);
-  if (welcome.root && (!greeting.root || greeting.root->attr.id != welcome.root->attr.id)) {
+  Lock lock(mutex);
+  if (welcome.root && (!new_welcome.root || new_welcome.root->attr.id != welcome.root->attr.id)) {
     const Error replaced{ESTALE,
                          "the sandbox's workspace was replaced or removed; unmount it, and "
                          "mount again to use the new one"};
@@ -125,23 +130,24 @@ Status Link::Core::accept(msg::Welcome greeting) {
     lock.lock();
   }
   constexpr int64_t kSaneClock = INT64_MAX / 2;
-  clock_offset_ns = std::clamp<int64_t>(greeting.clock_ns, 0, kSaneClock) - wall_clock_ns() +
+  clock_offset_ns = std::clamp<int64_t>(new_welcome.clock_ns, 0, kSaneClock) - wall_clock_ns() +
                     std::chrono::nanoseconds(status.round_trip_time).count() / 2;
-  welcome = std::move(greeting);
+  welcome = std::move(new_welcome);
   status.state = State::kUp;
   ever_up_ = true;
   last_used_ = Clock::now();
   transmit();
   changed.notify_all();
   spdlog::debug("connection {} is up", status.connections);
+  const std::vector<std::function<void()>> listeners = connect_listeners;
   lock.unlock();
-  notify(connect_listeners);
+  for (const auto& listener : listeners) listener();
   return {};
 }
 
 // Moves bytes both ways, waiting no later than `until`.
-Status Link::Core::exchange(const Channel& channel, Clock::time_point until) {
-  std::unique_lock lock(mutex);
+Status Link::Core::poll_once(const Channel& channel, Clock::time_point until) {
+  Lock lock(mutex);
   std::array<pollfd, 3> polled = {{{channel.read_fd(), POLLIN, 0},
                                    {writer_.queued() > 0 ? output_ : -1, POLLOUT, 0},
                                    {wakeup.fd(), POLLIN, 0}}};
@@ -163,7 +169,7 @@ Status Link::Core::exchange(const Channel& channel, Clock::time_point until) {
 }
 
 Status Link::Core::dispatch(const Frame& frame) {
-  std::unique_lock lock(mutex);
+  Lock lock(mutex);
   if (frame.kind == Frame::Kind::kEvent) {
     if (frame.method == msg::Heartbeat::kMethod) return {};
     const auto found = handlers.find(frame.method);
@@ -177,7 +183,8 @@ Status Link::Core::dispatch(const Frame& frame) {
   if (frame.kind == Frame::Kind::kRequest) return Error{EPROTO, "the agent made a request"};
   if (found == requests.end() || found->second.sent_on != status.connections)
     return Error{EPROTO, "a reply answers no request"};
-  // Otherwise an agent that reads nothing could open the window, and have the output pile up here.
+  // An agent that answered without reading would free the window again and again, and our unsent
+  // requests would fill the memory.
   if (found->second.ends_at > writer_.flushed())
     return Error{EPROTO, "a reply came before its request was sent"};
   std::optional<msg::Failure> failed;
@@ -191,19 +198,21 @@ Status Link::Core::dispatch(const Frame& frame) {
   lock.unlock();
 
   if (!failed) return request.done(frame.payload);
-  // The kernel takes no other codes, and these two would switch a call off or make callers spin.
+  // The code may reach the kernel, which accepts only real errnos. ENOSYS would disable that FUSE
+  // call for good, and EINTR would make callers retry forever.
   const bool usable = failed->code > 0 && failed->code <= EHWPOISON && failed->code != ENOSYS &&
                       failed->code != EINTR;
   return request.done(
       Error{usable ? failed->code : EIO, printable(failed->message.substr(0, kMaxFailureText))});
 }
 
-// Pings, and checks the deadlines. Returns when to look again, or zero if it is time to part.
-Result<Clock::time_point> Link::Core::keep_time() {
-  const std::lock_guard lock(mutex);
+// Sends pings and checks deadlines. Returns when to run again, or zero if the connection is to be
+// closed on purpose.
+Result<Clock::time_point> Link::Core::run_timers() {
+  const Lock lock(mutex);
   const auto now = Clock::now();
-  if (cut) return *cut;
-  if (closing || wants_rest(now)) {
+  if (forced_disconnect) return *forced_disconnect;
+  if (closing || should_rest(now)) {
     wanted_since_ = now;
     status.state = requests.empty() ? State::kResting : State::kConnecting;
     return Clock::time_point();
@@ -219,13 +228,15 @@ Result<Clock::time_point> Link::Core::keep_time() {
   const Clock::duration period =
       unanswered_ > 0 ? std::min<Clock::duration>(kBusyPingPeriod, options.silence_timeout / 4)
                       : kIdlePingPeriod;
-  if (now - last_spoke_ >= period) send_own(msg::Ping::kMethod, {}, [](auto) { return Status(); });
-  const bool watchful = unanswered_ > 0 || options.linger != Clock::duration();
-  // A request sent meanwhile does not wake this thread, so no sleep may be as long as the silence.
-  return watchful ? now + 200ms : std::min(last_spoke_ + period, now + options.silence_timeout / 3);
+  if (now - last_sent_ >= period)
+    send_internal(msg::Ping::kMethod, {}, [](auto) { return Status(); });
+  const bool has_deadlines = unanswered_ > 0 || options.linger != Clock::duration();
+  // A request sent meanwhile does not wake this thread, so it must not sleep for a whole timeout.
+  return has_deadlines ? now + 200ms
+                       : std::min(last_sent_ + period, now + options.silence_timeout / 3);
 }
 
-bool Link::Core::wants_rest(Clock::time_point now) {
+bool Link::Core::should_rest(Clock::time_point now) {
   const auto past = [now](Clock::time_point since, Clock::duration limit) {
     return limit != Clock::duration() && now - since > limit;
   };
@@ -236,50 +247,50 @@ bool Link::Core::wants_rest(Clock::time_point now) {
   return draining && unanswered_ == 0;
 }
 
-void Link::Core::part(const Channel& channel) {
-  std::unique_lock lock(mutex);
+void Link::Core::say_goodbye(const Channel& channel) {
+  Lock lock(mutex);
   const auto until =
       Clock::now() + 200ms + std::min<Clock::duration>(2 * status.round_trip_time, 1s);
   const auto answered = std::make_shared<bool>();
-  send_own(msg::Goodbye::kMethod, {}, [answered](auto) { return *answered = true, Status(); });
+  send_internal(msg::Goodbye::kMethod, {}, [answered](auto) { return *answered = true, Status(); });
   lock.unlock();
   while (!*answered && Clock::now() < until)
-    if (!exchange(channel, until)) break;
+    if (!poll_once(channel, until)) break;
 }
 
-void Link::Core::hang_up() {
-  {
-    const std::lock_guard lock(mutex);
-    if (status.state == State::kUp) {
-      status.state = State::kConnecting;
-      wanted_since_ = Clock::now();
-    }
-    output_ = -1;
-    writer_ = {};
-    unanswered_ = 0;
-    last_transmitted_id_ = 0;
-    draining = false;
+void Link::Core::end_connection() {
+  Lock lock(mutex);
+  if (status.state == State::kUp) {
+    status.state = State::kConnecting;
+    wanted_since_ = Clock::now();
   }
-  notify(disconnect_listeners);
+  output_ = -1;
+  writer_ = {};
+  unanswered_ = 0;
+  last_transmitted_id_ = 0;
+  draining = false;
+  const std::vector<std::function<void()>> listeners = disconnect_listeners;
+  lock.unlock();
+  for (const auto& listener : listeners) listener();
   fail_requests({ECONNRESET, "the connection to the sandbox was lost"}, [](const Request& request) {
     return request.options.connection != 0 ||
            (request.sent_on != 0 && request.delivery == Delivery::kUnrepeated);
   });
-  const std::lock_guard lock(mutex);
+  lock.lock();
   for (auto& [id, request] : requests) request.sent_on = 0;
 }
 
 // After a failed attempt or a lost connection: decides whether calls go on waiting, and backs off.
-void Link::Core::recover(const Error& error) {
+void Link::Core::back_off(const Error& error) {
   const Error shown =
       error.code == EPROTO ? error.within("the sandbox's agent was refused") : error;
-  std::unique_lock lock(mutex);
+  Lock lock(mutex);
   if (closing) return;
   if (std::exchange(status.problem, shown.message) != shown.message || error.code == ECONNRESET)
     spdlog::warn("{}", shown.message);
   const bool never_up = !ever_up_;
-  const bool hopeless = error.code == ETIMEDOUT || error.code == EPROTO || error.code == ESTALE;
-  const bool give_up = never_up || hopeless || status.state == State::kDown ||
+  const bool permanent = error.code == ETIMEDOUT || error.code == EPROTO || error.code == ESTALE;
+  const bool give_up = never_up || permanent || status.state == State::kDown ||
                        Clock::now() - wanted_since_ > options.silence_timeout;
   lock.unlock();
   if (give_up) go_down(shown);
@@ -291,22 +302,23 @@ void Link::Core::recover(const Error& error) {
       Clock::now() - last_used_ > options.linger)
     status.state = State::kResting;
   lock.unlock();
-  if (error.code == EPROTO) backoff_ = kLongestBackoff;
-  pause(Clock::now() + backoff_);
-  backoff_ = std::clamp<Clock::duration>(2 * backoff_, 10ms, kLongestBackoff);
+  if (error.code == EPROTO) backoff_ = kMaxBackoff;
+  sleep_until(Clock::now() + backoff_);
+  backoff_ = std::clamp<Clock::duration>(2 * backoff_, 10ms, kMaxBackoff);
 }
 
-void Link::Core::pause(Clock::time_point until) {
+void Link::Core::sleep_until(Clock::time_point until) {
   while (Clock::now() < until) {
-    check_patience();
-    std::unique_lock lock(mutex);
-    if (changed.wait_until(lock, std::min(until, Clock::now() + 250ms), [this] { return closing; }))
+    check_connect_timeout();
+    Lock lock(mutex);
+    if (changed.wait_until(lock, std::min(until, Clock::now() + 250ms),
+                           [this]() REQUIRES(mutex) { return closing; }))
       return;
   }
 }
 
-void Link::Core::check_patience() {
-  std::unique_lock lock(mutex);
+void Link::Core::check_connect_timeout() {
+  Lock lock(mutex);
   if (status.state != State::kConnecting || !ever_up_ ||
       Clock::now() - wanted_since_ < options.connect_timeout)
     return;
@@ -317,15 +329,15 @@ void Link::Core::check_patience() {
 }
 
 void Link::Core::go_down(const Error& error) {
-  {
-    const std::lock_guard lock(mutex);
-    status.state = State::kDown;
-    // A caller must not take the link's trouble for a verdict on its own file.
-    const bool telling = error.code == ESTALE || !ever_up_;
-    failure = {telling ? error.code : EIO, error.message};
-    changed.notify_all();
-  }
-  fail_requests(failure, [](const Request& request) {
+  Lock lock(mutex);
+  // As a rule EIO, so that nobody takes the link's errno (such as a dial's ENOENT) for their
+  // file's.
+  const Error shown{error.code == ESTALE || !ever_up_ ? error.code : EIO, error.message};
+  status.state = State::kDown;
+  failure = shown;
+  changed.notify_all();
+  lock.unlock();
+  fail_requests(shown, [](const Request& request) {
     return request.method != msg::Hello::kMethod || request.sent_on == 0;
   });
 }
@@ -334,7 +346,7 @@ void Link::Core::fail_requests(const Error& error,
                                const std::function<bool(const Request&)>& chosen) {
   std::vector<Request> failed;
   {
-    const std::lock_guard lock(mutex);
+    const Lock lock(mutex);
     for (auto request = requests.begin(); request != requests.end();) {
       if (chosen(request->second))
         failed.push_back(std::move(requests.extract(request++).mapped()));
@@ -345,14 +357,7 @@ void Link::Core::fail_requests(const Error& error,
   for (const Request& request : failed) std::ignore = request.done(error);
 }
 
-void Link::Core::notify(const std::vector<std::function<void()>>& listeners) {
-  std::unique_lock lock(mutex);
-  const auto copies = listeners;  // NOLINT(performance-unnecessary-copy-initialization)
-  lock.unlock();
-  for (const auto& listener : copies) listener();
-}
-
-Status Link::Core::demand() {
+Status Link::Core::request_connection() {
   last_used_ = Clock::now();
   if (closing && status.state != State::kDown) return link_closed();
   if (status.state == State::kDown) return failure;
@@ -381,8 +386,8 @@ void Link::Core::transmit() {
   flush();
 }
 
-// Out of turn, and not counted as use.
-void Link::Core::send_own(Method method, std::string payload, Completion done) {
+// For Hello, Ping and Goodbye, which skip the queue and do not count as use of the link.
+void Link::Core::send_internal(Method method, std::string payload, Completion done) {
   Request request{.method = method,
                   .body = FrameBody::pack(std::move(payload), false),
                   .options = {.connection = status.connections},
@@ -395,13 +400,13 @@ void Link::Core::send_own(Method method, std::string payload, Completion done) {
 void Link::Core::put_on_wire(uint64_t id, Request& request) {
   if (request.delivery == Delivery::kOnce && request.serial == 0) request.serial = ++last_serial_;
   request.sent_on = status.connections;
-  request.sent_at = last_spoke_ = Clock::now();
-  if (unanswered_++ == 0) quiet_since_ = last_spoke_;
+  request.sent_at = last_sent_ = Clock::now();
+  if (unanswered_++ == 0) quiet_since_ = last_sent_;
   writer_.push({Frame::Kind::kRequest, request.method, id, request.serial}, request.body);
   request.ends_at = writer_.pushed();
 }
 
-// A failure shows again on the Link's thread, when it polls for what is left.
+// A failed write is ignored here, since the Link's thread meets it again when it sends the rest.
 void Link::Core::flush() {
   if (const auto sent = writer_.flush(output_)) status.bytes_sent += *sent;
   if (writer_.queued() > 0) wakeup.notify();

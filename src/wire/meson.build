@@ -8,6 +8,7 @@ agent_sources += files(
   'server.cpp',
 )
 host_sources += files(
+  'control_connection.cpp',
   'link.cpp',
   'link_core.cpp',
   'window.cpp',

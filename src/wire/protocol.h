@@ -102,7 +102,7 @@ struct Goodbye {
   using Reply = Done;
 };
 
-// The agent has nothing to answer yet, but is still receiving or still at work.
+// Shows that the agent is alive while it receives or works for long without a reply to send.
 struct Heartbeat {
   static constexpr Method kMethod = kSessionMethods + 6;
 };

@@ -12,7 +12,7 @@ namespace hermitfs {
 namespace {
 
 // The host pings every ten seconds.
-constexpr auto kHostSilence = 60s;
+constexpr auto kHostSilenceTimeout = 60s;
 constexpr auto kHostCheckPeriod = 5s;
 constexpr auto kHeartbeatPeriod = 2s;
 constexpr size_t kCongestedBytes = 1 << 20;
@@ -39,12 +39,12 @@ void Server::run() {
   loop_.watch(input_, POLLIN, [this] { receive(); });
   loop_.after(kHostCheckPeriod, [this] { check_host(); });
   // Removing a huge file can keep the loop from answering pings for longer than the host waits.
-  const std::jthread pulse([this](const std::stop_token& stop) {
+  const std::jthread heartbeats([this](const std::stop_token& stop) {
     std::mutex mutex;
     std::unique_lock lock(mutex);
     std::condition_variable_any stopped;
     while (!stopped.wait_for(lock, stop, kHostCheckPeriod, [&] { return stop.stop_requested(); }))
-      if (busy_) beat_if_quiet();
+      if (busy_) send_heartbeat_if_due();
   });
   loop_.run();
 }
@@ -66,13 +66,13 @@ void Server::receive() {
     dispatch(**frame);
     busy_ = false;
   }
-  last_heard_ = Clock::now();
-  beat_if_quiet();
+  last_received_ = Clock::now();
+  send_heartbeat_if_due();
 }
 
-void Server::beat_if_quiet() {
-  std::unique_lock lock(output_mutex_);
-  if (Clock::now() - last_spoke_ < kHeartbeatPeriod) return;
+void Server::send_heartbeat_if_due() {
+  Lock lock(output_mutex_);
+  if (Clock::now() - last_sent_ < kHeartbeatPeriod) return;
   lock.unlock();
   emit(msg::Heartbeat{});
 }
@@ -86,7 +86,7 @@ void Server::dispatch(const Frame& frame) {
 
 void Server::check_host() {
   const bool replaced = journal_ && !fenced([] { return Status(); });
-  if (replaced || Clock::now() - last_heard_ > kHostSilence) return loop_.stop();
+  if (replaced || Clock::now() - last_received_ > kHostSilenceTimeout) return loop_.stop();
   loop_.after(kHostCheckPeriod, [this] { check_host(); });
 }
 
@@ -102,23 +102,23 @@ void Server::send_failure(uint64_t id, const Error& error) {
 
 void Server::send(const FrameHeader& header, std::string payload) {
   const FrameBody body = FrameBody::pack(std::move(payload), compress_);
-  const std::lock_guard lock(output_mutex_);
+  const Lock lock(output_mutex_);
   writer_.push(header, body);
-  last_spoke_ = Clock::now();
+  last_sent_ = Clock::now();
   if (!writer_.flush(output_.get())) return loop_.stop();
   if (writer_.queued() == 0 || std::exchange(awaiting_room_, true)) return;
   loop_.post([this] { loop_.watch(output_.get(), POLLOUT, [this] { flush(); }); });
 }
 
 void Server::flush() {
-  const std::lock_guard lock(output_mutex_);
+  const Lock lock(output_mutex_);
   if (!writer_.flush(output_.get())) return loop_.stop();
   awaiting_room_ = writer_.queued() > 0;
   if (!awaiting_room_) loop_.unwatch(output_.get());
 }
 
 bool Server::congested() const {
-  const std::lock_guard lock(output_mutex_);
+  const Lock lock(output_mutex_);
   return writer_.queued() > kCongestedBytes;
 }
 

@@ -4,11 +4,11 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 
 #include "base/clock.h"
 #include "base/codec.h"
+#include "base/mutex.h"
 #include "wire/event_loop.h"
 #include "wire/frame.h"
 #include "wire/journal.h"
@@ -37,10 +37,10 @@ class Server {
 
   // A Delivery::kOnce request is journalled and fenced here. If an earlier agent already applied
   // it, `replayed` makes the reply in place of `handler`; the default is an empty one. If an
-  // earlier agent was killed in the middle of it, `look` says how far it got; the default is EIO.
+  // earlier agent was killed in the middle of it, `probe` says how far it got; the default is EIO.
   template <class Request>
   void handle(Handler<Request> handler, Handler<Request> replayed = nullptr,
-              std::function<Journal::Trace(const Request&)> look = nullptr) {
+              std::function<Journal::Trace(const Request&)> probe = nullptr) {
     routes_[Request::kMethod] = [=, this](const Frame& frame) -> Status {
       Request request = TRY(decode<Request>(frame.payload));
       typename Request::Reply reply{};
@@ -49,7 +49,7 @@ class Server {
         return {};
       };
       if constexpr (Request::kDelivery == Delivery::kOnce) {
-        const auto trace = [&] { return look ? look(request) : Journal::Trace::kUnclear; };
+        const auto trace = [&] { return probe ? probe(request) : Journal::Trace::kUnclear; };
         if (!TRY(journal_->once(
                 frame.serial, [&] { return answer_with(handler); }, trace)))
           TRY(answer_with(replayed));
@@ -79,17 +79,17 @@ class Server {
     send({.kind = Frame::Kind::kEvent, .method = Event::kMethod}, encode(event));
   }
 
-  // Runs `change` unless a newer agent has taken over, which waits meanwhile. Every change to the
-  // workspace outside a Delivery::kOnce handler goes through here. Any thread.
+  // Runs `change` unless a newer agent has taken over, and delays a takeover meanwhile. Every
+  // change to the workspace outside a Delivery::kOnce handler goes through here. Any thread.
   Status fenced(const std::function<Status()>& change) { return journal_->fenced(change); }
 
-  // True while the host is not taking what was sent.
+  // True while over 1 MiB of output waits for the host to read it.
   bool congested() const;
 
  private:
   void receive();
   void dispatch(const Frame& frame);
-  void beat_if_quiet();
+  void send_heartbeat_if_due();
   void check_host();
   void send_reply(uint64_t id, std::string payload);
   void send_failure(uint64_t id, const Error& error);
@@ -102,14 +102,14 @@ class Server {
   std::map<Method, std::function<Status(const Frame&)>> routes_;
   std::unique_ptr<Journal> journal_;
   FrameReader reader_;
-  Clock::time_point last_heard_ = Clock::now();
+  Clock::time_point last_received_ = Clock::now();
   std::atomic<bool> compress_ = false;
-  std::atomic<bool> busy_ = false;  // with a request, on the loop's thread
+  std::atomic<bool> busy_ = false;  // the loop's thread is in a handler
 
-  mutable std::mutex output_mutex_;  // guards the next three
-  FrameWriter writer_;
-  bool awaiting_room_ = false;
-  Clock::time_point last_spoke_ = Clock::now();
+  mutable Mutex output_mutex_;
+  FrameWriter writer_ GUARDED_BY(output_mutex_);
+  bool awaiting_room_ GUARDED_BY(output_mutex_) = false;
+  Clock::time_point last_sent_ GUARDED_BY(output_mutex_) = Clock::now();
 };
 
 }  // namespace hermitfs

@@ -15,15 +15,15 @@ void Window::give_back(const Share& share, Clock::time_point now, Clock::duratio
   if (elapsed <= round_trip) return;  // never sent
   delivered_ += share.bytes;
 
-  // On a very short link the delay is the scheduler's, not a queue's.
-  const std::chrono::duration<double> pipe = std::max<Clock::duration>(round_trip, 5ms);
+  // Below 5 ms, delays come from the scheduler and say nothing about the link's queue.
+  const std::chrono::duration<double> latency = std::max<Clock::duration>(round_trip, 5ms);
   const double wanted = std::clamp<double>(
-      2 * static_cast<double>(delivered_ - share.delivered_before) * (pipe / elapsed), kSmallest,
-      kLargest);
+      2 * static_cast<double>(delivered_ - share.delivered_before) * (latency / elapsed), kMinSize,
+      kMaxSize);
   const auto target = static_cast<size_t>(wanted);
   if (target > size_)
     size_ = target;
-  else if (elapsed > 2.2 * pipe)  // otherwise the sender was slow, not the link
+  else if (elapsed > 2.2 * latency)  // otherwise the sender was slow, not the link
     size_ -= (size_ - target) / 4;
 }
 

@@ -7,13 +7,13 @@
 
 namespace hermitfs {
 
-// How much bulk data may be under way. It aims at twice what the link carries in one round trip:
+// Limits the bulk data in flight. It aims at twice the bandwidth-delay product of the link:
 // enough to fill it, while a small request queues for at most one round trip more.
 class Window {
  public:
-  static constexpr size_t kSmallest = 256 << 10;
+  static constexpr size_t kMinSize = 256 << 10;
   // OpenShell kills a command that leaves 4 MiB of input unread.
-  static constexpr size_t kLargest = 3584 << 10;
+  static constexpr size_t kMaxSize = 3584 << 10;
 
   struct Share {
     size_t bytes = 0;
@@ -29,7 +29,7 @@ class Window {
   void give_back(const Share& share, Clock::time_point now, Clock::duration round_trip);
 
  private:
-  size_t size_ = 4 * kSmallest;
+  size_t size_ = 4 * kMinSize;
   size_t in_flight_ = 0;
   uint64_t delivered_ = 0;
 };

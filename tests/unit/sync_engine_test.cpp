@@ -8,7 +8,7 @@
 
 #include "agent/sync_service.h"
 #include "agent_thread.h"
-#include "daemon/mirror.h"
+#include "daemon/mount_mode.h"
 #include "remotesync/sync_peer.h"
 #include "sync/engine.h"
 #include "workbench.h"
@@ -262,9 +262,13 @@ TEST_F(SyncEngine, ALinkThatRestsIsWokenOnlyForTheHostsChanges) {
   LinkOptions options = agent_.link_options(bench_);
   options.linger = 300ms;
   Link link(options);
-  const auto mirror = std::move(*Mirror::create(
-      link, {.workspace = *PinnedTree::pin(bench_ / "host"), .state_folder = bench_ / "state"}));
-  ASSERT_TRUE(link.open() && mirror->start(nullptr));
+  const auto mirror = std::move(
+      *kMirrorMode.create(link, {.workspace = bench_ / "host", .state_folder = bench_ / "state"}));
+  struct : ProgressSink {
+    void notice(const std::string&) override {}
+    void progress(const ProgressUpdate&) override {}
+  } unheard;
+  ASSERT_TRUE(link.open() && mirror->start(unheard));
   const auto await_rest = [&] {
     while (link.status().state != LinkStatus::State::kResting) std::this_thread::sleep_for(10ms);
   };

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <csignal>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
@@ -22,6 +23,7 @@ class Workbench {
 
   Workbench() : Workbench(std::filesystem::temp_directory_path()) {}
   explicit Workbench(const Path& parent) {
+    std::signal(SIGIO, SIG_IGN);  // see sync::has_writer()
     std::string name = parent / "workbench-XXXXXX";
     root_ = std::filesystem::canonical(::mkdtemp(name.data()));
   }

@@ -1,6 +1,7 @@
 // The program that hermitfs runs in a sandbox. It speaks on stdin and stdout.
 // usage: hermitfs-agent STATE_FOLDER
-// With --watchdog or --files it is a helper instead: see agent/lifeline.h and agent/file_tool.h.
+// With --watchdog or --files it is a helper instead: see agent/dead_man_switch.h and
+// agent/file_tool.h.
 
 #include <sys/stat.h>
 #include <unistd.h>
@@ -10,9 +11,9 @@
 
 #include "agent/agent.h"
 #include "agent/command_service.h"
+#include "agent/dead_man_switch.h"
 #include "agent/file_service.h"
 #include "agent/file_tool.h"
-#include "agent/lifeline.h"
 #include "agent/rescue_service.h"
 #include "agent/seed_service.h"
 #include "agent/sync_service.h"
@@ -29,6 +30,8 @@ int main(int argc, char** argv) {
   }
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
+  std::signal(SIGIO, SIG_IGN);    // see sync::has_writer()
+  std::signal(SIGCHLD, SIG_DFL);  // if it were ignored, exit statuses would be lost
   raise_open_file_limit();
   Agent agent(STDIN_FILENO, STDOUT_FILENO, argv[1]);
   agent.add<SeedService>();

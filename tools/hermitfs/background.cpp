@@ -39,7 +39,7 @@ Result<Background> Background::enter() {
     pipe.write = {};
     std::_Exit(await_daemon(child, pipe.read.get()));
   }
-  // Whoever kills the command expects no mount to appear later.
+  // If the parent is killed before the mount is ready, no mount must appear later.
   ::prctl(PR_SET_PDEATHSIG, SIGTERM);
   return Background(std::move(pipe.write));
 }
@@ -47,7 +47,7 @@ Result<Background> Background::enter() {
 Status Background::release(const std::string& log_path) {
   ::prctl(PR_SET_PDEATHSIG, 0);
   ::setsid();
-  TRY(leave_standard_streams(log_path));
+  TRY(redirect_standard_streams(log_path));
   return write_all(std::exchange(parent_, {}).get(), "!");
 }
 

@@ -19,7 +19,7 @@ namespace hermitfs {
 inline constexpr int kExitFailure = 1;
 inline constexpr int kExitUsage = 2;
 
-// A command's share of the command line. It keeps CLI11, which is slow to compile, out of the
+// Declares a command's options and operands. It keeps CLI11, which is slow to compile, out of the
 // commands' files. The variables must outlive the parse.
 class Arguments {
  public:
@@ -29,13 +29,13 @@ class Arguments {
   void flag(const std::string& names, bool& value, const std::string& help);
   // --NAME sets it, and --no-NAME, which the help leaves out, clears it.
   void toggle(const std::string& name, std::optional<bool>& value, const std::string& help);
-  // One that the help leaves out.
+  // A flag that the help leaves out.
   void hidden_flag(const std::string& name, bool& value);
 
   // `placeholder` stands for the value in the help: "DIR".
   void option(const std::string& names, const std::string& placeholder,
               std::optional<std::string>& value, const std::string& help);
-  // One value each time that it is given.
+  // An option that may be repeated, with one value each time.
   void option(const std::string& names, const std::string& placeholder,
               std::vector<std::string>& values, const std::string& help);
   void required_option(const std::string& names, const std::string& placeholder, std::string& value,
@@ -72,7 +72,7 @@ class Command {
   virtual int usage_status() const { return kExitUsage; }
 };
 
-// No errno is negative.
+// Negative, so that it cannot be mistaken for an errno.
 inline constexpr int kUsageErrorCode = -1;
 inline Error usage_error(std::string message) { return {kUsageErrorCode, std::move(message)}; }
 

@@ -54,7 +54,7 @@ std::optional<int> parse_words(CLI::App& app, std::vector<std::string> words, in
   }
 }
 
-// A reader that has left, as `head` does, is no failure to tell of.
+// EPIPE gets no message: the reader has left on purpose, as `head` does.
 Result<int> stdout_failed(const Command& command, int code) {
   if (code == EPIPE) return command.failure_status();
   return os_error("stdout", code);

@@ -37,7 +37,7 @@ std::string printable_lines(std::string_view text) {
   return lines;
 }
 
-std::string describe_progress(const ctl::Progress& progress) {
+std::string describe_progress(const ProgressUpdate& progress) {
   const auto amount = [&](uint64_t count) {
     return progress.in_bytes ? format_size(count) : std::to_string(count);
   };
@@ -85,7 +85,7 @@ void Console::notice(const std::string& text) {
   write_stderr("hermitfs: " + printable_lines(text));
 }
 
-void Console::progress(const ctl::Progress& progress) {
+void Console::progress(const ProgressUpdate& progress) {
   if (!stderr_is_terminal()) return;
   // A line that wrapped could not be erased.
   std::string line = describe_progress(progress);

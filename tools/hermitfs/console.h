@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "daemon/progress_sink.h"
+#include "base/progress_sink.h"
 
 namespace hermitfs {
 
@@ -27,7 +27,7 @@ class Console final : public ProgressSink {
   ~Console() override { clear_bar(); }
 
   void notice(const std::string& text) override;
-  void progress(const ctl::Progress& progress) override;
+  void progress(const ProgressUpdate& progress) override;
   void clear_bar();
 
  private:

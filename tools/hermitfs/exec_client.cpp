@@ -18,9 +18,9 @@
 namespace hermitfs {
 namespace {
 
-// A signal that asks for an end is given this long to reach the command. If it cannot, because the
-// link is frozen or our output is stuck, it ends this process instead, and thereby the command.
-constexpr auto kSignalPatience = 900ms;
+// A terminating signal is given this long to reach the command. If it cannot, because the link is
+// frozen or our output is stuck, it ends this process instead, and thereby the command.
+constexpr auto kSignalTimeout = 900ms;
 
 TerminalSize own_terminal_size() {
   for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO})
@@ -29,22 +29,23 @@ TerminalSize own_terminal_size() {
   return {};
 }
 
-// Stdin again but non-blocking, if it is our terminal. A pager further down the pipeline may take a
-// key between our poll and our read, and stdin's own flags are shared with it.
+// If stdin is our terminal, opens it again as non-blocking. A pager later in the pipeline may take
+// a key between our poll and our read, and setting O_NONBLOCK on stdin would affect the pager too.
 UniqueFd reopen_keyboard() {
   if (::tcgetsid(STDIN_FILENO) != ::getsid(0)) return {};
   return UniqueFd(::open("/dev/tty", O_RDONLY | O_NONBLOCK | O_CLOEXEC));
 }
 
-// Passes every key on as it is typed, if stdin is a terminal and this process is in front.
-class RawInput {
+// Passes every key on as it is typed, if stdin is a terminal and this process is in the foreground.
+class RawMode {
  public:
-  ~RawInput() { restore(); }
+  ~RawMode() { restore(); }
 
   void enable() {
     termios modes{};
-    const pid_t front = ::tcgetpgrp(STDIN_FILENO);
-    if ((front > 0 && front != ::getpgrp()) || ::tcgetattr(STDIN_FILENO, &modes) != 0) return;
+    const pid_t foreground = ::tcgetpgrp(STDIN_FILENO);
+    if ((foreground > 0 && foreground != ::getpgrp()) || ::tcgetattr(STDIN_FILENO, &modes) != 0)
+      return;
     saved_ = modes;
     ::cfmakeraw(&modes);
     ::tcsetattr(STDIN_FILENO, TCSANOW, &modes);
@@ -65,38 +66,31 @@ class ExecClient final : public ProgressSink {
       : daemon_(daemon), signals_(std::move(signals)) {}
 
   Result<int> run(const CommandSpec& spec) {
-    if (spec.terminal) raw_input_.enable();
+    if (spec.terminal) raw_mode_.enable();
     TRY(daemon_.send(ctl::Exec{spec}));
     const std::jthread sender([this](const std::stop_token& stop) { send_until(stop); });
-    for (;;) {
-      ControlMessage message = TRY(daemon_.receive());
-      if (TRY(handle(message))) continue;
-      if (const auto reply = TRY(ControlConnection::interpret(std::move(message), *this)))
-        return TRY(decode<ctl::ExitStatus>(*reply)).status;
-    }
+    const auto on_message = [this](const ControlMessage& message) { return handle(message); };
+    return TRY(daemon_.await_reply<ctl::ExitStatus>(*this, on_message)).status;
   }
 
-  // These come only once the command has ended.
+  // Notices come only once the command has ended.
   void notice(const std::string& text) override {
-    raw_input_.restore();
+    raw_mode_.restore();
     console_.notice(text);
   }
-  void progress(const ctl::Progress&) override {}
+  void progress(const ProgressUpdate&) override {}
 
  private:
-  // False for a message that is not about the running command.
-  Result<bool> handle(const ControlMessage& message) {
-    if (message.name == ctl::Output::kName) {
+  Status handle(const ControlMessage& message) {
+    if (message.is<ctl::Output>()) {
       TRY(write_output(TRY(decode<ctl::Output>(message.payload))));
-    } else if (message.name == ctl::InputCredit::kName) {
+    } else if (message.is<ctl::InputCredit>()) {
       input_credit_ += TRY(decode<ctl::InputCredit>(message.payload)).bytes;
       wakeup_.notify();
-    } else if (message.name == ctl::SignalDelivered::kName) {
+    } else if (message.is<ctl::SignalDelivered>()) {
       ++signals_delivered_;
-    } else {
-      return false;
     }
-    return true;
+    return {};
   }
 
   Status write_output(const ctl::Output& output) {
@@ -126,8 +120,8 @@ class ExecClient final : public ProgressSink {
   // What to wait for before more input is sent. A send that had to wait would hold up the signals.
   pollfd input_event() const {
     if (!input_open_ || input_credit_ == 0) return {-1, 0, 0};
-    pollfd room{daemon_.fd(), POLLOUT, 0};
-    return ::poll(&room, 1, 0) > 0 ? pollfd{input_fd(), POLLIN, 0} : room;
+    if (!poll_fd(daemon_.fd(), POLLOUT)) return {daemon_.fd(), POLLOUT, 0};
+    return {input_fd(), POLLIN, 0};
   }
 
   int input_fd() const { return keyboard_ ? keyboard_.get() : STDIN_FILENO; }
@@ -148,13 +142,13 @@ class ExecClient final : public ProgressSink {
     (void)daemon_.send(ctl::Signal{number});
     ++signals_sent_;
     if (number != SIGUSR1 && number != SIGUSR2 && !awaited_signal_)
-      awaited_signal_ = {number, signals_sent_, Clock::now() + kSignalPatience};
+      awaited_signal_ = {number, signals_sent_, Clock::now() + kSignalTimeout};
   }
 
   void check_awaited_signal() {
     if (awaited_signal_ && signals_delivered_ >= awaited_signal_->serial) awaited_signal_.reset();
     if (!awaited_signal_ || Clock::now() < awaited_signal_->deadline) return;
-    raw_input_.restore();
+    raw_mode_.restore();
     std::_Exit(128 + awaited_signal_->number);
   }
 
@@ -166,12 +160,12 @@ class ExecClient final : public ProgressSink {
 
   ControlConnection& daemon_;
   Console console_;
-  RawInput raw_input_;
+  RawMode raw_mode_;
   EventFd wakeup_;
   std::atomic<size_t> input_credit_ = kFirstInputCredit;
   std::atomic<uint64_t> signals_delivered_ = 0;
 
-  // The sending thread's.
+  // Used by the sender thread only.
   SignalQueue signals_;
   const UniqueFd keyboard_ = reopen_keyboard();
   bool input_open_ = true;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "daemon/requests.h"
+#include "wire/control_messages.h"
 
 namespace hermitfs {
 

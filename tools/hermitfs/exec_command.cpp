@@ -27,7 +27,7 @@ class ExecCommand final : public Command {
     return run_exec_client(*TRY(mount.connect()), std::move(spec), terminal_);
   }
 
-  // Any other could be taken for the command's.
+  // Any other status could be mistaken for the command's own.
   int failure_status() const override { return kCommandFailed; }
   int usage_status() const override { return kCommandFailed; }
 

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "backends/backend.h"
+#include "base/json.h"
 #include "base/text.h"
 #include "commands.h"
 #include "console.h"

@@ -2,7 +2,7 @@
 
 // `doctor --live`: the promises that depend on a provider, tried on the real thing.
 
-#include "daemon/progress_sink.h"
+#include "base/progress_sink.h"
 #include "doctor_report.h"
 #include "sandbox/settings.h"
 

@@ -8,6 +8,7 @@
 int main(int argc, char** argv) {
   using namespace hermitfs;
   std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGIO, SIG_IGN);  // see sync::has_writer()
   // A standard stream that is closed would otherwise become the next file or socket to be opened.
   for (int fd = 0; fd <= 2; ++fd)
     if (::fcntl(fd, F_GETFD) < 0) ::open("/dev/null", O_RDWR);

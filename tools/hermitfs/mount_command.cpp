@@ -13,7 +13,7 @@
 namespace hermitfs {
 namespace {
 
-// The command's own caller prints an error; this is for the log.
+// Writes `error` to the log file only, since run_command_line() prints it on stderr.
 Error logged(const Error& error) {
   mute_console_log(true);
   spdlog::error("{}", error.message);
@@ -25,10 +25,7 @@ bool looks_like_source(const std::string& word) {
 }
 
 Result<int> run_daemon(MountRequest request) {
-  // The daemon lives long, and must keep no pipe of its caller's open and no other mount busy.
-  ::closefrom(STDERR_FILENO + 1);
-  std::signal(SIGCHLD, SIG_DFL);
-  std::signal(SIGXFSZ, SIG_IGN);
+  Daemon::set_up_process();
   std::optional<Background> background;
   if (!request.foreground) background.emplace(TRY(Background::enter()));
 
@@ -71,15 +68,15 @@ class MountCommand final : public Command {
   Result<int> run() override {
     if (!first_ || (!second_ && looks_like_source(*first_)))
       return usage_error("MOUNTPOINT is required");
-    const Status understood = understand();
-    if (understood.code() == EINVAL) return usage_error(understood.error().message);
-    TRY(understood);
+    const Status parsed = parse_request();
+    if (parsed.code() == EINVAL) return usage_error(parsed.error().message);
+    TRY(parsed);
     request_.mountpoint = TRY(resolve_mountpoint(second_ ? *second_ : *first_));
     return run_daemon(std::move(request_));
   }
 
  private:
-  Status understand() {
+  Status parse_request() {
     // For fstab's `user`, mount(8) drops HOME, and mount.fuse3 then takes the caller for root.
     if (const char* home = std::getenv("HOME");
         request_.from_mount_helper && ::getuid() != 0 && home && std::string_view(home) == "/root")

@@ -47,8 +47,4 @@ void print_report(nlohmann::ordered_json report) {
   fmt::print("{}\n", report.dump(2, ' ', false, nlohmann::json::error_handler_t::replace));
 }
 
-nlohmann::ordered_json text_or_null(const std::string& text) {
-  return text.empty() ? nlohmann::ordered_json() : nlohmann::ordered_json(printable(text));
-}
-
 }  // namespace hermitfs

@@ -33,7 +33,4 @@ void print_table(const std::vector<std::vector<std::string>>& rows);
 // With the version of the format.
 void print_report(nlohmann::ordered_json report);
 
-// Null for an empty text, and printable otherwise.
-nlohmann::ordered_json text_or_null(const std::string& text);
-
 }  // namespace hermitfs

@@ -5,8 +5,8 @@
 #include "commands.h"
 #include "console.h"
 #include "daemon/mount_client.h"
-#include "daemon/requests.h"
 #include "sandbox/settings.h"
+#include "wire/control_messages.h"
 
 namespace hermitfs {
 namespace {
@@ -86,7 +86,7 @@ class StatusCommand final : public Command {
 
   Result<int> run() override {
     Console console;
-    const std::string report = TRY(TRY(find_mount(folder_)).call(ctl::Describe{}, console)).json;
+    const std::string report = TRY(TRY(find_mount(folder_)).call(ctl::GetStatus{}, console)).json;
     if (as_json_)
       fmt::print("{}\n", report);
     else

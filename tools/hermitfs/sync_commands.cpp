@@ -6,7 +6,7 @@
 #include "commands.h"
 #include "console.h"
 #include "daemon/mount_client.h"
-#include "daemon/sync_requests.h"
+#include "wire/control_messages.h"
 
 namespace hermitfs {
 namespace {
@@ -16,10 +16,10 @@ constexpr const char* kAcceptDeletesHelp = "Let through deletions that were held
 template <class Request>
 Result<int> ask_for_sync(const MountClient& client, const Request& request) {
   Console console;
-  const ctl::Synced synced = TRY(client.call(request, console));
+  const ctl::SyncResult synced = TRY(client.call(request, console));
   console.clear_bar();
   fmt::print("{}", synced.output);
-  return synced.settled ? 0 : kExitFailure;
+  return synced.clean ? 0 : kExitFailure;
 }
 
 class SyncCommand final : public Command {

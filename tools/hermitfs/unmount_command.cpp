@@ -7,25 +7,20 @@
 #include "console.h"
 #include "daemon/mount_client.h"
 #include "daemon/mountpoint.h"
-#include "daemon/requests.h"
+#include "wire/control_messages.h"
 
 namespace hermitfs {
 namespace {
 
-constexpr int kDaemonPatienceMs = 10'000;
+constexpr int kDaemonTimeoutMs = 10'000;
 constexpr const char* kDaemonWasGone = "unmounted. Its daemon was gone, so there was no last sync";
 
-bool becomes_readable(int fd) {
-  pollfd event{fd, POLLIN, 0};
-  return fd >= 0 && ::poll(&event, 1, kDaemonPatienceMs) > 0;
-}
+bool becomes_readable(int fd) { return fd >= 0 && poll_fd(fd, POLLIN, kDaemonTimeoutMs); }
 
 // Readable once the process at the other end has exited. Empty on a kernel before 5.3.
-UniqueFd watch_peer(const ControlConnection& connection) {
-  ucred peer{};
-  socklen_t size = sizeof peer;
-  if (::getsockopt(connection.fd(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return {};
-  return UniqueFd(static_cast<int>(::syscall(SYS_pidfd_open, peer.pid, 0)));
+UniqueFd open_peer_pidfd(const ControlConnection& connection) {
+  const Result<ucred> peer = connection.peer_credentials();
+  return UniqueFd(peer ? static_cast<int>(::syscall(SYS_pidfd_open, peer->pid, 0)) : -1);
 }
 
 class UnmountCommand final : public Command {
@@ -48,7 +43,7 @@ class UnmountCommand final : public Command {
     if (lazy_) return TRY(detach_mountpoint(location.path, Detach::kLazily)), 0;
 
     const auto daemon = MountClient{*location.mount}.connect();
-    if (daemon) return unmount_and_follow(location.path, **daemon);
+    if (daemon) return unmount_and_wait(location.path, **daemon);
     TRY(detach_mountpoint(location.path, Detach::kIfUnused));
     console_.notice(daemon.code() == ENOTCONN
                         ? kDaemonWasGone
@@ -57,11 +52,11 @@ class UnmountCommand final : public Command {
   }
 
  private:
-  Result<int> unmount_and_follow(const std::string& mountpoint, ControlConnection& daemon) {
-    const UniqueFd process = watch_peer(daemon);
-    // First, so that a daemon that ends quickly cannot miss it. One that was killed just now may
-    // have taken the connection, and will say nothing.
-    (void)daemon.send(ctl::AwaitEnd{});
+  Result<int> unmount_and_wait(const std::string& mountpoint, ControlConnection& daemon) {
+    const UniqueFd process = open_peer_pidfd(daemon);
+    // Sent before the unmount, so that a daemon that exits quickly cannot miss it. One that was
+    // killed just now may have accepted the connection, and will say nothing.
+    (void)daemon.send(ctl::AwaitShutdown{});
     TRY(detach_mountpoint(mountpoint, Detach::kIfUnused));
     if (!becomes_readable(daemon.fd()))
       return Error{EBUSY, printable(mountpoint) +

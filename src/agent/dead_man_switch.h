@@ -1,6 +1,6 @@
 #pragma once
 
-// How commands die with the agent, however it dies.
+// Kills the commands when the agent dies, even by SIGKILL.
 
 #include <optional>
 #include <set>
@@ -13,7 +13,7 @@ namespace hermitfs {
 // The argument with which the agent's program runs run_watchdog().
 inline constexpr const char* kWatchdogFlag = "--watchdog";
 
-// Reads groups from stdin, and at its end kills those that were not taken back.
+// Reads process groups from stdin, and at end of file kills those that were not removed.
 [[noreturn]] void run_watchdog();
 
 // The agent's handle on a process that outlives it, to kill its commands. It is started only where
@@ -24,9 +24,9 @@ class Watchdog {
 
   // Does nothing while it runs. One that is killed is started again.
   Status start();
-  // Safe after fork(). A negative number takes that group back.
-  void tell(pid_t group) const;
-  // As tell(), and also to the watchdog's successors.
+  // Safe after fork(). A negative number removes that group.
+  void send(pid_t group) const;
+  // As send(), and remembered for a watchdog that is started again.
   void add(pid_t group);
   void remove(pid_t group);
 
@@ -40,18 +40,18 @@ class Watchdog {
 };
 
 // Has one process group killed when the agent ends, unless release() comes first.
-class Lifeline {
+class DeadManSwitch {
  public:
-  static Result<Lifeline> open(Watchdog& watchdog);
+  static Result<DeadManSwitch> open(Watchdog& watchdog);
 
   // For a forked child to name its own group before it runs anything. It does not allocate.
   void attach_in_child(pid_t group) const;
-  // For the agent, in any case.
+  // The agent calls this too, whether or not the child did.
   void attach(pid_t group);
   void release();
 
  private:
-  Lifeline() = default;
+  DeadManSwitch() = default;
 
   Watchdog* watchdog_ = nullptr;  // null where the pipe does the work
   Pipe pipe_;

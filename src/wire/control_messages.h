@@ -1,9 +1,10 @@
 #pragma once
 
-// What `exec`, `status` and `unmount` say over the control socket.
+// The messages of the control socket. A daemon outlives an upgrade of the program, so a `kName`
+// never changes, and new members go at the end.
 
-#include "daemon/control.h"
 #include "wire/command_messages.h"
+#include "wire/control_connection.h"
 
 namespace hermitfs::ctl {
 
@@ -12,8 +13,8 @@ struct ExitStatus {
   HERMITFS_FIELDS(status)
 };
 
-// Until the reply, the caller may send the next four messages, and is sent the three after them. A
-// caller that leaves has its command ended.
+// Until the reply, the caller may send Input, Signal, Resize and CloseOutput, and receives Output,
+// InputCredit and SignalDelivered. If the caller leaves, its command is ended.
 struct Exec {
   static constexpr std::string_view kName = "exec";
   using Reply = ExitStatus;
@@ -64,19 +65,47 @@ struct SignalDelivered {
   static constexpr std::string_view kName = "signal-delivered";
 };
 
+struct SyncResult {
+  // False after a new conflict, an unreadable file, a held change or a lost write: exit status 1.
+  bool clean = true;
+  std::string output;  // for stdout
+  HERMITFS_FIELDS(clean, output)
+};
+
+struct Sync {
+  static constexpr std::string_view kName = "sync";
+  using Reply = SyncResult;
+  bool accept_deletes = false;
+  HERMITFS_FIELDS(accept_deletes)
+};
+
+struct Undo {
+  static constexpr std::string_view kName = "undo";
+  using Reply = SyncResult;
+};
+
+struct Pull {
+  static constexpr std::string_view kName = "pull";
+  using Reply = SyncResult;
+  std::string destination;  // resolved, and outside every mount
+  bool dry_run = false;
+  bool accept_deletes = false;
+  HERMITFS_FIELDS(destination, dry_run, accept_deletes)
+};
+
 struct StatusReport {
   std::string json;
   HERMITFS_FIELDS(json)
 };
 
-struct Describe {
+struct GetStatus {
   static constexpr std::string_view kName = "status";
   using Reply = StatusReport;
 };
 
-// Answered when the mount has ended and its last work is done. The daemon says nothing before the
-// kernel has let go of the mount, and something at once when it has.
-struct AwaitEnd {
+// Answered when the daemon has done its last work. It sends a ProgressUpdate as soon as the kernel
+// releases the mount and nothing before, which tells `unmount` whether the mount is still in use.
+struct AwaitShutdown {
   static constexpr std::string_view kName = "await-end";
   using Reply = ExitStatus;
 };

@@ -7,29 +7,26 @@
 #include "base/fields.h"
 
 namespace hermitfs {
-namespace ctl {
 
-struct Progress {
-  static constexpr std::string_view kName = "progress";
+struct ProgressUpdate {
+  static constexpr std::string_view kName = "progress";  // on the control socket
 
   std::string label;  // "Seeding"
   uint64_t done = 0;
   uint64_t total = 0;  // 0 if unknown
   bool in_bytes = true;
   HERMITFS_FIELDS(label, done, total, in_bytes)
-  bool operator==(const Progress&) const = default;
+  bool operator==(const ProgressUpdate&) const = default;
 };
 
-}  // namespace ctl
-
-// Whoever waits for a piece of work, and is told how it goes.
+// Where a long operation reports to the user who waits for it.
 class ProgressSink {
  public:
   virtual ~ProgressSink() = default;
 
   // A sentence for stderr.
   virtual void notice(const std::string& text) = 0;
-  virtual void progress(const ctl::Progress& progress) = 0;
+  virtual void progress(const ProgressUpdate& update) = 0;
 };
 
 }  // namespace hermitfs

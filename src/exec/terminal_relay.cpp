@@ -1,5 +1,3 @@
-#include "daemon/terminal_session.h"
-
 #include <poll.h>
 #include <sys/socket.h>
 
@@ -9,7 +7,7 @@
 #include <thread>
 
 #include "base/io.h"
-#include "daemon/requests.h"
+#include "exec/relay.h"
 
 namespace hermitfs {
 namespace {
@@ -17,30 +15,31 @@ namespace {
 constexpr int kTerminalPollMs = 200;
 
 // Keys and the screen go over the provider's channel. Signals and the end go through the agent.
-class TerminalSession {
+class TerminalRelay {
  public:
-  TerminalSession(Terminal& terminal, RemoteCommand& command, ControlConnection& caller)
+  TerminalRelay(Terminal& terminal, RemoteCommand& command, ControlConnection& caller)
       : terminal_(terminal), command_(command), caller_(caller) {}
 
   Result<int> run() {
-    std::jthread follower([this] {
-      followed_ = follow_agent();
+    std::jthread listener([this] {
+      agent_status_ = listen_to_agent();
       agent_done_ = true;
       wakeup_.notify();
     });
     const Status served = serve();
     if (!terminal_.exit_status()) end_command();
     command_.release();
-    follower.join();
-    TRY(followed_);
+    listener.join();
+    TRY(agent_status_);
     TRY(served);
     if (const std::optional<int> status = terminal_.exit_status()) return *status;
     return Error{ECONNRESET, "the sandbox's terminal was lost, and the command with it"};
   }
 
  private:
-  // Every event before the end confirms a signal. The caller counts those that it sent itself.
-  Status follow_agent() {
+  // Each event before the end confirms a signal. The caller counts confirmations, so it must not
+  // get the one for the SIGHUP that handle_request() sends.
+  Status listen_to_agent() {
     for (;;) {
       const RemoteCommand::Event event = TRY(command_.next());
       if (std::holds_alternative<msg::CommandEnded>(event)) return {};
@@ -53,7 +52,7 @@ class TerminalSession {
     if (caller_.peer_left()) return Error{EINTR, "interrupted"};
     TRY(terminal_.start());
     for (auto deadline = Clock::time_point::max(); !agent_done_ && Clock::now() < deadline;) {
-      TRY(wait_and_type());
+      TRY(poll_once());
       std::optional<std::string> screen = terminal_.read();
       if (!screen) break;
       if (!screen->empty())
@@ -72,34 +71,34 @@ class TerminalSession {
     }
   }
 
-  Status wait_and_type() {
+  Status poll_once() {
     const auto wanted = static_cast<short>(POLLIN | (keys_.empty() ? 0 : POLLOUT));
     std::array<pollfd, 3> watched{
         {{terminal_.fd(), wanted, 0}, {caller_.fd(), POLLIN, 0}, {wakeup_.fd(), POLLIN, 0}}};
-    const bool quiet = ::poll(watched.data(), watched.size(), kTerminalPollMs) == 0;
-    // A terminal has no lasting end of input, and Ctrl-D ends only one read.
-    if (quiet && input_ended_ && keys_.empty()) ::send(terminal_.fd(), "\x04", 1, MSG_NOSIGNAL);
-    if (watched[1].revents != 0) TRY(obey(TRY(caller_.receive())));
-    return (watched[0].revents & POLLOUT) != 0 ? type() : Status();
+    const bool timed_out = ::poll(watched.data(), watched.size(), kTerminalPollMs) == 0;
+    // Ctrl-D ends only one read, so it is typed again and again once the caller's input has ended.
+    if (timed_out && input_ended_ && keys_.empty()) ::send(terminal_.fd(), "\x04", 1, MSG_NOSIGNAL);
+    if (watched[1].revents != 0) TRY(handle_request(TRY(caller_.receive())));
+    return (watched[0].revents & POLLOUT) != 0 ? send_keys() : Status();
   }
 
-  Status obey(const ControlMessage& message) {
-    if (message.name == ctl::Input::kName) {
+  Status handle_request(const ControlMessage& message) {
+    if (message.is<ctl::Input>()) {
       const std::string data = TRY(decode<ctl::Input>(message.payload)).data;
       input_ended_ = data.empty();
       keys_ += data;
-    } else if (message.name == ctl::Resize::kName) {
+    } else if (message.is<ctl::Resize>()) {
       terminal_.resize(TRY(decode<ctl::Resize>(message.payload)).size);
-    } else if (message.name == ctl::Signal::kName) {
+    } else if (message.is<ctl::Signal>()) {
       command_.signal(TRY(decode<ctl::Signal>(message.payload)).number);
-    } else if (message.name == ctl::CloseOutput::kName && !std::exchange(hung_up_, true)) {
+    } else if (message.is<ctl::CloseOutput>() && !std::exchange(hung_up_, true)) {
       hangup_unconfirmed_ = true;
       command_.signal(SIGHUP);
     }
     return {};
   }
 
-  Status type() {
+  Status send_keys() {
     const ssize_t sent = ::send(terminal_.fd(), keys_.data(), keys_.size(), MSG_NOSIGNAL);
     if (sent <= 0) return {};
     keys_.erase(0, sent);
@@ -113,7 +112,7 @@ class TerminalSession {
   bool input_ended_ = false;
   bool hung_up_ = false;
 
-  Status followed_;  // the follower's, until it is joined
+  Status agent_status_;  // written by the listener thread, and read after the join
   std::atomic<bool> agent_done_ = false;
   std::atomic<bool> hangup_unconfirmed_ = false;
   EventFd wakeup_;
@@ -121,10 +120,9 @@ class TerminalSession {
 
 }  // namespace
 
-Result<int> run_on_lent_terminal(Sandbox& sandbox, Commands& commands, uint64_t connection,
-                                 const CommandSpec& spec, ControlConnection& caller) {
-  const std::unique_ptr<Terminal> terminal = TRY(sandbox.open_terminal(spec));
-  const std::shared_ptr<RemoteCommand> command = TRY(commands.adopt(terminal->pid(), connection));
+Result<int> relay_terminal(Commands& commands, Terminal& terminal, uint64_t connection,
+                           ControlConnection& caller) {
+  const std::shared_ptr<RemoteCommand> command = TRY(commands.adopt(terminal.pid(), connection));
   const Result<RemoteCommand::Event> answer = command->next();
   if (!answer) {
     command->abandon();
@@ -132,7 +130,7 @@ Result<int> run_on_lent_terminal(Sandbox& sandbox, Commands& commands, uint64_t 
   }
   if (const auto* ended = std::get_if<msg::CommandEnded>(&*answer))
     return Error{EIO, ended->problem};
-  return TerminalSession(*terminal, *command, caller).run();
+  return TerminalRelay(terminal, *command, caller).run();
 }
 
 }  // namespace hermitfs

@@ -1,7 +1,6 @@
-#include "agent/lifeline.h"
+#include "agent/dead_man_switch.h"
 
 #include <fcntl.h>
-#include <poll.h>
 #include <sys/prctl.h>
 
 #include <csignal>
@@ -26,7 +25,7 @@ void run_watchdog() {
   ::_exit(0);
 }
 
-// It has a session and a name of its own, so what is aimed at the agent does not hit it too.
+// The watchdog has its own session and name, so that signals meant for the agent miss it.
 Status Watchdog::start() {
   if (input_) return {};
   Pipe ends = TRY(Pipe::open());
@@ -38,12 +37,12 @@ Status Watchdog::start() {
   // A watchdog that someone stopped must not stop the agent too.
   set_nonblocking(input_.get());
   loop_.watch(input_.get(), 0, [this] { replace_if_dead(); });
-  for (const pid_t group : groups_) tell(group);
+  for (const pid_t group : groups_) send(group);
   return {};
 }
 
 void Watchdog::replace_if_dead() {
-  if (pollfd reader{input_.get(), 0, 0}; ::poll(&reader, 1, 0) <= 0) return;
+  if (!poll_fd(input_.get(), 0)) return;
   loop_.unwatch(input_.get());
   input_ = {};
   process_.reset();
@@ -53,39 +52,39 @@ void Watchdog::replace_if_dead() {
   });
 }
 
-void Watchdog::tell(pid_t group) const {
+void Watchdog::send(pid_t group) const {
   [[maybe_unused]] const ssize_t written = ::write(input_.get(), &group, sizeof group);
 }
 
 void Watchdog::add(pid_t group) {
   groups_.insert(group);
-  tell(group);
+  send(group);
 }
 
 void Watchdog::remove(pid_t group) {
   groups_.erase(group);
-  tell(-group);
+  send(-group);
 }
 
-Result<Lifeline> Lifeline::open(Watchdog& watchdog) {
-  Lifeline lifeline;
-  lifeline.pipe_ = TRY(Pipe::open());
-  const int end = lifeline.pipe_.read.get();
-  if (::fcntl(end, F_SETOWN, 0) == 0 && ::fcntl(end, F_SETSIG, 0) == 0) return lifeline;
+Result<DeadManSwitch> DeadManSwitch::open(Watchdog& watchdog) {
+  DeadManSwitch dead_man_switch;
+  dead_man_switch.pipe_ = TRY(Pipe::open());
+  const int end = dead_man_switch.pipe_.read.get();
+  if (::fcntl(end, F_SETOWN, 0) == 0 && ::fcntl(end, F_SETSIG, 0) == 0) return dead_man_switch;
   TRY(watchdog.start());
-  lifeline.watchdog_ = &watchdog;
-  lifeline.pipe_ = {};
-  return lifeline;
+  dead_man_switch.watchdog_ = &watchdog;
+  dead_man_switch.pipe_ = {};
+  return dead_man_switch;
 }
 
-void Lifeline::attach_in_child(pid_t group) const {
+void DeadManSwitch::attach_in_child(pid_t group) const {
   if (watchdog_ != nullptr)
-    watchdog_->tell(group);
+    watchdog_->send(group);
   else
     pipe_.signal_on_close(-group, SIGKILL);
 }
 
-void Lifeline::attach(pid_t group) {
+void DeadManSwitch::attach(pid_t group) {
   group_ = group;
   if (watchdog_ != nullptr)
     watchdog_->add(group);
@@ -93,7 +92,7 @@ void Lifeline::attach(pid_t group) {
     pipe_.signal_on_close(-group, SIGKILL);
 }
 
-void Lifeline::release() {
+void DeadManSwitch::release() {
   if (watchdog_ != nullptr)
     watchdog_->remove(group_);
   else

@@ -1,23 +1,19 @@
-#include "daemon/control.h"
+#include "wire/control_connection.h"
 
 #include <poll.h>
-#include <sys/socket.h>
 
 #include <cstring>
 
-#include "base/io.h"
-
 namespace hermitfs {
-namespace ctl {
 namespace {
 
-struct Notice {
+struct ControlNotice {
   static constexpr std::string_view kName = "notice";
   std::string text;
   HERMITFS_FIELDS(text)
 };
 
-struct Failure {
+struct ControlFailure {
   static constexpr std::string_view kName = "failure";
   int code = 0;
   std::string message;
@@ -25,11 +21,6 @@ struct Failure {
 };
 
 constexpr std::string_view kReplyName = "reply";
-
-}  // namespace
-}  // namespace ctl
-
-namespace {
 
 // A daemon outlives an upgrade of the program, so each message says which format it is in.
 constexpr uint32_t kControlFormat = 1;
@@ -43,16 +34,18 @@ struct ControlHeader {
 
 }  // namespace
 
-bool ControlConnection::peer_left() const {
-  pollfd state{fd(), 0, 0};
-  return ::poll(&state, 1, 0) > 0;
+Result<ucred> ControlConnection::peer_credentials() const {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  TRY(check_call(::getsockopt(fd(), SOL_SOCKET, SO_PEERCRED, &peer, &size), "the control socket"));
+  return peer;
 }
 
-Status ControlConnection::transmit(const ControlMessage& message) {
+Status ControlConnection::send_message(const ControlMessage& message) {
   const std::string body = encode(message);
   if (body.size() > kMaxControlMessage) return Error{E2BIG, "a control message is over 64 MiB"};
   const ControlHeader header{.size = static_cast<uint32_t>(body.size())};
-  const std::lock_guard lock(sending_);
+  const Lock lock(send_mutex_);
   return write_all(fd(), std::string(reinterpret_cast<const char*>(&header), sizeof header) + body);
 }
 
@@ -74,44 +67,42 @@ Result<ControlMessage> ControlConnection::receive() {
   return decode<ControlMessage>(TRY(read_exactly(header.size)));
 }
 
-// Here and in the next two, a caller that has left has no use for what it missed.
-void ControlConnection::conclude(const Result<std::string>& encoded_reply) {
+// This and the next two ignore a failed send, which only means that the caller has left.
+void ControlConnection::send_reply(const Result<std::string>& encoded_reply) {
   if (encoded_reply)
-    (void)transmit({std::string(ctl::kReplyName), *encoded_reply});
+    (void)send_message({std::string(kReplyName), *encoded_reply});
   else
-    (void)send(ctl::Failure{encoded_reply.code(), encoded_reply.error().message});
+    (void)send(ControlFailure{encoded_reply.code(), encoded_reply.error().message});
 }
 
-void ControlConnection::notice(const std::string& text) { (void)send(ctl::Notice{text}); }
+void ControlConnection::notice(const std::string& text) { (void)send(ControlNotice{text}); }
 
-void ControlConnection::progress(const ctl::Progress& progress) {
+void ControlConnection::progress(const ProgressUpdate& update) {
   {
-    const std::lock_guard lock(sending_);
-    if (Clock::now() < next_progress_ && progress.done != progress.total) return;
+    const Lock lock(send_mutex_);
+    if (Clock::now() < next_progress_ && update.done != update.total) return;
     next_progress_ = Clock::now() + kProgressInterval;
   }
   // A caller that is suspended must not hold up the work.
-  pollfd room{fd(), POLLOUT, 0};
-  if (::poll(&room, 1, 0) > 0) (void)send(progress);
+  if (poll_fd(fd(), POLLOUT)) (void)send(update);
 }
 
-Result<std::optional<std::string>> ControlConnection::interpret(ControlMessage message,
-                                                                ProgressSink& progress_sink) {
-  if (message.name == ctl::kReplyName) return std::move(message.payload);
-  if (message.name == ctl::Failure::kName) {
-    ctl::Failure failure = TRY(decode<ctl::Failure>(message.payload));
-    return Error{failure.code, std::move(failure.message)};
+Result<std::string> ControlConnection::await_encoded_reply(ProgressSink& sink,
+                                                           const MessageHandler& on_other) {
+  for (;;) {
+    ControlMessage message = TRY(receive());
+    if (message.name == kReplyName) return std::move(message.payload);
+    if (message.is<ControlFailure>()) {
+      ControlFailure failure = TRY(decode<ControlFailure>(message.payload));
+      return Error{failure.code, std::move(failure.message)};
+    }
+    if (message.is<ControlNotice>())
+      sink.notice(TRY(decode<ControlNotice>(message.payload)).text);
+    else if (message.is<ProgressUpdate>())
+      sink.progress(TRY(decode<ProgressUpdate>(message.payload)));
+    else if (on_other)
+      TRY(on_other(message));
   }
-  if (message.name == ctl::Notice::kName)
-    progress_sink.notice(TRY(decode<ctl::Notice>(message.payload)).text);
-  if (message.name == ctl::Progress::kName)
-    progress_sink.progress(TRY(decode<ctl::Progress>(message.payload)));
-  return std::nullopt;
-}
-
-Result<std::string> ControlConnection::await_conclusion(ProgressSink& progress_sink) {
-  for (;;)
-    if (auto reply = TRY(interpret(TRY(receive()), progress_sink))) return std::move(*reply);
 }
 
 }  // namespace hermitfs

@@ -1,4 +1,4 @@
-#include "daemon/mount_home.h"
+#include "daemon/mount_state_folder.h"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -31,19 +31,19 @@ Result<UniqueFd> open_key_file(const std::string& path) {
 
 }  // namespace
 
-Result<MountHome> MountHome::enter(const std::string& mountpoint, ProgressSink& progress_sink) {
+Result<MountStateFolder> MountStateFolder::lock(const std::string& mountpoint, ProgressSink& user) {
   std::string folder = TRY(state_home("mountpoints/" + sha256_hex(mountpoint).substr(0, 16)));
-  UniqueFd turn =
+  UniqueFd folder_lock =
       TRY(own_fd(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC), printable(folder)));
-  while (!TRY(try_flock(turn, folder))) {
-    progress_sink.progress({.label = "Waiting for another `hermitfs mount` of this folder"});
+  while (!TRY(try_flock(folder_lock, folder))) {
+    user.progress({.label = "Waiting for another `hermitfs mount` of this folder"});
     TRY(InterruptScope::check());
     std::this_thread::sleep_for(50ms);
   }
-  return MountHome(std::move(folder), std::move(turn));
+  return MountStateFolder(std::move(folder), std::move(folder_lock));
 }
 
-Result<std::string> MountHome::claim_key() {
+Result<std::string> MountStateFolder::claim_key() {
   const std::string path = folder_ + kKeyFile;
   for (key_ = TRY(open_key_file(path)); !TRY(try_flock(key_, path));
        key_ = TRY(open_key_file(path)))
@@ -54,7 +54,7 @@ Result<std::string> MountHome::claim_key() {
     if (const Status stored = write_at(key_.get(), 0, secret); !stored)
       return stored.error().within(printable(path));
   }
-  // Machines that were cloned from one image have the same file.
+  // The boot id is mixed in, since machines cloned from one image have the same file.
   const std::string boot = TRY(read_boot_id());
   return sha256_hex(secret + boot).substr(0, kKeyLength);
 }

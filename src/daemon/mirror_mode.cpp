@@ -1,0 +1,325 @@
+// Mirror mode: the mount shows the host's workspace, and a sync engine keeps the sandbox's alike.
+
+#include <fmt/format.h>
+#include <poll.h>
+#include <spdlog/spdlog.h>
+
+#include <array>
+#include <nlohmann/json.hpp>
+#include <thread>
+
+#include "base/text.h"
+#include "base/xdg.h"
+#include "daemon/mount_mode.h"
+#include "daemon/sync_progress.h"
+#include "policy/mirror_view.h"
+#include "remotesync/sync_peer.h"
+
+namespace hermitfs {
+namespace {
+
+// A background pass waits this long for further changes, and a little longer for each pending one,
+// since a pass looks at all of those.
+constexpr auto kDebounceTime = 10ms;
+constexpr auto kDebounceTimePerPath = 2us;
+constexpr auto kMinSyncRetry = 1s;
+constexpr auto kMaxSyncRetry = 60s;
+constexpr size_t kMaxPathsInStatus = 1000;
+
+class MirrorMode final : public MountMode {
+ public:
+  MirrorMode(Link& link, ModeOptions options, std::shared_ptr<PinnedTree> workspace)
+      : link_(link),
+        options_(std::move(options)),
+        workspace_(std::move(workspace)),
+        peer_(link, options_.sandbox_id, workspace_->root_path()) {
+    peer_.mirror([this] { wakeup_.notify(); });
+  }
+
+  // Scans the host's workspace.
+  void warm_up() override {
+    if (open_engine()) std::ignore = engine_->watch_host(sync::Depth::kBarrier);
+  }
+
+  // The first sync makes the sandbox's root if that is missing, and refuses one that overlaps the
+  // workspace.
+  Status start(ProgressSink& user) override {
+    if (!engine_) TRY(open_engine());
+    engine_->set_root_is_home(link_.welcome().root_is_home());
+    // kBarrier is deep enough, since a new index scans everything anyway.
+    const News news =
+        TRY(sync_both_ways({.depth = sync::Depth::kBarrier, .meter = show_sync_progress(user)}));
+    background_ = std::jthread([this](const std::stop_token& stop) { sync_in_background(stop); });
+    show_news(news, user);
+    view_ = TRY(make_mirror_view(workspace_, link_.welcome().root_is_home()));
+    return {};
+  }
+
+  Result<Mount*> mount(MountOptions options) override {
+    options.root_path = options_.workspace;
+    mount_ = TRY(Mount::create(*view_, std::move(options)));
+    return mount_.get();
+  }
+
+  Result<int> run_command(const RunCommand& run, ProgressSink& caller) override {
+    const Result<CommandStart> start = before_command();
+    const Result<int> status = start ? run_and_sync(*start, run, caller) : start.error();
+    mount_->catch_up();
+    return status;
+  }
+
+  Result<ctl::SyncResult> sync(const ctl::Sync& request, ProgressSink& caller) override {
+    const News news = TRY(sync_both_ways(
+        {.accept_deletes = request.accept_deletes, .meter = show_sync_progress(caller)}));
+    return show_news(news, caller);
+  }
+
+  Result<ctl::SyncResult> undo(ProgressSink& caller) override {
+    Permit engine = TRY(take_engine(Priority::kHigh));
+    const size_t paths = TRY(engine_->undo());
+    const Status sent = run_pass(engine, [this] { return engine_->deliver(); });
+    const News news = engine_->problems().take_news();
+    engine.reset();
+    show_news(news, caller);
+    caller.notice(fmt::format("gave back {} path{}", paths, paths == 1 ? "" : "s"));
+    if (!sent) caller.notice("the sandbox is yet to follow: " + sent.error().message);
+    return ctl::SyncResult{};
+  }
+
+  Result<ctl::SyncResult> pull(const ctl::Pull& /*request*/, ProgressSink& /*caller*/) override {
+    return Error{EINVAL,
+                 "in mirror mode the workspace on the host is the copy; run `hermitfs sync`, and "
+                 "copy from there"};
+  }
+
+  void add_status(nlohmann::json& report) const override {
+    const auto paths = [this](sync::Problem::Topic topic) {
+      nlohmann::json list = nlohmann::json::array();
+      for (const auto& [path, reason] : engine_->problems().list(topic, kMaxPathsInStatus))
+        list.push_back({{"path", printable(path.str())}, {"reason", reason}});
+      return list;
+    };
+    using enum sync::Problem::Topic;
+    const Lock lock(mutex_);
+    report["sync"] = {{"pending", engine_->pending()}, {"undo_steps", engine_->undo_depth()},
+                      {"problem", last_error_},        {"conflicts", paths(kConflict)},
+                      {"held", paths(kHeld)},          {"left_out", paths(kLeftOut)},
+                      {"unreadable", paths(kFailed)},  {"left_alone", paths(kLeftAlone)}};
+  }
+
+  // The last sync, which also flushes both disks.
+  Result<bool> finish(ProgressSink& user) override {
+    background_ = {};
+    const Result<News> news = sync_both_ways({.meter = show_sync_progress(user)});
+    Permit engine;
+    const Status flushed =
+        news ? run_pass(engine, [this] { return engine_->finish(); }) : news.error();
+    if (!flushed) return flushed.error().within("the last sync failed; mount again to finish it");
+    engine.reset();
+    return show_news(*news, user).clean;
+  }
+
+ private:
+  using News = sync::Problems::News;
+
+  // For the engine. kLow is a caller that has paused its copy of a large file to let others in.
+  enum class Priority { kHigh, kLow, kBackground };
+
+  // The engine's state when a command began, to tell the command's changes from earlier ones.
+  struct CommandStart {
+    uint64_t connection = 0;  // only a command that starts on it is sure to see the host's changes
+    uint64_t first_undo_step = 0;
+    uint64_t engine_mark = 0;
+    uint64_t removed_files = 0;  // the wipe guard's count
+  };
+
+  Status open_engine() {
+    engine_ = TRY(sync::Engine::open({.host = workspace_,
+                                      .state_folder = options_.state_folder,
+                                      .read_only = options_.read_only,
+                                      .undo_quota = options_.undo_quota,
+                                      .is_wanted = [this] { return callers_waiting_ > 0; }},
+                                     peer_));
+    return {};
+  }
+
+  // Returns once the host's changes are on their way, so that a command sent next will see them.
+  Result<CommandStart> before_command() {
+    Permit engine;
+    TRY(record_outcome(run_pass(engine, [this] { return engine_->push(); })));
+    return CommandStart{peer_.connection(), engine_->undo_log().cut(), engine_->mark(),
+                        engine_->wipe_guard().removed_files()};
+  }
+
+  Result<int> run_and_sync(const CommandStart& start, const RunCommand& run, ProgressSink& caller) {
+    const Result<int> status = run(start.connection);
+    const Result<News> news = after_command(start, static_cast<bool>(status));
+    if (news) show_news(*news, caller);
+    if (news || !status) return status;
+    return news.error().within(
+        fmt::format("the command exited with {}, but its changes are not all here yet", *status));
+  }
+
+  // `exited` says that the agent reported the command's exit, and so has announced its changes.
+  Result<News> after_command(const CommandStart& start, bool exited) {
+    Permit engine;
+    const Status settled = run_pass(engine, [&] {
+      return engine_->settle({.depth = exited ? sync::Depth::kNone : sync::Depth::kBarrier,
+                              .command_mark = start.engine_mark});
+    });
+    if (!engine) return settled.error();
+    const Status joined = engine_->undo_log().join_since(start.first_undo_step);
+    TRY(record_outcome(settled ? joined : settled));
+    announce_removals(start.removed_files);
+    return engine_->problems().take_news();
+  }
+
+  // Returns once both sides agree.
+  Result<News> sync_both_ways(const sync::Engine::Barrier& barrier) {
+    Permit engine = TRY(take_engine(Priority::kHigh));
+    const uint64_t removed_files = engine_->wipe_guard().removed_files();
+    const Status settled = run_pass(engine, [&] { return engine_->settle(barrier); });
+    if (engine) engine_->undo_log().cut();
+    TRY(record_outcome(settled));
+    if (!barrier.accept_deletes) announce_removals(removed_files);
+    return engine_->problems().take_news();
+  }
+
+  void announce_removals(uint64_t count_before) {
+    const uint64_t files = engine_->wipe_guard().removed_files() - count_before;
+    if (files <= sync::WipeGuard::kFreeLosses) return;
+    engine_->problems().announce(fmt::format(
+        "{} files were deleted or emptied on the host; `hermitfs undo` gives them back", files));
+  }
+
+  // Runs `pass` to its end, and lets other callers have the engine whenever it pauses. `engine` may
+  // be empty before. It holds the engine afterwards, unless the wait for it was interrupted.
+  Status run_pass(Permit& engine, const std::function<Status()>& pass) {
+    if (!engine) engine = TRY(take_engine(Priority::kHigh));
+    for (;;) {
+      Status status = pass();
+      if (status.code() != sync::kPaused) return status;
+      engine.reset();
+      engine = TRY(take_engine(Priority::kLow));
+    }
+  }
+
+  // A lock with priorities: the caller alone may use engine_ while it holds the Permit.
+  Result<Permit> take_engine(Priority priority) {
+    const bool is_urgent = priority == Priority::kHigh;
+    Lock lock(mutex_);
+    if (is_urgent) ++callers_waiting_;
+    const Status free = wait_until(engine_freed_, lock, [&]() REQUIRES(mutex_) {
+      return !engine_taken_ && (is_urgent || callers_waiting_ == 0);
+    });
+    if (is_urgent) --callers_waiting_;
+    TRY(free);
+    engine_taken_ = true;
+    return Permit(this, [this, priority](void*) {
+      // The caller's pass may have used up the events that would have woken the background thread.
+      if (priority != Priority::kBackground) wakeup_.notify();
+      const Lock release_lock(mutex_);
+      engine_taken_ = false;
+      engine_freed_.notify_all();
+    });
+  }
+
+  Status record_outcome(Status status) {
+    if (status.code() == EINTR || status.code() == sync::kPaused) return status;
+    const std::string problem = status ? "" : status.error().message;
+    const Lock lock(mutex_);
+    if (!status && problem != last_error_) spdlog::warn("sync failed: {}", problem);
+    last_error_ = problem;
+    return status;
+  }
+
+  bool last_pass_failed() const {
+    const Lock lock(mutex_);
+    return !last_error_.empty();
+  }
+
+  void sync_in_background(const std::stop_token& stop) {
+    const InterruptScope scope([&] { return stop.stop_requested(); });
+    const std::stop_callback wake(stop, [this] { wakeup_.notify(); });
+    std::optional<Clock::time_point> due;
+    for (Clock::duration retry = kMinSyncRetry; !stop.stop_requested();) {
+      await_work(due);
+      sleep(stop, kDebounceTime + kDebounceTimePerPath * engine_->pending(), false);
+      wakeup_.clear();
+      Status outcome;
+      if (const Result<Permit> engine = take_engine(Priority::kBackground)) {
+        outcome = background_pass();
+        due = engine_->due();
+      }
+      if (outcome || outcome.code() == sync::kPaused) {
+        retry = kMinSyncRetry;
+        continue;
+      }
+      sleep(stop, retry, true);
+      retry = std::min<Clock::duration>(2 * retry, kMaxSyncRetry);
+      due = Clock::now();
+    }
+  }
+
+  // A resting link is woken only for the host's changes, and not again after a failure, since an
+  // open one may cost money. A link that is down wakes this thread when it is back.
+  Status background_pass() {
+    if (const Status watched = engine_->watch_host(); !watched) return record_outcome(watched);
+    const LinkStatus::State state = link_.status().state;
+    const bool wakes =
+        state == LinkStatus::State::kResting && engine_->has_host_news() && !last_pass_failed();
+    return state == LinkStatus::State::kUp || wakes ? record_outcome(engine_->flow()) : Status();
+  }
+
+  void await_work(std::optional<Clock::time_point> due) const {
+    std::array<pollfd, 2> events{{{wakeup_.fd(), POLLIN, 0}, {engine_->fd(), POLLIN, 0}}};
+    const auto wait = std::chrono::ceil<std::chrono::milliseconds>(
+        due.value_or(Clock::time_point()) - Clock::now());
+    ::poll(events.data(), events.size(), due ? static_cast<int>(std::max(wait, 0ms).count()) : -1);
+  }
+
+  // With `until_recovered`, it ends early once a caller's pass has succeeded.
+  void sleep(const std::stop_token& stop, Clock::duration time, bool until_recovered) {
+    Lock lock(mutex_);
+    for (const auto end = Clock::now() + time; Clock::now() < end;) {
+      if (stop.stop_requested() || (until_recovered && last_error_.empty())) return;
+      engine_freed_.wait_until(lock, std::min(end, Clock::now() + 200ms));
+    }
+  }
+
+  Link& link_;
+  const ModeOptions options_;
+  const std::shared_ptr<PinnedTree> workspace_;
+  EventFd wakeup_;  // wakes the background thread
+  SyncPeer peer_;
+  std::unique_ptr<sync::Engine> engine_;  // from start() on; see take_engine()
+  std::unique_ptr<Tree> view_;
+  std::unique_ptr<Mount> mount_;
+
+  mutable Mutex mutex_;  // never held during a pass
+  std::condition_variable engine_freed_;
+  bool engine_taken_ GUARDED_BY(mutex_) = false;
+  std::string last_error_ GUARDED_BY(mutex_);  // empty if the latest pass succeeded
+  std::atomic<size_t> callers_waiting_ = 0;    // changed under mutex_; a pass reads it without
+
+  std::jthread background_;
+};
+
+Result<std::unique_ptr<MountMode>> create_mirror_mode(Link& link, ModeOptions options) {
+  std::shared_ptr<PinnedTree> workspace = TRY(PinnedTree::pin(options.workspace));
+  options.state_folder += "/mirror";
+  TRY(make_private_folder(options.state_folder));
+  return std::make_unique<MirrorMode>(link, std::move(options), std::move(workspace));
+}
+
+}  // namespace
+
+const ModeDescriptor kMirrorMode{
+    .accept_new_root = true,  // the next sync fills it again
+    // The engine runs on whichever thread calls it. With an arena for each thread, one pass could
+    // not reuse what the last one freed, which costs a quarter more memory.
+    .single_malloc_arena = true,
+    .create = create_mirror_mode,
+};
+
+}  // namespace hermitfs

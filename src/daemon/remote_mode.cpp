@@ -1,0 +1,137 @@
+// Remote mode: the mount shows the sandbox's workspace itself, and the host keeps only caches.
+
+#include <fmt/core.h>
+
+#include <nlohmann/json.hpp>
+
+#include "base/text.h"
+#include "daemon/mount_mode.h"
+#include "daemon/pull.h"
+#include "policy/git_guard.h"
+#include "remotefs/remote_tree.h"
+#include "tree/pinned_tree.h"
+
+namespace hermitfs {
+namespace {
+
+constexpr size_t kMaxLostWritesNamed = 10;
+
+class RemoteMode final : public MountMode {
+ public:
+  RemoteMode(Link& link, ModeOptions options) : link_(link), options_(std::move(options)) {}
+  ~RemoteMode() override {
+    if (tree_) tree_->observe(nullptr);
+  }
+
+  Status start(ProgressSink& /*user*/) override {
+    const std::optional<RootInfo> root = link_.welcome().root;
+    if (!root) return Error{ENOENT, "the sandbox's workspace vanished just now"};
+    root_path_ = root->path;
+    tree_ = RemoteTree::create(link_, options_.cache_folder);
+    if (!options_.trust_git)
+      git_guard_ = GitGuard::create(*tree_, {root_path_, options_.mountpoint, options_.executable});
+    return refuse_mounting_over_root();
+  }
+
+  Result<Mount*> mount(MountOptions options) override {
+    options.root_path = root_path_;
+    options.observed = true;
+    Tree& tree = git_guard_ ? static_cast<Tree&>(*git_guard_) : *tree_;
+    mount_ = TRY(Mount::create(tree, std::move(options)));
+    tree_->observe(&mount_->observer());
+    return mount_.get();
+  }
+
+  // The agent orders the command after earlier requests, and reports its changes before its end.
+  Result<int> run_command(const RunCommand& run, ProgressSink& caller) override {
+    const Result<uint64_t> connection = link_.connect();
+    const Result<int> status = connection ? run(*connection) : connection.error();
+    if (connection) mount_->catch_up();
+    report_lost_writes(caller);
+    return status;
+  }
+
+  Result<ctl::SyncResult> sync(const ctl::Sync& /*request*/, ProgressSink& caller) override {
+    TRY(link_.call(msg::Barrier{}));
+    mount_->catch_up();
+    return ctl::SyncResult{.clean = !report_lost_writes(caller)};
+  }
+
+  Result<ctl::SyncResult> undo(ProgressSink& /*caller*/) override {
+    return Error{EINVAL, "there is nothing to undo: in remote mode, no command changes the host"};
+  }
+
+  Result<ctl::SyncResult> pull(const ctl::Pull& request, ProgressSink& caller) override {
+    const Lock lock(pull_mutex_);
+    TRY(link_.call(msg::Barrier{}));
+    ctl::SyncResult result = TRY(pull_workspace(link_, options_, request, caller));
+    if (report_lost_writes(caller)) result.clean = false;
+    return result;
+  }
+
+  void add_status(nlohmann::json& report) const override {
+    report["damage"] = tree_->damage();
+    for (const LostWrite& lost : tree_->lost_writes())
+      report["lost_writes"].push_back(
+          {{"path", printable(lost.path.str())}, {"reason", lost.reason}});
+    if (!git_guard_) return;
+    for (const GitRefusal& refusal : git_guard_->refusals())
+      report["git_refusals"].push_back(
+          {{"path", printable(refusal.path.str())}, {"key", refusal.key}, {"reason", refusal.why}});
+  }
+
+  Result<bool> finish(ProgressSink& user) override {
+    for (const std::string& text : tree_->damage()) user.notice(text);
+    return !report_lost_writes(user);
+  }
+
+ private:
+  // Names the first few files that lack a write. True if there is any.
+  bool report_lost_writes(ProgressSink& user) {
+    const std::vector<LostWrite> lost = tree_->lost_writes();
+    for (size_t i = 0; i < lost.size() && i < kMaxLostWritesNamed; ++i) user.notice(lost[i].text());
+    if (lost.size() > kMaxLostWritesNamed)
+      user.notice(fmt::format("{} files in all have lost a write; the mount's log names each",
+                              lost.size()));
+    return !lost.empty();
+  }
+
+  // An SSH host may be this very machine. If its workspace overlaps the mountpoint, the agent would
+  // read from the mount that it serves.
+  Status refuse_mounting_over_root() {
+    const std::string& mountpoint = options_.mountpoint;
+    const bool below_root = folder_contains(root_path_, mountpoint);
+    if (!below_root && !folder_contains(mountpoint, root_path_)) return {};
+    std::string inside = below_root ? mountpoint.substr(root_path_.size()) : "";
+    inside.erase(0, inside.find_first_not_of('/'));
+
+    const auto here = PinnedTree::pin(below_root ? mountpoint : root_path_);
+    if (!here) return {};
+    const Result<Attr> ours = (*here)->stat({});
+    const Result<Attr> theirs = tree_->stat(TRY(RelPath::parse(inside)));
+    if (!ours || !theirs || ours->id.inode != theirs->id.inode ||
+        ours->ctime_ns != theirs->ctime_ns)
+      return {};
+    return Error{EINVAL, fmt::format("the sandbox is this machine, and its workspace {} overlaps "
+                                     "the mountpoint {}; choose a mountpoint outside it",
+                                     printable(root_path_), printable(mountpoint))};
+  }
+
+  Link& link_;
+  const ModeOptions options_;
+  std::string root_path_;  // in the sandbox
+  std::unique_ptr<RemoteTree> tree_;
+  std::unique_ptr<GitGuard> git_guard_;  // null with --trust-git
+  std::unique_ptr<Mount> mount_;
+  Mutex pull_mutex_;  // the agent has one sync session, so pulls take turns
+};
+
+Result<std::unique_ptr<MountMode>> create_remote_mode(Link& link, ModeOptions options) {
+  return std::make_unique<RemoteMode>(link, std::move(options));
+}
+
+}  // namespace
+
+const ModeDescriptor kRemoteMode{.create = create_remote_mode};
+
+}  // namespace hermitfs
