@@ -7,6 +7,7 @@
 #include <filesystem>
 
 #include "agent/stage.h"
+#include "base/blocks.h"
 #include "base/io.h"
 #include "base/text.h"
 #include "tree/pinned_tree.h"
@@ -15,7 +16,6 @@ namespace hermitfs {
 namespace {
 
 constexpr size_t kLargestReplacement = 256 << 20;
-constexpr size_t kFileToolPiece = 1 << 20;
 
 Result<uint64_t> parse_count(std::string_view digits) {
   uint64_t count = 0;
@@ -67,13 +67,8 @@ Status print_content(PinnedTree& tree, const RelPath& path, uint64_t limit) {
   // Its other name could be outside the root.
   if (TRY(file->stat()).links > 1)
     return Error{EMLINK, "Hardlinked path is not allowed: " + printable(path.str())};
-  for (uint64_t offset = 0; offset < limit;) {
-    const std::string piece = TRY(file->read(offset, std::min(kFileToolPiece, limit - offset)));
-    if (piece.empty()) break;
-    TRY(write_all(STDOUT_FILENO, piece));
-    offset += piece.size();
-  }
-  return {};
+  return for_each_block(file->descriptor(), 0, limit,
+                        [](std::string_view block) { return write_all(STDOUT_FILENO, block); });
 }
 
 // Takes `size` bytes from the front of `input`, and then `gap` more.
@@ -119,7 +114,7 @@ Status replace_folder(PinnedTree& tree, const RelPath& path) {
   const std::string input = TRY(read_all(STDIN_FILENO, kLargestReplacement));
   TRY(make_folder_and_parents(tree, path.parent()));
   const std::filesystem::path parent = tree.root_path() + "/" + path.parent().str();
-  Stage::reclaim(parent);
+  Stage::remove_abandoned(parent);
   const std::unique_ptr<Stage> fresh = TRY(Stage::make(parent));
   TRY(unpack_entries(*fresh->tree(), input));
   TRY(fresh->flush());
@@ -129,7 +124,7 @@ Status replace_folder(PinnedTree& tree, const RelPath& path) {
   const std::string bin = std::filesystem::path(old->tree()->root_path()).filename();
   const RelPath aside = TRY(TRY(path.parent().child(bin)).child("old"));
   if (Status moved = tree.rename(path, aside, 0); !moved && moved.code() != ENOENT) return moved;
-  // If the place is taken again, a rival has just put its own there.
+  // If the name is taken again, a concurrent `replace` has just put its own folder there.
   TRY(fresh->publish_as(std::string(path.name()), 0755));
   return {};
 }

@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "base/mutex.h"
 #include "sync/diff.h"
 #include "wire/seed_messages.h"
 
@@ -10,20 +11,20 @@ namespace hermitfs {
 // The diff runs on the worker, and each of its batches waits for a request to answer.
 class RescueService::Rescue final : public sync::Sink {
  public:
-  using Respond = Server::Respond<msg::RescuedSteps>;
+  using Respond = Server::Respond<msg::RescueDeltas>;
 
   Rescue(uint64_t number, std::shared_ptr<PinnedTree> tree) : id(number), tree_(std::move(tree)) {}
 
   void run() {
     const InterruptScope scope([this] { return cancelled_.load(); });
     const Status sent = sync::send_diff(*tree_, std::exchange(base, {}), *this);
-    const std::lock_guard lock(mutex_);
-    ending_ = sent ? Result<msg::RescuedSteps>(msg::RescuedSteps()) : sent.error();
+    const Lock lock(mutex_);
+    ending_ = sent ? Result<msg::RescueDeltas>(msg::RescueDeltas()) : sent.error();
     for (const Respond& respond : std::exchange(requests_, {})) respond(*ending_);
   }
 
   void ask(const Respond& respond) {
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     if (ending_) return respond(*ending_);
     requests_.push_back(respond);
     asked_.notify_all();
@@ -31,28 +32,29 @@ class RescueService::Rescue final : public sync::Sink {
 
   void cancel() { cancelled_ = true; }
 
-  Status apply(std::vector<sync::Step> steps) override {
-    std::unique_lock lock(mutex_);
-    TRY(wait_until(asked_, lock, [this] { return !requests_.empty(); }));
+  Status apply(std::vector<sync::Delta> deltas) override {
+    Lock lock(mutex_);
+    TRY(wait_until(asked_, lock, [this]() REQUIRES(mutex_) { return !requests_.empty(); }));
     const Respond respond = std::move(requests_.front());
     requests_.pop_front();
     lock.unlock();
-    respond(msg::RescuedSteps{std::move(steps)});
+    respond(msg::RescueDeltas{std::move(deltas)});
     return {};
   }
 
   const uint64_t id;
-  // The loop's, until it starts run().
+  // Used only on the loop's thread, until that starts run().
   sync::Manifest base;
   bool started = false;
 
  private:
   const std::shared_ptr<PinnedTree> tree_;
   std::atomic<bool> cancelled_ = false;
-  std::mutex mutex_;  // guards the rest
+  Mutex mutex_;
   std::condition_variable asked_;
-  std::deque<Respond> requests_;
-  std::optional<Result<msg::RescuedSteps>> ending_;  // the answer to every further request
+  std::deque<Respond> requests_ GUARDED_BY(mutex_);
+  // Once the diff has ended: the answer to every further request.
+  std::optional<Result<msg::RescueDeltas>> ending_ GUARDED_BY(mutex_);
 };
 
 RescueService::RescueService(Agent& agent) {
@@ -67,7 +69,7 @@ RescueService::RescueService(Agent& agent) {
     if (!rescue->started) std::ranges::move(request.entries, std::back_inserter(rescue->base));
     return {};
   });
-  server.handle_later<msg::NextRescued>([this](auto request, auto respond) {
+  server.handle_later<msg::ReadRescue>([this](auto request, auto respond) {
     if (const auto found = find(request.rescue); !found) return respond(found.error());
     rescue_->ask(respond);
     if (!std::exchange(rescue_->started, true)) worker_.post([rescue = rescue_] { rescue->run(); });

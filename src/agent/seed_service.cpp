@@ -9,7 +9,7 @@ SeedService::SeedService(Agent& agent) : agent_(agent) {
   server.handle_later<msg::BeginSeed>([this](auto request, auto respond) {
     worker_.post([=, this, root = agent_.root_path()] { respond(begin(root, request)); });
   });
-  server.handle_later<msg::SeedSteps>([this](auto batch, auto respond) {
+  server.handle_later<msg::SeedDeltas>([this](auto batch, auto respond) {
     worker_.post(
         [this, batch = std::move(batch), respond]() mutable { respond(add(std::move(batch))); });
   });
@@ -32,8 +32,8 @@ Result<msg::SeedAnswer> SeedService::begin(const std::string& root, const msg::B
   return msg::SeedAnswer{staging_ != nullptr};
 }
 
-// A stage is no part of the workspace, so writing there needs no fence.
-Status SeedService::add(msg::SeedSteps batch) {
+// A stage is no part of the workspace, so writing there need not be fenced against a newer agent.
+Status SeedService::add(msg::SeedDeltas batch) {
   if (!staging_) return ended_;
   const Status added = staging_->add(std::move(batch));
   return added ? added : end_with(added.error());
@@ -44,11 +44,11 @@ Result<msg::SeedAnswer> SeedService::publish() {
   if (const Status finished = staging_->finish(); !finished) return end_with(finished.error());
   msg::SeedAnswer answer;
   const Status published = agent_.server().fenced([&]() -> Status {
-    answer.yes = TRY(staging_->publish());
+    answer.accepted = TRY(staging_->publish());
     return {};
   });
   if (!published) return end_with(published.error().within("cannot publish the seed"));
-  staging_->reclaim();
+  staging_->remove_abandoned();
   end_with({EPROTO, "the seed is over"});
   return answer;
 }

@@ -15,7 +15,7 @@ class SeedService final : public Service {
 
  private:
   Result<msg::SeedAnswer> begin(const std::string& root, const msg::BeginSeed& request);
-  Status add(msg::SeedSteps batch);
+  Status add(msg::SeedDeltas batch);
   Result<msg::SeedAnswer> publish();
   Error end_with(Error error);
 

@@ -60,7 +60,7 @@ Result<std::unique_ptr<SeedStaging>> SeedStaging::prepare(const Path& root,
                                                           const msg::BeginSeed& request) {
   std::unique_ptr<SeedStaging> staging(
       new SeedStaging(resolve_seed_target(root), resolve_seed_target(agent_folder)));
-  staging->reclaim();
+  staging->remove_abandoned();
   if (!request.in_place && TRY(holds_a_workspace(staging->root_))) return nullptr;
 
   const Path parent = staging->root_.parent_path();
@@ -77,12 +77,12 @@ Result<std::unique_ptr<SeedStaging>> SeedStaging::prepare(const Path& root,
   return staging;
 }
 
-void SeedStaging::reclaim() const {
-  for (const Path& folder : {root_, root_.parent_path()}) Stage::reclaim(folder);
+void SeedStaging::remove_abandoned() const {
+  for (const Path& folder : {root_, root_.parent_path()}) Stage::remove_abandoned(folder);
   if (agent_folder_.empty()) return;
   for (const Path& folder :
        {agent_folder_, agent_folder_.parent_path(), root_.parent_path().parent_path()})
-    Stage::reclaim(folder);
+    Stage::remove_abandoned(folder);
 }
 
 Status SeedStaging::prepare_together(uint32_t root_mode) {
@@ -127,10 +127,10 @@ Status SeedStaging::prepare_agent_folder() {
   return {};
 }
 
-Status SeedStaging::add(msg::SeedSteps batch) {
+Status SeedStaging::add(msg::SeedDeltas batch) {
   auto& builder = batch.for_agent_folder ? agent_builder_ : root_builder_;
   if (!builder) return Error{EPROTO, "this seed has no agent folder"};
-  return builder->apply(std::move(batch.steps));
+  return builder->apply(std::move(batch.deltas));
 }
 
 Status SeedStaging::finish() {

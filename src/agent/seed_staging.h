@@ -20,14 +20,14 @@ class SeedStaging {
   static Result<std::unique_ptr<SeedStaging>> prepare(const Path& root, const Path& agent_folder,
                                                       const msg::BeginSeed& request);
 
-  Status add(msg::SeedSteps batch);
+  Status add(msg::SeedDeltas batch);
   // After the last batch: puts all of it on the disk, so that no power cut can empty a published
   // file.
   Status finish();
   // False if another seed was published first.
   Result<bool> publish();
-  // Again, since an agent that was cut off may have let go of its stage only after prepare().
-  void reclaim() const;
+  // Call it again after publish(): an agent that was cut off may have held its stage until then.
+  void remove_abandoned() const;
 
  private:
   // A stage, and the folder that it becomes or is merged into.

@@ -29,13 +29,13 @@ Result<std::unique_ptr<Stage>> Stage::make(const std::filesystem::path& folder) 
   const std::string what = "cannot write to " + folder.native();
   if (const Status made = make_folders(folder); !made) return os_error(what, made.code());
   const auto pinned = TRY(PinnedTree::pin(folder));
-  // Another agent may reclaim a new stage in the moment before it is locked.
+  // Another agent may take a new stage for abandoned in the moment before it is locked.
   for (int attempt = 0; attempt < 10; ++attempt) {
     std::string path = (folder / kStagePrefix).concat(kStageSuffix);
     if (::mkdtemp(path.data()) == nullptr) return os_error(what);
     const RelPath name = TRY(RelPath::parse(std::filesystem::path(path).filename()));
     auto lock = pinned->open_fd(name, O_RDONLY | O_DIRECTORY);
-    // Where there are no locks, reclaim() gets none either, and removes nothing.
+    // Where there are no locks, remove_abandoned() gets none either, and removes nothing.
     if (lock) ::flock(lock->get(), LOCK_EX);
     auto tree = PinnedTree::pin(path);
     if (lock.code() == ENOENT || tree.code() == ENOENT) continue;
@@ -50,22 +50,15 @@ Result<std::unique_ptr<Stage>> Stage::make(const std::filesystem::path& folder) 
   return os_error(what, EAGAIN);
 }
 
-void Stage::reclaim(const std::filesystem::path& folder) {
-  std::error_code ignored;
-  std::vector<RelPath> stages;
-  for (std::filesystem::directory_iterator entry(folder, ignored), end; entry != end;
-       entry.increment(ignored))
-    if (const std::string name = entry->path().filename(); is_stage_name(name))
-      stages.push_back(*RelPath::parse(name));
-  const auto pinned = PinnedTree::pin(folder);
-  if (!pinned) return;
-  for (const RelPath& name : stages) {
-    const auto lock = (*pinned)->open_fd(name, O_RDONLY | O_DIRECTORY);
+void Stage::remove_abandoned(const std::filesystem::path& folder) {
+  for (const std::filesystem::path& path : list_folder(folder)) {
+    if (!is_stage_name(path.filename().native())) continue;
+    const UniqueFd lock(::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
     struct stat found {};
     // In a shared folder, another user could swap theirs for a link while it is being removed.
-    if (lock && ::fstat(lock->get(), &found) == 0 && found.st_uid == ::geteuid() &&
-        ::flock(lock->get(), LOCK_EX | LOCK_NB) == 0)
-      std::ignore = remove_entry(**pinned, name);
+    if (lock && ::fstat(lock.get(), &found) == 0 && found.st_uid == ::geteuid() &&
+        ::flock(lock.get(), LOCK_EX | LOCK_NB) == 0)
+      std::ignore = remove_tree(path);
   }
 }
 

@@ -8,15 +8,14 @@
 
 namespace hermitfs {
 
-// A private temporary folder in which a seed is put together. It is locked for as long as this
-// object lives, which tells it from one that a killed agent left. The destructor removes it, unless
-// it was published.
+// A private folder in which a seed is staged. It is flocked while this object lives, which tells it
+// from one that a killed agent left. The destructor removes it, unless it was published.
 class Stage {
  public:
   // In `folder`, which is made if it is missing.
   static Result<std::unique_ptr<Stage>> make(const std::filesystem::path& folder);
   // Removes the stages in `folder` that no living agent holds.
-  static void reclaim(const std::filesystem::path& folder);
+  static void remove_abandoned(const std::filesystem::path& folder);
   static bool is_stage_name(std::string_view name);
 
   Stage(const Stage&) = delete;
@@ -25,12 +24,10 @@ class Stage {
 
   const std::shared_ptr<PinnedTree>& tree() const { return tree_; }
 
-  // Puts what it holds on the disk. Both ways to publish want that done, and flush their own
-  // renames.
+  // Puts its content on the disk. Call it before publishing, which flushes only the renames.
   Status flush() const;
 
-  // One rename makes it its sibling `name`, which must be missing or an empty folder. False if
-  // something else is there.
+  // Renames it to its sibling `name`, which must be missing or an empty folder. False if it is not.
   Result<bool> publish_as(const std::string& name, uint32_t mode);
   // Moves what it holds into the folder that it is in. Folders of the same name are merged, and
   // anything else of the same name is replaced. This is many renames, and safe to repeat.

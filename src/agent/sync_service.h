@@ -23,43 +23,40 @@ class SyncService final : public Service {
  private:
   // On the loop's thread.
   template <class Request>
-  void serve(Result<typename Request::Reply> (SyncService::*handler)(Request));
+  void serve(std::function<Result<typename Request::Reply>(Request)> handler);
   bool has_root() const;
-  msg::SyncFacts survey();
+  msg::SyncFacts probe();
   void listen_to(std::shared_ptr<UniqueFd> watcher);
   void await_changes(std::optional<Clock::time_point> due);
-  void check_at(Clock::time_point when);
+  void poll_at(Clock::time_point when);
   void hold_for_reseed(const std::function<void()>& done);
   void release_held();
   void post(std::function<void()> job);
 
-  // On the worker's.
+  // On the worker's thread.
   Result<msg::SyncOpened> open(msg::SyncOpen request, std::shared_ptr<PinnedTree> tree,
                                const std::string& cache_path);
-  Result<Done> close(msg::SyncClose);
-  Result<Done> caught_up(msg::SyncCaughtUp);
-  Result<sync::Report> look(msg::SyncLook request);
+  Status close();
+  Status caught_up();
+  Result<sync::Report> scan(msg::SyncScan request);
   Result<sync::Report> apply(msg::SyncApply request);
-  Result<sync::Contents> read(msg::SyncRead request);
-  Result<sync::Chunks> chunks(msg::SyncChunks request);
-  Result<Done> admit(msg::SyncAdmit request);
-  Status refresh(sync::Depth depth, std::vector<RelPath> doubted = {});
-  void check();
+  Status refresh(sync::ScanMode scan_mode, std::vector<RelPath> rehash = {});
+  void poll_changes();
 
   Agent& agent_;
   std::atomic<bool> ending_ = false;
 
-  // The loop's.
-  bool owes_news_ = false;
+  // Used only on the loop's thread.
+  bool reports_changes_ = false;       // the latest session is a mirror's
   std::shared_ptr<UniqueFd> watcher_;  // a duplicate, which outlives the session's own
-  std::optional<Clock::time_point> next_check_;
+  std::optional<Clock::time_point> next_poll_;
   std::vector<std::function<void()>> held_;  // commands that wait for a new root to be seeded
 
-  // The worker's.
+  // Used only on the worker's thread.
   std::unique_ptr<sync::Replica> replica_;  // null between sessions
   uint64_t session_ = 0;
   bool mirrors_ = false;
-  bool dirty_ = false;  // the host has been told, and has not looked yet
+  bool dirty_ = false;  // the host was sent SyncDirty, and has not scanned since
 
   Worker flusher_;  // waits for the disk, so that commands need not
   Worker worker_;

@@ -38,19 +38,18 @@ class MirrorMode final : public MountMode {
 
   // Scans the host's workspace.
   void warm_up() override {
-    if (open_engine()) std::ignore = engine_->watch_host(sync::Depth::kBarrier);
+    if (open_engine()) std::ignore = engine_->watch_host(sync::ScanMode::kBarrier);
   }
 
   // The first sync makes the sandbox's root if that is missing, and refuses one that overlaps the
   // workspace.
   Status start(ProgressSink& user) override {
     if (!engine_) TRY(open_engine());
-    engine_->set_root_is_home(link_.welcome().root_is_home());
     // kBarrier is deep enough, since a new index scans everything anyway.
-    const News news =
-        TRY(sync_both_ways({.depth = sync::Depth::kBarrier, .meter = show_sync_progress(user)}));
+    const Notices notices = TRY(sync_both_ways(
+        {.scan_mode = sync::ScanMode::kBarrier, .progress = show_sync_progress(user)}));
     background_ = std::jthread([this](const std::stop_token& stop) { sync_in_background(stop); });
-    show_news(news, user);
+    show_notices(notices, user);
     view_ = TRY(make_mirror_view(workspace_, link_.welcome().root_is_home()));
     return {};
   }
@@ -69,18 +68,18 @@ class MirrorMode final : public MountMode {
   }
 
   Result<ctl::SyncResult> sync(const ctl::Sync& request, ProgressSink& caller) override {
-    const News news = TRY(sync_both_ways(
-        {.accept_deletes = request.accept_deletes, .meter = show_sync_progress(caller)}));
-    return show_news(news, caller);
+    const Notices notices = TRY(sync_both_ways(
+        {.accept_deletes = request.accept_deletes, .progress = show_sync_progress(caller)}));
+    return show_notices(notices, caller);
   }
 
   Result<ctl::SyncResult> undo(ProgressSink& caller) override {
     Permit engine = TRY(take_engine(Priority::kHigh));
     const size_t paths = TRY(engine_->undo());
-    const Status sent = run_pass(engine, [this] { return engine_->deliver(); });
-    const News news = engine_->problems().take_news();
+    const Status sent = run_pass(engine, [this] { return engine_->push_and_wait(); });
+    const Notices notices = engine_->problems().take_notices();
     engine.reset();
-    show_news(news, caller);
+    show_notices(notices, caller);
     caller.notice(fmt::format("gave back {} path{}", paths, paths == 1 ? "" : "s"));
     if (!sent) caller.notice("the sandbox is yet to follow: " + sent.error().message);
     return ctl::SyncResult{};
@@ -110,17 +109,17 @@ class MirrorMode final : public MountMode {
   // The last sync, which also flushes both disks.
   Result<bool> finish(ProgressSink& user) override {
     background_ = {};
-    const Result<News> news = sync_both_ways({.meter = show_sync_progress(user)});
+    const Result<Notices> notices = sync_both_ways({.progress = show_sync_progress(user)});
     Permit engine;
     const Status flushed =
-        news ? run_pass(engine, [this] { return engine_->finish(); }) : news.error();
+        notices ? run_pass(engine, [this] { return engine_->finish(); }) : notices.error();
     if (!flushed) return flushed.error().within("the last sync failed; mount again to finish it");
     engine.reset();
-    return show_news(*news, user).clean;
+    return show_notices(*notices, user).clean;
   }
 
  private:
-  using News = sync::Problems::News;
+  using Notices = sync::Problems::Notices;
 
   // For the engine. kLow is a caller that has paused its copy of a large file to let others in.
   enum class Priority { kHigh, kLow, kBackground };
@@ -138,7 +137,7 @@ class MirrorMode final : public MountMode {
                                       .state_folder = options_.state_folder,
                                       .read_only = options_.read_only,
                                       .undo_quota = options_.undo_quota,
-                                      .is_wanted = [this] { return callers_waiting_ > 0; }},
+                                      .should_pause = [this] { return callers_waiting_ > 0; }},
                                      peer_));
     return {};
   }
@@ -153,36 +152,37 @@ class MirrorMode final : public MountMode {
 
   Result<int> run_and_sync(const CommandStart& start, const RunCommand& run, ProgressSink& caller) {
     const Result<int> status = run(start.connection);
-    const Result<News> news = after_command(start, static_cast<bool>(status));
-    if (news) show_news(*news, caller);
-    if (news || !status) return status;
-    return news.error().within(
+    const Result<Notices> notices = after_command(start, static_cast<bool>(status));
+    if (notices) show_notices(*notices, caller);
+    if (notices || !status) return status;
+    return notices.error().within(
         fmt::format("the command exited with {}, but its changes are not all here yet", *status));
   }
 
   // `exited` says that the agent reported the command's exit, and so has announced its changes.
-  Result<News> after_command(const CommandStart& start, bool exited) {
+  Result<Notices> after_command(const CommandStart& start, bool exited) {
     Permit engine;
-    const Status settled = run_pass(engine, [&] {
-      return engine_->settle({.depth = exited ? sync::Depth::kNone : sync::Depth::kBarrier,
-                              .command_mark = start.engine_mark});
+    const Status synced = run_pass(engine, [&] {
+      return engine_->run_barrier(
+          {.scan_mode = exited ? sync::ScanMode::kNone : sync::ScanMode::kBarrier,
+           .command_mark = start.engine_mark});
     });
-    if (!engine) return settled.error();
+    if (!engine) return synced.error();
     const Status joined = engine_->undo_log().join_since(start.first_undo_step);
-    TRY(record_outcome(settled ? joined : settled));
+    TRY(record_outcome(synced ? joined : synced));
     announce_removals(start.removed_files);
-    return engine_->problems().take_news();
+    return engine_->problems().take_notices();
   }
 
   // Returns once both sides agree.
-  Result<News> sync_both_ways(const sync::Engine::Barrier& barrier) {
+  Result<Notices> sync_both_ways(const sync::Engine::Barrier& barrier) {
     Permit engine = TRY(take_engine(Priority::kHigh));
     const uint64_t removed_files = engine_->wipe_guard().removed_files();
-    const Status settled = run_pass(engine, [&] { return engine_->settle(barrier); });
+    const Status synced = run_pass(engine, [&] { return engine_->run_barrier(barrier); });
     if (engine) engine_->undo_log().cut();
-    TRY(record_outcome(settled));
+    TRY(record_outcome(synced));
     if (!barrier.accept_deletes) announce_removals(removed_files);
-    return engine_->problems().take_news();
+    return engine_->problems().take_notices();
   }
 
   void announce_removals(uint64_t count_before) {
@@ -267,8 +267,9 @@ class MirrorMode final : public MountMode {
     if (const Status watched = engine_->watch_host(); !watched) return record_outcome(watched);
     const LinkStatus::State state = link_.status().state;
     const bool wakes =
-        state == LinkStatus::State::kResting && engine_->has_host_news() && !last_pass_failed();
-    return state == LinkStatus::State::kUp || wakes ? record_outcome(engine_->flow()) : Status();
+        state == LinkStatus::State::kResting && engine_->needs_push() && !last_pass_failed();
+    return state == LinkStatus::State::kUp || wakes ? record_outcome(engine_->run_background())
+                                                    : Status();
   }
 
   void await_work(std::optional<Clock::time_point> due) const {

@@ -73,7 +73,6 @@ Result<ctl::SyncResult> pull_workspace(Link& link, const ModeOptions& options,
   const std::unique_ptr<sync::Engine> engine = TRY(sync::Engine::open(
       {.host = destination,
        .state_folder = pulls_folder + '/' + Digest::of(destination->root_path()).hex(),
-       .root_is_home = link.welcome().root_is_home(),
        .one_way = true},
       peer));
 
@@ -82,12 +81,12 @@ Result<ctl::SyncResult> pull_workspace(Link& link, const ModeOptions& options,
   if (request.dry_run) {
     TRY(engine->preview(request.accept_deletes));
   } else {
-    TRY(engine->settle(
-        {.accept_deletes = request.accept_deletes, .meter = show_sync_progress(caller)}));
+    TRY(engine->run_barrier(
+        {.accept_deletes = request.accept_deletes, .progress = show_sync_progress(caller)}));
     TRY(engine->finish());
   }
 
-  ctl::SyncResult result = show_news(engine->problems().take_news(), caller);
+  ctl::SyncResult result = show_notices(engine->problems().take_notices(), caller);
   for (const auto& [path, verb] : list)
     result.output += fmt::format("{} {}\n", verb, printable(path.str()));
   if (result.output.size() > kMaxChangeListSize) {

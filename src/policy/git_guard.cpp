@@ -54,7 +54,7 @@ class GitGuardTree final : public GitGuard {
     const bool reads = (options.flags & O_ACCMODE) != O_WRONLY;
     if (role == GitRole::kHook) return reads ? refuse_hook(path) : inner_.open(path, options);
     if (const auto attr = inner_.stat(path); attr && !attr->is_file() && !attr->is_folder())
-      return refuse_irregular(path);
+      return refuse({path, "", "it is not a regular file"});
     auto file = std::make_unique<SnapshotFile>(
         TRY(inner_.open(path, options)), [this, path](File& real) { return load(path, real); });
     if (reads) TRY(file->read(0, 0));
@@ -180,10 +180,6 @@ class GitGuardTree final : public GitGuard {
 
   Error refuse_hook(const RelPath& path) {
     return refuse({path, "", "it is a hook, which git would run on a mount with -o exec"});
-  }
-
-  Error refuse_irregular(const RelPath& path) {
-    return refuse({path, "", "it is not a regular file"});
   }
 
   Error refuse(GitRefusal refusal) {

@@ -23,26 +23,26 @@ Result<RescueReport> download_rescue(Link& link, const sync::Manifest& base,
   const auto root = link.pin(false);
   if (root.code() == ENOENT) return RescueReport{};
   if (!root) return root.error();
-  TRY(link.call(msg::BeginRescue{id}, {.connection = connection}));
+  TRY(link.call(msg::BeginRescue{.rescue = id}, {.connection = connection}));
 
   // The replies can be ignored: a path that the agent never heard of is saved.
   for (auto first = base.begin(); first != base.end();) {
     const auto last = std::ranges::next(first, sync::kManifestBatchSize, base.end());
-    TRY(link.send(msg::ExtendManifest{id, {std::exchange(first, last), last}}, [](auto) {},
-                  {.connection = connection, .bulk = true}));
+    TRY(link.send(msg::ExtendManifest{.rescue = id, .entries = {std::exchange(first, last), last}},
+                  [](auto) {}, {.connection = connection, .bulk = true}));
   }
 
   RescueReceiver receiver(options, root->path);
-  for (std::deque<Future<msg::RescuedSteps>> batches;; batches.pop_front()) {
+  for (std::deque<Future<msg::RescueDeltas>> batches;; batches.pop_front()) {
     TRY(InterruptScope::check());
     while (batches.empty() || (batches.size() < kMaxRescueBatches && !batches.front().ready())) {
       Permit credit = TRY(link.reserve(kPieceSize));
-      batches.push_back(
-          link.start(msg::NextRescued{id}, {std::move(credit), connection, kRescueDeadline}));
+      batches.push_back(link.start(msg::ReadRescue{.rescue = id},
+                                   {std::move(credit), connection, kRescueDeadline}));
     }
-    msg::RescuedSteps batch = TRY(batches.front().take());
-    if (batch.steps.empty()) return receiver.finish();
-    TRY(receiver.apply(std::move(batch.steps)));
+    msg::RescueDeltas batch = TRY(batches.front().take());
+    if (batch.deltas.empty()) return receiver.finish();
+    TRY(receiver.apply(std::move(batch.deltas)));
   }
 }
 

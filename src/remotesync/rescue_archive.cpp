@@ -12,7 +12,7 @@
 namespace hermitfs {
 namespace {
 
-// Passing a hole is this much cheaper than compressing it, at least.
+// A hole counts for this fraction of its length against max_content, since it is not compressed.
 constexpr uint64_t kHoleDiscount = 1024;
 
 // libarchive shortens a sparse member's name if it is long, and recodes it if it is not ASCII. Such
@@ -104,7 +104,7 @@ Status RescueArchive::open_tar(archive* writer) {
 }
 
 RescueArchive::~RescueArchive() {
-  // Or libarchive would first fill up a member that was cut short, however large.
+  // Without an error, libarchive would first pad a member that was cut short, however large.
   stored_ = Error{ECANCELED, "abandoned"};
   for (archive* writer : {gnu_, pax_, compressor_}) archive_write_free(writer);
 }

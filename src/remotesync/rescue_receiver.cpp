@@ -18,15 +18,15 @@ Error rescue_violation(const std::string& what) { return {EPROTO, "the agent sen
 
 }  // namespace
 
-Status RescueReceiver::apply(std::vector<sync::Step> steps) {
-  for (const sync::Step& step : steps) {
-    if (step.first) TRY(begin(step));
-    if (!step.first || step.wanted.is_file()) TRY(write(step));
+Status RescueReceiver::apply(std::vector<sync::Delta> deltas) {
+  for (const sync::Delta& delta : deltas) {
+    if (delta.first) TRY(begin(delta));
+    if (!delta.first || delta.wanted.is_file()) TRY(write(delta));
   }
   return {};
 }
 
-Status RescueReceiver::begin(const sync::Step& first) {
+Status RescueReceiver::begin(const sync::Delta& first) {
   if (++paths_ > options_.max_entries)
     return Error{EFBIG, "it holds over " + std::to_string(options_.max_entries) + " paths"};
   const sync::Node& node = first.wanted;
@@ -46,13 +46,13 @@ Status RescueReceiver::begin(const sync::Step& first) {
   return note("not read in full", first.path);
 }
 
-Status RescueReceiver::save(const sync::Step& first) {
+Status RescueReceiver::save(const sync::Delta& first) {
   const sync::Node& node = first.wanted;
   if (last_leaf_ && last_leaf_->contains(first.path))
     return rescue_violation("a path below what is no folder");
   const bool is_target =
       first.data.size() <= RelPath::kMaxLength && first.data.find('\0') == std::string::npos;
-  if (!node.carried() || (node.is_symlink() && !is_target))
+  if (!node.is_syncable() || (node.is_symlink() && !is_target))
     return rescue_violation("what is no file, folder or symlink");
   if (!node.is_folder()) last_leaf_ = first.path;
   ++report_.entries;
@@ -70,14 +70,14 @@ Status RescueReceiver::save(const sync::Step& first) {
   return TRY(archive())->begin(std::move(member));
 }
 
-// Each later piece brings some of the file, so a stream cannot go on for ever.
-Status RescueReceiver::write(const sync::Step& step) {
-  if (step.path != last_ || step.hole > missing_ || step.data.size() > missing_ - step.hole ||
-      (!step.first && step.hole == 0 && step.data.empty()))
+// Each later delta must bring some of the file, so that a stream cannot go on for ever.
+Status RescueReceiver::write(const sync::Delta& delta) {
+  if (delta.path != last_ || delta.hole > missing_ || delta.data.size() > missing_ - delta.hole ||
+      (!delta.first && delta.hole == 0 && delta.data.empty()))
     return rescue_violation("pieces that do not fit together");
-  missing_ -= step.hole + step.data.size();
-  TRY(archive_->skip(step.hole));
-  return archive_->write(step.data);
+  missing_ -= delta.hole + delta.data.size();
+  TRY(archive_->skip(delta.hole));
+  return archive_->write(delta.data);
 }
 
 Status RescueReceiver::note(std::string_view what, const RelPath& path, std::string_view detail) {

@@ -10,7 +10,7 @@
 
 namespace hermitfs {
 
-// Checks the steps of an agent's sync::send_diff(), and turns them into an archive. Paths must
+// Checks the deltas of an agent's sync::send_diff(), and turns them into an archive. Paths must
 // ascend, so no member comes twice or lies beneath a symlink.
 class RescueReceiver final : public sync::Sink {
  public:
@@ -18,13 +18,13 @@ class RescueReceiver final : public sync::Sink {
   RescueReceiver(const RescueOptions& options, std::string root_path)
       : options_(options), root_path_(std::move(root_path)) {}
 
-  Status apply(std::vector<sync::Step> steps) override;
+  Status apply(std::vector<sync::Delta> deltas) override;
   Result<RescueReport> finish();
 
  private:
-  Status begin(const sync::Step& first);
-  Status save(const sync::Step& first);
-  Status write(const sync::Step& step);
+  Status begin(const sync::Delta& first);
+  Status save(const sync::Delta& first);
+  Status write(const sync::Delta& delta);
   Status note(std::string_view what, const RelPath& path, std::string_view detail = {});
   Result<RescueArchive*> archive();
 

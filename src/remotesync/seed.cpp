@@ -29,34 +29,34 @@ struct SeedSource {
     return SeedSource{std::move(tree), std::move(rules), for_agent};
   }
 
-  // A walk never enters what stays home, and no other verdict on a folder keeps anything there.
-  std::optional<LeftOut> why_it_stays(const RelPath& path, const Attr& attr) const {
+  // The walk never enters an excluded folder, so the verdict on the parent does not matter.
+  std::optional<LeftOut> why_left_out(const RelPath& path, const Attr& attr) const {
     const Verdict verdict = rules.judge_entry({}, path, Rules::type_of(attr.mode));
     if (!verdict.goes_up()) return explain(path, verdict);
     if (attr.is_file() || attr.is_folder() || attr.is_symlink()) return {};
     return LeftOut{path, "FIFOs, sockets and devices are not copied"};
   }
 
-  Status adapt(sync::Step& step) const {
-    sync::Node& node = step.wanted;
-    if (!node.carried()) {
-      Error error = sync::describe_unreadable(step).within(printable(tree->root_path()));
+  Status adapt(sync::Delta& delta) const {
+    sync::Node& node = delta.wanted;
+    if (!node.is_syncable()) {
+      Error error = sync::describe_unreadable(delta).within(printable(tree->root_path()));
       error.message += "; mend that, or name it in .hermitignore, and try again";
       return error;
     }
     if (for_agent_folder && node.is_file()) node.mode &= ~(S_IWUSR | S_IWGRP | S_IWOTH);
-    if (node.is_symlink() && step.data.starts_with('/')) {
-      step.data = contained_target(step.path, step.data, tree->root_path()).value_or(step.data);
-      node.size = step.data.size();
+    if (node.is_symlink() && delta.data.starts_with('/')) {
+      delta.data = contained_target(delta.path, delta.data, tree->root_path()).value_or(delta.data);
+      node.size = delta.data.size();
     }
     return {};
   }
 };
 
 // Counts what will go up, on a thread of its own so that the upload need not wait for it.
-class SeedMeasure {
+class SeedCounter {
  public:
-  explicit SeedMeasure(const std::vector<SeedSource>& sources)
+  explicit SeedCounter(const std::vector<SeedSource>& sources)
       : thread_([this, &sources](const std::stop_token& stop) {
           done_ = std::ranges::all_of(sources, [&](const SeedSource& source) {
             return static_cast<bool>(count(source, stop));
@@ -77,7 +77,7 @@ class SeedMeasure {
     TRY(walk.enter({}));
     while (const std::optional<TreeWalk::Item> item = TRY(walk.next())) {
       if (stop.stop_requested()) return os_error("count", EINTR);
-      if (source.why_it_stays(item->path, item->attr)) continue;
+      if (source.why_left_out(item->path, item->attr)) continue;
       if (item->attr.is_folder()) std::ignore = walk.enter(item->path);
       if (!item->attr.is_file()) continue;
       ++files_;
@@ -101,14 +101,14 @@ class SeedUpload final : sync::Sink {
         sending_{.connection = connection, .deadline = kSeedDeadline} {}
 
   Result<SeedReport> run(const std::vector<SeedSource>& sources) {
-    if (options_.progress) measure_.emplace(sources);
+    if (options_.progress) counter_.emplace(sources);
     ::unlink(options_.manifest_path.c_str());  // it would be an earlier sandbox's
     for (const SeedSource& source : sources) TRY(send(source));
 
     const Permit waiting = link_.count_wait();
     const auto published = link_.start(msg::PublishSeed{}, sending_);
-    while (!in_flight_.empty()) TRY(settle_oldest());
-    if (!TRY(published.take()).yes) return SeedReport{};
+    while (!in_flight_.empty()) TRY(await_oldest());
+    if (!TRY(published.take()).accepted) return SeedReport{};
     if (!options_.manifest_path.empty()) TRY(store_manifest(options_.manifest_path, manifest_));
 
     report_.seeded = true;
@@ -126,7 +126,7 @@ class SeedUpload final : sync::Sink {
 
   Status send(const SeedSource& source) {
     const auto goes = [&](const RelPath& path, const Attr& attr) {
-      auto left = source.why_it_stays(path, attr);
+      auto left = source.why_left_out(path, attr);
       if (!left) return true;
       if (source.for_agent_folder) left->why = "in the agent workspace, " + left->why;
       if (++report_.left_out_count <= SeedReport::kMaxListed) report_.left_out.push_back(*left);
@@ -136,51 +136,52 @@ class SeedUpload final : sync::Sink {
     return sync::send_diff(*source.tree, {}, *this, goes);
   }
 
-  void add_to_manifest(const sync::Step& step) {
-    sync::Node node = step.wanted;
-    if (step.first && step.last && step.hole == 0) {
-      node.digest = Digest::of(step.data);
+  void add_to_manifest(const sync::Delta& delta) {
+    sync::Node node = delta.wanted;
+    if (delta.first && delta.last && delta.hole == 0) {
+      node.digest = Digest::of(delta.data);
     } else {
-      if (step.first) hasher_ = Hasher();
-      hasher_.add_zeros(step.hole);
-      hasher_.add(step.data);
-      if (!step.last) return;
+      if (delta.first) hasher_ = Hasher();
+      hasher_.add_zeros(delta.hole);
+      hasher_.add(delta.data);
+      if (!delta.last) return;
       node.digest = hasher_.digest();
     }
-    manifest_.push_back(sync::ManifestEntry::of(step.path, node));
+    manifest_.push_back(sync::ManifestEntry::of(delta.path, node));
   }
 
-  Status apply(std::vector<sync::Step> steps) override {
+  Status apply(std::vector<sync::Delta> deltas) override {
     TRY(InterruptScope::check());
     Sent sent;
-    for (sync::Step& step : steps) {
-      TRY(source_->adapt(step));
-      if (!source_->for_agent_folder) add_to_manifest(step);
-      if (!step.wanted.is_file()) continue;
-      sent.files += step.last ? 1 : 0;
-      sent.bytes += step.data.size() + step.hole;
+    for (sync::Delta& delta : deltas) {
+      TRY(source_->adapt(delta));
+      if (!source_->for_agent_folder) add_to_manifest(delta);
+      if (!delta.wanted.is_file()) continue;
+      sent.files += delta.last ? 1 : 0;
+      sent.bytes += delta.data.size() + delta.hole;
     }
     SendOptions sending = sending_;
     sending.bulk = true;
-    // A batch that never left must end the seed here, before the publish can follow it.
+    // A batch that could not be sent must end the seed here, before the publish can follow it.
     const auto deliver = [stored = sent.stored](Status reply) { stored.set(std::move(reply)); };
-    TRY(link_.send(msg::SeedSteps{source_->for_agent_folder, std::move(steps)}, deliver,
-                   std::move(sending)));
+    TRY(link_.send(
+        msg::SeedDeltas{.for_agent_folder = source_->for_agent_folder, .deltas = std::move(deltas)},
+        deliver, std::move(sending)));
     in_flight_.push_back(std::move(sent));
-    while (!in_flight_.empty() && in_flight_.front().stored.ready()) TRY(settle_oldest());
+    while (!in_flight_.empty() && in_flight_.front().stored.ready()) TRY(await_oldest());
     return {};
   }
 
-  Status settle_oldest() {
+  Status await_oldest() {
     const Sent sent = std::move(in_flight_.front());
     in_flight_.pop_front();
     TRY(sent.stored.take());
     report_.files += sent.files;
     report_.bytes += sent.bytes;
-    if (!measure_ || Clock::now() < next_progress_) return {};
+    if (!counter_ || Clock::now() < next_progress_) return {};
     next_progress_ = Clock::now() + 50ms;
     SeedProgress progress{report_.files, report_.bytes};
-    measure_->fill_in(progress);
+    counter_->fill_in(progress);
     options_.progress(progress);
     return {};
   }
@@ -188,7 +189,7 @@ class SeedUpload final : sync::Sink {
   Link& link_;
   const SeedOptions& options_;
   const SendOptions sending_;
-  std::optional<SeedMeasure> measure_;
+  std::optional<SeedCounter> counter_;
   const SeedSource* source_ = nullptr;  // that is being sent
   sync::Manifest manifest_;
   Hasher hasher_;               // of a file that goes in several pieces
@@ -197,26 +198,21 @@ class SeedUpload final : sync::Sink {
   SeedReport report_;
 };
 
-Result<std::vector<SeedSource>> open_seed_sources(const SeedOptions& options,
-                                                  const msg::Welcome& welcome) {
-  std::vector<SeedSource> sources;
-  sources.push_back(TRY(SeedSource::open(options.workspace, welcome.root_is_home(), false)));
-  if (options.agent_workspace.empty()) return sources;
-  if (options.agent_folder.empty())
-    return Error{EINVAL, "the agent workspace has no folder to go to in the sandbox"};
-  sources.push_back(TRY(SeedSource::open(options.agent_workspace, false, true)));
-  return sources;
-}
-
 Result<SeedReport> seed_over(Link& link, uint64_t connection, const SeedOptions& options) {
-  const auto sources = TRY(open_seed_sources(options, link.welcome()));
+  std::vector<SeedSource> sources;
+  sources.push_back(TRY(SeedSource::open(options.workspace, link.welcome().root_is_home(), false)));
+  if (!options.agent_workspace.empty()) {
+    if (options.agent_folder.empty())
+      return Error{EINVAL, "the agent workspace has no folder to go to in the sandbox"};
+    sources.push_back(TRY(SeedSource::open(options.agent_workspace, false, true)));
+  }
   const msg::BeginSeed begin{.in_place = options.placement == SeedOptions::Placement::kInPlace,
                              .root_mode = TRY(sources.front().tree->stat({})).mode,
                              .agent_folder = sources.size() > 1 ? options.agent_folder : ""};
-  if (!TRY(link.call(begin, {.connection = connection, .deadline = kSeedDeadline})).yes)
+  if (!TRY(link.call(begin, {.connection = connection, .deadline = kSeedDeadline})).accepted)
     return SeedReport{};
   auto report = SeedUpload(link, connection, options).run(sources);
-  // Should this not arrive, the agent's exit or the next seed removes the stage.
+  // If this does not arrive, the agent's exit or the next seed removes the stage.
   if (!report) std::ignore = link.call(msg::AbandonSeed{}, {.connection = connection});
   return report;
 }

@@ -54,8 +54,8 @@ struct SeedReport {
   HERMITFS_FIELDS(seeded, files, bytes, left_out, left_out_count)
 };
 
-// Copies a host folder to the root of an open Link, but for what the rules keep at home. On
-// success the root exists and is pinned, seeded or not. An InterruptScope ends it early.
+// Copies a host folder to the root of an open Link, except what the rules leave out. On success the
+// root exists and is pinned, seeded or not. An InterruptScope ends it early.
 Result<SeedReport> seed(Link& link, const SeedOptions& options);
 
 }  // namespace hermitfs

@@ -29,7 +29,7 @@ bool is_well_formed(const sync::Node& node) {
   using sync::Kind;
   if (node.kind > Kind::kLast) return false;
   if (node.absent()) return node == sync::Node();
-  if (node.carried() && (node.mode & ~sync::kCarriedModeBits) != 0) return false;
+  if (node.is_syncable() && (node.mode & ~sync::kSyncedModeBits) != 0) return false;
   if (node.is_file()) return node.size <= sync::kMaxFileSize;
   if (node.is_symlink()) return node.size > 0 && node.size <= RelPath::kMaxLength;
   return node.size == 0 && node.digest == Digest();
@@ -39,20 +39,20 @@ bool is_well_formed(const sync::Node& node) {
 Result<size_t> check_report(sync::Report& report) {
   size_t bytes = sizeof report;
   for (sync::Outcome& outcome : report.outcomes) {
-    if (!is_well_formed(outcome.landed)) return malformed("an impossible file");
+    if (!is_well_formed(outcome.result)) return malformed("an impossible file");
     outcome.message = printable(outcome.message.substr(0, kLongestMessage));
     bytes += sizeof outcome + outcome.message.size();
   }
   for (const RelPath& path : report.postponed) bytes += sizeof path + path.str().size();
-  for (const auto& [path, node, content, open] : report.findings) {
+  for (const auto& [path, node, content, open] : report.updates) {
     if (path.is_root() || !is_well_formed(node))
       return malformed("an impossible type, mode or size for " + printable(path.str()));
-    bytes += sizeof(sync::Finding) + path.str().size() + (content ? content->size() : 0);
+    bytes += sizeof(sync::Update) + path.str().size() + (content ? content->size() : 0);
   }
   return bytes;
 }
 
-Status check_contents(const sync::Contents& contents, const std::vector<uint64_t>& lengths) {
+Status check_contents(const sync::ExtentData& contents, const std::vector<uint64_t>& lengths) {
   const bool fits = std::ranges::equal(
       contents.pieces, lengths,
       [](const std::string& piece, uint64_t length) { return piece.size() <= length; });
@@ -62,21 +62,21 @@ Status check_contents(const sync::Contents& contents, const std::vector<uint64_t
 }  // namespace
 
 // One session's reports, in the order that the agent gave them. Replies that come after the session
-// has been closed find it here, unread.
+// was closed still end up here, and are never read.
 class SyncPeer::Inbox {
  public:
   explicit Inbox(uint64_t session) : session_(session) {}
   uint64_t session() const { return session_; }
 
   void expect() {
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     ++awaited_;
   }
 
-  // `lists` is false for a report that says nothing of findings.
+  // `lists` is false for a report that says nothing of updates.
   void deliver(Result<sync::Report> report, bool awaited, bool lists) {
     const Result<size_t> bytes = report ? check_report(*report) : report.error();
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     if (awaited) --awaited_;
     changed_.notify_all();
     if (!health_) return;
@@ -93,16 +93,17 @@ class SyncPeer::Inbox {
   }
 
   bool is_busy() const {
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     return awaited_ > 0 && health_;
   }
 
-  // Nothing once no more is awaited. Reports are handed out as they come, so that the engine books
+  // Empty once no more is awaited. Reports are handed out as they come, so that the engine records
   // them while the agent works on.
   Result<std::optional<sync::Report>> take() {
-    std::unique_lock lock(mutex_);
-    TRY(wait_until(changed_, lock,
-                   [this] { return awaited_ == 0 || !health_ || !reports_.empty(); }));
+    Lock lock(mutex_);
+    TRY(wait_until(changed_, lock, [this]() REQUIRES(mutex_) {
+      return awaited_ == 0 || !health_ || !reports_.empty();
+    }));
     if (reports_.empty()) {
       TRY(health_);
       return std::nullopt;
@@ -113,27 +114,36 @@ class SyncPeer::Inbox {
     return std::move(report);
   }
 
-  // Whether the latest findings were cut short.
+  // Whether the latest updates were cut short.
   bool has_more() const {
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     return more_;
   }
 
  private:
   const uint64_t session_;
-  mutable std::mutex mutex_;  // guards the rest
+  mutable Mutex mutex_;
   std::condition_variable changed_;
-  std::deque<std::pair<sync::Report, size_t>> reports_;
-  size_t bytes_ = 0;
-  size_t awaited_ = 0;
-  bool more_ = false;
-  Status health_;
+  std::deque<std::pair<sync::Report, size_t>> reports_ GUARDED_BY(mutex_);  // each with its size
+  size_t bytes_ GUARDED_BY(mutex_) = 0;
+  size_t awaited_ GUARDED_BY(mutex_) = 0;
+  bool more_ GUARDED_BY(mutex_) = false;
+  Status health_ GUARDED_BY(mutex_);
+};
+
+// The agent's facts, and the host's clock before and after.
+struct SyncPeer::Probe {
+  msg::SyncFacts facts;
+  int64_t asked_ns = 0;
+  int64_t answered_ns = 0;
 };
 
 SyncPeer::SyncPeer(Link& link, std::string sandbox_id, const std::string& host_folder)
     : link_(link),
       sandbox_id_(std::move(sandbox_id)),
-      host_lineage_(sync::Lineage::of(host_folder)) {}
+      host_location_(sync::FolderLocation::of(host_folder)) {}
+
+SyncPeer::~SyncPeer() { close(); }
 
 void SyncPeer::mirror(std::function<void()> wake) {
   wake_ = std::move(wake);
@@ -141,10 +151,10 @@ void SyncPeer::mirror(std::function<void()> wake) {
     if (!dirty_.exchange(true)) wake_();
     return Status();
   });
-  link_.on<msg::SyncNews>([this](msg::SyncNews news) -> Status {
-    if (!news.report.outcomes.empty()) return malformed("outcomes of changes nobody asked for");
-    if (const auto box = inbox(); box && (*box)->session() == news.session)
-      (*box)->deliver(std::move(news.report), false, true);
+  link_.on<msg::SyncUpdates>([this](msg::SyncUpdates event) -> Status {
+    if (!event.report.outcomes.empty()) return malformed("outcomes of changes nobody asked for");
+    if (const auto box = inbox(); box && (*box)->session() == event.session)
+      (*box)->deliver(std::move(event.report), false, true);
     wake_();
     return {};
   });
@@ -152,13 +162,15 @@ void SyncPeer::mirror(std::function<void()> wake) {
 }
 
 // The root is the one that was pinned last. If that is gone, open() finds out.
-Result<std::string> SyncPeer::meet() {
+Result<sync::Peer::Root> SyncPeer::connect() {
   close();
-  connection_ = TRY(link_.connect());
-  const std::optional<RootInfo> root = link_.welcome().root;
-  if (!root) return replace_root();
-  root_ = root->attr.id;
-  return fmt::format("{} {} {}", sandbox_id_, root_.inode, root_.birth_ns);
+  const uint64_t connection = TRY(link_.connect());
+  if (std::exchange(connection_, connection) != connection) probe_.reset();
+  const msg::Welcome welcome = link_.welcome();
+  if (!welcome.root) return replace_root();
+  root_ = welcome.root->attr.id;
+  return Root{fmt::format("{} {} {}", sandbox_id_, root_.inode, root_.birth_ns),
+              welcome.root_is_home()};
 }
 
 Error SyncPeer::replace_root() {
@@ -169,27 +181,22 @@ Error SyncPeer::replace_root() {
   return gone;
 }
 
-struct SyncPeer::Survey {
-  msg::SyncFacts facts;
-  int64_t asked_ns = 0;
-  int64_t answered_ns = 0;
-};
-
-Future<SyncPeer::Survey> SyncPeer::start_survey() {
-  Future<Survey> survey;
-  const auto deliver = [survey, asked_ns = wall_clock_ns()](Result<msg::SyncFacts> facts) {
-    if (!facts) return survey.set(facts.error());
-    survey.set(Survey{std::move(*facts), asked_ns, wall_clock_ns()});
+Future<SyncPeer::Probe> SyncPeer::start_probe() {
+  if (const auto known = std::move(probe_)) return ready_future<Probe>(*known);
+  Future<Probe> probe;
+  const auto deliver = [probe, asked_ns = wall_clock_ns()](Result<msg::SyncFacts> facts) {
+    if (!facts) return probe.set(facts.error());
+    probe.set(Probe{std::move(*facts), asked_ns, wall_clock_ns()});
   };
-  if (Status sent = link_.send(msg::SyncSurvey{}, deliver, {.connection = connection_}); !sent)
-    survey.set(sent.error());
-  return survey;
+  if (Status sent = link_.send(msg::SyncProbe{}, deliver, {.connection = connection_}); !sent)
+    probe.set(sent.error());
+  return probe;
 }
 
-Status SyncPeer::check(const Survey& survey) {
-  const msg::SyncFacts& facts = survey.facts;
+Status SyncPeer::check(const Probe& probe) {
+  const msg::SyncFacts& facts = probe.facts;
   if (facts.root != root_) return replace_root();
-  if (facts.lineage.overlaps(host_lineage_))
+  if (facts.location.overlaps(host_location_))
     return Error{EINVAL,
                  "the folders on the host and in the sandbox are the same one, or one lies in the "
                  "other; choose folders that are apart"};
@@ -197,23 +204,24 @@ Status SyncPeer::check(const Survey& survey) {
 }
 
 Status SyncPeer::check_apart() {
-  TRY(meet());
+  TRY(connect());
   const Permit waiting = link_.count_wait();
-  return check(TRY(start_survey().take()));
+  probe_ = std::make_unique<Probe>(TRY(start_probe().take()));
+  return check(*probe_);
 }
 
-Result<sync::Peer::Opening> SyncPeer::open(const RuleSet& rules, const sync::Summary& believed) {
+Result<sync::Peer::Opening> SyncPeer::open(const RuleSet& rules, const sync::BucketSums& assumed) {
   static std::atomic<uint64_t> sessions = 0;
   const auto box = std::make_shared<Inbox>(++sessions);
   {
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     inbox_ = box;
   }
   caught_up_ = false;
   const msg::SyncOpen request{.session = box->session(),
                               .root = root_,
                               .rules = rules,
-                              .believed = believed,
+                              .assumed = assumed,
                               .mirrors = wake_ != nullptr};
   const Future<Opening> actual;
   const auto opened = [box, actual](Result<msg::SyncOpened> reply) {
@@ -221,35 +229,29 @@ Result<sync::Peer::Opening> SyncPeer::open(const RuleSet& rules, const sync::Sum
     box->deliver(std::move(reply->report), false, true);
     actual.set(Opening{.actual = std::move(reply->actual), .boot = Digest::of(reply->boot).hex()});
   };
-  const Future<Survey> surveyed = start_survey();
+  const Future<Probe> probed = start_probe();
   TRY(link_.send(request, opened, {.connection = connection_, .deadline = kScanDeadline}));
   const Permit waiting = link_.count_wait();
-  const Survey survey = TRY(surveyed.take());
-  TRY(check(survey));
+  const Probe probe = TRY(probed.take());
+  TRY(check(probe));
   Opening opening = TRY(actual.take());
-  if (opening.actual.sums.size() != believed.sums.size())
+  if (opening.actual.sums.size() != assumed.sums.size())
     return malformed("a summary of the wrong size");
-  opening.least_gap_ns = survey.facts.clock_ns - survey.answered_ns;
-  opening.most_gap_ns = survey.facts.clock_ns - survey.asked_ns;
+  opening.min_skew_ns = probe.facts.clock_ns - probe.answered_ns;
+  opening.max_skew_ns = probe.facts.clock_ns - probe.asked_ns;
   return opening;
 }
 
+// Here and in close() the reply is not awaited: if the request is lost, so is its session.
 void SyncPeer::caught_up() {
-  if (!std::exchange(caught_up_, true)) tell(msg::SyncCaughtUp{});
-}
-
-template <class Request>
-void SyncPeer::tell(const Request& request) {
-  // If it is lost, so is the session that it is about.
-  std::ignore = link_.send(request, [](const Status&) {},
-                           {.connection = connection_, .deadline = kScanDeadline});
+  if (!std::exchange(caught_up_, true)) ask(msg::SyncCaughtUp{});
 }
 
 void SyncPeer::close() {
-  if (is_open()) tell(msg::SyncClose{});
+  if (is_open()) ask(msg::SyncClose{});
   mid_file_.reset();
   waiting_.reset();
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   inbox_.reset();
 }
 
@@ -261,7 +263,7 @@ bool SyncPeer::is_busy() const {
 }
 
 Result<std::shared_ptr<SyncPeer::Inbox>> SyncPeer::inbox() const {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   if (!inbox_) return session_lost();
   return inbox_;
 }
@@ -270,7 +272,7 @@ template <class Request>
 Status SyncPeer::send_for_report(const Request& request, SendOptions options, bool awaited) {
   const std::shared_ptr<Inbox> box = TRY(inbox());
   const auto deliver = [box, awaited, wake = wake_](Result<sync::Report> report) {
-    box->deliver(std::move(report), awaited, std::is_same_v<Request, msg::SyncLook>);
+    box->deliver(std::move(report), awaited, std::is_same_v<Request, msg::SyncScan>);
     if (wake && !box->is_busy()) wake();
   };
   options.connection = connection_;
@@ -279,17 +281,18 @@ Status SyncPeer::send_for_report(const Request& request, SendOptions options, bo
   return link_.send(request, deliver, std::move(options));
 }
 
-Status SyncPeer::look(sync::Depth depth, std::vector<RelPath> doubted) {
+Status SyncPeer::scan(sync::ScanMode scan_mode, std::vector<RelPath> rehash) {
   dirty_ = false;
-  // Nothing hangs on a look that only follows a stir, so a command's turn does not wait for it.
-  const bool awaited = depth != sync::Depth::kQuiet || !doubted.empty();
-  return send_for_report(msg::SyncLook{.depth = depth, .doubted = std::move(doubted)}, {}, awaited);
+  // Nothing depends on a background scan, so a command's turn does not wait for it.
+  const bool awaited = scan_mode != sync::ScanMode::kBackground || !rehash.empty();
+  return send_for_report(msg::SyncScan{.scan_mode = scan_mode, .rehash = std::move(rehash)}, {},
+                         awaited);
 }
 
-Status SyncPeer::apply(std::vector<sync::Step> steps) {
-  const bool ends_file = steps.back().last;
+Status SyncPeer::apply(std::vector<sync::Delta> deltas) {
+  const bool ends_file = deltas.back().last;
   if (!ends_file && !mid_file_) mid_file_ = link_.hold();
-  TRY(send_for_report(msg::SyncApply{.steps = std::move(steps)}, {.bulk = true}, true));
+  TRY(send_for_report(msg::SyncApply{.deltas = std::move(deltas)}, {.bulk = true}, true));
   if (ends_file) mid_file_.reset();
   return {};
 }
@@ -303,11 +306,11 @@ Result<std::optional<sync::Report>> SyncPeer::next_report() {
     if (!taken || !box->is_busy()) waiting_.reset();
     std::optional<sync::Report> report = TRY(std::move(taken));
     if (report || !box->has_more()) return report;
-    TRY(look(sync::Depth::kNone, {}));
+    TRY(scan(sync::ScanMode::kNone, {}));
   }
 }
 
-Future<sync::Contents> SyncPeer::read(std::vector<sync::Extent> extents) {
+Future<sync::ExtentData> SyncPeer::read(std::vector<sync::Extent> extents) {
   // More of a file follows if the last piece is a whole one.
   if (extents.back().length < kPieceSize)
     mid_file_.reset();
@@ -317,7 +320,7 @@ Future<sync::Contents> SyncPeer::read(std::vector<sync::Extent> extents) {
   size_t bytes = 0;
   for (const sync::Extent& extent : extents) bytes += lengths.emplace_back(extent.length);
 
-  Future<sync::Contents> contents;
+  Future<sync::ExtentData> contents;
   const auto deliver = [contents, lengths, waiting = link_.count_wait()](auto reply) {
     const Status checked = reply ? check_contents(*reply, lengths) : Status();
     contents.set(checked ? std::move(reply) : checked.error());
@@ -339,8 +342,8 @@ Future<sync::Chunks> SyncPeer::chunks(const sync::ChunkQuery& query) {
   return ask(msg::SyncChunks{.query = query});
 }
 
-Future<Done> SyncPeer::admit(const sync::Step& first) {
-  return ask(msg::SyncAdmit{.first = first});
+Future<Done> SyncPeer::precheck(const sync::Delta& first) {
+  return ask(msg::SyncPrecheck{.first = first});
 }
 
 Future<Done> SyncPeer::flush(std::vector<RelPath> paths) {

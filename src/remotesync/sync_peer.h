@@ -3,10 +3,10 @@
 #include <atomic>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <string>
 
-#include "sync/lineage.h"
+#include "base/mutex.h"
+#include "sync/folder_location.h"
 #include "sync/peer.h"
 #include "wire/link.h"
 
@@ -18,18 +18,19 @@ class SyncPeer final : public sync::Peer {
  public:
   // A root that overlaps `host_folder` is refused.
   SyncPeer(Link& link, std::string sandbox_id, const std::string& host_folder);
-  ~SyncPeer() override { close(); }
+  ~SyncPeer() override;
 
   // For mirror mode, before the Link is opened; close the Link before destroying this. The agent
   // then tells of its changes, and a root that is gone is made anew. `wake` runs on the Link's
   // thread whenever there may be something to do.
   void mirror(std::function<void()> wake);
 
-  // For a caller that must know before it makes `host_folder`. open() checks the same.
+  // Fails if the root overlaps `host_folder`, for a caller that must know before it makes that
+  // folder. Otherwise open() checks it.
   Status check_apart();
 
-  Result<std::string> meet() override;
-  Result<Opening> open(const RuleSet& rules, const sync::Summary& believed) override;
+  Result<Root> connect() override;
+  Result<Opening> open(const RuleSet& rules, const sync::BucketSums& assumed) override;
   void caught_up() override;
   void close() override;
   bool is_open() const override;
@@ -38,43 +39,42 @@ class SyncPeer final : public sync::Peer {
   // Of the latest session.
   uint64_t connection() const { return connection_; }
 
-  Status look(sync::Depth depth, std::vector<RelPath> doubted) override;
-  Status apply(std::vector<sync::Step> steps) override;
+  Status scan(sync::ScanMode scan_mode, std::vector<RelPath> rehash) override;
+  Status apply(std::vector<sync::Delta> deltas) override;
   Result<std::optional<sync::Report>> next_report() override;
-  Future<sync::Contents> read(std::vector<sync::Extent> extents) override;
+  Future<sync::ExtentData> read(std::vector<sync::Extent> extents) override;
   Future<sync::Chunks> chunks(const sync::ChunkQuery& query) override;
-  Future<Done> admit(const sync::Step& first) override;
+  Future<Done> precheck(const sync::Delta& first) override;
   Future<Done> flush(std::vector<RelPath> paths) override;
 
  private:
   class Inbox;
-  struct Survey;
+  struct Probe;
 
-  Future<Survey> start_survey();
-  Status check(const Survey& survey);
+  Future<Probe> start_probe();
+  Status check(const Probe& probe);
   Error replace_root();
   Result<std::shared_ptr<Inbox>> inbox() const;
   template <class Request>
   Future<typename Request::Reply> ask(const Request& request);
   template <class Request>
-  void tell(const Request& request);
-  template <class Request>
   Status send_for_report(const Request& request, SendOptions options, bool awaited);
 
   Link& link_;
   const std::string sandbox_id_;
-  const sync::Lineage host_lineage_;
+  const sync::FolderLocation host_location_;
   std::function<void()> wake_;  // null unless it mirrors
   std::atomic<bool> dirty_ = false;
 
   uint64_t connection_ = 0;
   FileId root_;
+  std::unique_ptr<Probe> probe_;  // from check_apart(), for the next open() on its connection
   bool caught_up_ = false;
-  Permit mid_file_;  // keeps a channel that rests now and then open until a file is through
+  Permit mid_file_;  // keeps the link from resting in the middle of a file
   Permit waiting_;   // so that the replies to one pipelined run count as one round trip
 
-  mutable std::mutex mutex_;      // guards inbox_, which the Link's thread looks up
-  std::shared_ptr<Inbox> inbox_;  // of the open session
+  mutable Mutex mutex_;
+  std::shared_ptr<Inbox> inbox_ GUARDED_BY(mutex_);  // of the open session
 };
 
 }  // namespace hermitfs

@@ -23,8 +23,8 @@ sync::Manifest last_synced(const std::string& baseline_path) {
       !sync::Baseline::open(baseline_path, sync_state))
     return manifest;
   for (const auto& [path, row] : sync_state.rows())
-    if (const sync::Node& agreed = row.agreed.nodes.sandbox; agreed.carried())
-      manifest.push_back(sync::ManifestEntry::of(path, agreed));
+    if (const sync::Node& base = row.base.nodes.sandbox; base.is_syncable())
+      manifest.push_back(sync::ManifestEntry::of(path, base));
   return manifest;
 }
 

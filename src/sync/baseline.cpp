@@ -5,15 +5,15 @@
 namespace hermitfs::sync {
 namespace {
 
-// For rows of a path and a record.
-Status read_agreements(Database& database, const char* sql,
-                       const std::function<void(const RelPath&, const Agreement&)>& visit) {
+// `sql` selects a path and an encoded entry.
+Status read_entries(Database& database, const char* sql,
+                    const std::function<void(const RelPath&, const BaselineEntry&)>& visit) {
   return database.query(sql, {}, [&](const Database::Row& row) -> Status {
     const Result<RelPath> path = RelPath::parse(std::string(row.bytes(0)));
-    const Result<Agreement> agreement = decode<Agreement>(row.bytes(1));
-    if (!path || path->is_root() || !agreement)
+    const Result<BaselineEntry> entry = decode<BaselineEntry>(row.bytes(1));
+    if (!path || path->is_root() || !entry)
       return Error{kDamaged, "an entry of the baseline is damaged"};
-    visit(*path, *agreement);
+    visit(*path, *entry);
     return {};
   });
 }
@@ -40,15 +40,14 @@ Status Baseline::load(SyncState& sync_state) {
     header_ = *header;
     return {};
   }));
-  TRY(read_journal([](const RelPath&, const Agreement&) {}));
+  TRY(read_journal([](const RelPath&, const BaselineEntry&) {}));
   TRY(database_.query("SELECT max(id) FROM journal", {}, [&](const Database::Row& row) {
     journal_end_ = row.number(0);
     return Status();
   }));
-  return read_agreements(database_, "SELECT path, record FROM agreements",
-                         [&](const RelPath& path, const Agreement& agreement) {
-                           sync_state.restore(path, agreement);
-                         });
+  return read_entries(
+      database_, "SELECT path, record FROM agreements",
+      [&](const RelPath& path, const BaselineEntry& entry) { sync_state.restore(path, entry); });
 }
 
 Status Baseline::save(const Header& header, SyncState& sync_state) {
@@ -67,12 +66,11 @@ Status Baseline::save(const Header& header, SyncState& sync_state) {
       TRY(database_.run(
           "INSERT INTO journal VALUES (?1, ?2, (SELECT record FROM agreements WHERE path = ?2))",
           {++journal_end_, path.str()}));
-      const Agreement& agreement = sync_state.at(path).agreed;
-      if (agreement == Agreement())
+      const BaselineEntry& entry = sync_state.at(path).base;
+      if (entry == BaselineEntry())
         TRY(database_.run("DELETE FROM agreements WHERE path = ?", {path.str()}));
       else
-        TRY(database_.run("REPLACE INTO agreements VALUES (?, ?)",
-                          {path.str(), encode(agreement)}));
+        TRY(database_.run("REPLACE INTO agreements VALUES (?, ?)", {path.str(), encode(entry)}));
     }
     return {};
   }));
@@ -91,8 +89,9 @@ Result<std::vector<RelPath>> Baseline::journaled_paths(size_t most) {
   return paths;
 }
 
-Status Baseline::read_journal(const std::function<void(const RelPath&, const Agreement&)>& visit) {
-  return read_agreements(database_, "SELECT path, record FROM journal", visit);
+Status Baseline::read_journal(
+    const std::function<void(const RelPath&, const BaselineEntry&)>& visit) {
+  return read_entries(database_, "SELECT path, record FROM journal", visit);
 }
 
 Status Baseline::confirm(int64_t end) {

@@ -9,12 +9,12 @@
 
 namespace hermitfs::sync {
 
-// A SyncState's agreements on the disk. They are stored after the changes that they record, each
-// time in one transaction. So after a kill they are behind at worst, and what both sides have alike
-// is simply agreed on again.
+// The baseline on the disk: each path's state when the two sides last agreed. Entries are saved in
+// one transaction, after the changes that they record. So after a kill they are behind at worst,
+// and paths that are equal on both sides simply enter the baseline again.
 //
-// A power cut can also leave them ahead of the files. So an agreement is provisional until both
-// sides have flushed its path, and a journal keeps what it replaced until then.
+// A power cut can also leave entries ahead of the files. So an entry is provisional until both
+// sides have flushed its path, and until then a journal keeps the entry that it replaced.
 class Baseline {
  public:
   struct Header {
@@ -28,13 +28,13 @@ class Baseline {
     bool operator==(const Header&) const = default;
   };
 
-  // Fills `ledger`, which is empty. After kDamaged it may hold a part.
+  // Loads the entries into an empty `sync_state`, which after kDamaged may hold some of them.
   static Result<Baseline> open(const std::string& path, SyncState& sync_state);
   // Changes nothing. kDamaged if the file is there, and damaged.
   static Status check(const std::string& path) { return Database::check(path); }
 
   const Header& header() const { return header_; }
-  // Under a new identity, the ledger's unsaved agreements replace all the others.
+  // Stores the unsaved entries. If the identity is new, they replace all the others.
   Status save(const Header& header, SyncState& sync_state);
 
   bool has_journal() const { return confirmed_ < journal_end_; }
@@ -42,8 +42,8 @@ class Baseline {
   int64_t journal_end() const { return journal_end_; }
   // Some paths of the journal: all of them, unless there are more than `most`.
   Result<std::vector<RelPath>> journaled_paths(size_t most);
-  // Each entry is a path and an agreement that it had before.
-  Status read_journal(const std::function<void(const RelPath&, const Agreement&)>& visit);
+  // Visits each journaled path with a baseline entry that it had earlier.
+  Status read_journal(const std::function<void(const RelPath&, const BaselineEntry&)>& visit);
   // Drops the entries up to an earlier journal_end(), whose paths both sides have since flushed.
   Status confirm(int64_t end);
 

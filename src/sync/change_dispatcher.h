@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "sync/clock_gap.h"
+#include "sync/clock_skew.h"
 #include "sync/problems.h"
 #include "sync/reconcile.h"
 #include "sync/sync_state.h"
@@ -13,11 +13,11 @@
 
 namespace hermitfs::sync {
 
-// The code of a pass that stopped in the middle of a large file, to let a caller in. The next pass
-// goes on from there.
+// The error code of a pass that paused in the middle of a large file, to let another caller in. The
+// next pass resumes the transfer.
 inline constexpr int kPaused = EINPROGRESS;
 
-// Sends planned changes on their way, and books what came of them in the SyncState.
+// Sends planned changes to their sides, records the outcomes in the SyncState, and limits retries.
 class ChangeDispatcher {
  public:
   // `should_pause` may be null.
@@ -28,48 +28,47 @@ class ChangeDispatcher {
         problems_(problems),
         should_pause_(std::move(should_pause)) {}
 
-  ClockGap& clock_gap() { return clock_gap_; }
-  // Content that came with a finding.
-  void stock(std::string content);
+  ClockSkew& clock_skew() { return clock_skew_; }
+  // Keeps content that came with an update, so that the next send() need not fetch it.
+  void cache_content(std::string content);
 
   // Whether `change` sends so much that it goes last, and may pause.
   bool is_bulk(const Change& change) const;
-  // All of `changes` go to one side. Returns whether they are plain: none has a conflict, or counts
-  // on content that the side is thought to have.
-  Result<bool> send(Role to, std::vector<Change> changes, const Meter& meter);
+  // Sends `changes`, which are all to one side. Returns whether they are sure to need no further
+  // round: none resolves a conflict, or relies on content that the side is thought to have.
+  Result<bool> send(Role to, std::vector<Change> changes, const OnProgress& progress);
   // Cancels the paused transfers of files that have changed since, on either side.
   Status cancel_stale();
-  // For when a side has dropped its unfinished files.
+  // For when a side has discarded its unfinished files.
   void forget_paused() { paused_.clear(); }
-  // For the oldest change that has had no outcome.
-  Status book(Role to, const Outcome& outcome);
-  // Once outcomes were lost and the SyncState is current again: what took effect is found by
-  // looking.
-  void settle_by_looking(Role to);
+  // `outcome` belongs to the oldest change to that side that has had none.
+  Status record_outcome(Role to, const Outcome& outcome);
+  // After outcomes were lost and that side was scanned again: infers them from what it now has.
+  void infer_outcomes(Role to);
   // For a new sandbox.
   void forget();
   // Says which hard links were split since the last call.
   void announce_split_links();
 
-  // What has to be read again, on that side, because a change did not find it as expected.
-  std::vector<RelPath> take_doubts(Role role) { return std::exchange(doubts_[role], {}); }
-  // The paths of the changes that were raced, until the host's doubts are taken.
-  const std::vector<RelPath>& raced() const { return doubts_.host; }
-  // Why `change` is not to be tried now, if it has failed before.
-  std::optional<Problem> objection(const Change& change) const;
+  // The paths to rehash on that side, because a change did not find them as expected.
+  std::vector<RelPath> take_stale(Role role) { return std::exchange(stale_[role], {}); }
+  // The paths of the changes that met a race, until take_stale() is called for the host.
+  const std::vector<RelPath>& raced() const { return stale_.host; }
+  // Why `change` must not be tried now, if it has used up its attempts.
+  std::optional<Problem> veto(const Change& change) const;
   // Whether a change of `path` has failed for another reason than a race.
   bool is_blocked(const RelPath& path) const;
-  // Lets changes to that side be tried again, but for those that would only fail the same way.
-  // Returns whether there were any.
-  bool forgive(Role to);
-  // Likewise for a change that waited until nobody writes to `path` on that side.
-  bool forgive_in_use(Role to, const RelPath& path);
-  void forgive_all() { setbacks_.clear(); }
-  // For paths that are gone from the SyncState, whose failures would otherwise pile up.
-  void forgive_vanished();
+  // Forgets the failures of changes to that side, except those that would only recur. Returns
+  // whether there were any.
+  bool allow_retries(Role to);
+  // Likewise for the change to `path`, if it failed because a program was writing there.
+  bool allow_retry_if_in_use(Role to, const RelPath& path);
+  void clear_failures() { failures_.clear(); }
+  // Forgets the failures of paths that have left the SyncState, which would otherwise pile up.
+  void prune_failures();
 
  private:
-  struct Setback {
+  struct FailedChange {
     Change change;
     Error error;
     int attempts = 0;
@@ -77,33 +76,33 @@ class ChangeDispatcher {
 
   struct Paused {
     Change change;
-    Shipment shipment;
+    TransferItem item;
   };
   struct SplitLinks {
     RelPath first;
     size_t count = 0;
   };
 
-  Result<Shipment> prepare(const Change& change, std::map<Digest, RelPath>& shipped);
-  Status cancel(const Change& change, const Shipment& shipment);
-  Shipment pack(const Change& change) const;
-  // `shipped` has the large files that go ahead of this one.
-  void find_reuse(const Change& change, Shipment& shipment,
-                  std::map<Digest, RelPath>& shipped) const;
+  Result<TransferItem> prepare(const Change& change, std::map<Digest, RelPath>& sent_ahead);
+  Status cancel(const Change& change, const TransferItem& item);
+  TransferItem make_item(const Change& change) const;
+  // `shipped` has the large files that are sent ahead of this one, by digest.
+  void find_reuse(const Change& change, TransferItem& item,
+                  std::map<Digest, RelPath>& sent_ahead) const;
   int attempts_at(const Change& change) const;
-  void land(const Change& change, const Node& landed);
+  void record_success(const Change& change, const Node& result);
   void announce_conflict(const Change& change);
 
   Both<Side*> sides_;
   SyncState& sync_state_;
   Problems& problems_;
   const std::function<bool()> should_pause_;
-  ClockGap clock_gap_;
+  ClockSkew clock_skew_;
   InlineContents inline_contents_;
   size_t inline_bytes_ = 0;
-  Both<std::deque<Change>> under_way_;
-  Both<std::vector<RelPath>> doubts_;
-  std::map<RelPath, Setback> setbacks_;
+  Both<std::deque<Change>> in_flight_;
+  Both<std::vector<RelPath>> stale_;
+  std::map<RelPath, FailedChange> failures_;
   std::map<RelPath, Paused> paused_;
   Both<SplitLinks> split_links_;
 };

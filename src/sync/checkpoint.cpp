@@ -44,9 +44,8 @@ Status Checkpointer::finish() {
 // The side that a change came from is flushed too: if that lost the file, the copy would follow.
 Status Checkpointer::start() {
   start_at_.reset();
-  std::vector<RelPath> paths = TRY(baseline_.journaled_paths(kMostPathsToFlush));
+  std::vector<RelPath> paths = TRY(baseline_.journaled_paths(kMaxPathsToFlush));
   if (paths.empty()) return baseline_.confirm(baseline_.journal_end());
-  if (paths.size() > kMostPathsToFlush) paths.clear();
   running_ = {baseline_.journal_end(),
               {sides_.host->flush(paths), sides_.sandbox->flush(paths)},
               flush_state()};
@@ -55,16 +54,12 @@ Status Checkpointer::start() {
 
 // SQLite holds no lock on its write-ahead log, so opening and closing that here releases none.
 Future<Done> Checkpointer::flush_state() {
-  std::vector<std::string> names{"baseline.db-wal"};
+  std::vector<RelPath> paths{*RelPath::parse("baseline.db-wal")};
   if (undo_ != nullptr)
-    for (const std::string& name : undo_->take_unflushed()) names.push_back("undo/" + name);
+    for (const std::string& name : undo_->take_unflushed())
+      paths.push_back(*RelPath::parse("undo/" + name));
   Future<Done> flushed;
-  flusher_.post([flushed, state = state_, names = std::move(names)] {
-    std::vector<RelPath> paths;
-    for (const std::string& name : names) paths.push_back(*RelPath::parse(name));
-    flushed.set(paths.size() > kMostPathsToFlush ? flush_filesystems(*state, {RelPath()})
-                                                 : flush_paths(*state, paths));
-  });
+  flusher_.post([flushed, state = state_, paths] { flushed.set(flush_paths(*state, paths)); });
   return flushed;
 }
 

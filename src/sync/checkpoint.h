@@ -12,8 +12,8 @@
 
 namespace hermitfs::sync {
 
-// Makes agreements durable, in batches. A checkpoint has both sides flush the paths in the
-// Baseline's journal, and then drops those entries. Nothing but finish() waits for a disk.
+// Makes the baseline durable, in batches. A checkpoint has both sides flush the paths in the
+// Baseline's journal, and then drops those entries. Only finish() waits for a disk.
 class Checkpointer {
  public:
   // `state` is the folder of the baseline and of `undo`, which may be null.

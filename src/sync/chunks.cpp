@@ -11,17 +11,17 @@
 namespace hermitfs::sync {
 namespace {
 
-constexpr uint64_t kLeastAverage = 16 << 10;
+constexpr uint64_t kMinAverage = 16 << 10;
 // No chunk is under half the average, so a list is at most twice this long.
 constexpr uint64_t kAverageChunksPerFile = 16384;
 // In a long list, a hole of less than this many chunks is read as zeros. That bounds the list.
-constexpr uint64_t kLeastHoleInChunks = 4;
+constexpr uint64_t kMinHoleInChunks = 4;
 constexpr uint64_t kGearWindow = 64;
 
 // Finds cuts with a gear hash, whose top bits depend on the last 64 bytes.
-class Cutter {
+class Chunker {
  public:
-  Cutter(uint64_t average, Chunks& chunks)
+  Chunker(uint64_t average, Chunks& chunks)
       : least_(average / 2), most_(average * 4), threshold_(UINT64_MAX / least_), chunks_(chunks) {
     for (size_t byte = 0; byte < gears_.size(); ++byte)
       gears_[byte] = Digest::of(std::string(1, static_cast<char>(byte))).low;
@@ -119,24 +119,24 @@ bool continues(const Span& earlier, const Span& later) {
 }  // namespace
 
 uint64_t average_chunk_size(uint64_t file_size) {
-  return std::max(kLeastAverage, std::bit_ceil(file_size / kAverageChunksPerFile));
+  return std::max(kMinAverage, std::bit_ceil(file_size / kAverageChunksPerFile));
 }
 
 Result<Chunks> chunk_file(const Content& content, const ChunkQuery& query) {
   if (query.trims_zeros) return Chunks{{TRY(without_final_zeros(content, query.length))}};
   Chunks chunks{.has_prefix = query.prefix && TRY(begins_with(content, *query.prefix))};
   const uint64_t average = std::max(query.average, average_chunk_size(query.length));
-  Cutter cutter(average, chunks);
-  const auto take = [&](std::string_view block) { return cutter.add(block), Status(); };
+  Chunker chunker(average, chunks);
+  const auto take = [&](std::string_view block) { return chunker.add(block), Status(); };
   for (uint64_t offset = chunks.has_prefix ? query.prefix->size : 0; offset < query.length;) {
     const bool has_room = query.average == 0 && chunks.list.size() < kAverageChunksPerFile;
-    const uint64_t least_hole = has_room ? kLeastAverage : kLeastHoleInChunks * average;
+    const uint64_t least_hole = has_room ? kMinAverage : kMinHoleInChunks * average;
     const ByteRange hole = TRY(next_hole(content, offset, query.length, least_hole));
     if (query.average != 0 && !chunks.has_prefix)
       TRY(content.for_each(offset, hole.offset - offset, take, nullptr));
     else if (hole.offset > offset)
       chunks.list.push_back({.length = hole.offset - offset});
-    cutter.cut();
+    chunker.cut();
     if (hole.length > 0) chunks.list.push_back({.length = hole.length, .is_hole = true});
     offset = hole.end();
   }

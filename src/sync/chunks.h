@@ -24,7 +24,7 @@ struct Chunk {
   HERMITFS_FIELDS(length, digest, is_hole)
 };
 
-// Asks how the first `length` bytes of a file are made up.
+// Asks for the chunks and holes of a file's first `length` bytes.
 struct ChunkQuery {
   RelPath path;
   uint64_t length = 0;
@@ -41,7 +41,7 @@ struct Chunks {
   HERMITFS_FIELDS(list, has_prefix)
 };
 
-// A stretch of a new file.
+// A range of a new file: a hole, bytes to reuse from the old file, or bytes to send.
 struct Span {
   uint64_t length = 0;
   std::optional<uint64_t> basis_offset;  // where the old file has it, if it does
@@ -53,8 +53,8 @@ struct Span {
 uint64_t average_chunk_size(uint64_t file_size);
 Result<Chunks> chunk_file(const Content& content, const ChunkQuery& query);
 
-// How to make `wanted`, a file of `size` bytes, given `basis`. Lists that make no sense give one
-// span that reuses nothing.
+// How to build `wanted`, a file of `size` bytes, from the old file `basis`. If `wanted` does not
+// add up to that size, the result is one span that reuses nothing.
 std::vector<Span> plan_spans(const Chunks& basis, const Chunks& wanted, uint64_t size);
 
 }  // namespace hermitfs::sync

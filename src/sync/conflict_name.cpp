@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
-#include "sync/draft.h"
+#include "sync/temp_file.h"
 
 namespace hermitfs::sync {
 namespace {
 
 constexpr std::string_view kConflictMark = ".conflict-";
-constexpr size_t kLeastTagLength = 12;
+constexpr size_t kMinTagLength = 12;
 
 }  // namespace
 
@@ -28,7 +28,7 @@ bool is_conflict_name(std::string_view name) {
   const size_t mark = name.rfind(kConflictMark);
   if (mark == std::string_view::npos) return false;
   const std::string_view tag = name.substr(mark + kConflictMark.size());
-  return tag.size() >= kLeastTagLength && tag.find_first_not_of("0123456789abcdef-") == tag.npos;
+  return tag.size() >= kMinTagLength && tag.find_first_not_of("0123456789abcdef-") == tag.npos;
 }
 
 }  // namespace hermitfs::sync

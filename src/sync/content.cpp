@@ -1,19 +1,19 @@
 #include "sync/content.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
 
 #include "base/clock.h"
 #include "base/interrupt.h"
 #include "base/io.h"
 #include "sync/digest_cache.h"
-#include "sync/draft.h"
-#include "sync/side.h"
 #include "sync/writers.h"
 
 namespace hermitfs::sync {
 namespace {
 
-Result<Reading> read_database(PinnedTree& tree, const RelPath& path) {
+Result<HashResult> hash_database(PinnedTree& tree, const RelPath& path) {
   const Error busy{kInUse, "a transaction is writing to the database"};
   // Taken first, since the log is read when the content is opened.
   const Digest stamp = database_stamp(tree, path);
@@ -21,24 +21,33 @@ Result<Reading> read_database(PinnedTree& tree, const RelPath& path) {
   if (is_in_transaction(tree, path, content.fd())) return busy;
 
   const Attr attr = TRY(tree.stat_fd(content.fd()));
-  Reading reading{.size = attr.size, .mtime_ns = attr.mtime_ns, .is_database = true};
+  HashResult hashed{.size = attr.size, .mtime_ns = attr.mtime_ns, .is_database = true};
   if (const WriteAheadLog* log = content.log()) {
-    reading.size = log->database_size();
-    reading.mtime_ns = std::max(attr.mtime_ns, log->mtime_ns());
-    reading.log_stamp = stamp;
+    hashed.size = log->database_size();
+    hashed.mtime_ns = std::max(attr.mtime_ns, log->mtime_ns());
+    hashed.log_stamp = stamp;
   }
   const auto check_unchanged = [&] {
     return database_stamp(tree, path) == stamp ? Status() : busy;
   };
   Hasher hasher;
-  TRY(content.add_to(hasher, 0, reading.size, check_unchanged));
+  TRY(content.add_to(hasher, 0, hashed.size, check_unchanged));
   TRY(check_unchanged());
   if (is_in_transaction(tree, path, content.fd())) return busy;
-  reading.digest = hasher.digest();
-  return reading;
+  hashed.digest = hasher.digest();
+  return hashed;
 }
 
 }  // namespace
+
+Result<UniqueFd> open_regular(const PinnedTree& tree, const RelPath& path, uint64_t* size) {
+  UniqueFd file = TRY(tree.open_fd(path, O_RDONLY | O_NONBLOCK | O_NOCTTY));
+  struct stat facts {};
+  TRY(check_call(::fstat(file.get(), &facts), "stat"));
+  if (!S_ISREG(facts.st_mode)) return Error{kRaced, "it is no longer a regular file"};
+  if (size != nullptr) *size = facts.st_size;
+  return file;
+}
 
 Result<Content> Content::open(PinnedTree& tree, const RelPath& path) {
   Content content;
@@ -85,23 +94,23 @@ Status Content::add_to(Hasher& hasher, uint64_t offset, uint64_t length,
                   [&](uint64_t hole) { return hasher.add_zeros(hole), Status(); });
 }
 
-Result<Reading> read_content(PinnedTree& tree, const RelPath& path, const Attr& attr,
+Result<HashResult> hash_file(PinnedTree& tree, const RelPath& path, const Attr& attr,
                              const Node& earlier) {
   const Content content = TRY(Content::open(tree, path));
-  if (content.is_database()) return read_database(tree, path);
-  Reading reading{.size = attr.size, .mtime_ns = attr.mtime_ns};
+  if (content.is_database()) return hash_database(tree, path);
+  HashResult hashed{.size = attr.size, .mtime_ns = attr.mtime_ns};
   const bool is_recent = attr.ctime_ns > wall_clock_ns() - DigestCache::kWritebackTime.count();
-  reading.had_writer = (is_recent || !earlier.absent()) && has_writer(content.fd());
+  hashed.had_writer = (is_recent || !earlier.absent()) && has_writer(content.fd());
   if (attr.size < kLargeFile || !earlier.is_file() || earlier.size > attr.size) {
-    reading.digest = TRY(digest_file(content.fd(), attr.size));
-    return reading;
+    hashed.digest = TRY(digest_file(content.fd(), attr.size));
+    return hashed;
   }
   Hasher hasher;
   TRY(content.add_to(hasher, 0, earlier.size));
-  reading.extends = hasher.digest() == earlier.digest;
+  hashed.extends = hasher.digest() == earlier.digest;
   TRY(content.add_to(hasher, earlier.size, attr.size - earlier.size));
-  reading.digest = hasher.digest();
-  return reading;
+  hashed.digest = hasher.digest();
+  return hashed;
 }
 
 }  // namespace hermitfs::sync

@@ -10,7 +10,11 @@
 
 namespace hermitfs::sync {
 
-// A regular file's content as sync carries it: its bytes, or for a SQLite database those that it
+// Opens a file for reading, without blocking on a FIFO. kRaced if it is not a regular file.
+Result<UniqueFd> open_regular(const PinnedTree& tree, const RelPath& path,
+                              uint64_t* size = nullptr);
+
+// A regular file's content as sync sees it: its bytes, or for a SQLite database the bytes that it
 // would have with its write-ahead log checkpointed. All hashing, chunking and sending reads this.
 class Content {
  public:
@@ -43,20 +47,20 @@ class Content {
 // The disk space that a file's content takes: less than its size if it has holes.
 inline uint64_t stored_size(const Attr& attr) { return std::min(attr.size, attr.blocks * 512); }
 
-// What one look at a regular file found.
-struct Reading {
+// What hashing a regular file found.
+struct HashResult {
   uint64_t size = 0;
   int64_t mtime_ns = 0;
   Digest digest;
   bool is_database = false;
-  // The database_stamp(), if a log holds part of the content, so that the file's own says little.
+  // The database_stamp(), if a write-ahead log holds part of the content.
   std::optional<Digest> log_stamp;
-  bool had_writer = false;  // looked for only in a file that has changed lately
+  bool had_writer = false;  // checked only for a file that has changed lately
   bool extends = false;     // it is large, and begins with the content of `earlier`
 };
 
-// kInUse for a database that had no committed state for as long as it takes to read it.
-Result<Reading> read_content(PinnedTree& tree, const RelPath& path, const Attr& attr,
+// kInUse for a database that was in a transaction, or changed, while it was read.
+Result<HashResult> hash_file(PinnedTree& tree, const RelPath& path, const Attr& attr,
                              const Node& earlier);
 
 }  // namespace hermitfs::sync

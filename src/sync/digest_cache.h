@@ -21,11 +21,11 @@ class DigestCache {
 
   // Empty if the file is missing, damaged or in another format. For `boot`, see boot_of().
   static DigestCache load(const std::string& path, const std::string& boot);
-  // The last use of an object.
+  // The object must not be used afterwards.
   Status save(const std::string& path, const std::string& boot);
 
   void add(const FileId& id, const Stamp& stamp, const Digest& digest);
-  // In a cache that was loaded.
+  // Works only on a cache from load().
   std::optional<Digest> find(const FileId& id, const Stamp& stamp) const;
 
  private:

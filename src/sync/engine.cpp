@@ -14,18 +14,12 @@
 namespace hermitfs::sync {
 namespace {
 
-constexpr int kMostRestarts = 20;
-// A conflict takes three rounds, and a change that is raced as many.
-constexpr int kMostRounds = 8;
-// Plans are made in parts, to bound what is in memory and what a crash has to find again.
-constexpr size_t kLeastPlanLimit = 8192;
-constexpr size_t kPlanParts = 16;
-constexpr size_t kMostDoubts = 256;
+constexpr int kMaxRestarts = 20;
 // An editor that saves .hermitignore leaves it empty or missing for a moment, in which nothing may
 // go up.
-constexpr auto kRulesSettleTime = 500ms;
-// What a report counts for at least, towards the end of a listing that has none.
-constexpr uint64_t kLeastReportWeight = 1 << 20;
+constexpr auto kRulesDebounce = 500ms;
+// A report that announces more counts for at least this much, so that an endless listing ends.
+constexpr uint64_t kMinReportMemory = 1 << 20;
 
 Result<UniqueFd> lock_state(const std::string& folder) {
   TRY(make_private_folder(folder));
@@ -41,14 +35,10 @@ Error listing_too_long() {
           "name their folder in .hermitignore"};
 }
 
-Depth depth_of(const Engine::Barrier& barrier) {
-  return barrier.command_mark ? Depth::kCommand : Depth::kBarrier;
-}
-
-Meter running_totals(Meter meter) {
-  return [meter = std::move(meter), files = uint64_t{0}, bytes = uint64_t{0}](
+OnProgress running_totals(OnProgress progress) {
+  return [progress = std::move(progress), files = uint64_t{0}, bytes = uint64_t{0}](
              uint64_t more_files, uint64_t more_bytes) mutable {
-    meter(files += more_files, bytes += more_bytes);
+    progress(files += more_files, bytes += more_bytes);
   };
 }
 
@@ -57,14 +47,12 @@ Meter running_totals(Meter meter) {
 Result<std::unique_ptr<Engine>> Engine::open(EngineOptions options, Peer& peer) {
   const std::string folder = options.state_folder;
   UniqueFd lock = TRY(lock_state(folder));
-  auto rule_source =
-      std::make_unique<WorkspaceRules>(options.host->root_path(), options.root_is_home);
-  Rules rules = TRY(rule_source->current());
+  Rules rules = TRY(WorkspaceRules(options.host->root_path(), false).current());
   std::unique_ptr<UndoLog> undo_log;
   if (!options.one_way) undo_log = TRY(UndoLog::open(folder + "/undo", options.undo_quota));
 
-  std::unique_ptr<Engine> engine(new Engine(std::move(options), peer, std::move(rule_source),
-                                            std::move(rules), std::move(undo_log)));
+  std::unique_ptr<Engine> engine(
+      new Engine(std::move(options), peer, std::move(rules), std::move(undo_log)));
   engine->state_lock_ = std::move(lock);
   TRY(engine->open_baseline());
   return engine;
@@ -94,36 +82,31 @@ Status Engine::open_baseline() {
   return {};
 }
 
-Engine::Engine(EngineOptions options, Peer& peer, std::unique_ptr<WorkspaceRules> rule_source,
-               Rules rules, std::unique_ptr<UndoLog> undo_log)
+Engine::Engine(EngineOptions options, Peer& peer, Rules rules, std::unique_ptr<UndoLog> undo_log)
     : options_(std::move(options)),
       peer_(peer),
-      rule_source_(std::move(rule_source)),
+      rule_source_(std::in_place, options_.host->root_path(), false),
       rules_(std::move(rules)),
       undo_log_(std::move(undo_log)),
       inbound_(*options_.host, sync_state_, rules_, undo_log_.get()),
       host_(options_.host, rules_, options_.state_folder + "/digests", &inbound_),
       wipe_guard_(sync_state_, options_.one_way),
-      dispatcher_({&host_, &peer_}, sync_state_, problems_, options_.is_wanted),
+      dispatcher_({&host_, &peer_}, sync_state_, problems_, options_.should_pause),
       recorder_(sync_state_, problems_, rules_, options_.one_way) {}
 
-void Engine::set_root_is_home(bool is_home) {
-  rule_source_ = std::make_unique<WorkspaceRules>(options_.host->root_path(), is_home);
+Status Engine::watch_host(ScanMode scan_mode) {
+  Status scanned = scan_host(scan_mode);
+  update_counters();
+  return scanned;
 }
 
-Status Engine::watch_host(Depth depth) {
-  Status looked = look_at_host(depth);
-  publish();
-  return looked;
-}
-
-Status Engine::flow() {
+Status Engine::run_background() {
   if (new_rules_) return {};
   return run([this]() -> Status {
     if (!peer_.is_open()) TRY(open_session());
-    if (peer_.is_dirty()) TRY(peer_.look(Depth::kQuiet, {}));
+    if (peer_.is_dirty()) TRY(peer_.scan(ScanMode::kBackground, {}));
     if (checkpointer_) TRY(checkpointer_->advance());
-    return rounds(Pass::kFlow, {});
+    return run_rounds(Pass::kBackground, {});
   });
 }
 
@@ -142,35 +125,34 @@ std::optional<Clock::time_point> Engine::due() const {
 }
 
 Status Engine::push() {
-  host_news_ |= dispatcher_.forgive(Role::kSandbox);
+  needs_push_ |= dispatcher_.allow_retries(Role::kSandbox);
   return run([this]() -> Status {
-    TRY(look_at_host(Depth::kCommand));
-    if (!peer_.is_open()) TRY(open_session());
-    return host_news_ ? rounds(Pass::kPush, {}) : Status();
+    TRY(scan_and_open(ScanMode::kCommand));
+    return needs_push_ ? run_rounds(Pass::kPush, {}) : Status();
   });
 }
 
-Status Engine::deliver() {
+Status Engine::push_and_wait() {
   return run([this]() -> Status {
     TRY(push());
-    return absorb(Role::kSandbox);
+    return read_reports(Role::kSandbox);
   });
 }
 
-Status Engine::settle(Barrier barrier) {
-  if (barrier.meter) barrier.meter = running_totals(std::move(barrier.meter));
-  const bool thorough = barrier.depth == Depth::kThorough;
-  if (thorough)
-    dispatcher_.forgive_all();
+Status Engine::run_barrier(Barrier barrier) {
+  if (barrier.progress) barrier.progress = running_totals(std::move(barrier.progress));
+  const bool full = barrier.scan_mode == ScanMode::kFull;
+  if (full)
+    dispatcher_.clear_failures();
   else
-    dispatcher_.forgive(Role::kHost);
+    dispatcher_.allow_retries(Role::kHost);
   return run([&]() -> Status {
-    // The two sides look at the same time.
-    if (peer_.is_open() && barrier.depth != Depth::kNone) TRY(peer_.look(barrier.depth, {}));
+    // Requested first, so that the two sides scan at the same time.
+    if (peer_.is_open() && barrier.scan_mode != ScanMode::kNone)
+      TRY(peer_.scan(barrier.scan_mode, {}));
     if (identity_.empty() && !options_.one_way) TRY(seed_while_scanning(barrier));
-    TRY(look_at_host(thorough ? Depth::kThorough : depth_of(barrier)));
-    if (!peer_.is_open()) TRY(open_session());
-    return rounds(Pass::kBarrier, barrier);
+    TRY(scan_and_open(full ? ScanMode::kFull : barrier.rescan()));
+    return run_rounds(Pass::kBarrier, barrier);
   });
 }
 
@@ -185,19 +167,18 @@ Status Engine::finish() {
   });
 }
 
-// A plan from half a scan takes the rest of the host's tree to be absent. That does no harm where
+// A plan from a partial scan takes the rest of the host's tree to be absent. That does no harm if
 // there is no baseline and the sandbox has none of the host's folders.
 Status Engine::seed_while_scanning(const Barrier& barrier) {
-  TRY(look_at_host(Depth::kPartial));
-  if (!peer_.is_open()) TRY(open_session());
-  if (std::ranges::any_of(sync_state_.rows(), [](const SyncState::Line& line) {
-        return line.second.now.sandbox.is_folder() && !line.second.now.host.absent();
+  TRY(scan_and_open(ScanMode::kPartial));
+  if (std::ranges::any_of(sync_state_.rows(), [](const Row& row) {
+        return row.second.now.sandbox.is_folder() && !row.second.now.host.absent();
       }))
     return {};
   while (!host_.index().is_whole() && peer_.is_open()) {
-    TRY(rounds(Pass::kPush, barrier));
+    TRY(run_rounds(Pass::kPush, barrier));
     TRY(save());
-    TRY(look_at_host(Depth::kPartial));
+    TRY(scan_host(ScanMode::kPartial));
   }
   return {};
 }
@@ -205,14 +186,10 @@ Status Engine::seed_while_scanning(const Barrier& barrier) {
 Status Engine::preview(bool accept_deletes) {
   checkpointer_.reset();
   baseline_.reset();
-  TRY(run([this]() -> Status {
-    TRY(host_.look(Depth::kThorough, {}));
-    TRY(absorb(Role::kHost));
-    return open_session();
-  }));
-  const Policy everything = policy(Pass::kBarrier, {});
+  TRY(run([this] { return scan_and_open(ScanMode::kFull); }));
+  const PlanOptions everything = plan_options(Pass::kBarrier, {});
   Plan plan = reconcile(sync_state_, everything);
-  recorder_.file(plan, everything);
+  recorder_.record(plan, everything);
   for (const Change& change : plan.additions.host) sync_state_.note_arrival(change.path);
   std::ranges::for_each(plan.additions.host, on_pull_);
   if (may_remove(plan.host_removals, accept_deletes))
@@ -221,105 +198,120 @@ Status Engine::preview(bool accept_deletes) {
 }
 
 Result<size_t> Engine::undo() {
-  TRY(look_at_host(Depth::kBarrier));
-  // Every command since a hold has advised an undo, so that must not take back their own work.
+  TRY(scan_host(ScanMode::kBarrier));
+  // While deletions are held, every command advises an undo. That undo must restore the held files,
+  // not take back the work of those later commands.
   const bool hold_is_earlier = wipe_guard_.state().holding && !TRY(latest_step_held(*undo_log_));
   const Result<Undone> undone = hold_is_earlier ? Undone{.held_deletions = true}
                                                 : undo_latest(*undo_log_, host_.index(), problems_);
-  TRY(absorb(Role::kHost));
+  TRY(read_reports(Role::kHost));
   const Undone done = TRY(undone);
   size_t paths = done.paths;
   wipe_guard_.credit(done.recovered);
   if (done.held_deletions && wipe_guard_.state().holding) {
-    // They then seem new on the host, and go up again.
-    for (const SyncState::Line* held :
-         reconcile(sync_state_, policy(Pass::kBarrier, {})).host_removals) {
-      sync_state_.agree(held->first, {.nodes = {.sandbox = held->second.now.sandbox}});
+    // Without a baseline for the host they seem new there, and go up again.
+    for (const Row* held : reconcile(sync_state_, plan_options(Pass::kBarrier, {})).host_removals) {
+      sync_state_.set_base(held->first, {.nodes = {.sandbox = held->second.now.sandbox}});
       ++paths;
     }
     may_remove({}, false);
-    host_news_ = must_plan_ = true;
+    needs_push_ = must_plan_ = true;
   }
   TRY(save());
-  publish();
-  // A step that only held deletions has nothing to give back once they are settled.
+  update_counters();
+  // A step that only held deletions, which have since been resolved, has nothing to undo.
   if (paths == 0 && !done.had_changes) return undo();
   return paths;
 }
 
 Status Engine::run(const std::function<Status()>& pass) {
   Status status;
-  for (int restarts = 0; restarts <= kMostRestarts; ++restarts) {
+  for (int restarts = 0; restarts <= kMaxRestarts; ++restarts) {
     status = pass();
     if (status) break;
-    host_news_ = must_plan_ = true;
+    needs_push_ = must_plan_ = true;
     if (status.code() == kPaused) {
-      if (absorb(Role::kHost)) std::ignore = save();
+      if (read_reports(Role::kHost)) std::ignore = save();
       break;
     }
     peer_.close();
-    drop_unfinished();
-    if (absorb(Role::kHost)) dispatcher_.settle_by_looking(Role::kHost);
+    abandon_transfers();
+    if (read_reports(Role::kHost)) dispatcher_.infer_outcomes(Role::kHost);
     std::ignore = save();
     if (status.code() != ECONNRESET && status.code() != ESTALE) break;
   }
-  if (!host_news_) peer_.caught_up();
+  if (!needs_push_) peer_.caught_up();
   dispatcher_.announce_split_links();
-  publish();
+  update_counters();
   return status;
 }
 
-void Engine::drop_unfinished() {
+void Engine::abandon_transfers() {
   host_.abandon();
   dispatcher_.forget_paused();
   if (checkpointer_) checkpointer_->abandon();
 }
 
-void Engine::publish() {
-  pending_ = sync_state_.open().size() - std::min(stuck_, sync_state_.open().size());
+void Engine::update_counters() {
+  pending_ = sync_state_.dirty().size() - std::min(stuck_, sync_state_.dirty().size());
   if (undo_log_) undo_depth_ = undo_log_->depth();
 }
 
-Status Engine::look_at_host(Depth depth) {
-  TRY(host_.look(depth, dispatcher_.take_doubts(Role::kHost)));
-  // Read after the scan, so that a file is judged by a line that was written before it.
+// The rules depend on whether the sandbox's root is its home, which the first connection tells.
+Status Engine::scan_and_open(ScanMode scan_mode) {
+  if (!knows_root_ && TRY(peer_.connect()).is_home)
+    set_rules(TRY(rule_source_.emplace(options_.host->root_path(), true).current()));
+  knows_root_ = true;
+  TRY(scan_host(scan_mode));
+  return peer_.is_open() ? Status() : open_session();
+}
+
+void Engine::set_rules(Rules rules) {
+  rules_ = std::move(rules);
+  peer_.close();
+  dispatcher_.clear_failures();
+  host_.index().set_rules(rules_);
+}
+
+Status Engine::scan_host(ScanMode scan_mode) {
+  TRY(host_.scan(scan_mode, dispatcher_.take_stale(Role::kHost)));
+  // The rules are read after the scan, so that a line written before a file applies to that file.
   const Rules latest = TRY(rule_source_->current());
   if (latest.source() != rules_.source()) {
     if (!new_rules_ || new_rules_->first != latest.source())
-      new_rules_ = {latest.source(), Clock::now() + kRulesSettleTime};
-    if (depth == Depth::kQuiet && Clock::now() < new_rules_->second) return {};
-    rules_ = latest;
-    peer_.close();
-    dispatcher_.forgive_all();
-    host_.index().set_rules(rules_);
-    TRY(host_.look(depth, {}));
+      new_rules_ = {latest.source(), Clock::now() + kRulesDebounce};
+    if (scan_mode == ScanMode::kBackground && Clock::now() < new_rules_->second) return {};
+    set_rules(latest);
+    TRY(host_.scan(scan_mode, {}));
   }
   new_rules_.reset();
-  host_.reclaim_drafts();
-  return absorb(Role::kHost);
+  if (baseline_) host_.remove_abandoned();  // a preview has none, and changes nothing
+  return read_reports(Role::kHost);
 }
 
 Status Engine::open_session() {
-  drop_unfinished();
+  abandon_transfers();
   const FileId& own = options_.host->root_id();
-  const std::string identity = fmt::format("{} {} {}", TRY(peer_.meet()), own.inode, own.birth_ns);
+  const Peer::Root root = TRY(peer_.connect());
+  const std::string identity = fmt::format("{} {} {}", root.identity, own.inode, own.birth_ns);
   if (identity != identity_) TRY(forget_sandbox());
 
-  const Summary believed = sync_state_.summarise_sandbox();
-  const Peer::Opening opening = TRY(peer_.open(rules_.source(), believed));
-  dispatcher_.clock_gap().measure(opening.least_gap_ns, opening.most_gap_ns);
-  sync_state_.drop_stale(believed, opening.actual);
-  TRY(absorb(Role::kSandbox));
-  dispatcher_.settle_by_looking(Role::kSandbox);
-  host_news_ = must_plan_ = true;
+  const BucketSums assumed = sync_state_.sum_sandbox();
+  const Peer::Opening opening = TRY(peer_.open(rules_.source(), assumed));
+  dispatcher_.clock_skew().measure(opening.min_skew_ns, opening.max_skew_ns);
+  sync_state_.drop_stale(assumed, opening.actual);
+  TRY(read_reports(Role::kSandbox));
+  dispatcher_.infer_outcomes(Role::kSandbox);
+  needs_push_ = must_plan_ = true;
   const Both<std::string> boots{boot_of(*options_.host), opening.boot};
   if (identity == identity_) return recover(boots);
 
-  // The identity is stored with these marks or not at all, and before anything is sent.
+  // What the sandbox has already is left alone. These marks are saved together with the identity,
+  // and before anything is sent.
   if (!options_.one_way) {
-    for (const auto& [path, row] : sync_state_.rows())
-      if (!row.now.sandbox.absent())
-        sync_state_.agree(path, {.nodes = {.sandbox = row.now.sandbox}, .foreign = true});
+    for (const auto& [path, state] : sync_state_.rows())
+      if (!state.now.sandbox.absent())
+        sync_state_.set_base(path, {.nodes = {.sandbox = state.now.sandbox}, .left_alone = true});
   }
   identity_ = identity;
   boots_ = boots;
@@ -335,7 +327,7 @@ Status Engine::recover(const Both<std::string>& boots) {
   if (baseline_ && (sides.host || sides.sandbox)) {
     TRY(save());
     if (const size_t paths =
-            TRY(distrust_unflushed(sync_state_, *baseline_, sides, {&host_, &peer_}));
+            TRY(recover_unflushed(sync_state_, *baseline_, sides, {&host_, &peer_}));
         paths > 0)
       problems_.announce(fmt::format(
           "{} went down before {} synced path{} had reached the disk; the other side's version "
@@ -358,16 +350,16 @@ Status Engine::forget_sandbox() {
   return save();
 }
 
-Status Engine::absorb(Role role) {
+Status Engine::read_reports(Role role) {
   Side& side = role == Role::kHost ? static_cast<Side&>(host_) : peer_;
-  const uint64_t limit = std::max(options_.listing_limit, sync_state_.weight());
-  uint64_t heard = 0;
+  const uint64_t limit = std::max(options_.listing_limit, sync_state_.memory());
+  uint64_t received = 0;
   while (std::optional<Report> report = TRY(side.next_report())) {
-    uint64_t weight = 0;
-    for (const Finding& finding : report->findings) weight += SyncState::weight_of(finding.path);
-    heard += report->more ? std::max(weight, kLeastReportWeight) : weight;
-    TRY(take_in(role, std::move(*report)));
-    if (role == Role::kSandbox && (sync_state_.weight() > limit || heard > 2 * limit)) {
+    uint64_t memory = 0;
+    for (const Update& update : report->updates) memory += SyncState::memory_of(update.path);
+    received += report->more ? std::max(memory, kMinReportMemory) : memory;
+    TRY(record_report(role, std::move(*report)));
+    if (role == Role::kSandbox && (sync_state_.memory() > limit || received > 2 * limit)) {
       sync_state_.revert_sandbox();
       return listing_too_long();
     }
@@ -375,13 +367,13 @@ Status Engine::absorb(Role role) {
   return {};
 }
 
-Status Engine::take_in(Role role, Report report) {
+Status Engine::record_report(Role role, Report report) {
   for (const Outcome& outcome : report.outcomes) {
-    TRY(dispatcher_.book(role, outcome));
-    host_news_ |= role == Role::kSandbox && outcome.code == kRaced;
+    TRY(dispatcher_.record_outcome(role, outcome));
+    needs_push_ |= role == Role::kSandbox && outcome.code == kRaced;
   }
-  must_plan_ |= !report.outcomes.empty() || !report.findings.empty();
-  for (Finding& finding : report.findings) take_in(role, std::move(finding));
+  must_plan_ |= !report.outcomes.empty() || !report.updates.empty();
+  for (Update& update : report.updates) record_update(role, std::move(update));
   for (const RelPath& path : report.postponed)
     problems_.announce(
         fmt::format("on its way: {}: a program {} keeps writing to it, so the other side has an "
@@ -390,149 +382,17 @@ Status Engine::take_in(Role role, Report report) {
   return {};
 }
 
-void Engine::take_in(Role role, Finding finding) {
-  const auto& [path, node, content, open_for_writing] = finding;
+void Engine::record_update(Role role, Update update) {
+  const auto& [path, node, content, open_for_writing] = update;
   if (role == Role::kHost)
-    host_news_ |= node.carried() || sync_state_.at(path).now.host.carried();
+    needs_push_ |= node.is_syncable() || sync_state_.at(path).now.host.is_syncable();
   else if (node.size >= kLargeFile)
-    large_files_[path] = ++large_findings_;
+    large_files_[path] = ++large_updates_;
   else
     large_files_.erase(path);
-  if (!open_for_writing && dispatcher_.forgive_in_use(role, path)) host_news_ = true;
+  if (!open_for_writing && dispatcher_.allow_retry_if_in_use(role, path)) needs_push_ = true;
   sync_state_.observe(role, path, node);
-  if (finding.content) dispatcher_.stock(std::move(*finding.content));
-}
-
-Status Engine::rounds(Pass pass, const Barrier& barrier) {
-  for (int round = 0;;) {
-    // The reply that it waits for will call the background again.
-    if (pass == Pass::kFlow && peer_.is_busy()) return {};
-    TRY(absorb(Role::kSandbox));
-    TRY(resolve_doubts(pass == Pass::kFlow ? Depth::kQuiet : depth_of(barrier)));
-    if (pass == Pass::kFlow && !must_plan_) return {};
-
-    TRY(dispatcher_.cancel_stale());
-    const Policy bounds =
-        policy(pass, barrier, std::max(kLeastPlanLimit, sync_state_.open().size() / kPlanParts));
-    Plan plan = TRY(make_plan(bounds));
-    const bool leaves_some = std::ranges::any_of(plan.objections, [](const auto& objection) {
-      return objection.second.topic == Problem::Topic::kOnItsWay;
-    });
-    recorder_.file(plan, bounds);
-    dispatcher_.forgive_vanished();
-    // A seed's new paths depend on nothing that is unsaved, and the agent should not wait for it.
-    if (host_.index().is_whole() || !plan.sandbox_removals.empty()) TRY(save());
-    const Next next = TRY(carry_out(std::move(plan), pass, barrier, round + 1 == kMostRounds));
-    must_plan_ = next != Next::kNothing || pass == Pass::kPush || leaves_some;
-    host_news_ |= leaves_some;
-    if (pass == Pass::kFlow || next == Next::kNothing) return save();
-    if (pass == Pass::kPush && next == Next::kOutcomes) return {};
-    if (next != Next::kRestOfPlan && ++round == kMostRounds) return give_up();
-  }
-}
-
-Status Engine::give_up() {
-  TRY(absorb(Role::kSandbox));
-  std::string line = "some paths kept changing while they were synced, and are still pending";
-  if (!dispatcher_.raced().empty())
-    line += ", such as " + printable(dispatcher_.raced().front().str());
-  problems_.announce(std::move(line), true);
-  return save();
-}
-
-Status Engine::resolve_doubts(Depth depth) {
-  std::vector<RelPath> doubts = dispatcher_.take_doubts(Role::kSandbox);
-  if (doubts.empty()) return {};
-  doubts.resize(std::min(doubts.size(), kMostDoubts));
-  TRY(peer_.look(depth, std::move(doubts)));
-  TRY(look_at_host(depth));
-  return absorb(Role::kSandbox);
-}
-
-Result<Plan> Engine::make_plan(const Policy& policy) {
-  Plan plan = reconcile(sync_state_, policy);
-  if (options_.one_way) return plan;
-  SyncState::Lines fresh = plan.conflicts;
-  std::erase_if(fresh,
-                [&](const SyncState::Line* line) { return dispatcher_.is_blocked(line->first); });
-  if (TRY(resolve_prefixes(fresh, sync_state_, {&host_, &peer_})))
-    return reconcile(sync_state_, policy);
-  return plan;
-}
-
-Policy Engine::policy(Pass pass, const Barrier& barrier, size_t limit) const {
-  return {
-      .one_way = options_.one_way,
-      .changes_host = pass != Pass::kPush,
-      .limit = limit,
-      .objection = [this, barrier](const Change& change) { return objection(change, barrier); }};
-}
-
-std::optional<Problem> Engine::objection(const Change& change, const Barrier& barrier) const {
-  if (change.to == Role::kHost) {
-    if (options_.read_only) return Problem{Problem::Topic::kHeld, "the mount is read-only"};
-    if (std::optional<Problem> problem = inbound_.objection(change)) return problem;
-  }
-  if (std::optional<Problem> problem = dispatcher_.objection(change)) return problem;
-  if (!barrier.command_mark || !dispatcher_.is_bulk(change)) return std::nullopt;
-  const auto found = large_files_.find(change.path);
-  if (change.to == Role::kHost && found != large_files_.end() &&
-      found->second > *barrier.command_mark)
-    return std::nullopt;
-  return Problem{Problem::Topic::kOnItsWay,
-                 "it is large, and is copied in the background; `hermitfs sync` waits for it",
-                 true};
-}
-
-Result<Engine::Next> Engine::carry_out(Plan plan, Pass pass, const Barrier& barrier,
-                                       bool last_round) {
-  std::vector<Change>& up = plan.additions.sandbox;
-  std::vector<Change>& down = plan.additions.host;
-  std::ranges::move(std::exchange(plan.sandbox_removals, {}), std::back_inserter(up));
-  const size_t movable =
-      up.size() + down.size() + plan.host_removals.size() + plan.put_off +
-      std::ranges::count_if(plan.objections, [](auto& entry) { return entry.second.unsettling; });
-  stuck_ =
-      plan.partial ? 0 : sync_state_.open().size() - std::min(movable, sync_state_.open().size());
-  publish();
-
-  // Deletions go last, once it is known which of them are only moves. But they do not wait for
-  // ever behind a file that keeps changing.
-  SyncState::Lines allowed;
-  if (!plan.partial && (down.empty() || last_round)) {
-    if (pass == Pass::kFlow)
-      allowed = wipe_guard_.lets_through_early(plan.host_removals);
-    else if (pass == Pass::kBarrier && may_remove(plan.host_removals, barrier.accept_deletes))
-      allowed = std::move(plan.host_removals);
-  }
-  std::span<const SyncState::Line* const> removals = allowed;
-  host_news_ = plan.partial;
-  if (up.empty() && down.empty() && removals.empty()) return Next::kNothing;
-
-  const bool plain = TRY(dispatcher_.send(Role::kSandbox, std::move(up), barrier.meter));
-  host_news_ |= !plain;
-  TRY(bring_down(std::move(down), barrier.meter));
-  while (!removals.empty()) {
-    const auto part = removals.first(std::min(removals.size(), kLeastPlanLimit));
-    removals = removals.subspan(part.size());
-    TRY(save());
-    TRY(bring_down(removals_from_host(part, options_.one_way), barrier.meter));
-  }
-  return plan.partial ? Next::kRestOfPlan : plain ? Next::kOutcomes : Next::kAnotherRound;
-}
-
-Status Engine::bring_down(std::vector<Change> changes, const Meter& meter) {
-  if (on_pull_) std::ranges::for_each(changes, on_pull_);
-  TRY(dispatcher_.send(Role::kHost, std::move(changes), meter));
-  return absorb(Role::kHost);
-}
-
-bool Engine::may_remove(const SyncState::Lines& removals, bool accepted) {
-  const bool was_holding = wipe_guard_.state().holding;
-  const bool allowed = wipe_guard_.lets_through(removals, accepted);
-  recorder_.mark_held(removals, allowed ? 0 : wipe_guard_.held_files(), wipe_guard_.state().lost);
-  if (!allowed && undo_log_ && !was_holding) std::ignore = undo_log_->note_held_deletions();
-  return allowed;
+  if (update.content) dispatcher_.cache_content(std::move(*update.content));
 }
 
 Status Engine::save() {

@@ -23,113 +23,115 @@ struct EngineOptions {
   std::shared_ptr<PinnedTree> host;
   // For this pair of trees alone. One engine at a time may have it.
   std::string state_folder;
-  bool root_is_home = false;
-  // A copy of the sandbox: nothing goes up, and there is no undo.
+  // For `pull`: nothing goes up, and there is no undo.
   bool one_way = false;
   // Nothing comes down.
   bool read_only = false;
   uint64_t undo_quota = 0;
-  // The sandbox's listing is refused once the SyncState would weigh more.
+  // The sandbox's listing is refused once the SyncState would take more memory than this.
   uint64_t listing_limit = uint64_t{768} << 20;
-  // Whether somebody waits for the engine. A pass then stops between the pieces of a large file,
-  // with kPaused, and is to be called again.
-  std::function<bool()> is_wanted;
+  // Whether another caller is waiting for the engine. A pass then returns kPaused between two
+  // pieces of a large file, and must be called again.
+  std::function<bool()> should_pause;
 };
 
-// One pass is: learn what both sides have, then plan and carry out until nothing is left to do. A
-// pass that loses its connection starts again on the next. One thread at a time may use an object,
-// but for the members that say otherwise.
+// Syncs a folder on the host with a Peer. A pass scans both sides, and then plans and applies
+// changes in rounds until none is left. A pass that loses its connection starts again on the next.
+// One thread at a time may use an object, except for the members that say otherwise.
 class Engine {
  public:
   struct Barrier {
-    // How hard the sandbox is to look. kNone if it has just announced its changes by itself.
-    Depth depth = Depth::kThorough;
+    // The sandbox's scan. kNone if it has just reported its changes by itself.
+    ScanMode scan_mode = ScanMode::kFull;
     bool accept_deletes = false;
-    Meter meter;  // told the totals so far
-    // At the end of a command: what mark() gave at its start. The barrier then leaves to the
-    // background the large files that cannot be the command's own work.
+    OnProgress progress;  // is given running totals
+    // For the end of a command: what mark() returned at its start. Large files that cannot be the
+    // command's own work are then left to the background.
     std::optional<uint64_t> command_mark;
+
+    ScanMode rescan() const { return command_mark ? ScanMode::kCommand : ScanMode::kBarrier; }
   };
 
   static Result<std::unique_ptr<Engine>> open(EngineOptions options, Peer& peer);
 
-  // For an engine that was opened before this was known. It holds from the next barrier on.
-  void set_root_is_home(bool is_home);
-
-  // The background's work, in two parts, of which the first needs no link. They are called for when
-  // the Peer says so, when fd() is readable, and at due().
-  Status watch_host(Depth depth = Depth::kQuiet);
-  Status flow();
+  // The background's work, after the first barrier. watch_host() needs no link. Call both when the
+  // Peer has something, when fd() is readable, and at due().
+  Status watch_host(ScanMode scan_mode = ScanMode::kBackground);
+  Status run_background();
   int fd() const { return host_.index().fd(); }
   std::optional<Clock::time_point> due() const;
-  bool has_host_news() const { return host_news_; }
+  bool needs_push() const { return needs_push_; }
 
-  // Sends the host's changes. It waits for their outcome only where that is in doubt.
+  // Sends the host's changes. It waits for their outcomes only if another round may be needed.
   Status push();
-  // As push(), and always waits.
-  Status deliver();
-  // Returns once both sides agree, as far as they can. Only here does the host lose files that it
+  // As push(), but always waits for the outcomes.
+  Status push_and_wait();
+  // Returns once both sides agree, as far as they can. Only a barrier deletes files that the host
   // supplied.
-  Status settle(Barrier barrier);
-  // Returns once all that was agreed on is on both disks. It is the last pass of an object.
+  Status run_barrier(Barrier barrier);
+  // Returns once the baseline and its files are on both disks. It is the last pass of an object.
   Status finish();
-  // Tells on_pull()'s listener what settle() would do. It changes neither side, and is the last use
-  // of an object.
+  // Tells on_pull()'s listener what a barrier would do, and changes neither side. The object must
+  // not be used afterwards.
   Status preview(bool accept_deletes);
-  // Returns how many paths it gave back. deliver() then takes them to the sandbox.
+  // Returns how many paths it restored on the host. push_and_wait() then takes them to the sandbox.
   Result<size_t> undo();
 
   UndoLog& undo_log() { return *undo_log_; }
   const WipeGuard& wipe_guard() const { return wipe_guard_; }
-  uint64_t mark() const { return large_findings_; }
-  // Hears of each change to the host just before it is tried.
+  uint64_t mark() const { return large_updates_; }
+  // `listener` is called with each change to the host, just before it is tried.
   void on_pull(std::function<void(const Change&)> listener) { on_pull_ = std::move(listener); }
 
-  // These three are for any thread.
+  // These three are thread-safe.
   Problems& problems() { return problems_; }
   size_t pending() const { return pending_; }
   size_t undo_depth() const { return undo_depth_; }
 
  private:
-  enum class Pass { kFlow, kPush, kBarrier };
+  enum class Pass { kBackground, kPush, kBarrier };
   // What a round leaves to do.
   enum class Next {
     kNothing,
-    kOutcomes,  // to book them; what was sent needs no more
+    kOutcomes,  // only the outcomes of what was sent are missing
     kAnotherRound,
     kRestOfPlan,
   };
 
-  Engine(EngineOptions options, Peer& peer, std::unique_ptr<WorkspaceRules> rule_source,
-         Rules rules, std::unique_ptr<UndoLog> undo_log);
+  Engine(EngineOptions options, Peer& peer, Rules rules, std::unique_ptr<UndoLog> undo_log);
 
   Status open_baseline();
   Status run(const std::function<Status()>& pass);
-  void drop_unfinished();
-  void publish();
+  void abandon_transfers();
+  void update_counters();
   Status seed_while_scanning(const Barrier& barrier);
-  Status look_at_host(Depth depth);
+  Status scan_and_open(ScanMode scan_mode);
+  Status scan_host(ScanMode scan_mode);
+  void set_rules(Rules rules);
   Status open_session();
   Status forget_sandbox();
   Status recover(const Both<std::string>& boots);
-  Status absorb(Role role);
-  Status take_in(Role role, Report report);
-  void take_in(Role role, Finding finding);
-  Status rounds(Pass pass, const Barrier& barrier);
-  Status resolve_doubts(Depth depth);
-  Result<Plan> make_plan(const Policy& policy);
-  Policy policy(Pass pass, const Barrier& barrier, size_t limit = SIZE_MAX) const;
-  std::optional<Problem> objection(const Change& change, const Barrier& barrier) const;
-  Result<Next> carry_out(Plan plan, Pass pass, const Barrier& barrier, bool last_round);
-  Status bring_down(std::vector<Change> changes, const Meter& meter);
-  Status give_up();
-  bool may_remove(const SyncState::Lines& removals, bool accepted);
+  Status read_reports(Role role);
+  Status record_report(Role role, Report report);
+  void record_update(Role role, Update update);
   Status save();
+
+  // Planning and applying, in engine_rounds.cpp.
+  Status run_rounds(Pass pass, const Barrier& barrier);
+  Status rehash_stale(ScanMode scan_mode);
+  Result<Plan> make_plan(const PlanOptions& plan_options);
+  PlanOptions plan_options(Pass pass, const Barrier& barrier, size_t limit = SIZE_MAX) const;
+  std::optional<Problem> veto(const Change& change, const Barrier& barrier) const;
+  Result<Next> execute(Plan plan, Pass pass, const Barrier& barrier, bool last_round);
+  Status apply_to_host(std::vector<Change> changes, const OnProgress& progress);
+  Status report_unfinished();
+  bool may_remove(const Rows& removals, bool accepted);
 
   const EngineOptions options_;
   Peer& peer_;
   UniqueFd state_lock_;
-  std::unique_ptr<WorkspaceRules> rule_source_;
+  std::optional<WorkspaceRules> rule_source_;  // never empty
+  bool knows_root_ = false;                    // whether it is the sandbox's home
   Rules rules_;
   SyncState sync_state_;
   std::optional<Baseline> baseline_;
@@ -143,17 +145,17 @@ class Engine {
   std::optional<Checkpointer> checkpointer_;  // whenever there is a baseline
   std::function<void(const Change&)> on_pull_;
 
-  std::string identity_;  // that the SyncState's agreements belong to
+  std::string identity_;  // of the pair of roots that the baseline belongs to
   Both<std::string> boots_;
   bool has_old_digests_ = false;  // see renew_digests()
-  // The sandbox's large files, each with the count of such findings when its own came.
+  // The sandbox's large files, each with the value of mark() after it was last reported.
   std::map<RelPath, uint64_t> large_files_;
-  uint64_t large_findings_ = 0;
-  // Rules that differ from those in force, and when the background may take them up.
+  uint64_t large_updates_ = 0;
+  // Rules that differ from those in force, and from when on the background may adopt them.
   std::optional<std::pair<RuleSet, Clock::time_point>> new_rules_;
-  bool host_news_ = true;  // the sandbox may lack something of the host's
+  bool needs_push_ = true;  // the sandbox may lack something of the host's
   bool must_plan_ = true;
-  size_t stuck_ = 0;  // open lines that only the user can settle
+  size_t stuck_ = 0;  // dirty rows that only the user can resolve
   std::atomic<size_t> pending_ = 0;
   std::atomic<size_t> undo_depth_ = 0;
 };

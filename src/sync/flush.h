@@ -8,15 +8,15 @@
 namespace hermitfs::sync {
 
 // Past this many paths, flushing their whole filesystem is the quicker way.
-inline constexpr size_t kMostPathsToFlush = 128;
+inline constexpr size_t kMaxPathsToFlush = 128;
 
-// Puts `paths` on the disk, with their names; those that are gone count by their folders alone.
-Status flush_paths(PinnedTree& tree, const std::vector<RelPath>& paths);
-// Flushes the filesystems that hold these folders.
-Status flush_filesystems(PinnedTree& tree, const std::vector<RelPath>& folders);
+// Puts `paths` and their folders on the disk. If there are too many, or one cannot be opened, it
+// flushes the filesystems that hold the folders in `filesystems` instead.
+Status flush_paths(PinnedTree& tree, const std::vector<RelPath>& paths,
+                   const std::vector<RelPath>& filesystems = {RelPath()});
 
-// Is another one whenever what was written to the tree, and not flushed, may have been lost: after
-// a reboot, or once its filesystem was mounted anew.
+// An id that changes whenever unflushed writes to the tree may have been lost: after a reboot, or
+// once its filesystem was mounted anew.
 std::string boot_of(PinnedTree& tree);
 
 }  // namespace hermitfs::sync

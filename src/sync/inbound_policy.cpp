@@ -11,59 +11,26 @@ namespace {
 // Sync leaves free a twentieth of the host's disk, or this much if that is less.
 constexpr uint64_t kSpareBytes = uint64_t{256} << 20;
 constexpr uint64_t kSpareShare = 20;
-// From this size on, room is checked before a file is fetched: here, or for a large file by
-// admit(), once its holes are known.
+// From this size on, space is checked before a file is fetched: by veto(), or for a large file
+// by precheck(), once its holes are known.
 constexpr uint64_t kCostlyToFetch = 1 << 20;
-constexpr int kMostLinksFollowed = 40;
-
-Rules::EntryType rule_kind(const Node& node) {
-  if (node.is_folder()) return Rules::EntryType::kFolder;
-  return node.is_symlink() ? Rules::EntryType::kSymlink : Rules::EntryType::kFile;
-}
+constexpr int kMaxLinksFollowed = 40;
 
 Status enforce(const RelPath& path, const Verdict& verdict) {
   return verdict.comes_down() ? Status() : Error{kRefused, explain(path, verdict).reason()};
 }
 
-Error leads_outside() { return {kRefused, "it is a link that could lead out of the workspace"}; }
-
-Problem problem_with(Role role, const RelPath& path, const Node& node, const Rules& rules) {
-  const auto left_out = [](std::string why) { return Problem{Problem::Topic::kLeftOut, why}; };
-  switch (node.kind) {
-    case Kind::kUnreadable:
-      return {.topic = Problem::Topic::kFailed,
-              .reason = os_error("it is unreadable " + place_of(role), node.error).message,
-              .unsettling = true};
-    case Kind::kBusyDatabase:
-      return {.topic = Problem::Topic::kFailed,
-              .reason = "the database is in the middle of a transaction " + place_of(role) +
-                        "; it crosses once that is committed or rolled back",
-              .unsettling = true};
-    case Kind::kSideFile:
-      return left_out("it is a side file of a database " + place_of(role));
-    case Kind::kSpecial:
-      return left_out("it is a FIFO, socket or device " + place_of(role));
-    case Kind::kEscapingLink:
-      return left_out(place_of(role) + ", " + leads_outside().message);
-    case Kind::kTooLarge:
-      return left_out("it is larger than 1 TiB " + place_of(role));
-    default:
-      const Verdict verdict = rules.judge(path, Rules::type_of(node.mode));
-      return left_out(verdict.goes_up() ? "the sandbox withholds it"
-                                        : explain(path, verdict).reason());
-  }
-}
-
 }  // namespace
 
-std::optional<Problem> InboundPolicy::objection(const Change& change) const {
+std::optional<Problem> InboundPolicy::veto(const Change& change) const {
   const auto check = [&]() -> Status {
-    if (is_draft_name(change.path.name()))
+    if (is_temp_name(change.path.name()))
       return Error{kRefused, "hermitfs keeps such names for its temporary files"};
-    if (change.source.carried()) TRY(check_rules(change.path, change.source));
-    if (change.expected.carried() && change.expected.kind != change.source.kind)
+    if (change.source.is_syncable()) TRY(check_rules(change.path, change.source));
+    if (change.expected.is_syncable() && change.expected.kind != change.source.kind)
       TRY(check_rules(change.path, change.expected));
-    if (change.source.carried() && change.expected.absent()) TRY(check_not_side_file(change.path));
+    if (change.source.is_syncable() && change.expected.absent())
+      TRY(check_not_side_file(change.path));
     if (change.source.size < kCostlyToFetch || change.source.size >= kLargeFile ||
         change.source.same_content(change.expected))
       return {};
@@ -75,17 +42,17 @@ std::optional<Problem> InboundPolicy::objection(const Change& change) const {
   return problem_of_failure(Role::kHost, allowed.error());
 }
 
-Status InboundPolicy::admit(const Step& step) {
-  if (step.wanted.absent() || step.wanted.same_content(step.expected)) return {};
-  if (step.wanted.is_symlink() && Digest::of(step.data) == step.wanted.digest)
-    TRY(check_link(step.path, step.data));
-  TRY(check_space(step.new_bytes()));
-  const bool is_replaced = step.expected.is_file() && !step.appends;
-  return is_replaced && step.wanted.size >= kLargeFile ? check_undo_room(step.path) : Status();
+Status InboundPolicy::precheck(const Delta& delta) {
+  if (delta.wanted.absent() || delta.wanted.same_content(delta.expected)) return {};
+  if (delta.wanted.is_symlink() && Digest::of(delta.data) == delta.wanted.digest)
+    TRY(check_link(delta.path, delta.data));
+  TRY(check_space(delta.new_bytes()));
+  const bool is_replaced = delta.expected.is_file() && !delta.appends;
+  return is_replaced && delta.wanted.size >= kLargeFile ? check_undo_room(delta.path) : Status();
 }
 
-Status InboundPolicy::keep(const RelPath& path, const Node& before, const Node& after,
-                           bool appends) {
+Status InboundPolicy::before_change(const RelPath& path, const Node& before, const Node& after,
+                                    bool appends) {
   return undo_ != nullptr ? undo_->keep(host_, path, before, after, appends) : Status();
 }
 
@@ -94,7 +61,7 @@ void InboundPolicy::cancel() {
 }
 
 Status InboundPolicy::check_rules(const RelPath& path, const Node& node) const {
-  const Verdict verdict = rules_.judge(path, rule_kind(node), git_folders());
+  const Verdict verdict = rules_.judge(path, Rules::type_of(node.file_mode()), git_folders());
   if (verdict.reason != Reason::kVersionControl) return enforce(path, verdict);
   // An ordinary folder can have git's shape by chance, and its owner needs to hear which.
   const RelPath folder = explain(path, verdict).path;
@@ -104,12 +71,12 @@ Status InboundPolicy::check_rules(const RelPath& path, const Node& node) const {
                              "`objects` with `refs`, or `HEAD` with `commondir`"};
 }
 
-// A target that stays inside may still pass through a link that the host has, which need not.
+// A target inside the workspace may pass through one of the host's links, which may lead out of it.
 Status InboundPolicy::check_link(RelPath link, std::string target) const {
   if (target.find('\0') != std::string::npos ||
       contained_target(link, target, host_.root_path()) != target)
     return leads_outside();
-  for (int followed = 0; followed < kMostLinksFollowed; ++followed) {
+  for (int followed = 0; followed < kMaxLinksFollowed; ++followed) {
     TRY(enforce(link, rules_.judge_link(link, target, git_folders())));
     RelPath place = link.parent();
     Result<Attr> found = Attr();
@@ -130,11 +97,11 @@ Status InboundPolicy::check_link(RelPath link, std::string target) const {
   return {};  // a loop leads nowhere
 }
 
-// A link that led nowhere when it came may go on through this one, to anything below `place`.
+// An earlier, dangling link may continue through the new one, to anything below `place`.
 Status InboundPolicy::check_destination(const RelPath& place) const {
-  const std::optional<RelPath> way_out = sync_state_.way_out_of(place);
-  if (!way_out) return {};
-  return Error{kRefused, leads_outside().message + ", by way of " + printable(way_out->str())};
+  const std::optional<RelPath> escaping = sync_state_.find_escaping_link(place);
+  if (!escaping) return {};
+  return Error{kRefused, leads_outside().message + ", by way of " + printable(escaping->str())};
 }
 
 // SQLite would play such a file into the host's database, which may be one that never crosses.
@@ -164,28 +131,6 @@ Rules::IsGitFolder InboundPolicy::git_folders() const {
   return [this](const RelPath& folder) { return sync_state_.is_git_folder(folder); };
 }
 
-std::string place_of(Role role) { return role == Role::kHost ? "on the host" : "in the sandbox"; }
-
-Problem problem_of_failure(Role to, const Error& error) {
-  if (error.code == kInUse)
-    return {Problem::Topic::kFailed,
-            place_of(to) + ", " + error.message + "; the other side's change waits until that ends",
-            true};
-  if (to == Role::kHost && (error.code == kRefused || error.code == EDQUOT))
-    return {Problem::Topic::kHeld, error.message, error.code == EDQUOT};
-  return {Problem::Topic::kFailed, "it was not stored " + place_of(to) + ": " + error.message,
-          true};
-}
-
-std::optional<Problem> problem_of_uncarried(const SyncState::Line& line, const Rules& rules) {
-  const auto& [path, row] = line;
-  const Role role =
-      row.now.host.stays() && !row.now.sandbox.is_obscured() ? Role::kHost : Role::kSandbox;
-  if (!row.now[role].stays()) return std::nullopt;
-  // Side files come and go with each connection, and their content crosses in the database.
-  const Node& other = row.now[opposite(role)];
-  if (row.now[role].kind == Kind::kSideFile && !other.carried()) return std::nullopt;
-  return problem_with(role, path, row.now[role], rules);
-}
+Error leads_outside() { return {kRefused, "it is a link that could lead out of the workspace"}; }
 
 }  // namespace hermitfs::sync

@@ -10,22 +10,20 @@
 
 namespace hermitfs::sync {
 
-// The code of a change that the rules keep from the host.
-inline constexpr int kRefused = EXDEV;
-
-// Everything that comes down passes here. It takes nothing on the agent's word: the rules are
-// applied again, to what the host itself can see.
+// Checks every change to the host, and records it for undo. It does not trust the agent: the rules
+// are applied again, to what the host itself can see.
 class InboundPolicy final : public ApplyHooks {
  public:
   // `undo` may be null. `rules` may change while this lives.
   InboundPolicy(PinnedTree& host, const SyncState& sync_state, const Rules& rules, UndoLog* undo)
       : host_(host), sync_state_(sync_state), rules_(rules), undo_(undo) {}
 
-  // For a change to the host, before anything is fetched for it.
-  std::optional<Problem> objection(const Change& change) const;
+  // Why a change to the host must not be made. Called before any content is fetched for it.
+  std::optional<Problem> veto(const Change& change) const;
 
-  Status admit(const Step& step) override;
-  Status keep(const RelPath& path, const Node& before, const Node& after, bool appends) override;
+  Status precheck(const Delta& delta) override;
+  Status before_change(const RelPath& path, const Node& before, const Node& after,
+                       bool appends) override;
   void cancel() override;
 
  private:
@@ -43,11 +41,7 @@ class InboundPolicy final : public ApplyHooks {
   UndoLog* const undo_;
 };
 
-// "on the host" or "in the sandbox".
-std::string place_of(Role role);
-// What to say of a change to side `to` that failed.
-Problem problem_of_failure(Role to, const Error& error);
-// What to say of a path at which either side has something that is not carried.
-std::optional<Problem> problem_of_uncarried(const SyncState::Line& line, const Rules& rules);
+// The problem of a link that could lead out of the workspace.
+Error leads_outside();
 
 }  // namespace hermitfs::sync

@@ -25,7 +25,7 @@ struct ManifestEntry {
 
 using Manifest = std::vector<ManifestEntry>;
 
-// As many entries always fit one record.
+// This many entries always fit in one record.
 inline constexpr size_t kManifestBatchSize = 256;
 
 Status store_manifest(const std::string& path, const Manifest& manifest);

@@ -11,15 +11,15 @@ namespace hermitfs::sync {
 
 inline constexpr uint64_t kMaxFileSize = uint64_t{1} << 40;
 // No set-id or sticky bit crosses.
-inline constexpr uint16_t kCarriedModeBits = 0777;
+inline constexpr uint16_t kSyncedModeBits = 0777;
 
 enum class Kind : uint8_t {
   kAbsent,
-  // Carried.
+  // Syncable.
   kFile,
   kFolder,
   kSymlink,
-  // There, but not carried. None of these is ever taken for a deletion.
+  // Present, but not syncable. None of these is ever taken for a deletion.
   kLeftOut,
   kSpecial,  // a FIFO, socket or device
   kEscapingLink,
@@ -47,17 +47,17 @@ struct Node {
   bool is_folder() const { return kind == Kind::kFolder; }
   bool is_symlink() const { return kind == Kind::kSymlink; }
   bool has_content() const { return is_file() || is_symlink(); }
-  bool carried() const { return has_content() || is_folder(); }
-  bool stays() const { return !absent() && !carried(); }
-  // It would be carried, if it could be read now.
-  bool is_obscured() const { return kind == Kind::kUnreadable || kind == Kind::kBusyDatabase; }
+  bool is_syncable() const { return has_content() || is_folder(); }
+  bool is_unsyncable() const { return !absent() && !is_syncable(); }
+  // It would be syncable, if it could be read now.
+  bool is_unavailable() const { return kind == Kind::kUnreadable || kind == Kind::kBusyDatabase; }
 
-  // As st_mode, if it is carried.
+  // As st_mode, for a syncable node.
   uint32_t file_mode() const {
     if (is_symlink()) return S_IFLNK | ACCESSPERMS;
     return (is_folder() ? S_IFDIR : S_IFREG) | (mode & ALLPERMS);
   }
-  // Modes and times aside.
+  // Ignores modes and times.
   bool same_content(const Node& other) const {
     return kind == other.kind && size == other.size && digest == other.digest;
   }

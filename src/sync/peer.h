@@ -3,36 +3,40 @@
 #include <string>
 
 #include "policy/rules.h"
+#include "sync/bucket_sums.h"
 #include "sync/side.h"
-#include "sync/summary.h"
 
 namespace hermitfs::sync {
 
-// The side at the far end of a link. A session lasts for one connection at most. When it is lost,
-// calls fail with ECONNRESET or ESTALE. What it returns is well formed, but need not be true.
+// The sandbox's side, at the far end of a link. A session lasts for one connection at most. When it
+// is lost, calls fail with ECONNRESET or ESTALE. Results are well formed, but need not be true.
 class Peer : public Side {
  public:
+  struct Root {
+    std::string identity;  // changes when the sandbox or its root is replaced
+    bool is_home = false;  // see RuleSet::root_is_home
+  };
   struct Opening {
-    Summary actual;
-    // Bounds on how far its clock is ahead.
-    int64_t least_gap_ns = 0;
-    int64_t most_gap_ns = 0;
+    BucketSums actual;
+    // Bounds on how far the sandbox's clock is ahead of the host's.
+    int64_t min_skew_ns = 0;
+    int64_t max_skew_ns = 0;
     std::string boot;  // see boot_of()
   };
 
-  // The two halves of starting a session. meet() returns the sandbox's identity, which is another
-  // one once it is replaced. Given what the host takes the tree to be, open() returns what it is.
-  // The paths in the buckets that differ then come as findings.
-  virtual Result<std::string> meet() = 0;
-  virtual Result<Opening> open(const RuleSet& rules, const Summary& believed) = 0;
-  // All that the host has is on its way. Commands that met no root wait for this.
+  // Ends any session, and makes sure of a connection. If there is one, it costs no round trip.
+  virtual Result<Root> connect() = 0;
+  // Starts a session, after connect(). `assumed` sums up the sandbox's tree as the host knows it.
+  // All paths in the buckets that differ are then reported as updates.
+  virtual Result<Opening> open(const RuleSet& rules, const BucketSums& assumed) = 0;
+  // Says that the host has sent all of its changes. Commands that found no root wait for this.
   virtual void caught_up() = 0;
   virtual void close() = 0;
   virtual bool is_open() const = 0;
 
   // Whether next_report() would wait.
   virtual bool is_busy() const = 0;
-  // Whether it has said, since the last look, that a look would find something.
+  // Whether the sandbox has said, since the last scan, that it has changes.
   virtual bool is_dirty() const = 0;
 };
 

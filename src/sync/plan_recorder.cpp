@@ -16,34 +16,74 @@ const char* verb_for(const Node& left) {
   return left.absent() ? "deleted" : left.is_file() ? "emptied" : "replaced";
 }
 
-}  // namespace
-
-void PlanRecorder::file(Plan& plan, const Policy& policy) {
-  for (const SyncState::Line* line : std::exchange(plan.conflicts, {}))
-    one_way_ ? copy_aside(*line, plan, policy) : set_aside(*line, plan, policy);
-  for (const SyncState::Line* line : std::exchange(plan.waiting, {}))
-    problems_.set(line->first, problem_of_uncarried(*line, rules_).value());
-  for (const auto& [path, problem] : plan.objections) problems_.set(path, problem);
-  for (const SyncState::Line* line : std::exchange(plan.kept, {})) {
-    announce_kept(*line);
-    close_agreed(*line);
+Problem problem_of_node(Role role, const RelPath& path, const Node& node, const Rules& rules) {
+  const auto left_out = [](std::string why) { return Problem{Problem::Topic::kLeftOut, why}; };
+  switch (node.kind) {
+    case Kind::kUnreadable:
+      return {.topic = Problem::Topic::kFailed,
+              .reason = os_error("it is unreadable " + place_of(role), node.error).message,
+              .fails_sync = true};
+    case Kind::kBusyDatabase:
+      return {.topic = Problem::Topic::kFailed,
+              .reason = "the database is in the middle of a transaction " + place_of(role) +
+                        "; it crosses once that is committed or rolled back",
+              .fails_sync = true};
+    case Kind::kSideFile:
+      return left_out("it is a side file of a database " + place_of(role));
+    case Kind::kSpecial:
+      return left_out("it is a FIFO, socket or device " + place_of(role));
+    case Kind::kEscapingLink:
+      return left_out(place_of(role) + ", " + leads_outside().message);
+    case Kind::kTooLarge:
+      return left_out("it is larger than 1 TiB " + place_of(role));
+    default:
+      const Verdict verdict = rules.judge(path, Rules::type_of(node.mode));
+      return left_out(verdict.goes_up() ? "the sandbox withholds it"
+                                        : explain(path, verdict).reason());
   }
-  for (const SyncState::Line* line : std::exchange(plan.agreed, {})) close_agreed(*line);
-  for (const SyncState::Line* line : std::exchange(plan.foreign, {})) close_foreign(*line);
 }
 
-void PlanRecorder::mark_held(const SyncState::Lines& removals, size_t files, uint64_t earlier) {
+// What to say of a path at which either side has something that is not syncable.
+std::optional<Problem> problem_of_unsyncable(const Row& row, const Rules& rules) {
+  const auto& [path, state] = row;
+  const Role role = state.now.host.is_unsyncable() && !state.now.sandbox.is_unavailable()
+                        ? Role::kHost
+                        : Role::kSandbox;
+  if (!state.now[role].is_unsyncable()) return std::nullopt;
+  // Side files come and go with each connection, and their content crosses in the database.
+  const Node& other = state.now[opposite(role)];
+  if (state.now[role].kind == Kind::kSideFile && !other.is_syncable()) return std::nullopt;
+  return problem_of_node(role, path, state.now[role], rules);
+}
+
+}  // namespace
+
+void PlanRecorder::record(Plan& plan, const PlanOptions& options) {
+  for (const Row* row : std::exchange(plan.conflicts, {}))
+    one_way_ ? copy_aside(*row, plan, options) : set_aside(*row, plan, options);
+  for (const Row* row : std::exchange(plan.waiting, {}))
+    problems_.set(row->first, problem_of_unsyncable(*row, rules_).value());
+  for (const auto& [path, problem] : plan.vetoes) problems_.set(path, problem);
+  for (const Row* row : std::exchange(plan.kept_folders, {})) {
+    announce_kept(*row);
+    record_no_change(*row);
+  }
+  for (const Row* row : std::exchange(plan.no_change, {})) record_no_change(*row);
+  for (const Row* row : std::exchange(plan.left_alone, {})) record_left_alone(*row);
+}
+
+void PlanRecorder::mark_held(const Rows& removals, size_t files, uint64_t earlier) {
   const bool held = files > 0;
   problems_.set_summary(held ? summarise_wipe(files, earlier) : "");
-  for (const SyncState::Line* removal : removals) {
-    const auto& [path, row] = *removal;
+  for (const Row* removal : removals) {
+    const auto& [path, state] = *removal;
     if (held && has_parent(Role::kSandbox, path))
       problems_.set(path,
                     {.topic = Problem::Topic::kHeld,
                      .reason = fmt::format("the sandbox {} it; `hermitfs {} --accept-deletes` "
                                            "does so on the host too",
-                                           verb_for(row.now.sandbox), one_way_ ? "pull" : "sync"),
-                     .unsettling = true,
+                                           verb_for(state.now.sandbox), one_way_ ? "pull" : "sync"),
+                     .fails_sync = true,
                      .quiet = true});
     else
       problems_.clear(path);
@@ -59,68 +99,68 @@ std::string PlanRecorder::summarise_wipe(size_t files, uint64_t earlier) const {
                  "gives them back to the sandbox");
 }
 
-void PlanRecorder::close(const SyncState::Line& line, const Agreement& agreement,
-                         std::optional<Problem> problem) {
-  problem ? problems_.set(line.first, std::move(*problem)) : problems_.clear(line.first);
-  sync_state_.agree(line.first, agreement);
-  sync_state_.close(line);
+void PlanRecorder::record_row(const Row& row, const BaselineEntry& entry,
+                              std::optional<Problem> problem) {
+  problem ? problems_.set(row.first, std::move(*problem)) : problems_.clear(row.first);
+  sync_state_.set_base(row.first, entry);
+  sync_state_.mark_clean(row);
 }
 
-void PlanRecorder::close_agreed(const SyncState::Line& line) {
-  const auto& [path, row] = line;
+void PlanRecorder::record_no_change(const Row& row) {
+  const auto& [path, state] = row;
   std::optional<Problem> problem;
-  // What else the destination of a copy holds is none of our business.
-  if (!one_way_ || !row.now.sandbox.absent()) problem = problem_of_uncarried(line, rules_);
-  if (!problem && row.now.host.carried() && is_conflict_name(path.name()))
+  // A pull says nothing about paths that only its destination has.
+  if (!one_way_ || !state.now.sandbox.absent()) problem = problem_of_unsyncable(row, rules_);
+  if (!problem && state.now.host.is_syncable() && is_conflict_name(path.name()))
     problem = {.topic = Problem::Topic::kConflict,
                .reason =
                    "the sandbox's version of a path that both sides changed; delete it once "
                    "it is merged",
                .quiet = true};
   const bool supplied =
-      row.now.host.carried() && (row.agreed.supplied || row.content_changed(Role::kHost));
-  close(line, {.nodes = row.now, .supplied = supplied}, std::move(problem));
+      state.now.host.is_syncable() && (state.base.supplied || state.content_changed(Role::kHost));
+  record_row(row, {.nodes = state.now, .supplied = supplied}, std::move(problem));
 }
 
-void PlanRecorder::close_foreign(const SyncState::Line& line) {
+void PlanRecorder::record_left_alone(const Row& row) {
   std::optional<Problem> problem;
-  if (!sync_state_.at(line.first.parent()).agreed.foreign)
+  if (!sync_state_.at(row.first.parent()).base.left_alone)
     problem = {Problem::Topic::kLeftAlone, "the sandbox had it before the first sync"};
-  close(line, {.nodes = line.second.now, .foreign = true}, std::move(problem));
+  record_row(row, {.nodes = row.second.now, .left_alone = true}, std::move(problem));
 }
 
-void PlanRecorder::announce_kept(const SyncState::Line& line) {
-  const bool on_host = line.second.now.host.is_folder();
-  if (!has_parent(on_host ? Role::kSandbox : Role::kHost, line.first)) return;
+void PlanRecorder::announce_kept(const Row& row) {
+  const bool on_host = row.second.now.host.is_folder();
+  if (!has_parent(on_host ? Role::kSandbox : Role::kHost, row.first)) return;
   problems_.announce(
       fmt::format("{}: the {} removed this folder, but it stays {} for what is not "
                   "synced in it",
-                  printable(line.first.str()), on_host ? "sandbox" : "host",
-                  on_host ? "on the host" : "in the sandbox"));
+                  printable(row.first.str()), on_host ? "sandbox" : "host",
+                  place_of(on_host ? Role::kHost : Role::kSandbox)));
 }
 
-// The sandbox's version is renamed there. Later rounds then find two new paths, and carry each the
-// usual way.
-void PlanRecorder::set_aside(const SyncState::Line& line, Plan& plan, const Policy& policy) {
-  const auto& [path, row] = line;
+// Resolves a mirror's conflict by renaming the sandbox's version there. Later rounds then find two
+// new paths, and sync each as usual.
+void PlanRecorder::set_aside(const Row& row, Plan& plan, const PlanOptions& options) {
+  const auto& [path, state] = row;
   const Result<RelPath> aside = free_conflict_path(path);
   if (!aside) return problems_.set(path, problem_of_failure(Role::kSandbox, aside.error()));
-  Change change{.to = Role::kSandbox, .path = path, .expected = row.now.sandbox, .aside = *aside};
-  if (auto objection = policy.objection(change)) return problems_.set(path, std::move(*objection));
+  Change change{.to = Role::kSandbox, .path = path, .expected = state.now.sandbox, .aside = *aside};
+  if (auto veto = options.veto(change)) return problems_.set(path, std::move(*veto));
   plan.sandbox_removals.push_back(std::move(change));
   // Without a baseline, the gap that the rename leaves cannot be taken for a deletion.
-  if (row.agreed.foreign)
-    sync_state_.agree(*aside, {.foreign = true});
+  if (state.base.left_alone)
+    sync_state_.set_base(*aside, {.left_alone = true});
   else
-    sync_state_.agree(path, {});
+    sync_state_.set_base(path, {});
 }
 
-// The name comes from the content, so that the next pull finds the copy made.
-void PlanRecorder::copy_aside(const SyncState::Line& line, Plan& plan, const Policy& policy) {
-  const auto& [path, row] = line;
-  const Node& source = row.now.sandbox;
-  Change change{.path = path, .expected = row.now.host, .source = source};
-  if (auto objection = policy.objection(change)) return problems_.set(path, std::move(*objection));
+// Resolves a pull's conflict with a copy, named by its digest so that the next pull finds it.
+void PlanRecorder::copy_aside(const Row& row, Plan& plan, const PlanOptions& options) {
+  const auto& [path, state] = row;
+  const Node& source = state.now.sandbox;
+  Change change{.path = path, .expected = state.now.host, .source = source};
+  if (auto veto = options.veto(change)) return problems_.set(path, std::move(*veto));
   const Result<RelPath> aside =
       conflict_path(path, source.digest.hex().substr(0, kDigestTagLength));
   const Node beside = aside ? sync_state_.at(*aside).now.host : Node();

@@ -9,29 +9,28 @@
 
 namespace hermitfs::sync {
 
-// Does the part of a Plan that is only bookkeeping: agreements, remarks, and names for conflicts.
+// Does the bookkeeping of a Plan: baseline entries, problems, and names for conflict copies.
 class PlanRecorder {
  public:
   // `rules` may change while this lives.
   PlanRecorder(SyncState& sync_state, Problems& problems, const Rules& rules, bool one_way)
       : sync_state_(sync_state), problems_(problems), rules_(rules), one_way_(one_way) {}
 
-  // Leaves `plan` with its additions and removals alone, and among them the changes that settle its
-  // conflicts. `policy` is the one that it was made under.
-  void file(Plan& plan, const Policy& policy);
-  // Says that `removals`, which are from the host, are held, or with no `files` that they are not.
-  // The host has lost `earlier` files before them.
-  void mark_held(const SyncState::Lines& removals, size_t files, uint64_t earlier);
+  // Records all but the plan's additions and removals, and adds to those the changes that resolve
+  // its conflicts. `options` are the ones that it was made with.
+  void record(Plan& plan, const PlanOptions& options);
+  // Reports `removals` from the host as held, or with no `files` as no longer held. `earlier`
+  // counts the files that the host lost before them.
+  void mark_held(const Rows& removals, size_t files, uint64_t earlier);
 
  private:
-  void close(const SyncState::Line& line, const Agreement& agreement,
-             std::optional<Problem> problem);
-  void close_agreed(const SyncState::Line& line);
-  void close_foreign(const SyncState::Line& line);
+  void record_row(const Row& row, const BaselineEntry& entry, std::optional<Problem> problem);
+  void record_no_change(const Row& row);
+  void record_left_alone(const Row& row);
   std::string summarise_wipe(size_t files, uint64_t earlier) const;
-  void announce_kept(const SyncState::Line& line);
-  void set_aside(const SyncState::Line& line, Plan& plan, const Policy& policy);
-  void copy_aside(const SyncState::Line& line, Plan& plan, const Policy& policy);
+  void announce_kept(const Row& row);
+  void set_aside(const Row& row, Plan& plan, const PlanOptions& options);
+  void copy_aside(const Row& row, Plan& plan, const PlanOptions& options);
   Result<RelPath> free_conflict_path(const RelPath& path) const;
   // Whether that side has the folder that holds `path`.
   bool has_parent(Role role, const RelPath& path) const;

@@ -1,13 +1,14 @@
 #pragma once
 
 #include <map>
-#include <mutex>
 #include <set>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "base/mutex.h"
 #include "base/rel_path.h"
+#include "sync/node.h"
 
 namespace hermitfs::sync {
 
@@ -24,40 +25,45 @@ struct Problem {
 
   Topic topic = Topic::kLeftOut;
   std::string reason;       // printable
-  bool unsettling = false;  // while it stands, a sync has not succeeded
+  bool fails_sync = false;  // while it lasts, a sync does not count as a success
   bool quiet = false;       // for `status` alone
   bool operator==(const Problem&) const = default;
 };
 
-// What there is to tell the user. Any thread may call it, and none is kept waiting.
+// What there is to tell the user. Thread-safe, and no call waits for a sync.
 class Problems {
  public:
-  struct News {
-    bool settled = true;
-    std::vector<std::string> notices;  // printable lines
+  struct Notices {
+    bool in_sync = true;
+    std::vector<std::string> lines;  // printable
   };
 
-  // A remark stands until it is cleared. It is a notice once, or if it is unsettling, every time.
+  // A problem lasts until it is cleared. It gives one notice, or with `fails_sync` one every time.
   void set(const RelPath& path, Problem problem);
   void clear(const RelPath& path);
-  // An unsettling line that stands for many quiet remarks; empty for none.
+  // One line that stands for many quiet problems, and fails every sync; empty for none.
   void set_summary(std::string line);
-  // Something that happened. If `unsettling`, it spoils the next News alone.
-  void announce(std::string line, bool unsettling = false);
+  // A notice of a single event. With `fails_sync`, only the next Notices is not in sync.
+  void announce(std::string line, bool fails_sync = false);
 
   // Of many notices of one kind, it gives the first few and a count.
-  News take_news();
+  Notices take_notices();
   // Paths and reasons: the first `most`.
   std::vector<std::pair<RelPath, std::string>> list(Problem::Topic topic, size_t most) const;
 
  private:
-  mutable std::mutex mutex_;  // guards the rest
-  std::map<RelPath, Problem> standing_;
-  std::set<RelPath> unshown_;
-  std::set<RelPath> repeated_;  // unsettling, and not quiet
-  std::string summary_;
-  News announced_;
-  size_t more_announced_ = 0;
+  mutable Mutex mutex_;
+  std::map<RelPath, Problem> standing_ GUARDED_BY(mutex_);
+  std::set<RelPath> unshown_ GUARDED_BY(mutex_);
+  std::set<RelPath> repeated_ GUARDED_BY(mutex_);  // those that fail a sync, and are not quiet
+  std::string summary_ GUARDED_BY(mutex_);
+  Notices announced_ GUARDED_BY(mutex_);
+  size_t more_announced_ GUARDED_BY(mutex_) = 0;
 };
+
+// "on the host" or "in the sandbox".
+std::string place_of(Role role);
+// What to say of a failed change to side `to`.
+Problem problem_of_failure(Role to, const Error& error);
 
 }  // namespace hermitfs::sync

@@ -14,23 +14,23 @@
 namespace hermitfs::sync {
 
 enum class Action : uint8_t {
-  kAgree,  // as the two sides stand
+  kNoChange,  // the two sides stay as they are, and become the baseline
   kPush,
   kPull,
   kConflict,
-  kWait,  // one side has something there that is not carried
+  kWait,  // one side has something there that is not syncable
 };
 
-// For one path by itself.
-Action decide(const Row& row);
-// Likewise for a copy, in which nothing goes up, and only what came down may be replaced.
-Action decide_one_way(const Row& row);
+// What to do about one path, regardless of its folders.
+Action decide(const PathState& state);
+// Likewise for a pull, in which nothing goes up, and only what came down may be replaced.
+Action decide_one_way(const PathState& state);
 
-// Whether the wipe guard protects the host's file: it is one that the host supplied, or in a copy,
-// one that came down.
-bool is_guarded(const Row& row, bool one_way);
+// Whether the wipe guard protects the host's file: in a mirror one that the host supplied, and in a
+// pull one that came down.
+bool is_guarded(const PathState& state, bool one_way);
 // Whether the host's file would be gone, empty or of another type if it followed the sandbox.
-bool loses_content(const Row& row);
+bool loses_content(const PathState& state);
 
 // Makes one side's path like the other's.
 struct Change {
@@ -38,7 +38,7 @@ struct Change {
   RelPath path;
   Node expected;  // what that side has now
   Node source;    // what the other has
-  // The mode is news on the receiving side, if on either, and so it stays.
+  // The sender has not changed the mode, so the receiver keeps its own.
   bool keeps_mode = false;
   // For a conflict: the name that the sandbox's version gets. In the sandbox it is moved there. On
   // the host it is copied there.
@@ -47,12 +47,12 @@ struct Change {
   bool operator==(const Change&) const = default;
 };
 
-struct Policy {
+struct PlanOptions {
   bool one_way = false;
   bool changes_host = true;  // if not, that is left for a later plan
   size_t limit = SIZE_MAX;   // roughly, of additions and of removals from the sandbox
   // Why a change must not be made, if it must not.
-  std::function<std::optional<Problem>(const Change&)> objection;
+  std::function<std::optional<Problem>(const Change&)> veto;
 };
 
 struct Plan {
@@ -60,27 +60,27 @@ struct Plan {
   Both<std::vector<Change>> additions;
   // Deletions, and folders that give way to something else, each folder after what it holds.
   std::vector<Change> sandbox_removals;
-  // All of them, whatever the limit, since they are judged together. Guarded files that lose their
-  // content in any other way count too. See removals_from_host().
-  SyncState::Lines host_removals;
-  SyncState::Lines conflicts;
-  SyncState::Lines agreed;
-  SyncState::Lines foreign;  // agreed too, as the sandbox's own
+  // Never cut to the limit, since the wipe guard judges them together. Guarded files that would be
+  // emptied or change their type count too. See removals_from_host().
+  Rows host_removals;
+  Rows conflicts;
+  Rows no_change;
+  Rows left_alone;  // no change either: the sandbox had them before the first sync
   // Folders that one side removed, and that the other keeps for what is not synced in them.
-  SyncState::Lines kept;
-  SyncState::Lines waiting;
-  std::map<RelPath, Problem> objections;
-  size_t put_off = 0;  // changes to the host that the Policy leaves for later
+  Rows kept_folders;
+  Rows waiting;
+  std::map<RelPath, Problem> vetoes;
+  size_t deferred = 0;  // changes to the host that are left for a later plan
   // The limit was reached. Removals wait until all additions fit, so that a renamed file is still
   // there to be copied.
   bool partial = false;
 };
 
-// For the SyncState's open lines.
-Plan reconcile(const SyncState& sync_state, const Policy& policy);
+// Plans the SyncState's dirty rows.
+Plan reconcile(const SyncState& sync_state, const PlanOptions& options);
 // Those of a Plan's host_removals that only delete what the sandbox made itself.
-SyncState::Lines unguarded_deletions(const SyncState::Lines& removals);
-// For some of a Plan's host_removals. A path that the host has edited since is passed over.
-std::vector<Change> removals_from_host(std::span<const SyncState::Line* const> lines, bool one_way);
+Rows unguarded_deletions(const Rows& removals);
+// The changes for some of a Plan's host_removals. A path that the host has edited since is skipped.
+std::vector<Change> removals_from_host(std::span<const Row* const> rows, bool one_way);
 
 }  // namespace hermitfs::sync

@@ -6,70 +6,70 @@
 namespace hermitfs::sync {
 namespace {
 
-constexpr size_t kFindingsPerReport = 4096;
+constexpr size_t kUpdatesPerReport = 4096;
 constexpr size_t kPathBytesPerReport = 512 << 10;
-constexpr size_t kMostFindingsWithContent = 64;
-constexpr size_t kMostPostponed = 8;
+constexpr size_t kMaxUpdatesWithContent = 64;
+constexpr size_t kMaxPostponed = 8;
 
 }  // namespace
 
-Status Replica::look(Depth depth, std::vector<RelPath> doubted) {
+Status Replica::scan(ScanMode scan_mode, std::vector<RelPath> rehash) {
   reading_.reset();
-  for (const RelPath& path : doubted) index_.doubt(path);
-  return index_.refresh(depth);
+  for (const RelPath& path : rehash) index_.invalidate(path);
+  return index_.refresh(scan_mode);
 }
 
-Status Replica::apply(std::vector<Step> steps) {
-  // Only for what replaces nothing and takes no time. A seed is all of this kind.
+Status Replica::apply(std::vector<Delta> deltas) {
+  // A Burst covers only quick changes that replace nothing, such as all those of a seed.
   std::optional<PinnedTree::Burst> burst;
-  for (const Step& step : steps) {
-    if (!step.expected.absent() || step.reuse || step.aside)
+  for (const Delta& delta : deltas) {
+    if (!delta.expected.absent() || delta.reuse || delta.aside)
       burst.reset();
     else if (!burst)
       burst.emplace(index_.tree());
-    std::optional<Outcome> outcome = applier_.apply(step);
+    std::optional<Outcome> outcome = applier_.apply(delta);
     if (!outcome) continue;
     outcomes_.push_back(std::move(*outcome));
     if (outcomes_.back().code != 0) continue;
-    // The outcome tells of it, so a finding is needed only if it has changed again.
-    if (record_at(step.path).node == outcomes_.back().landed)
-      index_.changed().erase(step.path);
+    // The outcome reports the new node, so an update is needed only if it has changed again.
+    if (index_.at(delta.path).node == outcomes_.back().result)
+      index_.changed().erase(delta.path);
     else
-      index_.changed().insert(step.path);
+      index_.changed().insert(delta.path);
   }
-  index_.listen();
+  index_.drain_watcher();
   return {};
 }
 
 Result<std::optional<Report>> Replica::next_report() {
   if (!outcomes_.empty()) return take_outcomes();
-  if (!index_.changed().empty() || !index_.postponed().empty()) return take_findings();
+  if (!index_.changed().empty() || !index_.postponed().empty()) return take_updates();
   return std::nullopt;
 }
 
-Report Replica::take_findings() {
+Report Replica::take_updates() {
   Report report;
   std::set<RelPath>& changed = index_.changed();
   size_t bytes = 0;
-  while (!changed.empty() && report.findings.size() < kFindingsPerReport &&
+  while (!changed.empty() && report.updates.size() < kUpdatesPerReport &&
          bytes < kPathBytesPerReport) {
     RelPath path = std::move(changed.extract(changed.begin()).value());
     bytes += path.str().size();
-    const Index::Record record = record_at(path);
-    report.findings.push_back({.path = std::move(path),
-                               .node = record.node,
-                               .open_for_writing = record.open_for_writing});
+    const Index::Record& record = index_.at(path);
+    report.updates.push_back({.path = std::move(path),
+                              .node = record.node,
+                              .open_for_writing = record.open_for_writing});
   }
   report.more = !changed.empty();
   for (const RelPath& path : std::exchange(index_.postponed(), {}))
-    if (report.postponed.size() < kMostPostponed) report.postponed.push_back(path);
+    if (report.postponed.size() < kMaxPostponed) report.postponed.push_back(path);
   return report;
 }
 
-void Replica::enclose_contents(Report& report) {
-  if (report.findings.size() > kMostFindingsWithContent) return;
+void Replica::attach_contents(Report& report) {
+  if (report.updates.size() > kMaxUpdatesWithContent) return;
   uint64_t room = kBatchBytes;
-  for (auto& [path, node, content, open] : report.findings) {
+  for (auto& [path, node, content, open] : report.updates) {
     if (!node.has_content() || node.size > room) continue;
     room -= node.size;
     if (auto read = read_extent({path, 0, node.size, node.is_symlink()}))
@@ -77,15 +77,15 @@ void Replica::enclose_contents(Report& report) {
   }
 }
 
-Future<Contents> Replica::read(std::vector<Extent> extents) {
-  Contents contents;
+Future<ExtentData> Replica::read(std::vector<Extent> extents) {
+  ExtentData contents;
   const PinnedTree::Burst burst(index_.tree());
   for (const Extent& extent : extents) {
-    // A piece that is missing fails its file's digest, and the next look finds out why.
+    // A piece that is missing fails its file's digest, and the next scan finds out why.
     Result<std::string> piece = read_extent(extent);
     contents.pieces.push_back(piece ? std::move(*piece) : "");
   }
-  return ready_future<Contents>(std::move(contents));
+  return ready_future<ExtentData>(std::move(contents));
 }
 
 Future<Chunks> Replica::chunks(const ChunkQuery& query) {
@@ -95,7 +95,9 @@ Future<Chunks> Replica::chunks(const ChunkQuery& query) {
   return ready_future(std::move(chunks));
 }
 
-Future<Done> Replica::admit(const Step& first) { return ready_future(applier_.admit(first)); }
+Future<Done> Replica::precheck(const Delta& first) {
+  return ready_future(applier_.precheck(first));
+}
 
 Future<Done> Replica::flush(std::vector<RelPath> paths) {
   Future<Done> flushed;
@@ -105,18 +107,13 @@ Future<Done> Replica::flush(std::vector<RelPath> paths) {
 
 std::function<Status()> Replica::flush_job(std::vector<RelPath> paths) const {
   return [tree = index_.shared_tree(), paths = std::move(paths), folders = index_.filesystems()] {
-    return paths.empty() ? flush_filesystems(*tree, folders) : flush_paths(*tree, paths);
+    return flush_paths(*tree, paths, folders);
   };
 }
 
-void Replica::reclaim_drafts() {
-  std::erase_if(index_.drafts(),
-                [this](const RelPath& path) { return reclaim_draft(index_.tree(), path); });
-}
-
-Index::Record Replica::record_at(const RelPath& path) const {
-  const auto found = index_.records().find(path);
-  return found == index_.records().end() ? Index::Record() : found->second;
+void Replica::remove_abandoned() {
+  std::erase_if(index_.temp_files(),
+                [this](const RelPath& path) { return remove_if_abandoned(index_.tree(), path); });
 }
 
 Result<std::string> Replica::read_extent(const Extent& extent) {
@@ -125,7 +122,7 @@ Result<std::string> Replica::read_extent(const Extent& extent) {
     if (extent.offset == 0 || !reading_ || reading_->first != extent.path)
       reading_.emplace(extent.path, TRY(Content::open(tree, extent.path)));
     Result<std::string> piece = reading_->second.read(extent.offset, extent.length);
-    // Only a write-ahead log is costly to open, and a file that is held cannot free its space.
+    // Only a write-ahead log is costly to open, and a deleted file keeps its space while open.
     if (reading_->second.log() == nullptr) reading_.reset();
     return piece;
   }

@@ -16,36 +16,35 @@ namespace hermitfs::sync {
 // object.
 class Replica final : public Side {
  public:
-  // `keeper` may be null.
+  // `hooks` may be null.
   Replica(std::shared_ptr<PinnedTree> tree, Rules rules, std::string cache_path, ApplyHooks* hooks)
       : index_(std::move(tree), std::move(rules), std::move(cache_path)), applier_(index_, hooks) {}
 
-  Status look(Depth depth, std::vector<RelPath> doubted) override;
-  Status apply(std::vector<Step> steps) override;
+  Status scan(ScanMode scan_mode, std::vector<RelPath> rehash) override;
+  Status apply(std::vector<Delta> deltas) override;
   Result<std::optional<Report>> next_report() override;
-  Future<Contents> read(std::vector<Extent> extents) override;
+  Future<ExtentData> read(std::vector<Extent> extents) override;
   Future<Chunks> chunks(const ChunkQuery& query) override;
-  Future<Done> admit(const Step& first) override;
+  Future<Done> precheck(const Delta& first) override;
   Future<Done> flush(std::vector<RelPath> paths) override;
   // The work of flush(), for any thread, and safe to run after this object is gone.
   std::function<Status()> flush_job(std::vector<RelPath> paths) const;
 
   // The two halves of next_report(). Findings come as many at a time as fit a message.
   Report take_outcomes() { return {.outcomes = std::exchange(outcomes_, {})}; }
-  Report take_findings();
+  Report take_updates();
   // Adds the content of small files to a report that names only a few.
-  void enclose_contents(Report& report);
+  void attach_contents(Report& report);
 
-  // Drops the changes whose last steps will not come.
+  // Discards all unfinished changes.
   void abandon() { applier_.abandon(); }
-  // Removes what killed transfers left, as far as scans have met it.
-  void reclaim_drafts();
+  // Removes the temporary files of killed transfers, as far as scans have found them.
+  void remove_abandoned();
 
   Index& index() { return index_; }
   const Index& index() const { return index_; }
 
  private:
-  Index::Record record_at(const RelPath& path) const;
   Result<std::string> read_extent(const Extent& extent);
 
   Index index_;

@@ -1,6 +1,6 @@
 #pragma once
 
-// One side of a sync, as the engine sees it. The records here are also what crosses the link.
+// One side of a sync, as the Engine sees it. These records are also what crosses the link.
 
 #include <optional>
 #include <string>
@@ -14,19 +14,19 @@
 
 namespace hermitfs::sync {
 
-// The size that data is cut and batched to.
+// Large files are cut into pieces of this size, and small ones are batched up to it.
 inline constexpr size_t kBatchBytes = 128 << 10;
-// From this size on, a file's transfer is worth a round trip to prepare, and gives way to commands.
+// From this size on, a transfer is worth a round trip to prepare, and pauses for commands.
 inline constexpr uint64_t kLargeFile = 8 << 20;
 
-// How hard a side looks for changes.
-enum class Depth : uint8_t {
-  kNone,      // it only reports what it has found already
-  kQuiet,     // where its watches point, but for files that are being written
-  kBarrier,   // those too, and wherever no watch can be trusted
-  kThorough,  // at every path
-  kPartial,   // as at a barrier, but it stops entering new folders after some thousands of paths
-  kCommand,   // as at a barrier, but it postpones open files that would keep a command waiting
+// Which paths a scan covers.
+enum class ScanMode : uint8_t {
+  kNone,        // none: the side only reports what it has found already
+  kBackground,  // those that its watches named, except files that are being written
+  kBarrier,     // all that its watches named, and all that no watch covers
+  kFull,        // every path
+  kPartial,     // as kBarrier, but it enters no more new folders after a few thousand paths
+  kCommand,     // as kBarrier, but it postpones open files that would keep a command waiting
 };
 
 // A part of a file, or a symlink's target.
@@ -38,9 +38,10 @@ struct Extent {
   HERMITFS_FIELDS(path, offset, length, of_symlink)
 };
 
-// Turns `expected` into `wanted`. New content comes in steps, a piece in each, and those of other
-// paths may come between them. A first step drops what earlier ones brought for its path.
-struct Step {
+// An instruction that turns `expected` at `path` into `wanted`. New content takes one or more
+// deltas, from a `first` to a `last`, and other paths' deltas may come between them. A first delta
+// discards an unfinished change of the same path.
+struct Delta {
   RelPath path;
   Node expected;
   Node wanted;
@@ -48,71 +49,68 @@ struct Step {
   bool last = true;
   std::string data;
   std::optional<Extent> reuse;   // in place of `data`: bytes that this side has already
-  std::optional<RelPath> aside;  // in place of all else: the name to move `path` to
+  std::optional<RelPath> aside;  // in place of all else: the name to rename `path` to
   uint64_t hole = 0;             // in place of `data`: this many zeros
-  // These three are about the whole change.
+  // The next three describe the whole change.
   bool appends = false;     // `wanted` begins with `expected`, and the pieces are the rest
-  bool moved = false;       // the file that it reuses is this one, under its former name
-  uint64_t hole_bytes = 0;  // in all of its steps
-  // In a first step: where those are, for a sink that must know ahead.
+  bool moved = false;       // `reuse` names this same file, under its former name
+  uint64_t hole_bytes = 0;  // the sum of its holes
+  // In a first delta: where the holes are, for a sink that must know in advance.
   std::vector<ByteRange> holes;
   HERMITFS_FIELDS(path, expected, wanted, first, last, data, reuse, aside, hole, appends, moved,
                   hole_bytes, holes)
 
-  // Such a step only drops what earlier ones brought.
+  // Whether this delta only discards an unfinished change.
   bool cancels() const { return first && !last && wanted.absent(); }
   // The disk space that the change takes.
   uint64_t new_bytes() const { return wanted.size - hole_bytes - (appends ? expected.size : 0); }
 };
 
-// Zeros that came as data are not written, if there are enough of them.
-inline bool is_worth_a_hole(std::string_view data) {
-  return data.size() >= kBatchBytes / 2 && is_all_zeros(data);
-}
-
-// The code of a step that met something other than was planned for, and changed nothing.
+// The error code of a change that was not made because the tree no longer matches the plan.
 inline constexpr int kRaced = EAGAIN;
 inline Error changed_meanwhile() { return {kRaced, "it kept changing while it was synced"}; }
-// The code of a step that changed nothing because a program is writing to its target.
+// The error code of a change that was not made because a program is writing to its target.
 inline constexpr int kInUse = ETXTBSY;
+// The error code of a change that the rules keep from the host.
+inline constexpr int kRefused = EXDEV;
 
-// Errors of the link or of the caller, as against those of one file or disk.
+// Whether `code` is an error of the link or an interruption, rather than of one file or disk.
 inline bool ends_session(int code) {
   return code == EINTR || code == ECONNRESET || code == ESTALE || code == EPROTO;
 }
 
-// What a last step led to.
+// How a change ended. There is one for each last delta.
 struct Outcome {
-  Node landed;
+  Node result;  // what the path holds after a success
   int code = 0;
   std::string message;
   bool split_hard_link = false;  // the file that was replaced lives on under other names
-  HERMITFS_FIELDS(landed, code, message, split_hard_link)
+  HERMITFS_FIELDS(result, code, message, split_hard_link)
 };
 
-// A path that differs from what was last said of it.
-struct Finding {
+// A path whose node differs from the one that was last reported.
+struct Update {
   RelPath path;
   Node node;
   std::optional<std::string> content;  // sent along, if small, to save a round trip
-  // Known only for a file that a change found in use. Its close is then a finding too.
+  // Tracked only for a file that a change found in use. Closing it is then reported too.
   bool open_for_writing = false;
   HERMITFS_FIELDS(path, node, content, open_for_writing)
 };
 
 struct Report {
-  std::vector<Outcome> outcomes;  // in the order of their steps
-  std::vector<Finding> findings;
-  bool more = false;  // the findings were cut short
-  // Some of the files that a look at Depth::kCommand left for later.
+  std::vector<Outcome> outcomes;  // in the order of their deltas
+  std::vector<Update> updates;
+  bool more = false;  // more updates follow in a later report
+  // A few of the files that a scan in ScanMode::kCommand left for later.
   std::vector<RelPath> postponed;
-  HERMITFS_FIELDS(outcomes, findings, more, postponed)
+  HERMITFS_FIELDS(outcomes, updates, more, postponed)
 
-  bool empty() const { return outcomes.empty() && findings.empty() && !more && postponed.empty(); }
+  bool empty() const { return outcomes.empty() && updates.empty() && !more && postponed.empty(); }
 };
 
 // One piece for each Extent: shorter than asked, or empty, if the file has changed.
-struct Contents {
+struct ExtentData {
   std::vector<std::string> pieces;
   HERMITFS_FIELDS(pieces)
 };
@@ -122,7 +120,7 @@ class Source {
  public:
   virtual ~Source() = default;
 
-  virtual Future<Contents> read(std::vector<Extent> extents) = 0;
+  virtual Future<ExtentData> read(std::vector<Extent> extents) = 0;
   virtual Future<Chunks> chunks(const ChunkQuery& query) = 0;
 };
 
@@ -131,11 +129,11 @@ class Sink {
  public:
   virtual ~Sink() = default;
 
-  virtual Status apply(std::vector<Step> steps) = 0;
-  // Of a file that it has already, for reuse.
+  virtual Status apply(std::vector<Delta> deltas) = 0;
+  // Of a file that the sink has already, so that its chunks can be reused.
   virtual Future<Chunks> chunks(const ChunkQuery&) { return ready_future<Chunks>(Chunks()); }
-  // Fails as the change that a first step begins would, if that can be told without its content.
-  virtual Future<Done> admit(const Step&) { return ready_future(Status()); }
+  // Fails if the change that a first delta begins is sure to fail, whatever its content.
+  virtual Future<Done> precheck(const Delta&) { return ready_future(Status()); }
 };
 
 // Calls take effect in the order that they are made, but may return before that.
@@ -143,12 +141,11 @@ class Side : public Source, public Sink {
  public:
   using Source::chunks;
 
-  // What is `doubted` is read again, whatever its stamp says.
-  virtual Status look(Depth depth, std::vector<RelPath> doubted) = 0;
-  // What came of look() and apply(). Nothing once all has been told.
+  // The files in `rehash` are read again, even if their stamps are unchanged.
+  virtual Status scan(ScanMode scan_mode, std::vector<RelPath> rehash) = 0;
+  // The results of scan() and apply(). Empty once all have been returned.
   virtual Result<std::optional<Report>> next_report() = 0;
-  // Puts these paths on the disk as they are now; the whole tree if none is named. Later calls do
-  // not wait for it.
+  // Runs flush_paths() in the background. Later calls do not wait for it.
   virtual Future<Done> flush(std::vector<RelPath> paths) = 0;
 };
 

@@ -11,8 +11,7 @@
 #include "base/interrupt.h"
 #include "base/io.h"
 #include "sync/conflict_name.h"
-#include "sync/draft.h"
-#include "sync/side.h"
+#include "sync/content.h"
 #include "sync/writers.h"
 
 // The constants and layouts are those of https://www.sqlite.org/fileformat2.html.

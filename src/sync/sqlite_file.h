@@ -1,7 +1,7 @@
 #pragma once
 
 // SQLite databases as files. A database's state is spread over NAME and its side files: NAME-wal,
-// NAME-shm and NAME-journal. Sync carries the committed state as one file, and never a side file.
+// NAME-shm and NAME-journal. Sync copies the committed state as one file, and never a side file.
 // Nothing here runs SQLite, since the files may be hostile.
 
 #include <map>
@@ -10,17 +10,19 @@
 #include <string_view>
 
 #include "base/digest.h"
+#include "sync/side.h"
 #include "tree/pinned_tree.h"
 
 namespace hermitfs::sync {
 
-// A database is whole pages, so most files are told from one by their size alone.
+// A database consists of whole pages, so its size alone rules out most files.
 inline bool has_database_size(uint64_t size) { return size > 0 && size % 512 == 0; }
 bool starts_like_database(int fd);
+inline Error in_transaction() { return {kInUse, "a transaction is writing to it"}; }
 
 // The database that `path` belongs to, if it is a side file by its name.
 std::optional<RelPath> database_of(const RelPath& path);
-// By its content too: "travel-journal" is an ordinary file, unless "travel" is a database.
+// Checks the content too: "travel-journal" is an ordinary file, unless "travel" is a database.
 bool is_side_file(PinnedTree& tree, const RelPath& path);
 // Whether a write-ahead log or a journal holds part of the state of `database`.
 bool has_live_side_file(PinnedTree& tree, const RelPath& database);

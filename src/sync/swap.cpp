@@ -9,7 +9,7 @@ namespace hermitfs::sync {
 namespace {
 
 Status check_untouched(PinnedTree& tree, const RelPath& displaced, const Index::Record& old) {
-  // Writers first: one that closes the file between the two checks leaves its mark for the second.
+  // Writers are checked first: one that closes the file in between has changed its size or time.
   TRY(check_not_in_use(tree, displaced));
   const Result<Attr> attr = tree.stat(displaced);
   const bool same =
@@ -25,53 +25,52 @@ Status keep_as_conflict(PinnedTree& tree, const RelPath& displaced, const RelPat
 }  // namespace
 
 Status check_not_in_use(PinnedTree& tree, const RelPath& path) {
-  const Result<UniqueFd> file = open_regular(tree, path);
-  if (file && has_writer(file->get())) return Error{kInUse, "a program has it open for writing"};
+  if (has_writer(tree, path)) return Error{kInUse, "a program has it open for writing"};
   return {};
 }
 
-Status swap_in(PinnedTree& tree, Draft& draft, const RelPath& path, const Index::Record& old,
+Status swap_in(PinnedTree& tree, TempFile& temp, const RelPath& path, const Index::Record& old,
                bool& displaced) {
   if (old.node.is_folder()) TRY(tree.rmdir(path));
-  if (!old.node.absent()) draft.start_writeback();
+  if (!old.node.absent()) temp.start_writeback();
   if (!old.node.has_content()) {
-    draft.close();
-    TRY(move_to_free_name(tree, draft.path(), path));
-    draft.was_moved();
+    temp.close();
+    TRY(move_to_free_name(tree, temp.path(), path));
+    temp.was_moved();
     displaced = true;
     return {};
   }
   const SwapLock lock(tree);
-  draft.close();
-  const Attr own = TRY(tree.stat(draft.path()));
-  Status exchanged = tree.rename(draft.path(), path, RENAME_EXCHANGE);
+  temp.close();
+  const Attr own = TRY(tree.stat(temp.path()));
+  Status exchanged = tree.rename(temp.path(), path, RENAME_EXCHANGE);
   const bool can_exchange = exchanged.code() != EINVAL && exchanged.code() != ENOSYS;
-  if (!can_exchange) exchanged = tree.rename(draft.path(), path, 0);
+  if (!can_exchange) exchanged = tree.rename(temp.path(), path, 0);
   TRY(exchanged);
   displaced = true;
-  Status untouched = can_exchange ? check_untouched(tree, draft.path(), old) : Status();
+  Status untouched = can_exchange ? check_untouched(tree, temp.path(), old) : Status();
   if (untouched) return {};
 
-  // From here on the draft's name may hold a user's work, which must outlive every failure.
-  draft.was_moved();
-  if (tree.rename(draft.path(), path, RENAME_EXCHANGE)) {
+  // From here on the temporary name may hold a user's work, which must outlive every failure.
+  temp.was_moved();
+  if (tree.rename(temp.path(), path, RENAME_EXCHANGE)) {
     displaced = false;
     // A second save, or another mirror, may have come between the two exchanges.
     const Index::Record ours{{.size = own.size, .mtime_ns = own.mtime_ns}, own.id};
-    if (check_untouched(tree, draft.path(), ours)) {
-      std::ignore = tree.unlink(draft.path());
+    if (check_untouched(tree, temp.path(), ours)) {
+      std::ignore = tree.unlink(temp.path());
       return untouched;
     }
   }
-  TRY(keep_as_conflict(tree, draft.path(), path));
+  TRY(keep_as_conflict(tree, temp.path(), path));
   return changed_meanwhile();
 }
 
 Status swap_out(PinnedTree& tree, const RelPath& path, const Index::Record& old) {
   if (old.node.is_folder()) return tree.rmdir(path);
   const SwapLock lock(tree);
-  const RelPath displaced = TRY(draft_path_beside(path));
-  // On a full disk only the plain way may work.
+  const RelPath displaced = TRY(temp_path_beside(path));
+  // On a full disk the rename may fail where a plain unlink works.
   if (!tree.rename(path, displaced, 0)) return tree.unlink(path);
   Status untouched = check_untouched(tree, displaced, old);
   if (untouched) return tree.unlink(displaced);
@@ -82,7 +81,7 @@ Status swap_out(PinnedTree& tree, const RelPath& path, const Index::Record& old)
 Status move_to_free_name(PinnedTree& tree, const RelPath& from, const RelPath& to) {
   const Status moved = tree.rename(from, to, RENAME_NOREPLACE);
   if (moved.code() != EINVAL && moved.code() != ENOSYS) return moved;
-  // This filesystem knows no such flag, which leaves a moment between the look and the rename.
+  // This filesystem lacks the flag, which leaves a short race between the stat and the rename.
   if (tree.stat(to).code() != ENOENT) return changed_meanwhile();
   return tree.rename(from, to, 0);
 }

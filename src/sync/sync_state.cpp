@@ -9,41 +9,41 @@ namespace hermitfs::sync {
 namespace {
 
 constexpr uint64_t kRowOverhead = 320;
-constexpr int kMostCopiesTried = 8;
+constexpr int kMaxCopiesTried = 8;
 
 }  // namespace
 
-const Row& SyncState::at(const RelPath& path) const {
-  static const Row kEmpty;
+const PathState& SyncState::at(const RelPath& path) const {
+  static const PathState kEmpty;
   const auto found = rows_.find(path);
   return found == rows_.end() ? kEmpty : found->second;
 }
 
-std::ranges::subrange<SyncState::Rows::const_iterator> SyncState::below(
+std::ranges::subrange<SyncState::Table::const_iterator> SyncState::below(
     const RelPath& folder) const {
   const auto first = rows_.upper_bound(folder);
   return {first, std::find_if(first, rows_.end(),
-                              [&](const Line& line) { return !folder.contains(line.first); })};
+                              [&](const Row& row) { return !folder.contains(row.first); })};
 }
 
-void SyncState::restore(const RelPath& path, const Agreement& agreement) {
-  Line& line = line_for(path);
-  set_agreement(line, agreement);
-  open_.insert(&line);
-  observe(Role::kSandbox, path, agreement.nodes.sandbox);
+void SyncState::restore(const RelPath& path, const BaselineEntry& entry) {
+  Row& row = row_for(path);
+  assign_base(row, entry);
+  dirty_.insert(&row);
+  observe(Role::kSandbox, path, entry.nodes.sandbox);
 }
 
 void SyncState::observe(Role role, const RelPath& path, const Node& node) {
   if (node.absent() && !rows_.contains(path)) return;
-  Line& line = line_for(path);
-  Both<Node>& now = line.second.now;
+  Row& row = row_for(path);
+  Both<Node>& now = row.second.now;
   if (now[role] == node) return;
   now[role] = node;
-  open_.insert(&line);
+  dirty_.insert(&row);
   if (now.host.kind == Kind::kEscapingLink)
-    ways_out_.insert(path);
+    escaping_links_.insert(path);
   else
-    ways_out_.erase(path);
+    escaping_links_.erase(path);
 
   if (!GitShape::is_marker(path.name())) return;
   std::pair name{to_lower(path.parent().str()), path.str()};
@@ -53,74 +53,74 @@ void SyncState::observe(Role role, const RelPath& path, const Node& node) {
     git_names_.insert(std::move(name));
 }
 
-void SyncState::agree(const RelPath& path, const Agreement& agreement) {
-  if (at(path).agreed == agreement) return;
-  Line& line = line_for(path);
-  const bool adopted = line.second.agreed.foreign && !agreement.foreign;
-  set_agreement(line, agreement);
-  open_.insert(&line);
+void SyncState::set_base(const RelPath& path, const BaselineEntry& entry) {
+  if (at(path).base == entry) return;
+  Row& row = row_for(path);
+  const bool adopted = row.second.base.left_alone && !entry.left_alone;
+  assign_base(row, entry);
+  dirty_.insert(&row);
   unsaved_.push_back(path);
-  // What is still foreign inside must now be named by itself.
+  // A left-alone folder stood for all below it. What stays left alone must now be listed by itself.
   if (adopted)
-    for (const Line& inner : below(path)) open_.insert(&inner);
+    for (const Row& inner : below(path)) dirty_.insert(&inner);
 }
 
-SyncState::Line& SyncState::line_for(const RelPath& path) {
-  const auto [line, is_new] = rows_.try_emplace(path);
-  if (is_new) weight_ += weight_of(path);
-  return *line;
+Row& SyncState::row_for(const RelPath& path) {
+  const auto [row, is_new] = rows_.try_emplace(path);
+  if (is_new) memory_ += memory_of(path);
+  return *row;
 }
 
-void SyncState::set_agreement(Line& line, const Agreement& agreement) {
-  Agreement& agreed = line.second.agreed;
-  by_digest_.erase({agreed.nodes.host.digest.low, &line});
-  agreed = agreement;
-  if (agreed.nodes.host.is_file()) by_digest_.emplace(agreed.nodes.host.digest.low, &line);
+void SyncState::assign_base(Row& row, const BaselineEntry& entry) {
+  BaselineEntry& base = row.second.base;
+  by_digest_.erase({base.nodes.host.digest.low, &row});
+  base = entry;
+  if (base.nodes.host.is_file()) by_digest_.emplace(base.nodes.host.digest.low, &row);
 }
 
-void SyncState::close(const Line& line) {
-  open_.erase(&line);
-  if (line.second.now != Both<Node>() || line.second.agreed != Agreement()) return;
-  arrivals_.erase(&line);
-  weight_ -= weight_of(line.first);
-  rows_.erase(rows_.find(line.first));
+void SyncState::mark_clean(const Row& row) {
+  dirty_.erase(&row);
+  if (row.second.now != Both<Node>() || row.second.base != BaselineEntry()) return;
+  arrivals_.erase(&row);
+  memory_ -= memory_of(row.first);
+  rows_.erase(rows_.find(row.first));
 }
 
 void SyncState::revert_sandbox() {
   for (auto next = rows_.begin(); next != rows_.end();) {
-    const auto& [path, row] = *next;
-    const Line& line = *next++;
-    observe(Role::kSandbox, path, row.agreed.nodes.sandbox);
-    if (row.now == Both<Node>() && row.agreed == Agreement()) close(line);
+    const auto& [path, state] = *next;
+    const Row& row = *next++;
+    observe(Role::kSandbox, path, state.base.nodes.sandbox);
+    if (state.now == Both<Node>() && state.base == BaselineEntry()) mark_clean(row);
   }
 }
 
 void SyncState::forget_sandbox() {
-  for (Line& line : rows_) {
-    set_agreement(line, {});
-    observe(Role::kSandbox, line.first, {});
-    open_.insert(&line);
+  for (Row& row : rows_) {
+    assign_base(row, {});
+    observe(Role::kSandbox, row.first, {});
+    dirty_.insert(&row);
   }
   unsaved_.clear();
 }
 
-Summary SyncState::summarise_sandbox() const {
-  Summary summary = Summary::sized_for(rows_.size());
-  for (const auto& [path, row] : rows_) summary.add(path, row.now.sandbox);
+BucketSums SyncState::sum_sandbox() const {
+  BucketSums summary = BucketSums::sized_for(rows_.size());
+  for (const auto& [path, state] : rows_) summary.add(path, state.now.sandbox);
   return summary;
 }
 
-void SyncState::drop_stale(const Summary& own, const Summary& actual) {
-  for (const auto& [path, row] : rows_)
+void SyncState::drop_stale(const BucketSums& own, const BucketSums& actual) {
+  for (const auto& [path, state] : rows_)
     if (own.differs_at(path, actual)) observe(Role::kSandbox, path, {});
 }
 
 std::optional<RelPath> SyncState::find_copy(Role role, const Node& file) const {
-  auto twin = by_digest_.lower_bound({file.digest.low, nullptr});
-  for (int tried = 0; tried < kMostCopiesTried; ++tried, ++twin) {
-    if (twin == by_digest_.end() || twin->first != file.digest.low) break;
-    const auto& [path, row] = *twin->second;
-    if (row.now[role].same_content(file)) return path;
+  auto copy = by_digest_.lower_bound({file.digest.low, nullptr});
+  for (int tried = 0; tried < kMaxCopiesTried; ++tried, ++copy) {
+    if (copy == by_digest_.end() || copy->first != file.digest.low) break;
+    const auto& [path, state] = *copy->second;
+    if (state.now[role].same_content(file)) return path;
   }
   return std::nullopt;
 }
@@ -136,12 +136,12 @@ bool SyncState::is_git_folder(const RelPath& folder) const {
   return shape.is_git();
 }
 
-std::optional<RelPath> SyncState::way_out_of(const RelPath& path) const {
-  const auto first = ways_out_.lower_bound(path);
-  if (first == ways_out_.end() || !path.contains(*first)) return std::nullopt;
+std::optional<RelPath> SyncState::find_escaping_link(const RelPath& path) const {
+  const auto first = escaping_links_.lower_bound(path);
+  if (first == escaping_links_.end() || !path.contains(*first)) return std::nullopt;
   return *first;
 }
 
-uint64_t SyncState::weight_of(const RelPath& path) { return kRowOverhead + path.str().size(); }
+uint64_t SyncState::memory_of(const RelPath& path) { return kRowOverhead + path.str().size(); }
 
 }  // namespace hermitfs::sync

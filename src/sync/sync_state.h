@@ -9,90 +9,90 @@
 #include <vector>
 
 #include "base/rel_path.h"
+#include "sync/bucket_sums.h"
 #include "sync/node.h"
-#include "sync/summary.h"
 
 namespace hermitfs::sync {
 
-// The baseline's entry for one path: how each side stood when the two last agreed. They may differ,
-// since clocks and filesystems do, and since a folder may have had to stay on one side.
-struct Agreement {
+// The baseline's entry for one path: what each side had when the two last agreed. The two nodes may
+// differ, since clocks and filesystems do, and since a folder may have had to stay on one side.
+struct BaselineEntry {
   Both<Node> nodes;
-  bool supplied = false;  // its content was the host's at some time
-  bool foreign = false;   // the sandbox had it before the first sync, and the host lacks it
-  HERMITFS_FIELDS(nodes, supplied, foreign)
-  bool operator==(const Agreement&) const = default;
+  bool supplied = false;    // the content came from the host at some time; see is_guarded()
+  bool left_alone = false;  // the sandbox had it before the first sync, and the host lacks it
+  HERMITFS_FIELDS(nodes, supplied, left_alone)
+  bool operator==(const BaselineEntry&) const = default;
 };
 
-struct Row {
+struct PathState {
   Both<Node> now;
-  Agreement agreed;
+  BaselineEntry base;
 
-  bool changed(Role role) const { return now[role] != agreed.nodes[role]; }
-  bool content_changed(Role role) const { return !now[role].same_content(agreed.nodes[role]); }
+  bool changed(Role role) const { return now[role] != base.nodes[role]; }
+  bool content_changed(Role role) const { return !now[role].same_content(base.nodes[role]); }
 };
 
-// All that the host knows of both trees and of their baseline, in memory.
+using Row = std::pair<const RelPath, PathState>;
+using Rows = std::vector<const Row*>;
+
+// All that the host knows of both trees and of their baseline, in memory: one row for each path.
 class SyncState {
  public:
-  using Rows = std::map<RelPath, Row>;
-  using Line = Rows::value_type;
-  using Lines = std::vector<const Line*>;
+  using Table = std::map<RelPath, PathState>;
   struct ByPath {
-    bool operator()(const Line* a, const Line* b) const { return a->first < b->first; }
+    bool operator()(const Row* a, const Row* b) const { return a->first < b->first; }
   };
 
-  const Rows& rows() const { return rows_; }
+  const Table& rows() const { return rows_; }
   // An empty one for a path that is unknown.
-  const Row& at(const RelPath& path) const;
-  std::ranges::subrange<Rows::const_iterator> below(const RelPath& folder) const;
-  // The lines that have changed since they were last closed. A line lasts until it is closed.
-  const std::set<const Line*, ByPath>& open() const { return open_; }
+  const PathState& at(const RelPath& path) const;
+  std::ranges::subrange<Table::const_iterator> below(const RelPath& folder) const;
+  // The rows that have changed since mark_clean(). Only that call invalidates a row.
+  const std::set<const Row*, ByPath>& dirty() const { return dirty_; }
 
-  // From the baseline's store. The sandbox is taken to be as it was.
-  void restore(const RelPath& path, const Agreement& agreement);
+  // Loads a stored entry. The sandbox is assumed to be unchanged since.
+  void restore(const RelPath& path, const BaselineEntry& entry);
   void observe(Role role, const RelPath& path, const Node& node);
-  void agree(const RelPath& path, const Agreement& agreement);
-  void close(const Line& line);
-  // Those whose agreements have changed. The caller empties it once they are stored.
+  void set_base(const RelPath& path, const BaselineEntry& entry);
+  void mark_clean(const Row& row);
+  // The paths whose baseline entries have changed. The caller empties it once they are stored.
   std::vector<RelPath>& unsaved() { return unsaved_; }
 
-  // New content has come down. One deletion of the same content is then only a move.
-  void note_arrival(const RelPath& path) { arrivals_.insert(&line_for(path)); }
-  // The caller empties it once the deletions are through.
-  std::set<const Line*, ByPath>& arrivals() { return arrivals_; }
-  const std::set<const Line*, ByPath>& arrivals() const { return arrivals_; }
+  // Notes that new content came down, so that one deletion of the same content counts as a move.
+  void note_arrival(const RelPath& path) { arrivals_.insert(&row_for(path)); }
+  // The caller empties it once the deletions are allowed.
+  std::set<const Row*, ByPath>& arrivals() { return arrivals_; }
 
-  // Forgets what the sandbox has said since the last agreements.
+  // Resets the sandbox's nodes to the baseline.
   void revert_sandbox();
-  // For a new sandbox: forgets the old one, and every agreement with it.
+  // For a new sandbox: forgets the old one's nodes, and the whole baseline.
   void forget_sandbox();
-  Summary summarise_sandbox() const;
-  // Where `own`, from summarise_sandbox(), differs from `actual`, paths are absent until observed.
-  void drop_stale(const Summary& own, const Summary& actual);
+  BucketSums sum_sandbox() const;
+  // `own` is from sum_sandbox(). Paths in the buckets that differ are absent until reported.
+  void drop_stale(const BucketSums& own, const BucketSums& actual);
 
-  // A file on that side with the same content, among those agreed on.
+  // A file on that side with the same content, among those in the baseline.
   std::optional<RelPath> find_copy(Role role, const Node& file) const;
   // Whether the two sides' names in `folder`, taken together, are those of git's metadata.
   bool is_git_folder(const RelPath& folder) const;
   // A link of the host's, at or below `path`, that could lead out of the workspace.
-  std::optional<RelPath> way_out_of(const RelPath& path) const;
-  // Roughly the memory that its lines take, and that one line does.
-  uint64_t weight() const { return weight_; }
-  static uint64_t weight_of(const RelPath& path);
+  std::optional<RelPath> find_escaping_link(const RelPath& path) const;
+  // Roughly the memory that all rows take, and that one row takes.
+  uint64_t memory() const { return memory_; }
+  static uint64_t memory_of(const RelPath& path);
 
  private:
-  Line& line_for(const RelPath& path);
-  void set_agreement(Line& line, const Agreement& agreement);
+  Row& row_for(const RelPath& path);
+  void assign_base(Row& row, const BaselineEntry& entry);
 
-  Rows rows_;
-  std::set<const Line*, ByPath> open_;
-  std::set<const Line*, ByPath> arrivals_;
+  Table rows_;
+  std::set<const Row*, ByPath> dirty_;
+  std::set<const Row*, ByPath> arrivals_;
   std::vector<RelPath> unsaved_;
-  std::set<std::pair<uint64_t, const Line*>> by_digest_;
+  std::set<std::pair<uint64_t, const Row*>> by_digest_;
   std::set<std::pair<std::string, std::string>> git_names_;  // folder in lower case, and path
-  std::set<RelPath> ways_out_;
-  uint64_t weight_ = 0;
+  std::set<RelPath> escaping_links_;
+  uint64_t memory_ = 0;
 };
 
 }  // namespace hermitfs::sync

@@ -6,187 +6,190 @@
 namespace hermitfs::sync {
 namespace {
 
-constexpr size_t kStepsPerBatch = 256;
+constexpr size_t kDeltasPerBatch = 256;
 constexpr size_t kBatchesInFlight = 32;
-constexpr size_t kSurveysInFlight = 8;
+constexpr size_t kSignaturesInFlight = 8;
 // Reuse is cut up too, so that no single request takes the receiver long.
 constexpr uint64_t kLongestReuse = 64 << 20;
 
-bool has_new_content(const Step& step) {
-  return step.wanted.size > step.data.size() && !step.wanted.same_content(step.expected);
+bool has_new_content(const Delta& delta) {
+  return delta.wanted.size > delta.data.size() && !delta.wanted.same_content(delta.expected);
 }
 
-// Whether the sender is asked how the file is made up before any of it is sent.
-bool needs_survey(const Shipment& shipment) {
-  return shipment.rest.empty() && has_new_content(shipment.step) &&
-         (shipment.shares_chunks || shipment.step.wanted.size >= kLargeFile);
+// Whether the sender is asked for the file's holes or chunks before any of it is sent.
+bool needs_signatures(const TransferItem& item) {
+  return item.rest.empty() && has_new_content(item.delta) &&
+         (item.shares_chunks || item.delta.wanted.size >= kLargeFile);
 }
 
-void note_holes(const std::vector<Span>& spans, uint64_t offset, Step& step) {
-  step.holes.clear();
-  step.hole_bytes = 0;
+void note_holes(const std::vector<Span>& spans, uint64_t offset, Delta& delta) {
+  delta.holes.clear();
+  delta.hole_bytes = 0;
   for (const Span& span : spans) {
-    if (span.is_hole) step.holes.push_back({offset, span.length});
-    step.hole_bytes += span.is_hole ? span.length : 0;
+    if (span.is_hole) delta.holes.push_back({offset, span.length});
+    delta.hole_bytes += span.is_hole ? span.length : 0;
     offset += span.length;
   }
 }
 
-class Stream {
+class TransferStream {
  public:
-  Stream(Source& from, Sink& to, const TransferOptions& options)
+  TransferStream(Source& from, Sink& to, const TransferOptions& options)
       : from_(from), to_(to), options_(options) {}
 
-  Result<size_t> run(std::vector<Shipment>& shipments) {
+  Result<size_t> run(std::vector<TransferItem>& items) {
     size_t sent = 0;
-    for (auto ahead = shipments.begin(); sent < shipments.size(); ++sent) {
+    for (auto ahead = items.begin(); sent < items.size(); ++sent) {
       TRY(InterruptScope::check());
-      if (pauses(shipments[sent])) break;
-      for (; ahead != shipments.end() && surveys_.size() < kSurveysInFlight; ++ahead)
-        if (needs_survey(*ahead))
-          surveys_.push_back(start_survey(*ahead, ahead->step.wanted.size < kLargeFile));
-      if (!TRY(ship(shipments[sent]))) break;
+      if (pauses(items[sent])) break;
+      for (; ahead != items.end() && signatures_.size() < kSignaturesInFlight; ++ahead)
+        if (needs_signatures(*ahead))
+          signatures_.push_back(request_signatures(*ahead, ahead->delta.wanted.size < kLargeFile));
+      if (!TRY(send_item(items[sent]))) break;
     }
-    TRY(drain());
+    TRY(close_batch());
+    while (!in_flight_.empty()) TRY(deliver());
     return sent;
   }
 
  private:
-  // Steps, some of which wait for their data.
+  // Deltas, some of which wait for their data.
   struct Batch {
-    std::vector<Step> steps;
-    std::vector<size_t> awaiting;  // one step for each extent that is read
+    std::vector<Delta> deltas;
+    std::vector<size_t> awaiting;  // one delta for each extent that is read
     std::vector<Extent> extents;
     size_t bytes = 0;
     uint64_t reused = 0;
-    std::optional<Future<Contents>> contents;
+    std::optional<Future<ExtentData>> contents;
   };
-  struct Survey {
+  struct Signatures {
     std::optional<Future<Chunks>> basis;  // the receiver's old file, if chunks are compared
     Future<Chunks> wanted;
   };
 
-  bool pauses(const Shipment& shipment) const {
-    return shipment.may_pause && options_.should_pause && options_.should_pause();
+  bool pauses(const TransferItem& item) const {
+    return item.may_pause && options_.should_pause && options_.should_pause();
   }
 
   // Without `compares`, it only finds the holes, and whether the file has just grown. That is far
   // quicker, and so comes first for a large file.
-  Survey start_survey(const Shipment& shipment, bool compares) {
-    const Step& step = shipment.step;
-    ChunkQuery query{.path = shipment.origin, .length = step.wanted.size};
-    const bool is_first = !compares || step.wanted.size < kLargeFile;
-    if (is_first && may_have_grown(shipment)) query.prefix = step.expected;
+  Signatures request_signatures(const TransferItem& item, bool compares) {
+    const Delta& delta = item.delta;
+    ChunkQuery query{.path = item.origin, .length = delta.wanted.size};
+    const bool is_first = !compares || delta.wanted.size < kLargeFile;
+    if (is_first && may_have_grown(item)) query.prefix = delta.expected;
     if (!compares) return {.wanted = from_.chunks(query)};
-    query.average = average_chunk_size(std::max(step.expected.size, step.wanted.size));
-    return {to_.chunks({step.path, step.expected.size, query.average}), from_.chunks(query)};
+    query.average = average_chunk_size(std::max(delta.expected.size, delta.wanted.size));
+    return {to_.chunks({delta.path, delta.expected.size, query.average}), from_.chunks(query)};
   }
 
-  static bool may_have_grown(const Shipment& shipment) {
-    return shipment.shares_chunks && shipment.step.expected.size < shipment.step.wanted.size;
+  static bool may_have_grown(const TransferItem& item) {
+    return item.shares_chunks && item.delta.expected.size < item.delta.wanted.size;
   }
 
-  static Result<std::vector<Span>> finish_survey(const Survey& survey, Shipment& shipment) {
-    Step& step = shipment.step;
-    const Chunks wanted = TRY(survey.wanted.take());
-    step.appends = wanted.has_prefix && may_have_grown(shipment);
-    shipment.offset = step.appends ? step.expected.size : 0;
-    const Chunks basis = survey.basis && !step.appends ? TRY(survey.basis->take()) : Chunks();
-    std::vector<Span> spans = plan_spans(basis, wanted, step.wanted.size - shipment.offset);
-    note_holes(spans, shipment.offset, step);
+  static Result<std::vector<Span>> compare_signatures(const Signatures& signatures,
+                                                      TransferItem& item) {
+    Delta& delta = item.delta;
+    const Chunks wanted = TRY(signatures.wanted.take());
+    delta.appends = wanted.has_prefix && may_have_grown(item);
+    item.offset = delta.appends ? delta.expected.size : 0;
+    const Chunks basis =
+        signatures.basis && !delta.appends ? TRY(signatures.basis->take()) : Chunks();
+    std::vector<Span> spans = plan_spans(basis, wanted, delta.wanted.size - item.offset);
+    note_holes(spans, item.offset, delta);
     return spans;
   }
 
   // No spans if the receiver will not take the file.
-  Result<std::vector<Span>> spans_of(Shipment& shipment) {
-    const uint64_t size = shipment.step.wanted.size;
+  Result<std::vector<Span>> spans_of(TransferItem& item) {
+    const uint64_t size = item.delta.wanted.size;
     std::vector<Span> spans{{.length = size}};
-    if (needs_survey(shipment)) {
-      const Survey survey = std::move(surveys_.front());
-      surveys_.pop_front();
-      spans = TRY(finish_survey(survey, shipment));
-      if (shipment.asks_first && !TRY(is_admitted(shipment.step))) return std::vector<Span>();
-      if (!survey.basis && shipment.shares_chunks && !shipment.step.appends)
-        spans = TRY(finish_survey(start_survey(shipment, true), shipment));
+    if (needs_signatures(item)) {
+      const Signatures signatures = std::move(signatures_.front());
+      signatures_.pop_front();
+      spans = TRY(compare_signatures(signatures, item));
+      if (item.needs_precheck && !TRY(passes_precheck(item.delta))) return std::vector<Span>();
+      if (!signatures.basis && item.shares_chunks && !item.delta.appends)
+        spans = TRY(compare_signatures(request_signatures(item, true), item));
     }
     uint64_t offset = 0;
     for (Span& span : spans) {
-      if (shipment.twin && !span.is_hole) span.basis_offset = offset;
+      if (item.local_copy && !span.is_hole) span.basis_offset = offset;
       offset += span.length;
     }
     return spans;
   }
 
-  Result<bool> is_admitted(const Step& first) {
-    const Status admitted = to_.admit(first).take();
-    if (ends_session(admitted.code())) return admitted.error();
-    return static_cast<bool>(admitted);
+  Result<bool> passes_precheck(const Delta& first) {
+    const Status checked = to_.precheck(first).take();
+    if (ends_session(checked.code())) return checked.error();
+    return static_cast<bool>(checked);
   }
 
   // Returns false if it paused.
-  Result<bool> ship(Shipment& shipment) {
-    Step& step = shipment.step;
-    if (const auto inlined = options_.inline_contents.find(step.wanted.digest);
-        inlined != options_.inline_contents.end() && has_new_content(step) && !step.moved &&
-        !needs_survey(shipment)) {
-      step.data = inlined->second;
-    } else if (shipment.rest.empty() && has_new_content(step)) {
-      shipment.rest = TRY(spans_of(shipment));
-      std::ranges::reverse(shipment.rest);
+  Result<bool> send_item(TransferItem& item) {
+    Delta& delta = item.delta;
+    if (const auto inlined = options_.inline_contents.find(delta.wanted.digest);
+        inlined != options_.inline_contents.end() && has_new_content(delta) && !delta.moved &&
+        !needs_signatures(item)) {
+      delta.data = inlined->second;
+    } else if (item.rest.empty() && has_new_content(delta)) {
+      item.rest = TRY(spans_of(item));
+      std::ranges::reverse(item.rest);
     }
     // A file that was refused goes without its content, and so gets the refusal as its outcome.
-    if (shipment.rest.empty()) TRY(add(std::move(step)));
-    while (!shipment.rest.empty()) {
-      if (pauses(shipment)) return false;
-      TRY(add(next_piece(shipment)));
+    if (item.rest.empty()) TRY(add(std::move(delta)));
+    while (!item.rest.empty()) {
+      if (pauses(item)) return false;
+      TRY(add(next_piece(item)));
     }
     return true;
   }
 
-  Step next_piece(Shipment& shipment) {
-    Step piece = shipment.step;
-    Span& span = shipment.rest.back();
+  Delta next_piece(TransferItem& item) {
+    Delta piece = item.delta;
+    Span& span = item.rest.back();
     uint64_t length = span.length;
     if (span.is_hole) {
       piece.hole = length;
     } else if (span.basis_offset) {
       length = std::min(length, kLongestReuse);
-      piece.reuse = {shipment.twin.value_or(piece.path), *span.basis_offset, length};
+      piece.reuse = {item.local_copy.value_or(piece.path), *span.basis_offset, length};
       *span.basis_offset += length;
     } else {
       length = std::min<uint64_t>(length, kBatchBytes);
-      await({shipment.origin, shipment.offset, length, piece.wanted.is_symlink()});
+      await({item.origin, item.offset, length, piece.wanted.is_symlink()});
     }
-    shipment.offset += length;
+    item.offset += length;
     span.length -= length;
-    if (span.length == 0) shipment.rest.pop_back();
-    shipment.step.first = false;
-    shipment.step.holes.clear();
-    piece.last = shipment.rest.empty();
+    if (span.length == 0) item.rest.pop_back();
+    item.delta.first = false;
+    item.delta.holes.clear();
+    piece.last = item.rest.empty();
     return piece;
   }
 
-  // For the step that is added next.
+  // For the delta that is added next.
   void await(Extent extent) {
-    batch_.awaiting.push_back(batch_.steps.size());
+    batch_.awaiting.push_back(batch_.deltas.size());
     batch_.bytes += extent.length;
     batch_.extents.push_back(std::move(extent));
   }
 
-  Status add(Step next) {
-    const Step& step = batch_.steps.emplace_back(std::move(next));
-    batch_.bytes += step.path.str().size() + step.data.size();
-    if (step.reuse) {
-      batch_.bytes += step.reuse->path.str().size();
-      batch_.reused += step.reuse->length;
+  Status add(Delta next) {
+    const Delta& delta = batch_.deltas.emplace_back(std::move(next));
+    batch_.bytes += delta.path.str().size() + delta.data.size();
+    if (delta.reuse) {
+      batch_.bytes += delta.reuse->path.str().size();
+      batch_.reused += delta.reuse->length;
     }
     const bool full = batch_.bytes >= kBatchBytes || batch_.reused >= kLongestReuse ||
-                      batch_.steps.size() >= kStepsPerBatch;
+                      batch_.deltas.size() >= kDeltasPerBatch;
     return full ? close_batch() : Status();
   }
 
   Status close_batch() {
-    if (batch_.steps.empty()) return {};
+    if (batch_.deltas.empty()) return {};
     if (!batch_.extents.empty()) batch_.contents = from_.read(std::move(batch_.extents));
     in_flight_.push_back(std::exchange(batch_, {}));
     const auto is_ready = [](const Batch& batch) {
@@ -198,43 +201,37 @@ class Stream {
     return {};
   }
 
-  Status drain() {
-    TRY(close_batch());
-    while (!in_flight_.empty()) TRY(deliver());
-    return {};
-  }
-
   Status deliver() {
     Batch batch = std::move(in_flight_.front());
     in_flight_.pop_front();
     uint64_t bytes = batch.reused;
     if (batch.contents) {
-      Contents contents = TRY(batch.contents->take());
+      ExtentData contents = TRY(batch.contents->take());
       for (size_t index = 0; index < batch.awaiting.size(); ++index) {
         bytes += contents.pieces[index].size();
-        batch.steps[batch.awaiting[index]].data = std::move(contents.pieces[index]);
+        batch.deltas[batch.awaiting[index]].data = std::move(contents.pieces[index]);
       }
     }
     const auto files = std::ranges::count_if(
-        batch.steps, [](const Step& step) { return step.last && step.wanted.has_content(); });
-    TRY(to_.apply(std::move(batch.steps)));
-    if (options_.meter) options_.meter(files, bytes);
+        batch.deltas, [](const Delta& delta) { return delta.last && delta.wanted.has_content(); });
+    TRY(to_.apply(std::move(batch.deltas)));
+    if (options_.progress) options_.progress(files, bytes);
     return {};
   }
 
   Source& from_;
   Sink& to_;
   const TransferOptions& options_;
-  std::deque<Survey> surveys_;  // for the next shipments that need one
+  std::deque<Signatures> signatures_;  // for the next items that need one
   Batch batch_;
   std::deque<Batch> in_flight_;
 };
 
 }  // namespace
 
-Result<size_t> transfer(Source& from, Sink& to, std::vector<Shipment>& shipments,
+Result<size_t> transfer(Source& from, Sink& to, std::vector<TransferItem>& items,
                         const TransferOptions& options) {
-  return Stream(from, to, options).run(shipments);
+  return TransferStream(from, to, options).run(items);
 }
 
 }  // namespace hermitfs::sync

@@ -11,14 +11,14 @@
 namespace hermitfs::sync {
 
 // One change for the receiving side, and where its content is to be had.
-struct Shipment {
-  Step step;       // with all of its content, or none
+struct TransferItem {
+  Delta delta;     // with all of its content, or none
   RelPath origin;  // on the sending side
-  // On the receiving side: a file with the very content, or one that is likely to share chunks.
-  std::optional<RelPath> twin;
-  bool shares_chunks = false;
+  // A file with the same content that the receiver has already.
+  std::optional<RelPath> local_copy;
+  bool shares_chunks = false;  // the receiver's old file is worth comparing, chunk by chunk
   // It is worth asking the receiver first whether it will take the file.
-  bool asks_first = false;
+  bool needs_precheck = false;
   bool may_pause = false;
 
   // Once it has begun: what is left to send, from last to first, and where in the file that starts.
@@ -26,23 +26,23 @@ struct Shipment {
   uint64_t offset = 0;
 };
 
-// Contents that the host has in memory already.
+// File contents that came with updates, by digest.
 using InlineContents = std::map<Digest, std::string>;
 
-// Told of more files and bytes as they go.
-using Meter = std::function<void(uint64_t files, uint64_t bytes)>;
+// Is called with the files and bytes that were sent since its last call.
+using OnProgress = std::function<void(uint64_t files, uint64_t bytes)>;
 
 struct TransferOptions {
   InlineContents inline_contents;
-  Meter meter;
-  // Asked between the pieces of a shipment that may pause.
+  OnProgress progress;
+  // Asked between the pieces of an item that may pause.
   std::function<bool()> should_pause;
 };
 
-// Applies `shipments` to `to`, in order, as one pipelined stream: small files are batched and large
+// Applies `items` to `to`, in order, as one pipelined stream: small files are batched and large
 // ones cut up. It works the same in either direction, and does not wait for the outcomes. Returns
-// how many it sent whole. If it paused, the next one can be given to a later call, to go on.
-Result<size_t> transfer(Source& from, Sink& to, std::vector<Shipment>& shipments,
+// how many it sent whole. If it paused, pass the next item to a later call to resume it.
+Result<size_t> transfer(Source& from, Sink& to, std::vector<TransferItem>& items,
                         const TransferOptions& options);
 
 }  // namespace hermitfs::sync

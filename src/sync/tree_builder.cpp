@@ -4,52 +4,47 @@
 
 #include <array>
 
-#include "base/io.h"
-
 namespace hermitfs::sync {
 
-Status TreeBuilder::apply(std::vector<Step> steps) {
+Status TreeBuilder::apply(std::vector<Delta> deltas) {
   const PinnedTree::Burst burst(*tree_);
-  for (const Step& step : steps)
-    if (const Status stored = store(step); !stored)
-      return os_error("cannot store " + step.path.str(), stored.code());
+  for (const Delta& delta : deltas)
+    if (const Status stored = store(delta); !stored)
+      return os_error("cannot store " + delta.path.str(), stored.code());
   return {};
 }
 
 Status TreeBuilder::finish() {
-  if (file_) return Error{EPROTO, "the seed ended in the middle of a file"};
+  if (file_.fd) return Error{EPROTO, "the seed ended in the middle of a file"};
   return leave_folders({});
 }
 
-Status TreeBuilder::store(const Step& step) {
-  const Node& node = step.wanted;
-  if (static_cast<bool>(file_) == step.first) return os_error("store", EPROTO);
-  TRY(leave_folders(step.path));
-  if (node.is_file()) return write(step);
+Status TreeBuilder::store(const Delta& delta) {
+  const Node& node = delta.wanted;
+  if (static_cast<bool>(file_.fd) == delta.first) return os_error("store", EPROTO);
+  TRY(leave_folders(delta.path));
+  if (node.is_file()) return write(delta);
   if (node.is_symlink()) {
-    TRY(tree_->symlink(step.path, step.data));
-    return tree_->change(step.path, {.mtime_ns = node.mtime_ns});
+    TRY(tree_->symlink(delta.path, delta.data));
+    return tree_->change(delta.path, {.mtime_ns = node.mtime_ns});
   }
-  TRY(tree_->make(step.path, S_IFDIR | S_IRWXU));
-  folders_.push_back({step.path, {.mode = node.mode, .mtime_ns = node.mtime_ns}});
+  TRY(tree_->make(delta.path, S_IFDIR | S_IRWXU));
+  folders_.push_back({delta.path, {.mode = node.mode, .mtime_ns = node.mtime_ns}});
   return {};
 }
 
-Status TreeBuilder::write(const Step& step) {
-  const Node& node = step.wanted;
-  if (step.first) {
-    file_ = TRY(tree_->open_fd(step.path, O_WRONLY | O_CREAT | O_EXCL, node.mode & ACCESSPERMS));
-    size_ = 0;
-  }
-  const bool is_hole = step.hole > 0 || is_worth_a_hole(step.data);
-  if (!is_hole) TRY(write_at(file_.get(), size_, step.data));
-  size_ += step.hole + step.data.size();
-  if (!step.last) return {};
-  if (is_hole) TRY(check_call(::ftruncate(file_.get(), static_cast<off_t>(size_)), "truncate"));
+Status TreeBuilder::write(const Delta& delta) {
+  const Node& node = delta.wanted;
+  if (delta.first)
+    file_ = {TRY(tree_->open_fd(delta.path, O_WRONLY | O_CREAT | O_EXCL, node.mode & ACCESSPERMS))};
+  file_.size += delta.hole;
+  TRY(file_.write(delta.data));
+  if (!delta.last) return {};
+  TRY(file_.finish());
   const std::array times = {timespec{0, UTIME_OMIT}, to_timespec(node.mtime_ns)};
-  TRY(check_call(::futimens(file_.get(), times.data()), "futimens"));
+  TRY(check_call(::futimens(file_.fd.get(), times.data()), "futimens"));
   // A network filesystem may report a full disk only now.
-  return check_call(::close(file_.release()), "close");
+  return check_call(::close(file_.fd.release()), "close");
 }
 
 Status TreeBuilder::leave_folders(const RelPath& next) {

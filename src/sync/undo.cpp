@@ -25,7 +25,7 @@ bool alike(const Node& a, const Node& b) {
   return (a.same_content(b) || same_large_file) && a.mode == b.mode;
 }
 
-// Walks through steps from the latest change back.
+// Undoes steps, from the latest change back.
 class Rewinder {
  public:
   Rewinder(UndoLog& log, Index& host, Problems& problems)
@@ -44,13 +44,13 @@ class Rewinder {
       undone_.had_changes = true;
       unnamed.erase(entry.file);
       synced_[entry.path].push_back(entry.after);
-      if (entry.passing) continue;
-      const Status given = give_back(step, entry);
+      if (entry.intermediate) continue;
+      const Status restored = restore(step, entry);
       synced_.erase(entry.path);
-      if (given) continue;
-      if (given.code() != kRaced && given.code() != kDamaged)
-        return given.error().within("cannot undo the change to " + printable(entry.path.str()));
-      explain_skip(step, entry, given.code());
+      if (restored) continue;
+      if (restored.code() != kRaced && restored.code() != kDamaged)
+        return restored.error().within("cannot undo the change to " + printable(entry.path.str()));
+      explain_skip(step, entry, restored.code());
       if (entry.file != 0) spared.push_back(entry.file);
     }
     if (!is_whole || !unnamed.empty()) explain_damage(step, !unnamed.empty());
@@ -67,24 +67,24 @@ class Rewinder {
 
  private:
   // kRaced if the host has changed the path since, and kDamaged if the kept file has changed.
-  Status give_back(uint64_t step, const UndoLog::Entry& entry) {
-    const Node present = TRY(host_.examine(entry.path)).node;
+  Status restore(uint64_t step, const UndoLog::Entry& entry) {
+    const Node present = TRY(host_.rescan(entry.path)).node;
     if (present == entry.before) return {};
-    if (present.kind == Kind::kBusyDatabase) return Error{kInUse, "a transaction is writing to it"};
+    if (present.kind == Kind::kBusyDatabase) return in_transaction();
     const auto is_present = [&](const Node& node) { return alike(node, present); };
     if (std::ranges::none_of(synced_[entry.path], is_present)) return changed_meanwhile();
 
-    Step change{.path = entry.path, .expected = present, .wanted = entry.before};
+    Delta delta{.path = entry.path, .expected = present, .wanted = entry.before};
     if (entry.file != 0) {
-      TRY(feed(log_.file_path(step, entry.file), entry.kept_as_is, change));
+      TRY(apply_kept_file(log_.file_path(step, entry.file), entry.kept_as_is, delta));
     } else if (entry.appended) {
-      change.reuse = {.path = entry.path, .length = entry.before.size};
+      delta.reuse = {.path = entry.path, .length = entry.before.size};
     } else if (entry.before.is_symlink()) {
-      change.data = entry.target;
-      change.wanted.size = entry.target.size();
-      change.wanted.digest = Digest::of(entry.target);
+      delta.data = entry.target;
+      delta.wanted.size = entry.target.size();
+      delta.wanted.digest = Digest::of(entry.target);
     }
-    Outcome outcome = applier_.apply(change).value_or(Outcome());
+    Outcome outcome = applier_.apply(delta).value_or(Outcome());
     if (outcome.code != 0) return Error{outcome.code, std::move(outcome.message)};
     if (entry.owner) restore_owner(entry.path, *entry.owner);
     restored_.insert(entry.path);
@@ -92,35 +92,35 @@ class Rewinder {
     return {};
   }
 
-  // Applies all of a kept file but for the last, empty step, which `change` becomes.
-  Status feed(const std::string& path, bool kept_as_is, Step& change) {
+  // Applies a kept file's content, all but the last, empty delta, which `delta` becomes.
+  Status apply_kept_file(const std::string& path, bool kept_as_is, Delta& delta) {
     const Error damaged{kDamaged, printable(path) + " is damaged"};
     Result<UniqueFd> opened = own_fd(::open(path.c_str(), O_RDONLY | O_CLOEXEC), path);
     if (opened.code() == ENOENT) return damaged;
     const UniqueFd file = TRY(std::move(opened));
     // Format 1 kept files that were still open, and so may have been written to since.
-    const Node recorded = change.wanted;
-    change.wanted.size = TRY(host_.tree().stat_fd(file.get())).size;
-    change.wanted.digest = TRY(digest_file(file.get(), change.wanted.size));
-    if (kept_as_is ? !change.wanted.same_content(recorded) : change.wanted.size < recorded.size)
+    const Node recorded = delta.wanted;
+    delta.wanted.size = TRY(host_.tree().stat_fd(file.get())).size;
+    delta.wanted.digest = TRY(digest_file(file.get(), delta.wanted.size));
+    if (kept_as_is ? !delta.wanted.same_content(recorded) : delta.wanted.size < recorded.size)
       return damaged;
 
-    change.last = false;
-    change.hole_bytes = change.wanted.size - stored_size(TRY(host_.tree().stat_fd(file.get())));
+    delta.last = false;
+    delta.hole_bytes = delta.wanted.size - stored_size(TRY(host_.tree().stat_fd(file.get())));
     const auto add = [&](std::string_view data, uint64_t hole) {
-      change.data = data;
-      change.hole = hole;
-      applier_.apply(change, file.get());
-      change.first = false;
+      delta.data = data;
+      delta.hole = hole;
+      applier_.apply(delta, file.get());
+      delta.first = false;
       return Status();
     };
     TRY(add({}, 0));
     TRY(for_each_block(
-        file.get(), 0, change.wanted.size, [&](std::string_view block) { return add(block, 0); },
+        file.get(), 0, delta.wanted.size, [&](std::string_view block) { return add(block, 0); },
         [&](uint64_t hole) { return add({}, hole); }));
-    change.data.clear();
-    change.hole = 0;
-    change.last = true;
+    delta.data.clear();
+    delta.hole = 0;
+    delta.last = true;
     return {};
   }
 
@@ -156,7 +156,7 @@ class Rewinder {
   Index& host_;
   Applier applier_;
   Problems& problems_;
-  // What a sync may have left at a path. A crash can come between an entry and its change.
+  // What a sync may have left at a path. A crash can come between an entry and its delta.
   std::unordered_map<RelPath, std::vector<Node>> synced_;
   std::set<RelPath> restored_;
   Undone undone_;

@@ -14,9 +14,11 @@
 #include "base/io.h"
 #include "base/text.h"
 #include "base/xdg.h"
-#include "sync/draft.h"
+#include "sync/content.h"
 #include "sync/flush.h"
+#include "sync/sparse_writer.h"
 #include "tree/ownership.h"
+#include "tree/tree_walk.h"
 
 namespace hermitfs::sync {
 namespace {
@@ -30,9 +32,9 @@ constexpr std::string_view kFirstLogHeader = "hermitfs undo 1\n";
 constexpr std::string_view kLogHeader = "hermitfs undo 2\n";
 constexpr uint64_t kDiskBlock = 4096;
 // An undo reads a step's log whole.
-constexpr uint64_t kMostLogBytes = uint64_t{512} << 20;
+constexpr uint64_t kMaxLogBytes = uint64_t{512} << 20;
 // Forgetting what a step wrote only means that one more version of a file may be kept.
-constexpr size_t kMostWrittenRemembered = 16384;
+constexpr size_t kMaxWrittenRemembered = 16384;
 
 uint64_t on_disk(uint64_t size) { return (size / kDiskBlock + 1) * kDiskBlock; }
 
@@ -44,26 +46,14 @@ uint64_t number_named(const fs::path& path) {
   return std::from_chars(name.data(), end, number).ptr == end ? number : 0;
 }
 
-std::vector<fs::path> names_in(const std::string& folder) {
-  std::vector<fs::path> names;
-  std::error_code error;
-  for (fs::directory_iterator next(folder, error), end; !error && next != end;
-       next.increment(error))
-    names.push_back(next->path());
-  return names;
-}
-
 Status copy_out(int source, uint64_t size, const std::string& path) {
-  const UniqueFd copy =
-      TRY(own_fd(::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600), path));
-  inherit_ownership(source, copy.get());
-  uint64_t offset = 0;
-  const auto add_block = [&](std::string_view block) {
-    return write_at(copy.get(), std::exchange(offset, offset + block.size()), block);
-  };
-  TRY(for_each_block(source, 0, size, add_block,
-                     [&](uint64_t hole) { return offset += hole, Status(); }));
-  return check_call(::ftruncate(copy.get(), static_cast<off_t>(offset)), path);
+  SparseWriter copy{
+      TRY(own_fd(::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600), path))};
+  inherit_ownership(source, copy.fd.get());
+  TRY(for_each_block(
+      source, 0, size, [&](std::string_view block) { return copy.write(block); },
+      [&](uint64_t hole) { return copy.size += hole, Status(); }));
+  return copy.finish();
 }
 
 std::optional<UndoLog::Owner> owner_of(const PinnedTree& tree, const RelPath& path) {
@@ -78,7 +68,7 @@ std::optional<UndoLog::Owner> owner_of(const PinnedTree& tree, const RelPath& pa
 Result<std::unique_ptr<UndoLog>> UndoLog::open(std::string folder, uint64_t quota) {
   TRY(make_private_folder(folder));
   std::unique_ptr<UndoLog> log(new UndoLog(std::move(folder), quota));
-  for (const fs::path& name : names_in(log->folder_))
+  for (const fs::path& name : list_folder(log->folder_))
     if (const uint64_t step = number_named(name); step != 0) log->measure(step);
   if (!log->steps_.empty()) log->current_ = log->steps_.rbegin()->first + 1;
   return log;
@@ -86,7 +76,7 @@ Result<std::unique_ptr<UndoLog>> UndoLog::open(std::string folder, uint64_t quot
 
 Status UndoLog::check(const std::string& folder) {
   const UndoLog log(folder, 0);
-  for (const fs::path& name : names_in(folder)) {
+  for (const fs::path& name : list_folder(folder)) {
     const uint64_t step = number_named(name);
     const Result<std::vector<Entry>> entries = log.entries(step);
     if (step == 0 || entries.code() == ENOENT) continue;  // it was undone
@@ -104,7 +94,7 @@ void UndoLog::measure(uint64_t step) {
   StepInfo& info = steps_[step];
   total_bytes_ -= info.bytes;
   info = {.undoable = ::access(log_path(step).c_str(), F_OK) == 0};
-  for (const fs::path& name : names_in(step_folder(step)))
+  for (const fs::path& name : list_folder(step_folder(step)))
     if (struct stat file{}; ::stat(name.c_str(), &file) == 0)
       info.bytes += on_disk(std::min<uint64_t>(file.st_size, file.st_blocks * 512));
   total_bytes_ += info.bytes;
@@ -121,7 +111,7 @@ Status UndoLog::check_room(uint64_t bytes) const {
 }
 
 Status UndoLog::check_log_room() const {
-  if (log_size_ <= kDiskBlock || (log_size_ < kMostLogBytes && steps_.at(current_).bytes < quota_))
+  if (log_size_ <= kDiskBlock || (log_size_ < kMaxLogBytes && steps_.at(current_).bytes < quota_))
     return {};
   return Error{EDQUOT,
                "this step of undo is full; sync again, or mount with a larger --undo-quota"};
@@ -133,12 +123,12 @@ Status UndoLog::keep(PinnedTree& tree, const RelPath& path, const Node& before, 
   TRY(check_log_room());
   Entry entry{.path = path, .before = before, .after = after, .appended = appends};
   const auto written = written_.find(path);
-  entry.passing = before.is_file() && after.is_file() && written != written_.end() &&
-                  written->second.digest == before.digest &&
-                  (appends || !written->second.only_appended);
+  entry.intermediate = before.is_file() && after.is_file() && written != written_.end() &&
+                       written->second.digest == before.digest &&
+                       (appends || !written->second.only_appended);
   if (before.is_symlink()) entry.target = TRY(tree.stat(path)).target;
-  if (before.carried() && !before.is_file()) entry.owner = owner_of(tree, path);
-  if (before.is_file() && !entry.passing && !appends && !before.same_content(after)) {
+  if (before.is_syncable() && !before.is_file()) entry.owner = owner_of(tree, path);
+  if (before.is_file() && !entry.intermediate && !appends && !before.same_content(after)) {
     const uint64_t bytes = stored_size(TRY(tree.stat(path)));
     TRY(check_room(bytes));
     latest_file_bytes_ = on_disk(bytes);
@@ -161,8 +151,8 @@ Status UndoLog::keep(PinnedTree& tree, const RelPath& path, const Node& before, 
 }
 
 void UndoLog::remember(const Entry& entry) {
-  if (!entry.passing && written_.size() >= kMostWrittenRemembered) written_.clear();
-  if (entry.passing)
+  if (!entry.intermediate && written_.size() >= kMaxWrittenRemembered) written_.clear();
+  if (entry.intermediate)
     written_[entry.path].digest = entry.after.digest;
   else if (entry.after.is_file() && !entry.before.same_content(entry.after))
     written_[entry.path] = {entry.after.digest, entry.appended};
@@ -171,11 +161,11 @@ void UndoLog::remember(const Entry& entry) {
 }
 
 void UndoLog::note_unflushed(const std::string& path) {
-  if (unflushed_.size() <= kMostPathsToFlush) unflushed_.insert(path.substr(folder_.size() + 1));
+  if (unflushed_.size() <= kMaxPathsToFlush) unflushed_.insert(path.substr(folder_.size() + 1));
 }
 
-// A second link costs nothing, and keeps the owner too. A file that has other names could go on
-// changing, so that one is copied.
+// Keeps the old file as a hard link, which costs nothing and keeps its owner too. A file with other
+// names could go on changing through them, so that one is copied.
 Status UndoLog::store(PinnedTree& tree, const Entry& entry) {
   const UniqueFd file = TRY(open_regular(tree, entry.path));
   const std::string kept = file_path(current_, entry.file);
@@ -222,7 +212,7 @@ Status UndoLog::begin_step() {
 
 void UndoLog::make_room(uint64_t bytes) {
   while (steps_.begin()->first != current_ &&
-         (total_bytes_ + bytes > quota_ || steps_.size() > kMostSteps))
+         (total_bytes_ + bytes > quota_ || steps_.size() > kMaxSteps))
     retire(steps_.begin()->first, {});
 }
 
@@ -322,14 +312,14 @@ Result<std::vector<UndoLog::Entry>> UndoLog::entries(uint64_t step, bool* is_who
 
 std::vector<uint64_t> UndoLog::files(uint64_t step) const {
   std::vector<uint64_t> numbers;
-  for (const fs::path& name : names_in(step_folder(step)))
+  for (const fs::path& name : list_folder(step_folder(step)))
     if (const uint64_t number = number_named(name); number != 0) numbers.push_back(number);
   return numbers;
 }
 
 void UndoLog::retire(uint64_t step, const std::vector<uint64_t>& spared) {
   ::unlink(log_path(step).c_str());
-  for (const fs::path& name : names_in(step_folder(step)))
+  for (const fs::path& name : list_folder(step_folder(step)))
     if (!std::ranges::binary_search(spared, number_named(name))) ::unlink(name.c_str());
   measure(step);
   if (!spared.empty()) return;

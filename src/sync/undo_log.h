@@ -20,7 +20,7 @@ namespace hermitfs::sync {
 // is made, so a crash may leave an entry without a change, but never the reverse.
 class UndoLog {
  public:
-  static constexpr size_t kMostSteps = 100;
+  static constexpr size_t kMaxSteps = 100;
 
   struct Owner {
     uint32_t user = 0;
@@ -34,15 +34,15 @@ class UndoLog {
     Node after;
     std::string target;  // if `before` is a symlink
     uint64_t file = 0;   // holds the content of `before`; 0 for none
-    // `before` is only what an earlier entry of this step put there.
-    bool passing = false;
-    // These two are entries by themselves.
+    // `before` was put there by an earlier entry of this step, so it need not be kept.
+    bool intermediate = false;
+    // Each of the next two makes an entry by itself, without a path.
     uint64_t joins_step = 0;  // this step is undone together with all from that one on
     bool held_deletions = false;
     bool appended = false;       // `after` begins with `before`, so nothing had to be kept
     std::optional<Owner> owner;  // of a folder or symlink; a kept file has its own
     bool kept_as_is = false;     // nobody could write to the kept file any more
-    HERMITFS_FIELDS(path, before, after, target, file, passing, joins_step, held_deletions,
+    HERMITFS_FIELDS(path, before, after, target, file, intermediate, joins_step, held_deletions,
                     appended, owner, kept_as_is)
   };
 
@@ -52,7 +52,7 @@ class UndoLog {
 
   // Whether a file that takes `bytes` could be kept, with every earlier step out of the way.
   Status check_room(uint64_t bytes) const;
-  // See ApplyHooks::keep().
+  // See ApplyHooks::before_change().
   Status keep(PinnedTree& tree, const RelPath& path, const Node& before, const Node& after,
               bool appends);
   // Takes back the latest keep().
@@ -74,10 +74,10 @@ class UndoLog {
   std::vector<uint64_t> files(uint64_t step) const;
   std::string step_folder(uint64_t step) const;
   std::string file_path(uint64_t step, uint64_t file) const;
-  // After an undo. The `spared` files, in rising order, stay until they give way to the quota.
+  // Deletes a step. Its `spared` files, given in rising order, stay until the quota needs the room.
   void retire(uint64_t step, const std::vector<uint64_t>& spared);
 
-  // What was written since the last call, as paths in the log's folder. Past kMostPathsToFlush, the
+  // What was written since the last call, as paths in the log's folder. Past kMaxPathsToFlush, the
   // rest is left out.
   std::set<std::string> take_unflushed() { return std::exchange(unflushed_, {}); }
 

@@ -55,12 +55,12 @@ class DependencyFolders {
 // What `rm -rf *` leaves behind.
 bool is_hidden(const RelPath& path) { return path.str().starts_with('.'); }
 
-// Those of `lines` that have content on that side, in the order of its digest.
+// Those of `rows` that have content on that side, sorted by digest.
 template <class Range>
-SyncState::Lines by_content(const Range& lines, Role role) {
-  SyncState::Lines sorted;
-  for (const SyncState::Line* line : lines)
-    if (line->second.now[role].has_content()) sorted.push_back(line);
+Rows by_content(const Range& rows, Role role) {
+  Rows sorted;
+  for (const Row* row : rows)
+    if (row->second.now[role].has_content()) sorted.push_back(row);
   std::stable_sort(sorted.begin(), sorted.end(), [role](const auto* a, const auto* b) {
     return a->second.now[role].digest < b->second.now[role].digest;
   });
@@ -72,27 +72,27 @@ SyncState::Lines by_content(const Range& lines, Role role) {
 // What some removals would cost the host. Moves are no loss.
 struct WipeGuard::Losses {
   size_t files = 0;
-  size_t old_files = 0;                                // of those, that did not only just come down
-  std::unordered_set<const SyncState::Line*> guarded;  // of those, outside dependency folders
-  SyncState::Lines heirs;                              // the new names of guarded files
+  size_t old_files = 0;                    // of those, that did not only just come down
+  std::unordered_set<const Row*> guarded;  // of those, outside dependency folders
+  Rows move_targets;                       // the new names of guarded files
 };
 
-WipeGuard::Losses WipeGuard::assess(const SyncState::Lines& removals) const {
+WipeGuard::Losses WipeGuard::assess(const Rows& removals) const {
   Losses losses;
   if (removals.empty()) return losses;
   DependencyFolders dependencies(sync_state_, one_way_);
-  const SyncState::Lines arrived = by_content(sync_state_.arrivals(), Role::kSandbox);
+  const Rows arrived = by_content(sync_state_.arrivals(), Role::kSandbox);
   auto arrival = arrived.begin();
-  for (const SyncState::Line* removal : by_content(removals, Role::kHost)) {
-    const auto& [path, row] = *removal;
-    const Digest& digest = row.now.host.digest;
-    const bool guarded = is_guarded(row, one_way_);
+  for (const Row* removal : by_content(removals, Role::kHost)) {
+    const auto& [path, state] = *removal;
+    const Digest& digest = state.now.host.digest;
+    const bool guarded = is_guarded(state, one_way_);
     const bool counts = guarded && !dependencies.hold(path);
     while (arrival != arrived.end() && (*arrival)->second.now.sandbox.digest < digest) ++arrival;
     // In a dependency folder, a moved file would be guarded no longer.
     if (arrival != arrived.end() && (*arrival)->second.now.sandbox.digest == digest &&
         !(counts && dependencies.hold((*arrival)->first))) {
-      if (guarded && !one_way_) losses.heirs.push_back(*arrival);
+      if (guarded && !one_way_) losses.move_targets.push_back(*arrival);
       ++arrival;
       continue;
     }
@@ -110,17 +110,16 @@ bool WipeGuard::is_wipe(const Losses& losses) const {
   if (state_.holding) return true;
   const uint64_t lost = state_.lost + losses.guarded.size();
   bool takes_most = lost > kFreeLosses;
-  bool takes_all =
-      lost > 1 && !std::ranges::all_of(losses.guarded, [](const SyncState::Line* line) {
-        return is_hidden(line->first);
-      });
+  bool takes_all = lost > 1 && !std::ranges::all_of(losses.guarded, [](const Row* row) {
+                     return is_hidden(row->first);
+                   });
   DependencyFolders dependencies(sync_state_, one_way_);
   uint64_t left = 0;
-  for (const SyncState::Line& line : sync_state_.rows()) {
+  for (const Row& row : sync_state_.rows()) {
     if (!takes_most && !takes_all) break;
-    const auto& [path, row] = line;
-    if (!is_guarded(row, one_way_) || !row.now.host.has_content() ||
-        losses.guarded.contains(&line) || counted_.contains(path) || dependencies.hold(path))
+    const auto& [path, state] = row;
+    if (!is_guarded(state, one_way_) || !state.now.host.has_content() ||
+        losses.guarded.contains(&row) || counted_.contains(path) || dependencies.hold(path))
       continue;
     if (++left >= lost) takes_most = false;
     if (!is_hidden(path)) takes_all = false;
@@ -128,7 +127,7 @@ bool WipeGuard::is_wipe(const Losses& losses) const {
   return takes_most || takes_all;
 }
 
-bool WipeGuard::lets_through(const SyncState::Lines& removals, bool accepted) {
+bool WipeGuard::allows(const Rows& removals, bool accepted) {
   std::erase_if(counted_,
                 [this](const RelPath& path) { return !loses_content(sync_state_.at(path)); });
   const Losses losses = assess(removals);
@@ -138,15 +137,15 @@ bool WipeGuard::lets_through(const SyncState::Lines& removals, bool accepted) {
 
   state_.lost = accepted ? 0 : state_.lost + losses.guarded.size();
   removed_files_ += losses.old_files;
-  for (const SyncState::Line* line : losses.guarded) counted_.insert(line->first);
+  for (const Row* row : losses.guarded) counted_.insert(row->first);
   sync_state_.arrivals().clear();
-  for (const SyncState::Line* heir : losses.heirs)
-    sync_state_.agree(heir->first, {.nodes = heir->second.agreed.nodes, .supplied = true});
+  for (const Row* target : losses.move_targets)
+    sync_state_.set_base(target->first, {.nodes = target->second.base.nodes, .supplied = true});
   return true;
 }
 
-SyncState::Lines WipeGuard::lets_through_early(const SyncState::Lines& removals) {
-  SyncState::Lines deletions = unguarded_deletions(removals);
+Rows WipeGuard::allowed_early(const Rows& removals) {
+  Rows deletions = unguarded_deletions(removals);
   if (deletions.empty() || is_wipe(assess(removals))) return {};
   removed_files_ += assess(deletions).old_files;
   return deletions;

@@ -26,28 +26,28 @@ class WipeGuard {
   // As an earlier process left it.
   void resume(const State& state) { state_ = state; }
 
-  // At a barrier: whether `removals`, all of them from the host, may be made. A file that was moved
-  // hands its `supplied` on, in the SyncState.
-  bool lets_through(const SyncState::Lines& removals, bool accepted);
+  // At a barrier: whether `removals`, all of them from the host, may be made. The new name of a
+  // moved file inherits its `supplied` in the SyncState.
+  bool allows(const Rows& removals, bool accepted);
   // Between barriers: those of `removals` that need not wait for one.
-  SyncState::Lines lets_through_early(const SyncState::Lines& removals);
+  Rows allowed_early(const Rows& removals);
   // After an undo has given back this many.
   void credit(uint64_t files) { state_.lost -= std::min(files, state_.lost); }
 
   size_t held_files() const { return held_files_; }
-  // How many files of any kind it has let go so far, but for those that had only just come down.
+  // How many files of any kind it has allowed to go, except those that had only just come down.
   uint64_t removed_files() const { return removed_files_; }
 
  private:
   struct Losses;
 
-  Losses assess(const SyncState::Lines& removals) const;
+  Losses assess(const Rows& removals) const;
   bool is_wipe(const Losses& losses) const;
 
   SyncState& sync_state_;
   const bool one_way_;
   State state_;
-  // Those that it has let through, and that are still there, as when a program has them open.
+  // Removals that were allowed but have not happened yet, as when a program has the file open.
   std::set<RelPath> counted_;
   size_t held_files_ = 0;
   uint64_t removed_files_ = 0;

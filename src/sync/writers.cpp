@@ -5,10 +5,11 @@
 #include <sys/sysmacros.h>
 #include <unistd.h>
 
-#include <filesystem>
 #include <set>
 
 #include "base/clock.h"
+#include "sync/content.h"
+#include "tree/tree_walk.h"
 #include "tree/watcher.h"
 
 namespace hermitfs::sync {
@@ -16,31 +17,24 @@ namespace {
 
 using DeviceAndInode = std::pair<dev_t, ino_t>;
 
-// Reading /proc takes at most one part in this many of a thread's time.
+// At most one part in this many of a thread's time goes to reading /proc.
 constexpr int kProcShare = 4;
-
-template <class Visit>
-void for_each_name(const std::filesystem::path& folder, Visit visit) {
-  std::error_code gone;
-  for (std::filesystem::directory_iterator next(folder, gone), end; !gone && next != end;
-       next.increment(gone))
-    visit(next->path());
-}
 
 // A descriptor's link in /proc has the owner's write bit if it is open for writing.
 std::set<DeviceAndInode> files_written_by_processes() {
   std::set<DeviceAndInode> files;
-  for_each_name("/proc", [&](const std::filesystem::path& process) {
-    if (std::isdigit(static_cast<unsigned char>(process.filename().native().front())) == 0) return;
-    for_each_name(process / "fd", [&](const std::filesystem::path& descriptor) {
+  for (const std::filesystem::path& process : list_folder("/proc")) {
+    if (std::isdigit(static_cast<unsigned char>(process.filename().native().front())) == 0)
+      continue;
+    for (const std::filesystem::path& descriptor : list_folder(process / "fd")) {
       struct stat link {};
       struct statx file {};
       // Without DONT_SYNC, a file on a mount that hangs would hang this too.
       if (::lstat(descriptor.c_str(), &link) == 0 && (link.st_mode & S_IWUSR) != 0 &&
           ::statx(AT_FDCWD, descriptor.c_str(), AT_STATX_DONT_SYNC, STATX_INO, &file) == 0)
         files.emplace(makedev(file.stx_dev_major, file.stx_dev_minor), file.stx_ino);
-    });
-  });
+    }
+  }
   return files;
 }
 
@@ -66,6 +60,11 @@ bool has_writer(int fd) {
   }
   // NFS and SMB also say EAGAIN whenever the server has not delegated the file.
   return (errno == EAGAIN && !is_shared_filesystem(fd)) || has_writer_in_proc(fd);
+}
+
+bool has_writer(const PinnedTree& tree, const RelPath& path) {
+  const Result<UniqueFd> file = open_regular(tree, path);
+  return file && has_writer(file->get());
 }
 
 }  // namespace hermitfs::sync

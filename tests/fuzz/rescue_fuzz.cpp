@@ -1,4 +1,4 @@
-// The input is tried as a seed's manifest, and spelled out into a lying agent's steps.
+// The input is tried as a seed's manifest, and spelled out into a lying agent's deltas.
 
 #include <fuzzer/FuzzedDataProvider.h>
 #include <sys/mman.h>
@@ -13,25 +13,25 @@ namespace hermitfs {
 namespace {
 
 // Mostly well formed, or the fuzzer would hardly ever get past the first check.
-sync::Step fuzzed_step(FuzzedDataProvider& input) {
+sync::Delta fuzzed_delta(FuzzedDataProvider& input) {
   const auto rarely = [&] { return input.ConsumeIntegral<uint8_t>() > 240; };
-  sync::Step step{.first = !rarely(), .data = input.ConsumeRandomLengthString(12)};
-  if (const auto path = RelPath::parse(input.ConsumeRandomLengthString(12))) step.path = *path;
-  step.hole = rarely() ? input.ConsumeIntegral<uint16_t>() : 0;
+  sync::Delta delta{.first = !rarely(), .data = input.ConsumeRandomLengthString(12)};
+  if (const auto path = RelPath::parse(input.ConsumeRandomLengthString(12))) delta.path = *path;
+  delta.hole = rarely() ? input.ConsumeIntegral<uint16_t>() : 0;
   while (rarely())
-    step.holes.push_back({input.ConsumeIntegral<uint16_t>(), input.ConsumeIntegral<uint64_t>()});
-  step.wanted = {
+    delta.holes.push_back({input.ConsumeIntegral<uint16_t>(), input.ConsumeIntegral<uint64_t>()});
+  delta.wanted = {
       .kind = static_cast<sync::Kind>(input.ConsumeIntegralInRange<uint8_t>(0, 9)),
       .error = input.ConsumeIntegral<uint8_t>(),
       .mode = input.ConsumeIntegral<uint16_t>(),
-      .size = step.hole + step.data.size() + (rarely() ? input.ConsumeIntegral<int8_t>() : 0),
+      .size = delta.hole + delta.data.size() + (rarely() ? input.ConsumeIntegral<int8_t>() : 0),
       .mtime_ns = rarely() ? input.ConsumeIntegral<int64_t>() : 0};
-  return step;
+  return delta;
 }
 
 Status fuzz_rescue(const RescueOptions& options, FuzzedDataProvider input) {
   RescueReceiver receiver(options, "/sandbox");
-  while (input.remaining_bytes() > 0) TRY(receiver.apply({fuzzed_step(input)}));
+  while (input.remaining_bytes() > 0) TRY(receiver.apply({fuzzed_delta(input)}));
   if (TRY(receiver.finish()).bytes > options.max_archive) std::abort();
   return {};
 }

@@ -11,8 +11,8 @@ namespace hermitfs::sync {
 namespace {
 
 void observe_report(SyncState& sync_state, Role role, const Report& report) {
-  for (const Finding& finding : report.findings)
-    if (!finding.path.is_root()) sync_state.observe(role, finding.path, finding.node);
+  for (const Update& update : report.updates)
+    if (!update.path.is_root()) sync_state.observe(role, update.path, update.node);
 }
 
 void check_plan(SyncState& sync_state) {
@@ -22,9 +22,9 @@ void check_plan(SyncState& sync_state) {
       if (!change.expected.absent() && !change.expected.is_empty_file() &&
           sync_state.at(change.path).content_changed(Role::kHost))
         std::abort();
-  for (const SyncState::Line* line : plan.agreed) {
-    sync_state.agree(line->first, {.nodes = line->second.now});
-    sync_state.close(*line);
+  for (const Row* row : plan.no_change) {
+    sync_state.set_base(row->first, {.nodes = row->second.now});
+    sync_state.mark_clean(*row);
   }
 }
 
@@ -38,7 +38,7 @@ void check_spans(const Chunks& chunks) {
 void take_message(SyncState& sync_state, unsigned kind, std::string_view payload) {
   switch (kind % 7) {
     case 0:
-      if (const auto news = decode<msg::SyncNews>(payload))
+      if (const auto news = decode<msg::SyncUpdates>(payload))
         observe_report(sync_state, Role::kSandbox, news->report);
       break;
     case 1:
@@ -54,10 +54,10 @@ void take_message(SyncState& sync_state, unsigned kind, std::string_view payload
       break;
     case 4:
       if (const auto facts = decode<msg::SyncFacts>(payload))
-        std::ignore = facts->lineage.overlaps(facts->lineage);
+        std::ignore = facts->location.overlaps(facts->location);
       break;
     case 5:
-      std::ignore = decode<Contents>(payload);
+      std::ignore = decode<ExtentData>(payload);
       break;
     default:
       check_plan(sync_state);

@@ -9,29 +9,29 @@ namespace {
 
 class RescueTest : public SeedFixture {
  protected:
-  using Step = sync::Step;
+  using Delta = sync::Delta;
   using Kind = sync::Kind;
 
-  static Step file(const std::string& path, const std::string& data = "") {
+  static Delta file(const std::string& path, const std::string& data = "") {
     return {.path = Workbench::rel(path),
             .wanted = {.kind = Kind::kFile, .mode = 0644, .size = data.size()},
             .data = data};
   }
-  static Step as(Kind kind, Step step) {
-    step.wanted.kind = kind;
-    return step;
+  static Delta as(Kind kind, Delta delta) {
+    delta.wanted.kind = kind;
+    return delta;
   }
-  static Step start(uint64_t size, const std::string& data, std::vector<ByteRange> holes = {}) {
-    Step step = file("a", data);
-    step.wanted.size = size;
-    step.holes = std::move(holes);
-    return step;
+  static Delta start(uint64_t size, const std::string& data, std::vector<ByteRange> holes = {}) {
+    Delta delta = file("a", data);
+    delta.wanted.size = size;
+    delta.holes = std::move(holes);
+    return delta;
   }
-  static Step more(const std::string& data, uint64_t hole = 0) {
-    Step step = file("a", data);
-    step.first = false;
-    step.hole = hole;
-    return step;
+  static Delta more(const std::string& data, uint64_t hole = 0) {
+    Delta delta = file("a", data);
+    delta.first = false;
+    delta.hole = hole;
+    return delta;
   }
 
   RescueReport rescue_or_fail() {
@@ -40,9 +40,9 @@ class RescueTest : public SeedFixture {
     return report ? *report : RescueReport{};
   }
 
-  Result<RescueReport> receive(const std::vector<Step>& steps) {
+  Result<RescueReport> receive(const std::vector<Delta>& deltas) {
     RescueReceiver receiver(saving_, "/sandbox");
-    TRY(receiver.apply(steps));
+    TRY(receiver.apply(deltas));
     return receiver.finish();
   }
 
@@ -162,7 +162,7 @@ TEST_F(RescueTest, SaysWhenItIsNotWhole) {
 
 TEST_F(RescueTest, RefusesALyingAgentAndKeepsTheLastArchive) {
   bench_.write("saved/work.tar.zst", "earlier");
-  const std::vector<std::vector<Step>> lies = {
+  const std::vector<std::vector<Delta>> lies = {
       {file("")},
       {file("a"), file("a")},
       {file("b"), file("a")},
@@ -181,8 +181,8 @@ TEST_F(RescueTest, RefusesALyingAgentAndKeepsTheLastArchive) {
       {start(4, "ab"), more("c", UINT64_MAX)},
       {start(uint64_t{1} << 39, "a")},
   };
-  for (const auto& steps : lies) {
-    EXPECT_EQ(receive(steps).code(), EPROTO) << &steps - lies.data();
+  for (const auto& deltas : lies) {
+    EXPECT_EQ(receive(deltas).code(), EPROTO) << &deltas - lies.data();
     EXPECT_EQ(bench_.listing("saved"), (Listing{{"work.tar.zst", "earlier"}}));
   }
 }

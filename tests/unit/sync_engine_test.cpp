@@ -8,6 +8,7 @@
 
 #include "agent/sync_service.h"
 #include "agent_thread.h"
+#include "base/xdg.h"
 #include "daemon/mount_mode.h"
 #include "remotesync/sync_peer.h"
 #include "sync/engine.h"
@@ -24,13 +25,13 @@ class TamperedPeer final : public Peer {
   explicit TamperedPeer(Peer& real) : real_(real) {}
 
   std::function<void()> tamper = [] {};
-  int64_t clock_gap_ns = 0;
+  int64_t clock_skew_ns = 0;
 
-  Result<std::string> meet() override { return real_.meet(); }
-  Result<Opening> open(const RuleSet& rules, const Summary& believed) override {
-    Opening opening = TRY(tampered(real_.open(rules, believed)));
-    opening.least_gap_ns += clock_gap_ns;
-    opening.most_gap_ns += clock_gap_ns;
+  Result<Root> connect() override { return real_.connect(); }
+  Result<Opening> open(const RuleSet& rules, const BucketSums& assumed) override {
+    Opening opening = TRY(tampered(real_.open(rules, assumed)));
+    opening.min_skew_ns += clock_skew_ns;
+    opening.max_skew_ns += clock_skew_ns;
     return opening;
   }
   void caught_up() override { real_.caught_up(); }
@@ -38,16 +39,18 @@ class TamperedPeer final : public Peer {
   bool is_open() const override { return real_.is_open(); }
   bool is_busy() const override { return real_.is_busy(); }
   bool is_dirty() const override { return true; }
-  Status look(Depth depth, std::vector<RelPath> doubted) override {
-    return tampered(real_.look(depth, std::move(doubted)));
+  Status scan(ScanMode scan_mode, std::vector<RelPath> rehash) override {
+    return tampered(real_.scan(scan_mode, std::move(rehash)));
   }
-  Status apply(std::vector<Step> steps) override { return tampered(real_.apply(std::move(steps))); }
+  Status apply(std::vector<Delta> deltas) override {
+    return tampered(real_.apply(std::move(deltas)));
+  }
   Result<std::optional<Report>> next_report() override { return tampered(real_.next_report()); }
-  Future<Contents> read(std::vector<Extent> extents) override {
+  Future<ExtentData> read(std::vector<Extent> extents) override {
     return tampered(real_.read(std::move(extents)));
   }
   Future<Chunks> chunks(const ChunkQuery& query) override { return tampered(real_.chunks(query)); }
-  Future<Done> admit(const Step& first) override { return tampered(real_.admit(first)); }
+  Future<Done> precheck(const Delta& first) override { return tampered(real_.precheck(first)); }
   Future<Done> flush(std::vector<RelPath> paths) override {
     return tampered(real_.flush(std::move(paths)));
   }
@@ -123,8 +126,8 @@ class SyncEngine : public testing::Test {
     session_.emplace(bench_, agent_);
   }
   Engine& engine() { return *session_->engine; }
-  void settle() {
-    const Status settled = engine().settle({.accept_deletes = true});
+  void run_barrier() {
+    const Status settled = engine().run_barrier({.accept_deletes = true});
     ASSERT_TRUE(settled) << settled.error().message;
   }
 
@@ -138,22 +141,22 @@ TEST_F(SyncEngine, TimesCrossByTheClockOfTheSideThatGetsThem) {
   bench_.write("Makefile", "target: source; false\n");
   for (const std::chrono::nanoseconds gap : {5min, -5min}) {
     remount();
-    session_->peer.clock_gap_ns = gap.count();
+    session_->peer.clock_skew_ns = gap.count();
     const auto is_ahead_by_the_gap = [&](const std::string& name) {
       const auto ahead =
           fs::last_write_time(bench_ / "box" / name) - fs::last_write_time(bench_ / "host" / name);
       return std::chrono::abs(ahead - gap) < 10s;
     };
     bench_.write("host/source", std::to_string(gap.count()));
-    settle();
+    run_barrier();
     EXPECT_TRUE(is_ahead_by_the_gap("source"));
 
     // As `make` would, by the sandbox's clock.
     bench_.write("box/target", std::to_string(gap.count()));
     const auto built = fs::last_write_time(bench_ / "box/source") + 1s;
     fs::last_write_time(bench_ / "box/target", built);
-    settle();
-    settle();
+    run_barrier();
+    run_barrier();
     EXPECT_TRUE(is_ahead_by_the_gap("target"));
     EXPECT_EQ(fs::last_write_time(bench_ / "box/target"), built);
     for (const char* side : {"host", "box"})
@@ -164,7 +167,7 @@ TEST_F(SyncEngine, TimesCrossByTheClockOfTheSideThatGetsThem) {
 TEST_F(SyncEngine, APushWhoseReplyWasLostIsNoConflict) {
   bench_.write("host/file", "first");
   remount();
-  settle();
+  run_barrier();
   bench_.write("host/file", "second");
   ASSERT_TRUE(engine().push());
   // The reply has come, and is dropped unread.
@@ -172,7 +175,7 @@ TEST_F(SyncEngine, APushWhoseReplyWasLostIsNoConflict) {
   session_->peer.close();
   ASSERT_EQ(bench_.listing("box"), (Workbench::Listing{{"file", "second"}}));
   bench_.write("host/file", "third");
-  settle();
+  run_barrier();
   EXPECT_EQ(bench_.listing("box"), (Workbench::Listing{{"file", "third"}}));
 }
 
@@ -190,44 +193,44 @@ TEST_F(SyncEngine, ALargeSeedBeginsBeforeTheScanEndsAndSurvivesACut) {
     pending_at_first = engine().pending();
     agent_.cut();
   };
-  ASSERT_TRUE(engine().settle({.meter = cut_once}));
+  ASSERT_TRUE(engine().run_barrier({.progress = cut_once}));
   EXPECT_LT(pending_at_first, 4400U);
   EXPECT_TRUE(bench_.listing("box") == bench_.listing("host"));
-  EXPECT_EQ(engine().problems().take_news().notices, std::vector<std::string>());
+  EXPECT_EQ(engine().problems().take_notices().lines, std::vector<std::string>());
 }
 
 TEST_F(SyncEngine, ALargeTreeThatBothSidesHadIsNotCalledTheSandboxsOwn) {
   write_large_tree(bench_, "host");
   write_large_tree(bench_, "box");
   remount();
-  settle();
-  EXPECT_EQ(engine().problems().take_news().notices, std::vector<std::string>());
+  run_barrier();
+  EXPECT_EQ(engine().problems().take_notices().lines, std::vector<std::string>());
 }
 
 TEST_F(SyncEngine, AFileThatKeepsChangingHoldsUpNoDeletion) {
   bench_.write("host/doomed", "doomed");
   remount();
-  settle();
+  run_barrier();
   fs::remove(bench_ / "box/doomed");
   session_->peer.tamper = [this, version = 0]() mutable {
     bench_.write("next", std::to_string(++version) + std::string(kBatchBytes, 'x'));
     fs::rename(bench_ / "next", bench_ / "box/busy");
   };
   session_->peer.tamper();
-  settle();
+  run_barrier();
   EXPECT_FALSE(fs::exists(bench_ / "host/doomed"));
-  const Problems::News news = engine().problems().take_news();
-  EXPECT_FALSE(news.settled);
-  EXPECT_TRUE(news.notices.at(0).ends_with("such as busy"));
+  const Problems::Notices news = engine().problems().take_notices();
+  EXPECT_FALSE(news.in_sync);
+  EXPECT_TRUE(news.lines.at(0).ends_with("such as busy"));
 }
 
 TEST_F(SyncEngine, AModeFromOneSideMergesWithContentFromTheOther) {
   bench_.write("host/file", "old");
   remount();
-  settle();
+  run_barrier();
   fs::permissions(bench_ / "host/file", fs::perms::owner_all);
   bench_.write("box/file", "new");
-  settle();
+  run_barrier();
   for (const char* side : {"host", "box"}) {
     EXPECT_EQ(bench_.listing(side), (Workbench::Listing{{"file", "new"}}));
     EXPECT_EQ(fs::status(bench_ / side / "file").permissions(), fs::perms::owner_all);
@@ -238,23 +241,37 @@ TEST_F(SyncEngine, NothingGoesUpWhileTheRulesAreBeingSaved) {
   bench_.write("host/.hermitignore", "secret\n");
   bench_.write("host/secret", "secret");
   remount();
-  settle();
+  run_barrier();
   fs::rename(bench_ / "host/.hermitignore", bench_ / "backup");
-  ASSERT_TRUE(engine().watch_host() && engine().flow());
+  ASSERT_TRUE(engine().watch_host() && engine().run_background());
   fs::rename(bench_ / "backup", bench_ / "host/.hermitignore");
-  settle();
+  run_barrier();
   EXPECT_FALSE(fs::exists(bench_ / "box/secret"));
+}
+
+TEST_F(SyncEngine, TheCachesOfARootThatIsTheHomeStayOnTheirSides) {
+  for (const std::string side : {"host", "box"}) bench_.write(side + "/.cache/" + side);
+  const std::string home = *home_folder();
+  ::setenv("HOME", (bench_ / "box").c_str(), 1);
+  remount();
+  run_barrier();
+  bench_.write("box/.bash_history");
+  run_barrier();
+  session_.reset();
+  ::setenv("HOME", home.c_str(), 1);
+  EXPECT_EQ(bench_.listing("host"), (Workbench::Listing{{".cache", "/"}, {".cache/host", ""}}));
+  EXPECT_EQ(bench_.listing("box/.cache"), (Workbench::Listing{{"box", ""}}));
 }
 
 TEST_F(SyncEngine, ANewHostFolderDeletesNothingInTheSandbox) {
   bench_.write("host/file", "work");
   remount();
-  settle();
+  run_barrier();
   fs::rename(bench_ / "host", bench_ / "moved");
   fs::create_directory(bench_ / "host");
-  EXPECT_EQ(engine().settle({}).code(), ESTALE);
+  EXPECT_EQ(engine().run_barrier({}).code(), ESTALE);
   remount();
-  settle();
+  run_barrier();
   EXPECT_EQ(bench_.listing("box"), (Workbench::Listing{{"file", "work"}}));
 }
 
@@ -353,12 +370,12 @@ class SyncProperty : public SyncEngine, public testing::WithParamInterface<int> 
     };
     const unsigned kind = random_() % 3;
     const Status passed = kind == 0   ? engine().push()
-                          : kind == 1 ? engine().settle({.depth = Depth::kBarrier})
+                          : kind == 1 ? engine().run_barrier({.scan_mode = ScanMode::kBarrier})
                                       : engine().watch_host();
-    EXPECT_TRUE(passed && engine().flow());
+    EXPECT_TRUE(passed && engine().run_background());
     // The agent must be at rest before the test looks at its tree.
     session_->peer.tamper = [] {};
-    EXPECT_TRUE(engine().deliver());
+    EXPECT_TRUE(engine().push_and_wait());
   }
 
   void check_that_nothing_is_lost(const std::function<void()>& sync) {
@@ -383,13 +400,13 @@ class SyncProperty : public SyncEngine, public testing::WithParamInterface<int> 
 
 TEST_P(SyncProperty, TheTreesConvergeAndNothingIsLost) {
   remount();
-  settle();
+  run_barrier();
   for (int round = 0; round < 40 && !HasFailure(); ++round) {
     for (unsigned edits = random_() % 8; edits > 0; --edits) edit(one_in(2) ? "host" : "box");
     if (one_in(6)) remount();
     check_that_nothing_is_lost([this] { pass(); });
     if (!one_in(5)) continue;
-    check_that_nothing_is_lost([this] { settle(); });
+    check_that_nothing_is_lost([this] { run_barrier(); });
     EXPECT_EQ(portrait("host"), portrait("box")) << "in round " << round;
     EXPECT_EQ(engine().pending(), 0U);
   }
@@ -399,11 +416,11 @@ TEST_P(SyncProperty, TheTreesConvergeAndNothingIsLost) {
 TEST_P(SyncProperty, UndoReversesAnySync) {
   remount();
   for (int round = 0; round < 15 && !HasFailure(); ++round) {
-    settle();
+    run_barrier();
     for (unsigned edits = 2 + random_() % 10; edits > 0; --edits) edit(one_in(3) ? "host" : "box");
     const Workbench::Listing before = portrait("host");
     engine().undo_log().cut();
-    settle();
+    run_barrier();
     if (portrait("host") == before || one_in(2)) continue;
     EXPECT_TRUE(engine().undo());
     EXPECT_EQ(portrait("host"), before) << "in round " << round;

@@ -26,7 +26,7 @@ class SyncLiar : public testing::Test {
                                        .undo_quota = 1 << 20,
                                        .listing_limit = 8 << 20},
                                       peer_));
-    EXPECT_TRUE(engine_->settle({}));
+    EXPECT_TRUE(engine_->run_barrier({}));
     before_ = bench_.listing("host");
   }
   ~SyncLiar() override {
@@ -36,7 +36,7 @@ class SyncLiar : public testing::Test {
     EXPECT_EQ(heard_.find("secret"), std::string::npos);
   }
 
-  static Finding claim(std::string path, Kind kind, const std::string& content = "") {
+  static Update claim(std::string path, Kind kind, const std::string& content = "") {
     Node node{.kind = kind, .mode = 0644};
     if (!node.has_content()) return {Workbench::rel(std::move(path)), node};
     node.size = content.size();
@@ -50,33 +50,35 @@ class SyncLiar : public testing::Test {
       const std::lock_guard lock(mutex_);
       listing_ = std::move(listing);
     }
-    if (const Status settled = engine_->settle({}); !settled) return settled.error().message;
+    if (const Status settled = engine_->run_barrier({}); !settled) return settled.error().message;
     std::string told;
-    for (const std::string& line : engine_->problems().take_news().notices) told += line + '\n';
+    for (const std::string& line : engine_->problems().take_notices().lines) told += line + '\n';
     return told;
   }
-  std::string sync_with(const std::vector<Finding>& findings) {
-    return sync_with([=] { return Report{.findings = findings}; });
+  std::string sync_with(const std::vector<Update>& updates) {
+    return sync_with([=] { return Report{.updates = updates}; });
   }
 
   void answer(ScriptedAgent& agent, const Frame& request) {
     const std::lock_guard lock(mutex_);
-    if (request.method == msg::SyncSurvey::kMethod) {
+    if (request.method == msg::SyncProbe::kMethod) {
+      ++probes_;
       agent.reply(request.id, msg::SyncFacts{wall_clock_ns(), FileId{0, 1}});
     } else if (request.method == msg::SyncOpen::kMethod) {
       const msg::SyncOpen open = *decode<msg::SyncOpen>(request.payload);
       session_ = open.session;
-      agent.reply(request.id, msg::SyncOpened{open.believed});
-    } else if (request.method == msg::SyncLook::kMethod) {
-      for (; news_to_send_ > 0; --news_to_send_) agent.emit(msg::SyncNews{session_, listing_()});
+      agent.reply(request.id, msg::SyncOpened{open.assumed});
+    } else if (request.method == msg::SyncScan::kMethod) {
+      for (; events_to_send_ > 0; --events_to_send_)
+        agent.emit(msg::SyncUpdates{session_, listing_()});
       agent.reply(request.id, listing_());
     } else if (request.method == msg::SyncRead::kMethod) {
-      agent.reply(request.id, Contents{{data_}});
+      agent.reply(request.id, ExtentData{{data_}});
     } else if (request.method == msg::SyncApply::kMethod) {
       heard_ += request.payload;
       const msg::SyncApply apply = *decode<msg::SyncApply>(request.payload);
       Report report;
-      for (const Step& step : apply.steps) report.outcomes.push_back({step.wanted});
+      for (const Delta& delta : apply.deltas) report.outcomes.push_back({delta.wanted});
       agent.reply(request.id, report);
     } else {
       agent.reply(request.id, Done());
@@ -92,7 +94,8 @@ class SyncLiar : public testing::Test {
   std::mutex mutex_;  // guards the script's state, down to heard_
   std::function<Report()> listing_;
   std::string data_;
-  int news_to_send_ = 0;
+  int events_to_send_ = 0;
+  int probes_ = 0;
   uint64_t session_ = 0;
   std::string heard_;
   Link link_{
@@ -116,8 +119,8 @@ TEST_F(SyncLiar, GetsNothingPastTheRules) {
     EXPECT_PRED2(says, told, std::string("held: ") + name);
 }
 
-TEST_F(SyncLiar, CannotAskForWhatStaysHome) {
-  Finding same_as_secret = claim("copy", Kind::kFile, "secret");
+TEST_F(SyncLiar, CannotAskForWhatIsLeftOut) {
+  Update same_as_secret = claim("copy", Kind::kFile, "secret");
   same_as_secret.content.reset();
   EXPECT_PRED2(says, sync_with({claim(".env", Kind::kFile, "older"), same_as_secret}),
                "not synced: copy");
@@ -125,13 +128,13 @@ TEST_F(SyncLiar, CannotAskForWhatStaysHome) {
 }
 
 TEST_F(SyncLiar, BytesThatDoNotMatchTheirDigestAreNotStored) {
-  Finding edit = claim("shared", Kind::kFile, "promised");
+  Update edit = claim("shared", Kind::kFile, "promised");
   edit.content = data_ = "PROMISED";
   EXPECT_PRED2(says, sync_with({edit}), "do not match their digest");
 }
 
 TEST_F(SyncLiar, MoreBytesThanWereAskedForAreRefused) {
-  Finding file = claim("new", Kind::kFile, "short");
+  Update file = claim("new", Kind::kFile, "short");
   file.content.reset();
   data_ = std::string(1 << 20, 'x');
   EXPECT_PRED2(says, sync_with({file}), "other data than was asked for");
@@ -160,8 +163,8 @@ TEST_F(SyncLiar, EndlessListingsEnd) {
   int count = 0;
   const auto ever_new = [&] {
     Report report{.more = true};
-    while (report.findings.size() < 4096)
-      report.findings.push_back(claim(std::to_string(++count), Kind::kFolder));
+    while (report.updates.size() < 4096)
+      report.updates.push_back(claim(std::to_string(++count), Kind::kFolder));
     return report;
   };
   EXPECT_PRED2(says, sync_with(ever_new), "more paths than the limit");
@@ -170,15 +173,23 @@ TEST_F(SyncLiar, EndlessListingsEnd) {
   EXPECT_PRED2(says, sync_with([] { return Report{.more = true}; }), "more paths than the limit");
 }
 
-TEST_F(SyncLiar, AFloodOfNewsEnds) {
-  news_to_send_ = 100;
-  const Finding bulky = claim(".envrc", Kind::kFile, std::string(1 << 20, 'x'));
+TEST_F(SyncLiar, AFloodOfUpdatesEnds) {
+  events_to_send_ = 100;
+  const Update bulky = claim(".envrc", Kind::kFile, std::string(1 << 20, 'x'));
   {
     const std::lock_guard lock(mutex_);
-    listing_ = [=] { return Report{.findings = {bulky}}; };
+    listing_ = [=] { return Report{.updates = {bulky}}; };
   }
-  ASSERT_TRUE(peer_.look(Depth::kQuiet, {}) && link_.call(msg::Barrier{}));
-  EXPECT_PRED2(says, sync_with(std::vector<Finding>()), "a flood of changes");
+  ASSERT_TRUE(peer_.scan(ScanMode::kBackground, {}) && link_.call(msg::Barrier{}));
+  EXPECT_PRED2(says, sync_with(std::vector<Update>()), "a flood of changes");
+}
+
+TEST_F(SyncLiar, IsProbedOnceForEachSessionEvenIfCheckedFirst) {
+  ASSERT_TRUE(peer_.check_apart() && engine_->push());
+  peer_.close();
+  ASSERT_TRUE(engine_->push());
+  const std::lock_guard lock(mutex_);
+  EXPECT_EQ(probes_, 3);
 }
 
 TEST_F(SyncLiar, AnOutcomeOfNothingIsRefused) {

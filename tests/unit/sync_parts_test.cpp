@@ -28,12 +28,12 @@ class SyncReplica : public testing::Test {
   using Paths = std::vector<std::string>;
 
   // Makes its move just before a change is made.
-  struct Meddler final : ApplyHooks {
-    std::function<void()> meddle = [] {};
+  struct RacingHooks final : ApplyHooks {
+    std::function<void()> race = [] {};
     int cancelled = 0;
-    Status admit(const Step&) override { return {}; }
-    Status keep(const RelPath&, const Node&, const Node&, bool) override {
-      return meddle(), Status();
+    Status precheck(const Delta&) override { return {}; }
+    Status before_change(const RelPath&, const Node&, const Node&, bool) override {
+      return race(), Status();
     }
     void cancel() override { ++cancelled; }
   };
@@ -47,17 +47,17 @@ class SyncReplica : public testing::Test {
     ::getrlimit(RLIMIT_NOFILE, &usual);
     const rlimit starved{0, usual.rlim_max};
     if (!with_inotify) ::setrlimit(RLIMIT_NOFILE, &starved);
-    replica_.emplace(tree, Rules(), bench_ / "digests", &meddler_);
+    replica_.emplace(tree, Rules(), bench_ / "digests", &hooks_);
     ::setrlimit(RLIMIT_NOFILE, &usual);
     ASSERT_EQ(replica_->index().fd() >= 0, with_inotify);
     changes();
   }
 
-  Paths changes(Depth depth = Depth::kBarrier) {
-    EXPECT_TRUE(replica_->look(depth, {}));
+  Paths changes(ScanMode scan_mode = ScanMode::kBarrier) {
+    EXPECT_TRUE(replica_->scan(scan_mode, {}));
     Paths found;
     while (const std::optional<Report> report = *replica_->next_report())
-      for (const Finding& finding : report->findings) found.push_back(finding.path.str());
+      for (const Update& update : report->updates) found.push_back(update.path.str());
     return found;
   }
 
@@ -68,8 +68,8 @@ class SyncReplica : public testing::Test {
     return outcome({Workbench::rel(path), expected, wanted, true, true, content});
   }
 
-  int outcome(const Step& step) {
-    EXPECT_TRUE(replica_->apply({step}));
+  int outcome(const Delta& delta) {
+    EXPECT_TRUE(replica_->apply({delta}));
     return replica_->take_outcomes().outcomes.at(0).code;
   }
 
@@ -85,7 +85,7 @@ class SyncReplica : public testing::Test {
   }
 
   Workbench bench_;
-  Meddler meddler_;
+  RacingHooks hooks_;
   std::optional<Replica> replica_;
 };
 
@@ -122,7 +122,7 @@ TEST_F(SyncReplica, ReadsAnUnchangedFileOnceAndForAll) {
   std::this_thread::sleep_for(50ms);
   start();
   const uint64_t before = bytes_read();
-  changes(Depth::kThorough);
+  changes(ScanMode::kFull);
   start();
   EXPECT_LT(bytes_read() - before, 100'000U);
   EXPECT_EQ(node("large").digest, Digest::of(std::string(1 << 20, 'x')));
@@ -138,7 +138,7 @@ TEST_F(SyncReplica, AMissingRootIsNotAnEmptyOne) {
   start();
   fs::rename(bench_ / "tree", bench_ / "moved");
   fs::create_directory(bench_ / "tree");
-  EXPECT_EQ(replica_->look(Depth::kBarrier, {}).code(), ESTALE);
+  EXPECT_EQ(replica_->scan(ScanMode::kBarrier, {}).code(), ESTALE);
   EXPECT_TRUE(replica_->index().changed().empty());
 }
 
@@ -154,13 +154,13 @@ TEST_F(SyncReplica, ATargetThatChangedSinceThePlanStays) {
   EXPECT_EQ(bench_.listing("tree"), (Workbench::Listing{{"file", "new"}, {"other", "new"}}));
 }
 
-TEST_F(SyncReplica, ASaveAfterTheLastLookIsPutBack) {
+TEST_F(SyncReplica, ASaveAfterTheLastScanIsPutBack) {
   for (const char* name : {"replaced", "deleted", "created"}) {
     const std::string path = std::string("tree/") + name;
     const bool exists = name[0] != 'c';
     if (exists) bench_.write(path, "old");
     start();
-    meddler_.meddle = [&] {
+    hooks_.race = [&] {
       bench_.write("saved", "saved");
       fs::rename(bench_ / "saved", bench_ / path);
     };
@@ -169,7 +169,7 @@ TEST_F(SyncReplica, ASaveAfterTheLastLookIsPutBack) {
                              : put(name, planned, "synced"),
               kRaced);
   }
-  EXPECT_EQ(meddler_.cancelled, 3);
+  EXPECT_EQ(hooks_.cancelled, 3);
   EXPECT_EQ(
       bench_.listing("tree"),
       (Workbench::Listing{{"created", "saved"}, {"deleted", "saved"}, {"replaced", "saved"}}));
@@ -192,7 +192,7 @@ TEST_F(SyncReplica, ASaveWhileAnotherIsPutBackIsKept) {
     ::rename(second.c_str(), target.c_str());
     std::signal(SIGIO, SIG_IGN);
   });
-  meddler_.meddle = [&] {
+  hooks_.race = [&] {
     fs::rename(bench_ / "first", target);
     ::inotify_add_watch(events.get(), (bench_ / "tree").c_str(), IN_MOVED_TO);
   };
@@ -202,12 +202,12 @@ TEST_F(SyncReplica, ASaveWhileAnotherIsPutBackIsKept) {
             1);
 }
 
-TEST_F(SyncReplica, AFileThatIsOpenedAfterTheLastLookIsPutBack) {
+TEST_F(SyncReplica, AFileThatIsOpenedAfterTheLastScanIsPutBack) {
   for (const bool replaces : {true, false}) {
     bench_.write("tree/file", "old");
     start();
     UniqueFd writer;
-    meddler_.meddle = [&] { writer = UniqueFd(::open((bench_ / "tree/file").c_str(), O_WRONLY)); };
+    hooks_.race = [&] { writer = UniqueFd(::open((bench_ / "tree/file").c_str(), O_WRONLY)); };
     EXPECT_EQ(replaces ? put("file", node("file"), "synced")
                        : outcome({Workbench::rel("file"), node("file"), Node()}),
               kInUse);
@@ -217,22 +217,22 @@ TEST_F(SyncReplica, AFileThatIsOpenedAfterTheLastLookIsPutBack) {
 }
 
 // The second mirror of a folder must not take the user's displaced file for a leftover.
-TEST_F(SyncReplica, NoDraftIsReclaimedDuringASwap) {
+TEST_F(SyncReplica, NoTempFileIsRemovedDuringASwap) {
   bench_.write("tree/.hermitfs-0123456789abcdef.tmp", "displaced");
   start();
   {
     const SwapLock lock(**PinnedTree::pin(bench_ / "tree"));
-    replica_->reclaim_drafts();
+    replica_->remove_abandoned();
     EXPECT_EQ(bench_.listing("tree").size(), 1U);
   }
-  replica_->reclaim_drafts();
+  replica_->remove_abandoned();
   EXPECT_TRUE(bench_.listing("tree").empty());
 }
 
-TEST_F(SyncReplica, AChangeRightAfterOurOwnIsHeard) {
+TEST_F(SyncReplica, AChangeRightAfterOurOwnIsSeen) {
   bench_.write("tree/old");
   start();
-  meddler_.meddle = [&] { fs::remove(bench_ / "tree/first"); };
+  hooks_.race = [&] { fs::remove(bench_ / "tree/first"); };
   const Node file{.kind = Kind::kFile, .mode = 0644, .size = 1, .digest = Digest::of("x")};
   ASSERT_TRUE(replica_->apply({{.path = Workbench::rel("first"), .wanted = file, .data = "x"},
                                {.path = Workbench::rel("second"), .wanted = file, .data = "x"}}));
@@ -241,13 +241,13 @@ TEST_F(SyncReplica, AChangeRightAfterOurOwnIsHeard) {
   EXPECT_FALSE(replica_->index().records().contains(Workbench::rel("first")));
 }
 
-TEST_F(SyncReplica, OnlyDeadDraftsAreReclaimed) {
+TEST_F(SyncReplica, OnlyAbandonedTempFilesAreRemoved) {
   bench_.write("tree/d/.hermitfs-0123456789abcdef.tmp", "left over");
   const auto tree = *PinnedTree::pin(bench_ / "tree");
-  const std::unique_ptr<Draft> live =
-      std::move(*Draft::file_beside(*tree, Workbench::rel("file"), 0644));
+  const std::unique_ptr<TempFile> live =
+      std::move(*TempFile::file_beside(*tree, Workbench::rel("file"), 0644));
   start();
-  replica_->reclaim_drafts();
+  replica_->remove_abandoned();
   EXPECT_EQ(replica_->index().records().size(), 1U);
   EXPECT_EQ(bench_.listing("tree"), (Workbench::Listing{{live->path().str(), ""}, {"d", "/"}}));
 }
@@ -314,21 +314,21 @@ TEST(SyncFormats, ABaselineOfALaterVersionIsRefused) {
 TEST(SyncFormats, ABaselineOfFormat1Opens) {
   const Workbench bench;
   const Node file{Kind::kFile, 0, 0644, 1, 7, Digest::of("x")};
-  const Agreement agreement{.nodes = {file, file}, .supplied = true};
+  const BaselineEntry entry{.nodes = {file, file}, .supplied = true};
   {
     Database old = std::move(*Database::open(
         bench / "db",
         {"CREATE TABLE header (id INTEGER PRIMARY KEY, record BLOB NOT NULL);"
          "CREATE TABLE agreements (path BLOB PRIMARY KEY, record BLOB NOT NULL) WITHOUT ROWID"}));
     ASSERT_TRUE(old.run("INSERT INTO header VALUES (1, x'0a03626f781001')"));
-    ASSERT_TRUE(old.run("INSERT INTO agreements VALUES (?, ?)", {"file", encode(agreement)}));
+    ASSERT_TRUE(old.run("INSERT INTO agreements VALUES (?, ?)", {"file", encode(entry)}));
   }
   SyncState sync_state;
   Result<Baseline> baseline = Baseline::open(bench / "db", sync_state);
   ASSERT_TRUE(baseline);
   EXPECT_EQ(baseline->header(), (Baseline::Header{"box", true}));
-  EXPECT_EQ(sync_state.at(Workbench::rel("file")).agreed, agreement);
-  sync_state.agree(Workbench::rel("file"), {});
+  EXPECT_EQ(sync_state.at(Workbench::rel("file")).base, entry);
+  sync_state.set_base(Workbench::rel("file"), {});
   EXPECT_TRUE(baseline->save(baseline->header(), sync_state) && baseline->has_journal());
 }
 
@@ -383,12 +383,12 @@ TEST(SyncUndoLog, EntriesCountAgainstTheQuota) {
   const auto tree = *PinnedTree::pin(bench.root());
   constexpr uint64_t kQuota = 16 << 10;
   const auto log = std::move(*UndoLog::open(bench / "undo", kQuota));
-  for (const char* step : {"undo/1/log", "undo/2/log"}) {
+  for (const char* delta : {"undo/1/log", "undo/2/log"}) {
     Status kept;
     for (uint64_t count = 0; kept && count < kQuota; ++count)
       kept = log->keep(*tree, Workbench::rel("folder"), {}, {.kind = Kind::kFolder}, false);
     EXPECT_EQ(kept.code(), EDQUOT);
-    EXPECT_NEAR(fs::file_size(bench / step), kQuota, 200);
+    EXPECT_NEAR(fs::file_size(bench / delta), kQuota, 200);
     EXPECT_EQ(log->depth(), 1U);
     log->cut();
   }

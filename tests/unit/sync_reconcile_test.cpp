@@ -31,9 +31,9 @@ struct MergeCase {
 
 TEST(SyncReconcile, NeverDiscardsAnEdit) {
   const MergeCase cases[] = {
-      {"no change", kA, kA, kA, kAgree},
-      {"the same edit", kA, kB, kB, kAgree},
-      {"both delete", kA, kNothing, kNothing, kAgree},
+      {"no change", kA, kA, kA, kNoChange},
+      {"the same edit", kA, kB, kB, kNoChange},
+      {"both delete", kA, kNothing, kNothing, kNoChange},
       {"host edit", kA, kB, kA, kPush},
       {"host delete", kA, kNothing, kA, kPush},
       {"sandbox create", kNothing, kNothing, kA, kPull},
@@ -56,7 +56,7 @@ TEST(SyncReconcile, NeverDiscardsAnEdit) {
       {"unreadable in the sandbox", kA, kA, kClosed, kWait},
       {"unreadable against delete", kA, kClosed, kNothing, kWait},
       {"ignored on one side", kA, kA, kIgnored, kWait},
-      {"ignored on both", kA, kIgnored, kIgnored, kAgree},
+      {"ignored on both", kA, kIgnored, kIgnored, kNoChange},
   };
   for (const MergeCase& c : cases)
     EXPECT_EQ(decide({{c.host, c.sandbox}, {{c.base, c.base}}}), c.want) << c.name;
@@ -64,12 +64,12 @@ TEST(SyncReconcile, NeverDiscardsAnEdit) {
 
 TEST(SyncReconcile, WhatTheSandboxHeldFirstNeverComesDown) {
   const MergeCase cases[] = {
-      {"host lacks it", kA, kNothing, kA, kAgree},   {"edited since", kA, kNothing, kB, kAgree},
-      {"host has the same", kA, kA, kA, kAgree},     {"host has another", kA, kB, kA, kConflict},
+      {"host lacks it", kA, kNothing, kA, kNoChange}, {"edited since", kA, kNothing, kB, kNoChange},
+      {"host has the same", kA, kA, kA, kNoChange},   {"host has another", kA, kB, kA, kConflict},
       {"host replaces it", kA, kB, kNothing, kPush},
   };
   for (const MergeCase& c : cases)
-    EXPECT_EQ(decide({{c.host, c.sandbox}, {.nodes = {{}, c.base}, .foreign = true}}), c.want)
+    EXPECT_EQ(decide({{c.host, c.sandbox}, {.nodes = {{}, c.base}, .left_alone = true}}), c.want)
         << c.name;
 }
 
@@ -79,9 +79,9 @@ TEST(SyncReconcile, ACopyReplacesOnlyWhatCameDown) {
       {"edited", kA, kA, kB, kPull},
       {"deleted", kA, kA, kNothing, kPull},
       {"lost from the copy", kA, kNothing, kA, kPull},
-      {"own", kNothing, kA, kNothing, kAgree},
-      {"own edit", kA, kB, kA, kAgree},
-      {"own edit, deleted", kA, kB, kNothing, kAgree},
+      {"own", kNothing, kA, kNothing, kNoChange},
+      {"own edit", kA, kB, kA, kNoChange},
+      {"own edit, deleted", kA, kB, kNothing, kNoChange},
       {"rival", kA, kB, kC, kConflict},
   };
   for (const MergeCase& c : cases)
@@ -92,7 +92,7 @@ class SyncPlan : public testing::Test {
  protected:
   using Paths = std::vector<std::string>;
 
-  void row(const char* path, const Node& base, const Node& host, const Node& sandbox) {
+  void state(const char* path, const Node& base, const Node& host, const Node& sandbox) {
     const RelPath at = *RelPath::parse(path);
     sync_state_.restore(at, {{base, base}});
     sync_state_.observe(Role::kHost, at, host);
@@ -108,11 +108,11 @@ class SyncPlan : public testing::Test {
 };
 
 TEST_F(SyncPlan, AnEditRevivesItsFolders) {
-  row("d", kFolder, kFolder, kNothing);
-  row("d/e", kFolder, kFolder, kNothing);
-  row("d/e/edited", kA, kB, kNothing);
-  row("d/other", kFolder, kFolder, kNothing);
-  row("d/other/same", kA, kA, kNothing);
+  state("d", kFolder, kFolder, kNothing);
+  state("d/e", kFolder, kFolder, kNothing);
+  state("d/e/edited", kA, kB, kNothing);
+  state("d/other", kFolder, kFolder, kNothing);
+  state("d/other/same", kA, kA, kNothing);
   const Plan plan = reconcile(sync_state_, {});
   EXPECT_EQ(paths(plan.additions.sandbox), (Paths{"d", "d/e", "d/e/edited"}));
   EXPECT_EQ(paths(removals_from_host(plan.host_removals, false)),
@@ -120,8 +120,8 @@ TEST_F(SyncPlan, AnEditRevivesItsFolders) {
 }
 
 TEST_F(SyncPlan, AFolderWithAnEditDoesNotGiveWayToAFile) {
-  row("d", kFolder, kFolder, kC);
-  row("d/edited", kA, kB, kNothing);
+  state("d", kFolder, kFolder, kC);
+  state("d/edited", kA, kB, kNothing);
   const Plan plan = reconcile(sync_state_, {});
   ASSERT_EQ(plan.conflicts.size(), 1U);
   EXPECT_EQ(plan.conflicts[0]->first.str(), "d");
@@ -129,40 +129,40 @@ TEST_F(SyncPlan, AFolderWithAnEditDoesNotGiveWayToAFile) {
 }
 
 TEST_F(SyncPlan, NothingBelowAnUnreadableFolderIsDeleted) {
-  row("d", kFolder, kFolder, kClosed);
-  row("d/file", kA, kA, kNothing);
+  state("d", kFolder, kFolder, kClosed);
+  state("d/file", kA, kA, kNothing);
   const Plan plan = reconcile(sync_state_, {});
   EXPECT_EQ(plan.waiting.size(), 1U);
   EXPECT_TRUE(plan.host_removals.empty());
 }
 
 TEST_F(SyncPlan, AFileWithoutItsFolderIsNotBelieved) {
-  row("link", kNothing, kNothing, {.kind = Kind::kSymlink, .size = 1});
-  row("link/file", kNothing, kNothing, kA);
-  row("missing/file", kNothing, kNothing, kA);
+  state("link", kNothing, kNothing, {.kind = Kind::kSymlink, .size = 1});
+  state("link/file", kNothing, kNothing, kA);
+  state("missing/file", kNothing, kNothing, kA);
   EXPECT_EQ(paths(reconcile(sync_state_, {}).additions.host), Paths{"link"});
 }
 
 TEST_F(SyncPlan, APartialPlanDeletesNothing) {
-  row("a", kA, kNothing, kA);
-  row("b", kNothing, kA, kNothing);
-  row("c", kNothing, kB, kNothing);
+  state("a", kA, kNothing, kA);
+  state("b", kNothing, kA, kNothing);
+  state("c", kNothing, kB, kNothing);
   const Plan plan = reconcile(sync_state_, {.limit = 1});
   EXPECT_TRUE(plan.partial && plan.sandbox_removals.empty());
   EXPECT_EQ(paths(plan.additions.sandbox), Paths{"b"});
 }
 
 TEST_F(SyncPlan, RemovalsAreCutShortAtTheTop) {
-  row("d", kFolder, kNothing, kFolder);
-  row("d/file", kA, kNothing, kA);
+  state("d", kFolder, kNothing, kFolder);
+  state("d/file", kA, kNothing, kA);
   const Plan plan = reconcile(sync_state_, {.limit = 1});
   EXPECT_TRUE(plan.partial);
   EXPECT_EQ(paths(plan.sandbox_removals), Paths{"d/file"});
 }
 
 TEST_F(SyncPlan, AnEditSinceThePlanIsNotRemoved) {
-  row("edited", kA, kA, kNothing);
-  row("same", kA, kA, kNothing);
+  state("edited", kA, kA, kNothing);
+  state("same", kA, kA, kNothing);
   const Plan plan = reconcile(sync_state_, {});
   sync_state_.observe(Role::kHost, *RelPath::parse("edited"), kB);
   for (const bool one_way : {false, true})

@@ -1,4 +1,4 @@
-#include "sync/lineage.h"
+#include "sync/folder_location.h"
 
 #include <algorithm>
 
@@ -6,19 +6,19 @@
 
 namespace hermitfs::sync {
 
-Lineage Lineage::of(const std::string& path) {
-  Lineage lineage;
-  if (auto id = read_boot_id()) lineage.boot_id = *id;
+FolderLocation FolderLocation::of(const std::string& path) {
+  FolderLocation location;
+  if (auto id = read_boot_id()) location.boot_id = *id;
   for (size_t end = path.size(); end != std::string::npos; end = path.rfind('/', end - 1)) {
     struct stat facts {};
     const bool found = ::stat((path.substr(0, end) + '/').c_str(), &facts) == 0;
-    lineage.folders.push_back(found ? FileId{facts.st_dev, facts.st_ino} : FileId());
+    location.folders.push_back(found ? FileId{facts.st_dev, facts.st_ino} : FileId());
     if (end == 0) break;
   }
-  return lineage;
+  return location;
 }
 
-bool Lineage::holds(const Lineage& other) const {
+bool FolderLocation::contains(const FolderLocation& other) const {
   if (boot_id != other.boot_id || boot_id.empty()) return false;
   return !folders.empty() && folders.front() != FileId() &&
          std::ranges::find(other.folders, folders.front()) != other.folders.end();

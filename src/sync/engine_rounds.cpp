@@ -1,0 +1,149 @@
+// The part of the Engine that plans and applies changes, in rounds, once both sides are scanned.
+
+#include "base/text.h"
+#include "sync/engine.h"
+#include "sync/recovery.h"
+
+namespace hermitfs::sync {
+namespace {
+
+// A conflict takes three rounds, and so does a change that keeps meeting a race.
+constexpr int kMaxRounds = 8;
+// Plans are made in parts, to bound what is in memory and what a crash has to find again.
+constexpr size_t kMinPlanLimit = 8192;
+constexpr size_t kPlanParts = 16;
+constexpr size_t kMaxRehashes = 256;
+
+}  // namespace
+
+Status Engine::run_rounds(Pass pass, const Barrier& barrier) {
+  for (int round = 0;;) {
+    // The reply that is awaited will wake the background again.
+    if (pass == Pass::kBackground && peer_.is_busy()) return {};
+    TRY(read_reports(Role::kSandbox));
+    TRY(rehash_stale(pass == Pass::kBackground ? ScanMode::kBackground : barrier.rescan()));
+    if (pass == Pass::kBackground && !must_plan_) return {};
+
+    TRY(dispatcher_.cancel_stale());
+    const PlanOptions planning = plan_options(
+        pass, barrier, std::max(kMinPlanLimit, sync_state_.dirty().size() / kPlanParts));
+    Plan plan = TRY(make_plan(planning));
+    const bool leaves_some = std::ranges::any_of(plan.vetoes, [](const auto& entry) {
+      return entry.second.topic == Problem::Topic::kOnItsWay;
+    });
+    recorder_.record(plan, planning);
+    dispatcher_.prune_failures();
+    // A seed's new paths depend on nothing that is unsaved, and the agent should not wait for it.
+    if (host_.index().is_whole() || !plan.sandbox_removals.empty()) TRY(save());
+    const Next next = TRY(execute(std::move(plan), pass, barrier, round + 1 == kMaxRounds));
+    must_plan_ = next != Next::kNothing || pass == Pass::kPush || leaves_some;
+    needs_push_ |= leaves_some;
+    if (pass == Pass::kBackground || next == Next::kNothing) return save();
+    if (pass == Pass::kPush && next == Next::kOutcomes) return {};
+    if (next != Next::kRestOfPlan && ++round == kMaxRounds) return report_unfinished();
+  }
+}
+
+Status Engine::report_unfinished() {
+  TRY(read_reports(Role::kSandbox));
+  std::string line = "some paths kept changing while they were synced, and are still pending";
+  if (!dispatcher_.raced().empty())
+    line += ", such as " + printable(dispatcher_.raced().front().str());
+  problems_.announce(std::move(line), true);
+  return save();
+}
+
+Status Engine::rehash_stale(ScanMode scan_mode) {
+  std::vector<RelPath> stale = dispatcher_.take_stale(Role::kSandbox);
+  if (stale.empty()) return {};
+  stale.resize(std::min(stale.size(), kMaxRehashes));
+  TRY(peer_.scan(scan_mode, std::move(stale)));
+  TRY(scan_host(scan_mode));
+  return read_reports(Role::kSandbox);
+}
+
+Result<Plan> Engine::make_plan(const PlanOptions& plan_options) {
+  Plan plan = reconcile(sync_state_, plan_options);
+  if (options_.one_way) return plan;
+  Rows fresh = plan.conflicts;
+  std::erase_if(fresh, [&](const Row* row) { return dispatcher_.is_blocked(row->first); });
+  if (TRY(resolve_prefixes(fresh, sync_state_, {&host_, &peer_})))
+    return reconcile(sync_state_, plan_options);
+  return plan;
+}
+
+PlanOptions Engine::plan_options(Pass pass, const Barrier& barrier, size_t limit) const {
+  return {.one_way = options_.one_way,
+          .changes_host = pass != Pass::kPush,
+          .limit = limit,
+          .veto = [this, barrier](const Change& change) { return veto(change, barrier); }};
+}
+
+std::optional<Problem> Engine::veto(const Change& change, const Barrier& barrier) const {
+  if (change.to == Role::kHost) {
+    if (options_.read_only) return Problem{Problem::Topic::kHeld, "the mount is read-only"};
+    if (std::optional<Problem> problem = inbound_.veto(change)) return problem;
+  }
+  if (std::optional<Problem> problem = dispatcher_.veto(change)) return problem;
+  if (!barrier.command_mark || !dispatcher_.is_bulk(change)) return std::nullopt;
+  const auto found = large_files_.find(change.path);
+  if (change.to == Role::kHost && found != large_files_.end() &&
+      found->second > *barrier.command_mark)
+    return std::nullopt;
+  return Problem{Problem::Topic::kOnItsWay,
+                 "it is large, and is copied in the background; `hermitfs sync` waits for it",
+                 true};
+}
+
+Result<Engine::Next> Engine::execute(Plan plan, Pass pass, const Barrier& barrier,
+                                     bool last_round) {
+  std::vector<Change>& up = plan.additions.sandbox;
+  std::vector<Change>& down = plan.additions.host;
+  std::ranges::move(std::exchange(plan.sandbox_removals, {}), std::back_inserter(up));
+  const size_t movable =
+      up.size() + down.size() + plan.host_removals.size() + plan.deferred +
+      std::ranges::count_if(plan.vetoes, [](auto& entry) { return entry.second.fails_sync; });
+  stuck_ =
+      plan.partial ? 0 : sync_state_.dirty().size() - std::min(movable, sync_state_.dirty().size());
+  update_counters();
+
+  // Deletions go last, once it is known which of them are only moves. But they do not wait for ever
+  // behind a file that keeps changing.
+  Rows allowed;
+  if (!plan.partial && (down.empty() || last_round)) {
+    if (pass == Pass::kBackground)
+      allowed = wipe_guard_.allowed_early(plan.host_removals);
+    else if (pass == Pass::kBarrier && may_remove(plan.host_removals, barrier.accept_deletes))
+      allowed = std::move(plan.host_removals);
+  }
+  std::span<const Row* const> removals = allowed;
+  needs_push_ = plan.partial;
+  if (up.empty() && down.empty() && removals.empty()) return Next::kNothing;
+
+  const bool plain = TRY(dispatcher_.send(Role::kSandbox, std::move(up), barrier.progress));
+  needs_push_ |= !plain;
+  TRY(apply_to_host(std::move(down), barrier.progress));
+  while (!removals.empty()) {
+    const auto part = removals.first(std::min(removals.size(), kMinPlanLimit));
+    removals = removals.subspan(part.size());
+    TRY(save());
+    TRY(apply_to_host(removals_from_host(part, options_.one_way), barrier.progress));
+  }
+  return plan.partial ? Next::kRestOfPlan : plain ? Next::kOutcomes : Next::kAnotherRound;
+}
+
+Status Engine::apply_to_host(std::vector<Change> changes, const OnProgress& progress) {
+  if (on_pull_) std::ranges::for_each(changes, on_pull_);
+  TRY(dispatcher_.send(Role::kHost, std::move(changes), progress));
+  return read_reports(Role::kHost);
+}
+
+bool Engine::may_remove(const Rows& removals, bool accepted) {
+  const bool was_holding = wipe_guard_.state().holding;
+  const bool allowed = wipe_guard_.allows(removals, accepted);
+  recorder_.mark_held(removals, allowed ? 0 : wipe_guard_.held_files(), wipe_guard_.state().lost);
+  if (!allowed && undo_log_ && !was_holding) std::ignore = undo_log_->note_held_deletions();
+  return allowed;
+}
+
+}  // namespace hermitfs::sync
