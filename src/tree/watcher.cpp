@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <filesystem>
 
 #include "base/io.h"
 
@@ -46,8 +47,9 @@ Watcher::Watcher(std::shared_ptr<const PinnedTree> tree) : tree_(std::move(tree)
 // its parent. Its removal raises no event on the root itself, because we hold it open.
 bool Watcher::watch_root() {
   if (root_watched_) return true;
-  std::string path = tree_->root_path();
-  for (int level = 0; !path.empty(); ++level, path.resize(path.rfind('/'))) {
+  std::filesystem::path path = tree_->root_path();
+  // "/" cannot move, so it is watched only as the root's parent.
+  for (int level = 0; level < 2 || path != "/"; ++level, path = path.parent_path()) {
     const uint32_t events = IN_MOVE_SELF | IN_MASK_ADD | (level == 1 ? IN_DELETE | IN_MOVED_TO : 0);
     if (::inotify_add_watch(fd(), path.c_str(), events) < 0 && errno != EACCES) return false;
   }

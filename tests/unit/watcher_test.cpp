@@ -1,5 +1,7 @@
 #include "tree/watcher.h"
 
+#include <sstream>
+
 #include "workbench.h"
 
 namespace hermitfs {
@@ -64,6 +66,16 @@ TEST_F(WatcherTest, HearsOfALinkMadeElsewhere) {
 TEST_F(WatcherTest, IsLostWhenAnAncestorMoves) {
   std::filesystem::rename(bench_ / "top", bench_ / "away");
   EXPECT_TRUE(watcher_->take().lost);
+}
+
+// Only a watch on "/" tells of the removal of a root such as /workspace.
+TEST(WatcherOfATopFolder, WatchesItsParentToo) {
+  Watcher watcher(*PinnedTree::pin("/usr"));
+  watcher.watch({});
+  std::ostringstream watch;
+  watch << " ino:" << std::hex << (*PinnedTree::pin("/"))->root_id().inode << ' ';
+  const std::string watches = *read_file("/proc/self/fdinfo/" + std::to_string(watcher.fd()), 4096);
+  EXPECT_NE(watches.find(watch.str()), std::string::npos) << watches;
 }
 
 TEST_F(WatcherTest, IsLostAfterAnOverflowAndThenWorksAgain) {
