@@ -31,7 +31,8 @@ Result<RelPath> follow_links(const PinnedTree& tree, const RelPath& path) {
   if (failure) return os_error(printable(path.str()), failure.value());
   if (!folder_contains(tree.root_path(), real))
     return Error{EACCES, printable(path.str()) + " escapes " + printable(tree.root_path())};
-  return RelPath::parse(real.substr(std::min(real.size(), tree.root_path().size() + 1)));
+  const size_t start = real.find_first_not_of('/', tree.root_path().size());
+  return RelPath::parse(real.substr(std::min(start, real.size())));
 }
 
 Result<RelPath> follow_links_to_parent(const PinnedTree& tree, const RelPath& path) {

@@ -36,6 +36,10 @@ def test_it_runs_as_a_command_on_every_backend(sandbox, mount):
     assert at.exec(*tool, "read", sandbox.remote_root, "a/b/c", 1 << 30, text=False).stdout == data
 
 
+def test_the_root_may_be_the_top_of_the_filesystem(rig, root):
+    assert rig.run(AGENT, "--files", "read", "/", (root / "skills/old").relative_to("/"), 10).stdout == "old"
+
+
 def test_a_folder_is_replaced_and_read(root, tool):
     entries = [(b"in", FOLDER, b""), (b"in/\xff\n", FILE | 0o4111, b"text"), (b"way", LINK, b"in")]
     assert tool("replace", "skills", input=pack(*entries)).returncode == 0
