@@ -71,8 +71,7 @@ std::vector<std::string> command_environment(const CommandSpec& spec, const std:
 }
 
 void restore_default_signals() {
-  // By system call, since glibc's sigaction() refuses two signals that posix_spawn() leaves
-  // ignored.
+  // Not through glibc, which refuses to reset two signals that its posix_spawn() leaves ignored.
   const struct sigaction all_zero {};
   for (int number = 1; number < NSIG; ++number)
     ::syscall(SYS_rt_sigaction, number, &all_zero, nullptr, NSIG / 8);

@@ -66,9 +66,8 @@ bool has_running_thread(pid_t pid) {
   });
 }
 
-// Passes each member to `halt` once, in batches, until a scan of /proc finds no new one. `halt`
-// must leave them unable to fork. getpgid() is used as it opens no file, which is slow on
-// OpenShell.
+// Passes each member to `halt` once, in batches, until /proc shows no new one. `halt` must leave
+// them unable to fork. It uses getpgid(), since opening a file is slow on OpenShell.
 void halt_members(pid_t group, Clock::time_point deadline,
                   const std::function<void(const std::vector<pid_t>&)>& halt) {
   std::set<pid_t> seen;

@@ -23,13 +23,15 @@ bool is_own_user(const ControlConnection& connection) {
 
 }  // namespace
 
-void ControlServer::start(UniqueFd listener) {
-  listener_ = std::move(listener);
+Status ControlServer::start(const std::string& device) {
+  listener_ = TRY(socket_file_.listen(device));
   set_nonblocking(listener_.get());
   accept_thread_ = std::thread(&ControlServer::accept_loop, this);
+  return {};
 }
 
 void ControlServer::stop() {
+  socket_file_.remove();
   if (!accept_thread_.joinable()) return;
   stopping_ = true;
   wakeup_.notify();

@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "base/io.h"
+#include "daemon/control_socket.h"
 #include "wire/control_connection.h"
 
 namespace hermitfs {
@@ -30,7 +31,8 @@ class ControlServer {
     };
   }
 
-  void start(UniqueFd listener);
+  // Listens on the socket of the mount with this device number.
+  Status start(const std::string& device);
   // Accepts the clients that are already queued, interrupts the handlers and waits for them.
   void stop();
 
@@ -49,6 +51,7 @@ class ControlServer {
   Result<std::string> dispatch(ControlConnection& caller);
 
   std::map<std::string, Route> routes_;
+  ControlSocket socket_file_;
   UniqueFd listener_;
   EventFd wakeup_;  // a client has finished, or the server stops
   std::atomic<bool> stopping_ = false;

@@ -12,13 +12,12 @@
 
 namespace hermitfs {
 
-// A socket's file. The destructor removes it, unless a later mount has reused the device number.
+// A socket's file. It is not removed once a later mount has reused the device number.
 class ControlSocket {
  public:
   ControlSocket() = default;
   ControlSocket(const ControlSocket&) = delete;
   ControlSocket& operator=(const ControlSocket&) = delete;
-  ~ControlSocket() { remove(); }
 
   Result<UniqueFd> listen(const std::string& device);
   // Call it while the listener is open, which keeps the file's inode number from being reused.

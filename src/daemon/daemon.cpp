@@ -67,7 +67,6 @@ Daemon::Daemon(MountRequest request, const SignalQueue& signals)
 
 Daemon::~Daemon() {
   if (link_) link_->close();
-  socket_.remove();
   control_.stop();
 }
 
@@ -189,8 +188,7 @@ Status Daemon::open_control_socket() {
   const MountTable table = TRY(MountTable::read());
   const MountEntry* entry = table.at(request_.mountpoint);
   if (!entry || !entry->is_hermitfs()) return Error{ENOENT, "the mount was detached at once"};
-  control_.start(TRY(socket_.listen(entry->device)));
-  return {};
+  return control_.start(entry->device);
 }
 
 Result<ctl::ExitStatus> Daemon::exec(CommandSpec spec, ControlConnection& caller) {
@@ -232,7 +230,6 @@ Result<int> Daemon::serve() {
   if (!fuse_thread_.joinable() && !fuse_status_) outcome = fuse_status_.error();
   link_->close();
   shutdown_.finish(outcome);
-  socket_.remove();
   control_.stop();
   return outcome;
 }

@@ -5,7 +5,6 @@
 #include <thread>
 
 #include "daemon/control_server.h"
-#include "daemon/control_socket.h"
 #include "daemon/mount_mode.h"
 #include "daemon/mount_request.h"
 #include "daemon/mount_state_folder.h"
@@ -63,7 +62,6 @@ class Daemon {
   Mount* mount_ = nullptr;  // mode_ owns it
   ShutdownStatus shutdown_;
   ControlServer control_;
-  ControlSocket socket_;
 
   // The FUSE thread sets these three, in this order, once the kernel has released the mount.
   Status fuse_status_;

@@ -19,8 +19,12 @@ Error command_connection_lost() {
 
 }  // namespace
 
-RemoteCommand::RemoteCommand(Link& link, uint64_t id, uint64_t connection)
-    : link_(link), id_(id), connection_(connection) {}
+RemoteCommand::RemoteCommand(Link& link, uint64_t id, uint64_t connection, size_t output_credit)
+    : link_(link),
+      id_(id),
+      connection_(connection),
+      output_credit_(output_credit),
+      output_window_(output_credit) {}
 
 template <class Request>
 void RemoteCommand::send(Request request, Permit credit, std::function<void()> on_reply) {
@@ -29,31 +33,6 @@ void RemoteCommand::send(Request request, Permit credit, std::function<void()> o
     if (reply && on_reply) on_reply();
   };
   (void)link_.send(request, done, {.credit = std::move(credit), .connection = connection_});
-}
-
-template <class Request>
-Status RemoteCommand::send_first(const Request& request, std::optional<Event> receipt) {
-  const auto done = [self = shared_from_this(), receipt = std::move(receipt),
-                     wait = link_.count_wait()](const Status& reply) {
-    if (!reply)
-      self->fail(reply.code() == ECONNRESET ? command_connection_lost() : reply.error());
-    else if (receipt)
-      self->add_receipt(*receipt);
-  };
-  return link_.send(request, done, {.connection = connection_});
-}
-
-Status RemoteCommand::launch(CommandSpec spec) {
-  const msg::StartCommand request{{}, id_, std::move(spec), link_.window()};
-  {
-    const Lock lock(mutex_);
-    output_credit_ = output_window_ = request.output_credit;
-  }
-  return send_first(request, std::nullopt);
-}
-
-Status RemoteCommand::launch_adopted(int pid) {
-  return send_first(msg::AdoptCommand{{}, id_, pid}, Adopted{});
 }
 
 Result<RemoteCommand::Event> RemoteCommand::next() {
@@ -184,29 +163,40 @@ Commands::Commands(Link& link) : link_(link) {
   link.on_disconnected([this] { fail_all(); });
 }
 
+template <class Request>
+Result<std::shared_ptr<RemoteCommand>> Commands::launch(Request request, uint64_t connection,
+                                                        size_t output_credit) {
+  Lock lock(mutex_);
+  if (shutdown_error_) return *shutdown_error_;
+  request.id = ++last_id_;
+  const auto command =
+      std::make_shared<RemoteCommand>(link_, request.id, connection, output_credit);
+  commands_.emplace(request.id, command);
+  lock.unlock();
+
+  auto done = [command, wait = link_.count_wait()](const Status& reply) {
+    if (!reply)
+      command->fail(reply.code() == ECONNRESET ? command_connection_lost() : reply.error());
+    else if (std::is_same_v<Request, msg::AdoptCommand>)
+      command->add_receipt(RemoteCommand::Adopted{});
+  };
+  const Status sent = link_.send(request, std::move(done), {.connection = connection});
+  if (sent) return command;
+  lock.lock();
+  commands_.erase(request.id);
+  return sent.error();
+}
+
 Result<std::shared_ptr<RemoteCommand>> Commands::start(CommandSpec spec, uint64_t connection) {
   if (encode(spec).size() > kMaxCommandSize)
     return Error{E2BIG, "the command and its environment are over 2 MiB"};
-  return add(connection, [&](RemoteCommand& command) { return command.launch(std::move(spec)); });
+  const size_t credit = link_.window();
+  return launch(msg::StartCommand{.spec = std::move(spec), .output_credit = credit}, connection,
+                credit);
 }
 
 Result<std::shared_ptr<RemoteCommand>> Commands::adopt(int pid, uint64_t connection) {
-  return add(connection, [&](RemoteCommand& command) { return command.launch_adopted(pid); });
-}
-
-Result<std::shared_ptr<RemoteCommand>> Commands::add(
-    uint64_t connection, const std::function<Status(RemoteCommand&)>& launch) {
-  Lock lock(mutex_);
-  if (shutdown_error_) return *shutdown_error_;
-  const auto command = std::make_shared<RemoteCommand>(link_, ++last_id_, connection);
-  commands_.emplace(command->id_, command);
-  lock.unlock();
-
-  const Status sent = launch(*command);
-  if (sent) return command;
-  lock.lock();
-  commands_.erase(command->id_);
-  return sent.error();
+  return launch(msg::AdoptCommand{.pid = pid}, connection, 0);
 }
 
 // A later connection is made only after this has run, so all commands belong to the lost one.

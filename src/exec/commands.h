@@ -26,7 +26,7 @@ class RemoteCommand : public std::enable_shared_from_this<RemoteCommand> {
   using Event =
       std::variant<msg::CommandOutput, InputCredit, SignalDelivered, Adopted, msg::CommandEnded>;
 
-  RemoteCommand(Link& link, uint64_t id, uint64_t connection);
+  RemoteCommand(Link& link, uint64_t id, uint64_t connection, size_t output_credit);
 
   // Waits for what happens next; CommandEnded is the last. The command is held back while this is
   // not called. ECONNRESET once it was cut off.
@@ -48,10 +48,6 @@ class RemoteCommand : public std::enable_shared_from_this<RemoteCommand> {
   // A request that is lost needs no handling, since the command is lost with it.
   template <class Request>
   void send(Request request, Permit credit = nullptr, std::function<void()> on_reply = nullptr);
-  Status launch(CommandSpec spec);
-  Status launch_adopted(int pid);
-  template <class Request>
-  Status send_first(const Request& request, std::optional<Event> receipt);
   void renew_output_credit(size_t spent);
   Status receive(msg::CommandOutput output);
   Status receive(msg::InputTaken taken);
@@ -68,8 +64,8 @@ class RemoteCommand : public std::enable_shared_from_this<RemoteCommand> {
   std::deque<Event> events_ GUARDED_BY(mutex_);  // bounded by the output credit
   std::optional<Error> failure_ GUARDED_BY(mutex_);
   bool ended_ GUARDED_BY(mutex_) = false;
-  size_t output_credit_ GUARDED_BY(mutex_) = 0;      // what the agent may still send
-  size_t output_window_ GUARDED_BY(mutex_) = 0;      // that, plus the output in events_
+  size_t output_credit_ GUARDED_BY(mutex_);          // what the agent may still send
+  size_t output_window_ GUARDED_BY(mutex_);          // that, plus the output in events_
   size_t input_unconfirmed_ GUARDED_BY(mutex_) = 0;  // sent, and not yet taken by the command
   size_t input_window_ GUARDED_BY(mutex_) = kFirstInputCredit;  // that, plus the caller's credit
   bool input_taken_ GUARDED_BY(mutex_) = false;                 // since the last InputCredit
@@ -84,8 +80,7 @@ class Commands {
   // Sends the request without waiting, on `connection` alone. The caller holds Link::hold() for as
   // long as it follows the command.
   Result<std::shared_ptr<RemoteCommand>> start(CommandSpec spec, uint64_t connection);
-  // Likewise for a process that waits on a terminal of the provider's. Start it at the Adopted
-  // event.
+  // Likewise for a process that waits on a provider's terminal. Start it at the Adopted event.
   Result<std::shared_ptr<RemoteCommand>> adopt(int pid, uint64_t connection);
   // Ends every command with this error, and refuses new ones with it.
   void shut_down(const Error& why);
@@ -94,8 +89,9 @@ class Commands {
  private:
   template <class Event>
   void subscribe();
-  Result<std::shared_ptr<RemoteCommand>> add(uint64_t connection,
-                                             const std::function<Status(RemoteCommand&)>& launch);
+  template <class Request>
+  Result<std::shared_ptr<RemoteCommand>> launch(Request request, uint64_t connection,
+                                                size_t output_credit);
   void fail_all();
 
   Link& link_;

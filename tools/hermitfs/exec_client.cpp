@@ -127,11 +127,12 @@ class ExecClient final : public ProgressSink {
   int input_fd() const { return keyboard_ ? keyboard_.get() : STDIN_FILENO; }
 
   void send_input() {
-    std::string data(std::min(kPieceSize, input_credit_.load()), '\0');
-    const ssize_t got = ::read(input_fd(), data.data(), data.size());
+    std::array<char, kPieceSize> buffer;
+    const ssize_t got =
+        ::read(input_fd(), buffer.data(), std::min(kPieceSize, input_credit_.load()));
     if (got < 0 && (errno == EAGAIN || errno == EINTR)) return;
     input_open_ = got > 0;
-    data.resize(input_open_ ? got : 0);
+    std::string data(buffer.data(), input_open_ ? got : 0);
     input_credit_ -= data.size();
     (void)daemon_.send(ctl::Input{std::move(data)});
   }
