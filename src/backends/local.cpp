@@ -9,10 +9,12 @@
 #include <filesystem>
 
 #include "backends/backend.h"
+#include "backends/setting_checks.h"
+#include "base/digest.h"
 #include "base/io.h"
 #include "base/text.h"
 #include "base/xdg.h"
-#include "transport/agent_binaries.h"
+#include "transport/bootstrap.h"
 #include "transport/cli_output.h"
 #include "transport/process_channel.h"
 #include "transport/shell_handshake.h"
@@ -23,19 +25,23 @@ namespace {
 
 using Words = std::vector<std::string>;
 
+struct LocalSettings {
+  Setting<bool> net;
+};
+
 constexpr const char* kLocalAgentPath = "/run/hermitfs-agent";
 
 // A path in the sandbox, and the name that the host keeps it under.
-struct LocalPlace {
+struct LocalFolder {
   const char* inside;
-  const char* kept_as;
+  const char* host_name;
 };
 // Only these are writable, and they last from one mount to the next.
-constexpr std::array<LocalPlace, 5> kLocalFolders{{{"/sandbox", "workspace"},
-                                                   {"/agent", "agent"},
-                                                   {"/home/user", "home"},
-                                                   {"/tmp", "tmp"},
-                                                   {"/run/hermitfs", "run"}}};
+constexpr std::array<LocalFolder, 5> kLocalFolders{{{"/sandbox", "workspace"},
+                                                    {"/agent", "agent"},
+                                                    {"/home/user", "home"},
+                                                    {"/tmp", "tmp"},
+                                                    {"/run/hermitfs", "run"}}};
 
 // What programs need from /etc. The rest stays out, since it may hold credentials.
 constexpr std::array kHarmlessEtc{
@@ -45,10 +51,6 @@ constexpr std::array kHarmlessEtc{
 
 void add_words(Words& words, std::initializer_list<std::string> more) {
   words.insert(words.end(), more);
-}
-
-Result<std::string> local_folder(const Settings& settings) {
-  return TRY(state_home_path()) + "/local/" + *settings.name;
 }
 
 void share_system_folders(Words& argv) {
@@ -64,7 +66,7 @@ void share_system_folders(Words& argv) {
     add_words(argv, {"--ro-bind-try", "/etc/" + name, "/etc/" + name});
 }
 
-// Some systems keep homes under /usr.
+// /usr is shared with the sandbox, and some systems keep homes under it.
 Status hide_private_folders(Words& argv) {
   for (const std::string& folder :
        {TRY(state_home_path()), TRY(cache_home_path()), TRY(home_folder())}) {
@@ -77,7 +79,7 @@ Status hide_private_folders(Words& argv) {
 
 // The root is a fresh tmpfs each time: bubblewrap would follow links that the sandbox planted in a
 // lasting one. The child has a session of its own already, so no terminal is within its reach.
-Result<Program> confined(const Words& mounts, const Words& command, bool net) {
+Result<Program> bwrap_program(const Words& mounts, const Words& command, bool net) {
   const std::optional<std::string> bwrap = find_program("bwrap");
   if (!bwrap)
     return Error{ENOENT,
@@ -114,7 +116,7 @@ Result<std::string> native_agent() {
   return agent->path;
 }
 
-// In place of the host's files of these names, which tell of its users and its network.
+// The sandbox gets its own passwd, group and hosts, since the host's reveal its users and network.
 Status add_private_etc(const std::string& top, Words& mounts) {
   const std::array<std::pair<std::string, std::string>, 3> files{{
       {"passwd", fmt::format("user:x:{}:{}::/home/user:/bin/sh\n", ::getuid(), ::getgid())},
@@ -132,11 +134,11 @@ Status add_private_etc(const std::string& top, Words& mounts) {
 }
 
 // Makes whatever of the sandbox's own is missing, and returns the arguments that mount it all.
-Result<Words> furnish(const std::string& top) {
+Result<Words> make_sandbox_mounts(const std::string& top) {
   TRY(make_private_folder(top));
   Words mounts{"--ro-bind", TRY(native_agent()), kLocalAgentPath, "--chdir", "/"};
-  for (const LocalPlace& place : kLocalFolders) {
-    const std::string path = fmt::format("{}/{}", top, place.kept_as);
+  for (const LocalFolder& place : kLocalFolders) {
+    const std::string path = fmt::format("{}/{}", top, place.host_name);
     if (::mkdir(path.c_str(), 0755) != 0 && errno != EEXIST) return os_error(path);
     add_words(mounts, {"--bind", path, place.inside});
   }
@@ -146,55 +148,83 @@ Result<Words> furnish(const std::string& top) {
 
 class LocalBackend final : public Backend {
  public:
-  explicit LocalBackend(const Settings& settings) : Backend(settings) {}
+  using Backend::Backend;
 
   Result<std::string> check() override {
     TRY(native_agent());
-    const ProgramResult trial = TRY(run_program(TRY(confined({}, {"true"}, false))));
+    const ProgramResult trial = TRY(run_program(TRY(bwrap_program({}, {"true"}, false))));
     if (trial.status != 0) return confinement_failure(one_line(trial.err));
     return std::string("bubblewrap can confine a program");
   }
 
-  Status provision(const Reservation& reservation, const Notify& /*notify*/) override {
-    reservation.record.owned = true;
+  Result<std::string> version() override { return program_version("bwrap"); }
+
+  Status provision(const LockedRecord& locked, const Notify& /*notify*/) override {
+    locked.record.owned = true;
     return {};
   }
 
-  Status look(const SandboxRecord& record) override {
-    const std::string folder = TRY(local_workspace_folder(settings()));
-    if (::access(folder.c_str(), F_OK) == 0) return {};
+  Result<MachineState> lookup(const SandboxRecord& record) override {
+    const std::string folder = TRY(host_folder());
+    if (::access(folder.c_str(), F_OK) == 0) return MachineState::kRunning;
     if (errno != ENOENT) return os_error(folder);
     return Error{kMachineGone, fmt::format("the folder of {} was deleted", record.source)};
   }
 
-  // Its processes went with the last channel.
-  Status remove(const Reservation& /*reservation*/) override {
-    return remove_tree(TRY(local_folder(settings())));
+  // The sandbox's processes ended with its last channel, so only files are left.
+  Status remove(const LockedRecord& /*reservation*/) override {
+    return remove_tree(TRY(top_folder()));
   }
 
+  std::string agent_folder(const std::string& /*home*/) const override { return "/agent"; }
+  Result<std::string> host_folder() const override { return TRY(top_folder()) + "/workspace"; }
+
  private:
+  Result<std::string> top_folder() const {
+    return TRY(state_home_path()) + "/local/" + *settings().name;
+  }
+
   Result<std::unique_ptr<Channel>> dial(const SandboxRecord& /*record*/,
                                         const Attempt& attempt) override {
-    const Words mounts = TRY(furnish(TRY(local_folder(settings()))));
-    auto channel = TRY(open_process_channel(
-        TRY(confined(mounts, {kLocalAgentPath, "/run/hermitfs"}, *settings().local.net))));
-    const Result<Remark> started = ShellHandshake(*channel, {attempt.stop}).await("agent");
-    if (started.code() == kCarrierEnded) return confinement_failure(started.error().message);
+    const Words mounts = TRY(make_sandbox_mounts(TRY(top_folder())));
+    auto channel = TRY(open_process_channel(TRY(bwrap_program(
+        mounts, {kLocalAgentPath, "/run/hermitfs"}, *settings().section<LocalSettings>().net))));
+    const Result<ScriptMessage> started = ShellHandshake(*channel, {attempt.stop}).await("agent");
+    if (started.code() == kShellClosed) return confinement_failure(started.error().message);
     if (!started) return started.error();
     return channel;
   }
 
-  void tune(LinkOptions& options) const override { options.compress = false; }
+  void adjust_link(LinkOptions& options) const override { options.compress = false; }
 };
+
+std::string name_from_path(const std::string& folder) {
+  std::string stem = std::filesystem::path(folder).filename().string().substr(0, 40);
+  std::ranges::replace_if(stem, std::not_fn(is_name_character), '_');
+  stem.erase(0, stem.find_first_not_of(".-"));
+  return fmt::format("{}-{}", stem.empty() ? "sandbox" : stem,
+                     Digest::of(folder).hex().substr(0, 8));
+}
+
+Status resolve_local(Settings& settings) {
+  if (!settings.name.given()) settings.name.value = name_from_path(project_folder(settings));
+  if (settings.remote_dir->empty()) settings.remote_dir.value = "/sandbox";
+  TRY(check_sandbox_name(settings.name));
+  return require_below(settings.remote_dir, {"/sandbox"});
+}
 
 }  // namespace
 
-std::unique_ptr<Backend> make_local_backend(const Settings& settings) {
-  return std::make_unique<LocalBackend>(settings);
-}
-
-Result<std::string> local_workspace_folder(const Settings& settings) {
-  return TRY(local_folder(settings)) + "/workspace";
+BackendDescriptor describe_local() {
+  return {
+      .scheme = "local",
+      .source_syntax = "local://NAME",
+      .traits = {.attachable = false},
+      .options = {{"net", "", &LocalSettings::net, Option::Persistence::kConnection,
+                   "Give the sandbox the host's network"}},
+      .resolve = resolve_local,
+      .create = make_backend<LocalBackend>,
+  };
 }
 
 }  // namespace hermitfs

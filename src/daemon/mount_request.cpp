@@ -49,23 +49,23 @@ std::vector<std::string> split_mount_options(const std::string& text) {
   return options;
 }
 
-// One of the flags in backend_options(), with '_' or '-' between its words. False for any other.
+// One of the flags in the table of options, with '_' or '-' between its words. False for any other.
 Result<bool> apply_flag_as_option(Settings& settings, const std::string& option) {
   const size_t equals = option.find('=');
   const bool has_value = equals != std::string::npos;
   const std::string origin = "-o " + printable(option.substr(0, equals));
   std::string name = option.substr(0, equals);
   std::ranges::replace(name, '_', '-');
-  for (const BackendOption& flag : backend_options()) {
-    const bool is_switch = flag.kind == BackendOption::Kind::kSwitch;
-    if (name != flag.name && !(is_switch && name == "no-" + flag.name)) continue;
-    if (is_switch == has_value)
-      return Error{EINVAL, origin + (is_switch ? " takes no value" : " needs a value")};
-    const std::string switched = name == flag.name ? "true" : "false";
-    TRY(flag.apply(settings, is_switch ? switched : option.substr(equals + 1), origin));
-    return true;
-  }
-  return false;
+  const Option* flag = find_option(name);
+  const bool negated = !flag && name.starts_with("no-");
+  if (negated) flag = find_option(name.substr(3));
+  const bool is_switch = flag && flag->kind == Option::Kind::kSwitch;
+  if (!flag || (negated && !is_switch)) return false;
+  if (is_switch == has_value)
+    return Error{EINVAL, origin + (is_switch ? " takes no value" : " needs a value")};
+  const std::string switched = negated ? "false" : "true";
+  TRY(apply_option(settings, flag->name, is_switch ? switched : option.substr(equals + 1), origin));
+  return true;
 }
 
 bool is_without_effect(const MountRequest& request, const std::string& option) {
@@ -97,7 +97,7 @@ Status apply_mount_option(MountRequest& request, const std::string& option) {
   } else if (std::ranges::count(kPassedToFuse, option) > 0) {
     request.fuse_options.push_back(option);
   } else if (!is_without_effect(request, option) &&
-             !TRY(apply_ssh_option(request.settings, option)) &&
+             !TRY(apply_backend_mount_option(request.settings, option)) &&
              !TRY(apply_flag_as_option(request.settings, option))) {
     return refuse_mount_option(option);
   }

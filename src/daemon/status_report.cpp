@@ -3,7 +3,6 @@
 #include <fmt/chrono.h>
 
 #include "base/json.h"
-#include "sandbox/seed_exclusions.h"
 
 namespace hermitfs {
 namespace {
@@ -49,7 +48,7 @@ std::string status_report(const StatusSources& sources) {
       {"version", HERMITFS_VERSION},
       {"mountpoint", printable(sources.request.mountpoint)},
       {"source", printable(settings.source())},
-      {"backend", name_of(*settings.backend)},
+      {"backend", settings.backend->scheme},
       {"sandbox_id", sources.sandbox.id()},
       {"mode", name_of(*settings.mode)},
       {"read_only", *settings.read_only},

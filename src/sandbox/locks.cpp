@@ -20,24 +20,24 @@
 namespace hermitfs {
 namespace {
 
-constexpr std::string_view kMountMarkPrefix = "mounted-";
+constexpr std::string_view kMountMarkerPrefix = "mounted-";
 
-// A daemon takes a moment to learn that its mount is gone. One that has not said so after this long
-// still serves it, under another name or to those who were inside at a lazy unmount.
+// A daemon takes a moment to notice that its mount is gone. One that has not reached kEnding after
+// this long still serves it: through a bind mount, or to processes inside after a lazy unmount.
 constexpr auto kTimeToNoticeUnmount = 10s;
 
-struct FoundMark {
+struct MarkerState {
   bool held;  // by a daemon that lives
   MountStage stage;
   std::string mountpoint;
 };
 
 // A mark's file holds the stage's letter, and then the mountpoint.
-Result<std::vector<FoundMark>> marks_of(const SandboxRecord& record) {
-  std::vector<FoundMark> marks;
+Result<std::vector<MarkerState>> markers_of(const SandboxRecord& record) {
+  std::vector<MarkerState> marks;
   std::error_code ignored;
   for (const auto& file : std::filesystem::directory_iterator(TRY(record.state_path()), ignored)) {
-    if (!file.path().filename().string().starts_with(kMountMarkPrefix)) continue;
+    if (!file.path().filename().string().starts_with(kMountMarkerPrefix)) continue;
     const UniqueFd mark(::open(file.path().c_str(), O_RDONLY | O_CLOEXEC));
     if (!mark) continue;  // unmounted just now
     const bool held = ::flock(mark.get(), LOCK_SH | LOCK_NB) != 0;
@@ -64,7 +64,8 @@ Result<SandboxLock> SandboxLock::take(const std::string& source, const Notify& n
     if (errno != EWOULDBLOCK) return os_error(path);
     TRY(InterruptScope::check());
     if (Clock::now() - start > 15min) return Error{ETIMEDOUT, "gave up waiting for " + rival};
-    if (Clock::now() - start > 2s && !std::exchange(told, true)) notify("waiting for " + rival);
+    if (notify && Clock::now() - start > 2s && !std::exchange(told, true))
+      notify("waiting for " + rival);
     std::this_thread::sleep_for(10ms);
   }
   return SandboxLock(std::move(fd));
@@ -74,20 +75,20 @@ SandboxLock::~SandboxLock() {
   if (fd_) ::flock(fd_.get(), LOCK_UN);
 }
 
-Result<MountMark> MountMark::make(const SandboxRecord& record, const std::string& mountpoint) {
-  std::string path = TRY(record.state_folder()) + "/" + std::string(kMountMarkPrefix) + "XXXXXX";
+Result<MountMarker> MountMarker::make(const SandboxRecord& record, const std::string& mountpoint) {
+  std::string path = TRY(record.state_folder()) + "/" + std::string(kMountMarkerPrefix) + "XXXXXX";
   UniqueFd fd = TRY(own_fd(::mkostemp(path.data(), O_CLOEXEC), path));
-  MountMark mark(path, std::move(fd));
+  MountMarker mark(path, std::move(fd));
   TRY(check_call(TEMP_FAILURE_RETRY(::flock(mark.fd_.get(), LOCK_EX)), path));
   TRY(write_all(mark.fd_.get(), static_cast<char>(MountStage::kStarting) + mountpoint));
   return mark;
 }
 
-MountMark::~MountMark() {
+MountMarker::~MountMarker() {
   if (fd_) ::unlink(path_.c_str());
 }
 
-Status MountMark::set_stage(MountStage stage) const {
+Status MountMarker::set_stage(MountStage stage) const {
   return write_at(fd_.get(), 0, std::string(1, static_cast<char>(stage)));
 }
 
@@ -99,7 +100,7 @@ bool daemon_has_died(const std::string& mountpoint) {
 
 Result<std::vector<std::string>> mountpoints_of(const SandboxRecord& record) {
   std::set<std::string> mountpoints;
-  for (const FoundMark& mark : TRY(marks_of(record)))
+  for (const MarkerState& mark : TRY(markers_of(record)))
     if (mark.held || daemon_has_died(mark.mountpoint)) mountpoints.insert(mark.mountpoint);
   return std::vector(mountpoints.begin(), mountpoints.end());
 }
@@ -107,14 +108,14 @@ Result<std::vector<std::string>> mountpoints_of(const SandboxRecord& record) {
 Status await_ending_mounts(const SandboxRecord& record, const Notify& notify,
                            const std::optional<std::string>& only_at) {
   const Clock::time_point start = Clock::now();
-  const auto is_ending = [&](const FoundMark& mark) {
+  const auto is_ending = [&](const MarkerState& mark) {
     if (!mark.held || (only_at && mark.mountpoint != *only_at)) return false;
     return mark.stage == MountStage::kEnding ||
            (mark.stage == MountStage::kServing && Clock::now() - start < kTimeToNoticeUnmount &&
             !answers_as_fuse(mark.mountpoint));
   };
   for (bool told = false;; std::this_thread::sleep_for(10ms)) {
-    const std::vector<FoundMark> marks = TRY(marks_of(record));
+    const std::vector<MarkerState> marks = TRY(markers_of(record));
     const auto ending = std::ranges::find_if(marks, is_ending);
     if (ending == marks.end()) return {};
     TRY(InterruptScope::check());

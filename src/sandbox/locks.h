@@ -7,17 +7,19 @@
 #include <string>
 #include <vector>
 
+#include "backends/backend.h"
 #include "base/unique_fd.h"
-#include "sandbox/registry.h"
 
 namespace hermitfs {
+
+enum class MountStage : char { kStarting = 's', kServing = 'm', kEnding = 'e' };
 
 // Serialises provisioning, seeding and removal of one source. A child that inherits fd() keeps the
 // lock if we are killed, but not if we let go.
 class SandboxLock {
  public:
   // Waits up to 15 minutes, and tells `notify` if it takes a while.
-  static Result<SandboxLock> take(const std::string& source, const Notify& notify);
+  static Result<SandboxLock> take(const std::string& source, const Notify& notify = {});
   SandboxLock(SandboxLock&&) = default;
   ~SandboxLock();
 
@@ -28,29 +30,30 @@ class SandboxLock {
   UniqueFd fd_;
 };
 
-// Says that a sandbox is mounted. Make it while holding the SandboxLock, so that whoever holds that
-// next is sure to see it.
-class MountMark {
+// A locked file which shows that a sandbox is mounted. Make it while holding the SandboxLock, so
+// that whoever holds that next is sure to see it.
+class MountMarker {
  public:
-  static Result<MountMark> make(const SandboxRecord& record, const std::string& mountpoint);
-  MountMark(MountMark&&) = default;
-  ~MountMark();
+  static Result<MountMarker> make(const SandboxRecord& record, const std::string& mountpoint);
+  MountMarker(MountMarker&&) = default;
+  ~MountMarker();
 
   Status set_stage(MountStage stage) const;
 
  private:
-  MountMark(std::string path, UniqueFd fd) : path_(std::move(path)), fd_(std::move(fd)) {}
+  MountMarker(std::string path, UniqueFd fd) : path_(std::move(path)), fd_(std::move(fd)) {}
   std::string path_;
   UniqueFd fd_;
 };
 
-// It waits for a daemon that is starting or being killed, but never for the sandbox.
+// Whether a dead mount is at that path. The call may block on a daemon that is starting or being
+// killed, but never on the sandbox.
 bool daemon_has_died(const std::string& mountpoint);
 
 // Where it is mounted, counting a mount whose daemon has died.
 Result<std::vector<std::string>> mountpoints_of(const SandboxRecord& record);
 
-// Waits for the daemons that only have their last work left, as after a bare `fusermount3 -u` or a
+// Waits for the daemons that are shutting down, as they do after a bare `fusermount3 -u` or a
 // signal. Call it before refusing anything because the sandbox is in use.
 Status await_ending_mounts(const SandboxRecord& record, const Notify& notify,
                            const std::optional<std::string>& only_at = {});

@@ -1,15 +1,12 @@
 host_sources += files(
-  'kept_undo.cpp',
   'locks.cpp',
   'openclaw.cpp',
   'openclaw_scope.cpp',
   'preparation.cpp',
   'recorded_settings.cpp',
   'registry.cpp',
-  'registry_file.cpp',
   'removal.cpp',
-  'rescue_base.cpp',
   'sandbox.cpp',
-  'seed_exclusions.cpp',
+  'saved_work.cpp',
   'settings.cpp',
 )

@@ -14,6 +14,8 @@
 #include "sandbox/locks.h"
 #include "sandbox/openclaw_scope.h"
 #include "sandbox/recorded_settings.h"
+#include "sandbox/registry.h"
+#include "transport/cli_output.h"
 
 namespace hermitfs {
 namespace {
@@ -23,18 +25,7 @@ using nlohmann::json;
 
 constexpr const char* kSharedScope = "shared";
 
-// Notices may come before the document, which starts a line.
-json document_in(const std::string& output) {
-  for (size_t start = 0; start < output.size();
-       start = std::min(output.find('\n', start), output.size()) + 1) {
-    if (output[start] != '{' && output[start] != '[') continue;
-    json parsed = json::parse(output.substr(start), nullptr, false);
-    if (!parsed.is_discarded()) return parsed;
-  }
-  return nullptr;
-}
-
-std::string complaint_in(const json& answer, const ProgramResult& finished) {
+std::string error_text_in(const json& answer, const ProgramResult& finished) {
   if (!answer.contains("error"))
     return finished.err.substr(0, finished.err.find_last_not_of('\n') + 1);
   std::string text = answer["error"].value("message", "");
@@ -48,14 +39,14 @@ Result<json> ask_openclaw(const OpenClawCli& cli, std::vector<std::string> argum
   const std::string command = fmt::format("`openclaw {}`", fmt::join(arguments, " "));
   arguments.emplace_back("--json");
   const ProgramResult finished = TRY(cli(arguments));
-  json answer = document_in(finished.out);
+  json answer = json_in_output(finished.out);
   if (finished.status == 0 && !answer.is_null()) return answer;
-  const std::string complaint = complaint_in(answer, finished);
-  if (complaint.starts_with("Config path is valid but unset") ||
-      complaint.starts_with("Unknown config path"))
+  const std::string error_text = error_text_in(answer, finished);
+  if (error_text.starts_with("Config path is valid but unset") ||
+      error_text.starts_with("Unknown config path"))
     return json::object();
   return Error{EIO, fmt::format("{} failed: {}", command,
-                                complaint.empty() ? "it printed no JSON" : printable(complaint))};
+                                error_text.empty() ? "it printed no JSON" : printable(error_text))};
 }
 
 // Keys override one by one, and variables merge. A shared sandbox cannot follow any single agent.
@@ -244,7 +235,7 @@ Status keep_first_workspace(const std::string& source, OpenClawScope& scope) {
 
 // OpenClaw has adopted a folder that we seeded. From now on it is not ours to remove.
 Status hand_over(const std::string& source) {
-  const SandboxLock lock = TRY(SandboxLock::take(source, [](const std::string&) {}));
+  const SandboxLock lock = TRY(SandboxLock::take(source));
   Registry registry = TRY(Registry::open());
   std::optional<SandboxRecord> record = TRY(registry.find(source));
   if (!record || !std::exchange(record->owned, false)) return {};

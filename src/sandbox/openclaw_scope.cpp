@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <array>
 
+#include "backends/backend.h"
 #include "base/io.h"
 #include "base/text.h"
 
@@ -17,13 +18,13 @@ namespace {
 using nlohmann::json;
 
 constexpr int kScopeFileVersion = 1;
-constexpr size_t kLargestScopeFile = 1 << 20;
+constexpr size_t kMaxScopeFileSize = 1 << 20;
 
 constexpr const char* kFromOpenClaw = "OpenClaw";
 
 struct PluginKey {
   const char* key;
-  const char* option;  // in backend_options()
+  const char* option;  // for find_option()
 };
 constexpr auto kPluginKeys = std::to_array<PluginKey>({
     {"mode", "mode"},
@@ -59,10 +60,9 @@ std::string option_text(const json& value) {
 
 Status suggest_option(Settings& settings, std::string_view name, const json& value,
                       const std::string& origin) {
-  const BackendOption& option = *std::ranges::find(backend_options(), name, &BackendOption::name);
-  if (option.read(settings).given()) return {};
+  if (find_option(name)->read(settings).given()) return {};
   for (const json& item : value.is_array() ? value : json::array({value}))
-    TRY(option.apply(settings, option_text(item), origin));
+    TRY(apply_option(settings, name, option_text(item), origin));
   return {};
 }
 
@@ -106,22 +106,22 @@ Status apply_ssh_target(Settings& settings, std::string target) {
   target.erase(target.find_last_not_of(' ') + 1);
   if (target.empty()) return Error{EINVAL, "the ssh backend needs sandbox.ssh.target"};
   if (const size_t colon = target.rfind(':'); colon != target.npos && !target.ends_with(']')) {
-    settings.ssh.port.suggest(target.substr(colon + 1), kOrigin);
+    TRY(suggest_option(settings, "port", target.substr(colon + 1), kOrigin));
     target.erase(colon);
   }
   std::erase_if(target, [](char c) { return c == '[' || c == ']'; });
-  settings.ssh.target.set(std::move(target), kOrigin);
+  settings.name.set(std::move(target), kOrigin);
   return {};
 }
 
-bool has_ssh_option(const Settings& settings, const std::string& keyword) {
-  return std::ranges::any_of(*settings.ssh.options, [&](const std::string& option) {
+bool has_ssh_option(const Settings::List& options, const std::string& keyword) {
+  return std::ranges::any_of(*options, [&](const std::string& option) {
     return to_lower(option).starts_with(to_lower(keyword) + "=");
   });
 }
 
-// Those of the configuration file that OpenClaw writes for ssh.
-Result<std::vector<std::string>> ssh_options_of(const Settings& settings, const json& ssh) {
+// The options in the configuration file that OpenClaw writes for ssh, less the files in `flags`.
+Result<std::vector<std::string>> ssh_options_of(const Settings::List& flags, const json& ssh) {
   const bool strict = ssh.value("strictHostKeyChecking", true);
   std::vector<std::string> options{
       "BatchMode=yes", fmt::format("StrictHostKeyChecking={}", strict ? "yes" : "no"),
@@ -130,7 +130,7 @@ Result<std::vector<std::string>> ssh_options_of(const Settings& settings, const 
        {std::pair<std::string, std::string>{"identity", "IdentityFile"},
         {"certificate", "CertificateFile"},
         {"knownHosts", "UserKnownHostsFile"}}) {
-    if (has_ssh_option(settings, keyword)) continue;
+    if (has_ssh_option(flags, keyword)) continue;
     if (ssh.contains(kind + "Data"))
       return Error{EINVAL, fmt::format("OpenClaw keeps sandbox.ssh.{0}Data secret; use "
                                        "sandbox.ssh.{0}File instead, or give -o {1}=FILE",
@@ -147,22 +147,27 @@ Result<std::vector<std::string>> ssh_options_of(const Settings& settings, const 
 
 Status apply_ssh_keys(Settings& settings, const json& ssh) {
   TRY(apply_ssh_target(settings, ssh.value("target", "")));
-  if (ssh.contains("command")) settings.ssh.command.suggest(ssh["command"], "sandbox.ssh.command");
+  if (ssh.contains("command"))
+    TRY(suggest_option(settings, "ssh-command", ssh["command"].get<std::string>(),
+                       "sandbox.ssh.command"));
   // OpenClaw skips ~/.ssh/config, where the same name might stand for another host.
-  settings.ssh.config.suggest("none", kFromOpenClaw);
+  TRY(suggest_option(settings, "ssh-config", "none", kFromOpenClaw));
 
-  // ssh takes the first value that it is given, so those of the flags win.
-  const std::string flags = settings.ssh.options.origin;
-  for (const std::string& option : TRY(ssh_options_of(settings, ssh)))
-    TRY(apply_ssh_option(settings, option));
-  settings.ssh.options.origin = flags.empty() ? "sandbox.ssh" : flags + " and sandbox.ssh";
+  // They go through -o, which quotes paths, and after the flags', since ssh takes the first value.
+  const Option& ssh_option = *find_option("ssh-option");
+  const Settings::List flags = ssh_option.read(settings);
+  Settings configured;
+  for (const std::string& option : TRY(ssh_options_of(flags, ssh)))
+    TRY(apply_backend_mount_option(configured, option));
+  const std::string origin = flags.given() ? flags.origin + " and sandbox.ssh" : "sandbox.ssh";
+  for (const std::string& text : ssh_option.read(configured).value)
+    TRY(ssh_option.apply(settings, text, origin));
   return {};
 }
 
-Result<BackendKind> backend_named(const std::string& name) {
-  using enum BackendKind;
-  for (const BackendKind backend : {kLocal, kSsh, kOpenShell, kCrabbox})
-    if (name_of(backend) == name) return backend;
+Result<const BackendDescriptor*> backend_named(const std::string& name) {
+  for (const BackendDescriptor& backend : backend_descriptors())
+    if (backend.scheme == name) return &backend;
   return Error{EINVAL, fmt::format("there is no backend '{}'", printable(name))};
 }
 
@@ -174,9 +179,8 @@ Status apply_workspaces(Settings& settings, const OpenClawScope& scope) {
                    "leave out " +
                        settings.workspace.origin};
     settings.attach_only.set(true, "openclaw sandbox list");
-    if (*settings.backend == BackendKind::kCrabbox)
-      settings.crabbox.repository.suggest(scope.workspace, "openclaw sandbox list");
-    return {};
+    if (scope.backend != "crabbox") return {};
+    return suggest_option(settings, "repository", scope.workspace, "openclaw sandbox list");
   }
   settings.workspace.suggest(scope.workspace, "sandbox.workspaceAccess");
   if (scope.sandbox.value("workspaceAccess", "none") != "none" && !scope.agent_workspace.empty())
@@ -187,7 +191,7 @@ Status apply_workspaces(Settings& settings, const OpenClawScope& scope) {
 }  // namespace
 
 Result<OpenClawScope> read_scope_file(const std::string& path) {
-  const json file = json::parse(TRY(read_file(path, kLargestScopeFile)));
+  const json file = json::parse(TRY(read_file(path, kMaxScopeFileSize)));
   if (file.at("version") != kScopeFileVersion)
     return Error{EINVAL, printable(path) +
                              " is from another version of the OpenClaw plugin; "
@@ -208,14 +212,15 @@ Result<OpenClawScope> read_scope_file(const std::string& path) {
 }
 
 Status apply_scope(Settings& settings, const OpenClawScope& scope) {
-  settings.backend.set(TRY(backend_named(scope.backend)), "sandbox.backend");
-  if (*settings.backend == BackendKind::kSsh)
+  settings.backend = TRY(backend_named(scope.backend));
+  settings.backend_origin = "sandbox.backend";
+  if (scope.backend == "ssh")
     TRY(apply_ssh_keys(settings, scope.sandbox.value("ssh", json::object())));
   else
     settings.name.set(scope.name, kFromOpenClaw);
   const bool configured = scope.config.contains("remoteWorkspaceDir");
   // An OpenShell sandbox of our own has its workspace where its image says.
-  if (configured || scope.made_by_openclaw || *settings.backend != BackendKind::kOpenShell)
+  if (configured || scope.made_by_openclaw || scope.backend != "openshell")
     settings.remote_dir.suggest(
         scope.workdir, configured ? scope.config_key + ".remoteWorkspaceDir" : kFromOpenClaw);
   if (scope.read_only) settings.read_only.suggest(true, "sandbox.workspaceAccess");

@@ -1,37 +1,41 @@
-#include "sandbox/preparation.h"
+// Sandbox::prepare(): finds, makes or seeds the workspace's folder, and records whose it is.
 
 #include <fmt/format.h>
 
-#include <filesystem>
-
-#include "backends/folder_probe.h"
+#include "base/atomic_file.h"
+#include "base/codec.h"
+#include "base/io.h"
 #include "base/text.h"
 #include "base/xdg.h"
 #include "remotesync/seed.h"
-#include "sandbox/recorded_settings.h"
-#include "sandbox/seed_exclusions.h"
+#include "sandbox/sandbox.h"
 #include "tree/tree_walk.h"
 
 namespace hermitfs {
 namespace {
 
-constexpr size_t kLeftOutShown = 20;
+constexpr size_t kMaxExclusionsShown = 20;
 
-class Preparation {
+// What a seed left on the host, kept in the state folder for `status` on later mounts.
+struct SeedExclusions {
+  static constexpr int kFormat = 1;
+  static constexpr const char* kName = "/left-home";
+  static constexpr size_t kLargest = 32 << 20;
+
+  int format = 0;
+  std::vector<LeftOut> paths;
+  HERMITFS_FIELDS(format, paths)
+};
+
+}  // namespace
+
+class Sandbox::Preparation {
  public:
-  Preparation(Link& link, Backend& backend, const Settings& settings,
-              const Reservation& reservation, const Sandbox::Progress& progress,
-              const Notify& notify)
-      : link_(link),
-        backend_(backend),
-        settings_(settings),
-        reservation_(reservation),
-        record_(reservation.record),
-        progress_(progress),
-        notify_(notify) {}
+  Preparation(Sandbox& sandbox, Link& link, const Progress& progress)
+      : sandbox_(sandbox), link_(link), progress_(progress) {}
 
   Status run() {
-    TRY(backend_.admit_home(link_.welcome().home));
+    TRY(backend_.set_home(link_.welcome().home));
     TRY(find_root());
     if (record_.was_served() && (!root_ || root_->attr.id != record_.root_id))
       TRY(forget_old_root());
@@ -45,12 +49,17 @@ class Preparation {
   }
 
  private:
-  bool on_ssh() const { return *settings_.backend == BackendKind::kSsh; }
+  bool shares_machine() const { return settings_.backend->traits.shares_machine(); }
 
-  // The link was opened before the lock was ours, so a rival may have made the root since.
+  void note_root_made() {
+    made_root_ = true;
+    if (settings_.backend->traits.owns == BackendTraits::Owns::kFolder) record_.owned = true;
+  }
+
+  // The link was opened before we took the lock, so another mount may have made the root since.
   Status find_root() {
     root_ = link_.welcome().root;
-    if (!record_.was_served() && !record_.seeding) return {};  // a rival would have said so
+    if (!record_.was_served() && !record_.seeding) return {};  // no other mount got that far
     if (root_ && !(record_.was_served() && root_->attr.id != record_.root_id)) return {};
     Result<RootInfo> pinned = link_.pin(false);
     if (pinned.code() == ENOENT) return root_.reset(), Status();
@@ -58,22 +67,23 @@ class Preparation {
     return {};
   }
 
-  // Nothing that is known of one folder holds for its replacement, least of all that it is ours.
+  // The root is missing or is another folder now, so its cache and our ownership no longer apply.
   Status forget_old_root() {
     TRY(remove_tree(TRY(record_.cache_folder())));
     TRY(record_.cache_folder());
     record_.root_path.clear();
-    if (!on_ssh()) return {};
+    if (!shares_machine()) return {};
     record_.owned = false;
     record_.seeded_from.clear();
     ::unlink(TRY(record_.manifest_path()).c_str());
     return forget_agent_folder_unless_ours();
   }
 
-  // It may have gone with the old root, and what is at its path now must not go with the new one.
+  // The agent folder may have been replaced too, and `recreate` must not delete its replacement.
   Status forget_agent_folder_unless_ours() {
     if (record_.agent_folder.empty() ||
-        TRY(FolderProbe(backend_, record_, record_.agent_folder).look()) == record_.agent_folder_id)
+        TRY(FolderProbe(backend_, record_, record_.agent_folder).folder_id()) ==
+            record_.agent_folder_id)
       return {};
     record_.agent_folder.clear();
     record_.agent_folder_id = {};
@@ -86,19 +96,15 @@ class Preparation {
                                 printable(*settings_.remote_dir), advice)};
   }
 
-  // OpenShell's default policy lets a sandbox write only to its own workspace and /tmp.
   Error with_folder_advice(Error failure) const {
-    const std::string home = link_.welcome().home;
-    if (*settings_.backend == BackendKind::kOpenShell && !root_ &&
-        (failure.code == EACCES || failure.code == EROFS) &&
-        !folder_contains(home, *settings_.remote_dir))
-      failure.message += fmt::format(". The sandbox's own workspace is {}: leave out {} to use it",
-                                     printable(home), settings_.remote_dir.origin);
+    const std::string advice = backend_.denied_folder_advice(link_.welcome().home);
+    if (!root_ && (failure.code == EACCES || failure.code == EROFS) && !advice.empty())
+      failure.message += ". " + advice;
     return failure;
   }
 
   Status fill_root() {
-    // Where there is no root, no seed is half done, and one can appear whole by a rename.
+    // Without a root there is no half-done seed to resume, and a new one can be renamed into place.
     if (record_.seeding && !root_) {
       record_.seeding = false;
       record_.seeded_from.clear();
@@ -107,21 +113,21 @@ class Preparation {
     if (*settings_.mode == Mode::kMirror || settings_.workspace->empty()) return make_empty_root();
     if (!record_.was_served() || record_.seeded_from.empty()) TRY(seed_unless_filled());
     if (record_.seeded_from != *settings_.workspace)
-      notify_(fmt::format("{} has a workspace already{}, so {} was not copied to it",
-                          printable(record_.source),
-                          record_.seeded_from.empty()
-                              ? ""
-                              : fmt::format(" (seeded from {})", printable(record_.seeded_from)),
-                          printable(*settings_.workspace)));
+      sandbox_.notify_(fmt::format(
+          "{} has a workspace already{}, so {} was not copied to it", printable(record_.source),
+          record_.seeded_from.empty()
+              ? ""
+              : fmt::format(" (seeded from {})", printable(record_.seeded_from)),
+          printable(*settings_.workspace)));
     return {};
   }
 
   Status make_empty_root() {
     if (root_) return {};
-    if (on_ssh() && settings_.workspace->empty())
+    if (shares_machine() && settings_.workspace->empty())
       return missing_root("check the path, or give --workspace DIR to create it from that folder");
     root_ = TRY(link_.pin(true));
-    if (on_ssh()) record_.owned = true;
+    note_root_made();
     return {};
   }
 
@@ -130,7 +136,7 @@ class Preparation {
     if (published.code() != EBUSY) return published;
     record_.seeding = true;
     record_.seeded_from = *settings_.workspace;
-    TRY(reservation_.store());
+    TRY(store_record());
     return resume_seed();
   }
 
@@ -148,25 +154,28 @@ class Preparation {
     SeedOptions options{.workspace = *settings_.workspace,
                         .placement = placement,
                         .manifest_path = TRY(record_.manifest_path())};
-    // Beside a folder that the host already had, nothing is ours to make.
-    const bool with_agent = !settings_.agent_workspace->empty() && !(on_ssh() && root_);
+    // On a shared machine, nothing is put beside a folder that was there before us.
+    const bool with_agent = !settings_.agent_workspace->empty() && !(shares_machine() && root_);
     if (with_agent) TRY(add_agent_workspace(options));
     const SeedReport report = TRY(run_seed(std::move(options)));
-    if (on_ssh() && !root_ && report.seeded) record_.owned = true;
+    if (!root_ && report.seeded) note_root_made();
     root_ = link_.welcome().root;
     record_.seeding = false;
-    if (report.seeded) record_.seeded_from = *settings_.workspace;
-    if (report.seeded && with_agent) mark_agent_sent();
-    return report.seeded ? store_seed_exclusions(TRY(record_.state_folder()), report.left_out)
-                         : Status();
+    if (!report.seeded) return {};
+    record_.seeded_from = *settings_.workspace;
+    if (with_agent) mark_agent_sent();
+    return write_atomically(sandbox_.state_folder() + SeedExclusions::kName,
+                            encode(SeedExclusions{SeedExclusions::kFormat, report.left_out}),
+                            AtomicFile::kVolatile);
   }
 
-  // For a root that needed no seed: an empty folder is merged into it.
+  // Sends the agent workspace where the root needed no seed, by seeding from an empty folder.
   Status send_agent_workspace() {
     if (settings_.agent_workspace->empty() || record_.agent_sent) return {};
-    if (on_ssh() && !record_.owned) {
-      notify_(fmt::format("{} was not copied, since hermitfs did not make {}",
-                          printable(*settings_.agent_workspace), printable(record_.source)));
+    if (shares_machine() && !record_.owned && !made_root_) {
+      sandbox_.notify_(fmt::format("{} was not copied, since hermitfs did not make {}",
+                                   printable(*settings_.agent_workspace),
+                                   printable(record_.source)));
       return {};
     }
     SeedOptions options{.workspace = TRY(state_home("empty")),
@@ -179,36 +188,32 @@ class Preparation {
 
   void mark_agent_sent() {
     record_.agent_sent = true;
-    if (!on_ssh()) return;
+    if (!shares_machine()) return;
     // The seed is published, so a failure here must not keep the root from being recorded as ours.
-    if (const auto found = agent_probe().look(); found && *found) record_.agent_folder_id = **found;
+    if (const auto found = agent_probe().folder_id(); found && *found)
+      record_.agent_folder_id = **found;
   }
 
   Status add_agent_workspace(SeedOptions& options) {
     options.agent_workspace = *settings_.agent_workspace;
     options.agent_folder = agent_folder();
     if (record_.agent_folder == options.agent_folder) return {};
-    if (on_ssh()) TRY(check_absent(options.agent_folder));
+    if (shares_machine()) TRY(check_absent(options.agent_folder));
     record_.agent_folder = options.agent_folder;
-    return reservation_.store();
+    return store_record();
   }
 
-  std::string agent_folder() const {
-    if (*settings_.backend == BackendKind::kLocal) return "/agent";
-    if (*settings_.backend == BackendKind::kOpenShell) return *settings_.openshell.agent_dir;
-    auto folder = std::filesystem::path(link_.welcome().home) / *settings_.remote_dir;
-    return folder.filename() == "workspace" ? folder.replace_filename("agent") : folder += ".agent";
-  }
+  std::string agent_folder() const { return backend_.agent_folder(link_.welcome().home); }
 
-  // One connection serves the looks before and after the seed.
+  // One connection serves the probes before and after the seed.
   FolderProbe& agent_probe() {
     if (!agent_probe_) agent_probe_.emplace(backend_, record_, agent_folder());
     return *agent_probe_;
   }
 
-  // It will be deleted along with the root, so it must not be something that the host had.
+  // `recreate` deletes the agent folder with the root, so it must not be one that was there before.
   Status check_absent(const std::string& folder) {
-    if (!TRY(agent_probe().look())) return {};
+    if (!TRY(agent_probe().folder_id())) return {};
     return Error{EEXIST, fmt::format("the agent workspace belongs in {}, which exists already; "
                                      "move that away, or choose another path for the workspace",
                                      printable(folder))};
@@ -218,10 +223,11 @@ class Preparation {
     if (progress_)
       options.progress = [this](const SeedProgress& now) { progress_(now.bytes, now.total_bytes); };
     SeedReport report = TRY(seed(link_, options));
-    const size_t shown = std::min(report.left_out.size(), kLeftOutShown);
-    for (size_t i = 0; i < shown; ++i) notify_(report.left_out[i].text());
+    const size_t shown = std::min(report.left_out.size(), kMaxExclusionsShown);
+    for (size_t i = 0; i < shown; ++i) sandbox_.notify_(report.left_out[i].text());
     if (report.left_out_count > shown)
-      notify_(fmt::format("{} more paths stayed on the host", report.left_out_count - shown));
+      sandbox_.notify_(
+          fmt::format("{} more paths stayed on the host", report.left_out_count - shown));
     return report;
   }
 
@@ -229,26 +235,37 @@ class Preparation {
     if (!root_) return missing_root("it vanished just now");
     record_.root_path = root_->path;
     record_.root_id = root_->attr.id;
-    return reservation_.store();
+    return store_record();
   }
 
+  Status store_record() { return sandbox_.registry_.store(record_); }
+
+  Sandbox& sandbox_;
   Link& link_;
-  Backend& backend_;
-  const Settings& settings_;
-  const Reservation& reservation_;
-  SandboxRecord& record_;
-  const Sandbox::Progress& progress_;
-  const Notify& notify_;
+  const Progress& progress_;
+  Backend& backend_ = *sandbox_.backend_;
+  const Settings& settings_ = sandbox_.settings();
+  SandboxRecord& record_ = sandbox_.record_;
   std::optional<RootInfo> root_;
+  bool made_root_ = false;
   std::optional<FolderProbe> agent_probe_;
 };
 
-}  // namespace
+Status Sandbox::prepare(Link& link, const Progress& progress) {
+  const SandboxLock lock = TRY(SandboxLock::take(record_.source, notify_));
+  if (auto latest = TRY(registry_.find(record_.source)); latest && latest->id == id_)
+    record_ = std::move(*latest);
+  else
+    return Error{ESTALE, printable(record_.source) + " was replaced just now; mount it again"};
+  if (settings().backend->traits.shares_machine()) record_.options = options_to_record(settings());
+  return Preparation(*this, link, progress).run();
+}
 
-Status prepare_root(Link& link, Backend& backend, const Settings& settings,
-                    const Reservation& reservation, const Sandbox::Progress& progress,
-                    const Notify& notify) {
-  return Preparation(link, backend, settings, reservation, progress, notify).run();
+std::vector<LeftOut> load_seed_exclusions(const std::string& state_folder) {
+  const auto bytes = read_file(state_folder + SeedExclusions::kName, SeedExclusions::kLargest);
+  auto stored = bytes ? decode<SeedExclusions>(*bytes) : bytes.error();
+  if (!stored || stored->format != SeedExclusions::kFormat) return {};
+  return std::move(stored->paths);
 }
 
 }  // namespace hermitfs

@@ -4,23 +4,33 @@
 
 #include <algorithm>
 
-#include "backends/source.h"
+#include "backends/backend.h"
 #include "base/crypto.h"
 #include "base/digest.h"
 #include "base/io.h"
 #include "base/text.h"
+#include "sandbox/settings.h"
 
 namespace hermitfs {
 namespace {
 
-constexpr size_t kLargestPolicy = 16 << 20;
+constexpr size_t kMaxFixedFileSize = 16 << 20;
 
-Result<std::string> policy_digest_of(const Settings& settings) {
-  if (settings.openshell.policy->empty() || *settings.backend != BackendKind::kOpenShell)
-    return std::string();
-  const auto policy = read_file(*settings.openshell.policy, kLargestPolicy);
-  if (!policy) return policy.error().within("cannot read the policy");
-  return Digest::of(*policy).hex();
+// Of the file that a kFixedFile option names; empty if there is none.
+Result<std::string> fixed_file_digest(const Settings& settings) {
+  for (const Option& option : settings.backend->options) {
+    const Settings::List path = option.read(settings);
+    if (option.persistence != Option::Persistence::kFixedFile || path->empty()) continue;
+    const auto content = read_file(path->front(), kMaxFixedFileSize);
+    if (!content) return content.error().within("cannot read the " + option.name);
+    return Digest::of(*content).hex();
+  }
+  return std::string();
+}
+
+std::string id_prefix(const BackendDescriptor& backend) {
+  if (!backend.lease_id_prefix.empty()) return std::string(backend.lease_id_prefix);
+  return fmt::format("{}_", backend.scheme);
 }
 
 std::string describe_change(std::string_view what, const Settings::List& had,
@@ -44,96 +54,74 @@ void merge_mode(const Settings& recorded, Settings& settings, std::vector<std::s
   }
 }
 
-// A folder that was never served holds no work, so a mount may name another. One that names none
-// inherits only a folder that was given, and not one that may be why the first mount failed.
-bool may_change_folder(const Settings& asked, const Settings& recorded,
-                       const SandboxRecord& record) {
-  if (record.root_id != FileId()) return false;
-  if (asked.remote_dir.given() || !recorded.remote_dir.given()) return true;
-  // An image with another WORKDIR may have no /sandbox.
-  return *asked.backend == BackendKind::kOpenShell &&
-         (recorded.openshell.from.given() || !check_openshell_folders(recorded, "/sandbox"));
-}
-
 }  // namespace
 
 Result<SandboxRecord> new_record(const Settings& settings) {
   SandboxRecord record;
   record.source = settings.source();
-  if (*settings.backend != BackendKind::kCrabbox)
-    record.id = fmt::format("{}_{}", name_of(*settings.backend), random_hex(6));
-  else
-    record.id = *settings.attach_only ? *settings.name : "cbx_" + random_hex(6);
+  const bool named_by_id = *settings.attach_only && !settings.backend->lease_id_prefix.empty();
+  record.id = named_by_id ? *settings.name : id_prefix(*settings.backend) + random_hex(6);
   record.options = options_to_record(settings);
-  record.policy_digest = TRY(policy_digest_of(settings));
+  record.policy_digest = TRY(fixed_file_digest(settings));
   record.created_s = record.used_s = seconds_of(wall_time_now());
   return record;
-}
-
-// Defaults too, so that a replay is the same after an upgrade that changes one.
-std::vector<RecordedOption> options_to_record(const Settings& settings) {
-  std::vector<RecordedOption> options;
-  for (const BackendOption& option : backend_options()) {
-    Settings::List setting = option.read(settings);
-    if (option.suits(*settings.backend) && !setting->empty())
-      options.push_back({option.name, std::move(setting.value), std::move(setting.origin)});
-  }
-  return options;
 }
 
 Result<Settings> recorded_settings(const SandboxRecord& record) {
   Settings settings;
   TRY(apply_source(settings, record.source));
-  const auto table = backend_options();
+  const std::vector<Option> options = options_of(*settings.backend);
   for (const RecordedOption& stored : record.options) {
-    const auto option = std::ranges::find(table, stored.name, &BackendOption::name);
-    if (option == table.end()) continue;
+    const auto option = std::ranges::find(options, stored.name, &Option::name);
+    if (option == options.end()) continue;
     const std::string origin = stored.origin.empty() ? "" : "the registry";
     for (const std::string& text : stored.texts) TRY(option->apply(settings, text, origin));
   }
-  if (settings.crabbox.provider->empty()) settings.crabbox.provider.value = record.provider;
-  if (*settings.backend == BackendKind::kOpenShell && *settings.remote_dir == kOwnWorkspace &&
-      record.was_served())
-    settings.remote_dir.value = record.root_path;
+  if (settings.backend->restore) settings.backend->restore(settings, record);
   return settings;
 }
 
 Result<Settings> settings_to_reach(const SandboxRecord& record, const Settings& asked) {
+  using enum Option::Persistence;
   Settings settings = TRY(recorded_settings(record));
-  for (const BackendOption& option : backend_options())
-    if ((option.life == BackendOption::Life::kLasting || option.name.starts_with("ssh-")) &&
+  for (const Option& option : options_of(*settings.backend))
+    if ((option.persistence == kSticky || option.persistence == kConnection) &&
         option.read(asked).given())
       option.copy(asked, settings);
   return settings;
 }
 
 Result<MergedSettings> merge_with_record(const Settings& asked, const SandboxRecord& record) {
-  using enum BackendOption::Life;
+  using enum Option::Persistence;
   const Settings recorded = TRY(recorded_settings(record));
+  // A folder that was never served holds no work, so a mount may name another. One that names none
+  // inherits the recorded folder only if that was given.
+  const bool may_change_folder =
+      record.root_id == FileId() && (asked.remote_dir.given() || !recorded.remote_dir.given());
   MergedSettings merged{asked};
   std::vector<std::string> changes;
-  for (const BackendOption& option : backend_options()) {
+  for (const Option& option : options_of(*asked.backend)) {
+    if (option.persistence < kSticky || (option.name == "remote-dir" && may_change_folder))
+      continue;
     const Settings::List had = option.read(recorded);
     const Settings::List wanted = option.read(asked);
-    if (option.life == kMount || !option.suits(*asked.backend) || *had == *wanted) continue;
-    if (option.name == "remote-dir" && may_change_folder(asked, recorded, record)) continue;
-    // How someone else's sandbox was made is not on record, so nothing can clash with it.
-    if (wanted.given() && (option.life == kLasting || !record.owned)) continue;
-    if (wanted.given() && option.life == kDefining) {
-      changes.push_back(describe_change(option.name, had, wanted));
-      continue;
-    }
-    if (wanted.given())
+    if (!wanted.given()) {
+      if (*had != *wanted) option.copy(recorded, merged.settings);
+    } else if (option.persistence == kSticky || !record.owned) {
+      continue;  // how someone else's sandbox was made is not on record, so nothing can clash
+    } else if (*had == *wanted) {
+      if (option.persistence == kFixedFile && TRY(fixed_file_digest(asked)) != record.policy_digest)
+        changes.push_back(fmt::format("its {} file has changed since", option.name));
+    } else if (option.persistence == kCreation) {
       merged.notices.push_back(
           fmt::format("{} exists already and {}; {} would change that", printable(record.source),
                       describe_change(option.name, had, wanted), recreate_command(record.source)));
-    option.copy(recorded, merged.settings);
+      option.copy(recorded, merged.settings);
+    } else {
+      changes.push_back(describe_change(option.name, had, wanted));
+    }
   }
   merge_mode(recorded, merged.settings, changes);
-  if (record.owned && asked.openshell.policy.given() &&
-      *asked.openshell.policy == *recorded.openshell.policy &&
-      TRY(policy_digest_of(asked)) != record.policy_digest)
-    changes.emplace_back("its policy file has changed since");
 
   if (!changes.empty())
     merged.conflict = fmt::format(
@@ -143,28 +131,10 @@ Result<MergedSettings> merge_with_record(const Settings& asked, const SandboxRec
   return merged;
 }
 
-std::string recreate_command(const std::string& source, std::string_view flag) {
-  const bool plain = std::ranges::all_of(source, [](unsigned char c) {
-    return std::isalnum(c) != 0 || std::string_view("@:/._-").find(c) != std::string_view::npos;
-  });
-  return fmt::format("`hermitfs recreate {}{}{}`", printable(plain ? source : shell_quote(source)),
-                     flag.empty() ? "" : " ", flag);
-}
-
-std::string advice_to_forget(const std::string& source) {
-  return fmt::format("If that never works, {} drops the record and leaves any machine as it is",
-                     recreate_command(source, "--forget"));
-}
-
 std::string advice_for_unrecorded(const std::string& id) {
-  if (id.starts_with("cbx_"))
-    return fmt::format(
-        "Its Crabbox lease may be running until its TTL ends. Reach it as crabbox://{0} with "
-        "--attach-only and its workspace as --repository, and end it with `crabbox stop --id {0}`",
-        id);
-  if (id.starts_with("openshell_"))
-    return "Its OpenShell sandbox may be running: see `openshell sandbox list`. Mount it by its "
-           "name, and end it with `openshell sandbox delete`";
+  for (const BackendDescriptor& backend : backend_descriptors())
+    if (id.starts_with(id_prefix(backend)) && !backend.advice_without_record.empty())
+      return fmt::format(fmt::runtime(backend.advice_without_record), id);
   return "Its files are where they were: mount its source again";
 }
 

@@ -5,19 +5,17 @@
 #include <string>
 #include <vector>
 
-#include "sandbox/registry.h"
+#include "backends/record.h"
 
 namespace hermitfs {
 
 // A pending record with a new id.
 Result<SandboxRecord> new_record(const Settings& settings);
 
-std::vector<RecordedOption> options_to_record(const Settings& settings);
-
-// As of the latest mount. It is what `recreate` and `prune` reach the sandbox with.
+// The latest mount's settings, with which `recreate` and `prune` reach the sandbox.
 Result<Settings> recorded_settings(const SandboxRecord& record);
 
-// The same, but with any program or ssh option that `asked` names in place of the recorded one.
+// The same, except for the kConnection and kSticky options that `asked` gives.
 Result<Settings> settings_to_reach(const SandboxRecord& record, const Settings& asked);
 
 struct MergedSettings {
@@ -29,12 +27,6 @@ struct MergedSettings {
 
 // What a mount gets that asks for `asked` of the sandbox on `record`.
 Result<MergedSettings> merge_with_record(const Settings& asked, const SandboxRecord& record);
-
-// "`hermitfs recreate SOURCE FLAG`", ready to paste.
-std::string recreate_command(const std::string& source, std::string_view flag = "");
-
-// A sentence with the way out for a record whose provider will never answer for it.
-std::string advice_to_forget(const std::string& source);
 
 // How to reach and end the sandbox that had the record `id`, once that record is no more.
 std::string advice_for_unrecorded(const std::string& id);

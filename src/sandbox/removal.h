@@ -1,6 +1,6 @@
 #pragma once
 
-// The end of a sandbox: `recreate`, `prune`, and saving its work first.
+// The end of a sandbox: `recreate` and `prune`.
 
 #include <functional>
 #include <optional>
@@ -16,7 +16,7 @@ struct RemovalOptions {
   // Asked once the sandbox's lock is held, since it may have been used meanwhile.
   std::function<bool(const SandboxRecord&)> still_wanted;
   Notify notify;
-  // Where it names another program or ssh option than the record, that is used.
+  // The command line's settings, for settings_to_reach().
   Settings reach_with;
 };
 
@@ -40,12 +40,5 @@ Result<Removal> remove_sandbox(Registry& registry, const std::string& source,
 // The provider is asked about a lease that seems to have expired.
 std::optional<std::string> prune_reason(const SandboxRecord& record, const Settings& settings,
                                         WallTime now);
-
-// Shortly before the sandbox expires.
-WallTime time_to_save(const SandboxRecord& record);
-
-// Saves what only the sandbox has: all but what the host gave it and still has. Returns the
-// archive's path; empty if there is nothing to save.
-Result<std::string> archive_work(Link& link, const SandboxRecord& record, const std::string& path);
 
 }  // namespace hermitfs

@@ -8,24 +8,17 @@
 //   TRY(sandbox->prepare(link, progress));
 //   ... serve; mark_used() on use, and save_work() at save_time() and at unmount ...
 
-#include <chrono>
-#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 
-#include "exec/terminal.h"
-#include "sandbox/settings.h"
-#include "wire/link.h"
+#include "backends/backend.h"
+#include "base/mutex.h"
+#include "policy/rules.h"
+#include "sandbox/locks.h"
+#include "sandbox/registry.h"
 
 namespace hermitfs {
-
-using WallTime = std::chrono::sys_seconds;
-
-// Takes a printable sentence for the user.
-using Notify = std::function<void(const std::string&)>;
-
-enum class MountStage : char { kStarting = 's', kServing = 'm', kEnding = 'e' };
 
 // Its waits end early in an InterruptScope. After prepare(), any thread may use it.
 class Sandbox {
@@ -38,39 +31,72 @@ class Sandbox {
   // from acquire() and prepare() only.
   static Result<std::unique_ptr<Sandbox>> acquire(const Settings& settings,
                                                   const std::string& mountpoint, Notify notify);
-  virtual ~Sandbox() = default;
+  ~Sandbox();
 
   // As given, with the rest taken from the sandbox's record.
-  virtual const Settings& settings() const = 0;
+  const Settings& settings() const { return backend_->settings(); }
   // Letters, digits and underscores; the same until the sandbox is recreated.
-  virtual const std::string& id() const = 0;
+  const std::string& id() const { return id_; }
   // This sandbox's own, on the host. They exist, and are removed with it.
-  virtual const std::string& state_folder() const = 0;
-  virtual const std::string& cache_folder() const = 0;
+  const std::string& state_folder() const { return state_folder_; }
+  const std::string& cache_folder() const { return cache_folder_; }
 
   // Only the first dial may ask the user anything. The Link must not outlive this object.
-  virtual LinkOptions link_options() = 0;
+  LinkOptions link_options() { return backend_->link_options(record_, mountpoint_); }
   // Leaves the root existing and pinned: seeded in remote mode, and ready for the first sync in
   // mirror mode. It also sends the agent workspace.
-  virtual Status prepare(Link& link, const Progress& progress) = 0;
+  Status prepare(Link& link, const Progress& progress);
 
   // True where the agent may not make terminals, so that `exec --pty` needs open_terminal().
-  virtual bool lends_terminals() const = 0;
-  // Over the Link's present connection.
-  virtual Result<std::unique_ptr<Terminal>> open_terminal(const CommandSpec& spec) = 0;
+  bool lends_terminals() const { return settings().backend->traits.provides_terminals; }
+  Result<std::unique_ptr<Terminal>> open_terminal(const CommandSpec& spec) {
+    return backend_->open_terminal(spec);
+  }
 
-  // Lets other commands tell a mount to wait for from one that is in their way.
-  virtual void set_stage(MountStage stage) = 0;
-  // Holds off `prune` after the unmount. Cheap enough for every command.
-  virtual void mark_used() = 0;
+  // kEnding makes `mount`, `recreate` and `prune` wait for this mount instead of failing as busy.
+  void set_stage(MountStage stage);
+  // Updates the time of last use, which `prune` goes by. Cheap enough for every command.
+  void mark_used();
 
   // When the provider deletes the machine, if it does.
-  virtual std::optional<WallTime> expiry() const = 0;
+  std::optional<WallTime> expiry() const;
   // When save_work() is due, shortly before that; nothing if there is no need.
-  virtual std::optional<WallTime> save_time() const = 0;
+  std::optional<WallTime> save_time() const;
   // For a sandbox that expires, saves what only it has and returns the archive's path.
   // Empty if there is nothing to save, and at once for any other sandbox.
-  virtual Result<std::string> save_work(Link& link) = 0;
+  Result<std::string> save_work(Link& link);
+
+ private:
+  class Preparation;
+
+  Sandbox(Registry registry, std::string mountpoint, Notify notify)
+      : registry_(std::move(registry)),
+        mountpoint_(std::move(mountpoint)),
+        notify_(std::move(notify)) {}
+
+  Status open(const Settings& asked);
+  Status provision(const Settings& asked, const SandboxLock& lock);
+  Result<bool> cancel_failed_creation(const Settings& asked, const LockedRecord& locked);
+  Result<Settings> follow_record(const Settings& asked);
+  Status mention_same_names(const Settings& asked);
+  Status forget_dead(const Error& proof);
+  Status drop_unused_record();
+  void touch() REQUIRES(mutex_);
+
+  Mutex mutex_;
+  Registry registry_;  // guarded by mutex_ once prepare() has returned
+  Clock::time_point touched_ GUARDED_BY(mutex_) = Clock::now();
+  const std::string mountpoint_;
+  const Notify notify_;
+  SandboxRecord record_;  // constant once prepare() has returned
+  std::string id_;
+  std::string state_folder_;
+  std::string cache_folder_;
+  std::unique_ptr<Backend> backend_;
+  std::optional<MountMarker> marker_;
 };
+
+// The paths that a sandbox's seed left on the host. Empty if there was no seed.
+std::vector<LeftOut> load_seed_exclusions(const std::string& state_folder);
 
 }  // namespace hermitfs

@@ -5,24 +5,25 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <map>
-#include <mutex>
 
 #include "base/crypto.h"
 #include "base/io.h"
+#include "base/mutex.h"
+#include "base/process.h"
 #include "base/text.h"
-#include "transport/agent_binaries.h"
 
 namespace hermitfs {
 namespace {
 
-constexpr size_t kUploadPiece = 64 << 10;
+constexpr size_t kUploadBlock = 64 << 10;
 // The script asks for this much at a time, since OpenShell kills a command that leaves 4 MiB
 // unread.
 constexpr size_t kUploadPart = 3 << 20;
-static_assert(kUploadPart % kUploadPiece == 0);
+static_assert(kUploadPart % kUploadBlock == 0);
 // One for each place that the script tries.
-constexpr size_t kMostUploads = 5;
+constexpr size_t kMaxUploads = 5;
 
 // Follows lines that set $root, $home_turn, $cpu, $sum, $size and $step. It looks in every place
 // before it installs in any, so that a reconnect finds the same state folder, and the journal in
@@ -63,13 +64,14 @@ install() {
   is_intact "$part" && chmod 700 "$part" && runs "$part" && mv -f "$part" "$agent" && start
   rm -f "$part"
 }
+[ ! -t 0 ] || { say terminal; exit; }
 command -v sha256sum >/dev/null || { say "lacks sha256sum"; exit; }
 each_place start
 each_place install
 say "nowhere$tried"
 )sh";
 
-// An agent's file, never in memory for long, since an idle mount should be small.
+// An agent's binary. It is read piece by piece and not kept, so that an idle mount stays small.
 struct AgentFile {
   UniqueFd fd;
   size_t size = 0;
@@ -90,17 +92,17 @@ struct AgentFile {
   Status upload(ShellHandshake& handshake, size_t part) const {
     const size_t start = part * kUploadPart;
     for (size_t offset = start; offset < std::min(size, start + kUploadPart);
-         offset += kUploadPiece)
-      TRY(handshake.send(TRY(read_at(fd.get(), offset, kUploadPiece))));
+         offset += kUploadBlock)
+      TRY(handshake.send(TRY(read_at(fd.get(), offset, kUploadBlock))));
     return {};
   }
 };
 
 // Opened once, so that a mount that outlives an upgrade goes on with the agent that it knows.
 Result<const AgentFile*> file_of(const AgentBinary& agent) {
-  static std::mutex mutex;
+  static Mutex mutex;
   static std::map<std::string, AgentFile> by_cpu;
-  const std::lock_guard lock(mutex);
+  const Lock lock(mutex);
   if (!by_cpu.contains(agent.cpu)) by_cpu.emplace(agent.cpu, TRY(AgentFile::open(agent.path)));
   return &by_cpu.at(agent.cpu);
 }
@@ -117,12 +119,15 @@ Result<std::string> start_script(const std::string& root, HomeIs home,
   return script + "*) say \"cpu $cpu\"; exit ;;\nesac" + std::string(kStartScript);
 }
 
-Error explain_refusal(const Remark& remark, const std::vector<AgentBinary>& agents) {
-  const std::string detail = printable(remark.detail);
-  if (remark.verb == "cpu") return no_agent_for(remark.detail, agents);
-  if (remark.verb == "lacks")
+Error explain_refusal(const ScriptMessage& message, const std::vector<AgentBinary>& agents) {
+  const std::string detail = printable(message.detail);
+  if (message.verb == "cpu") return no_agent_for(message.detail, agents);
+  if (message.verb == "terminal")  // it would garble the upload, and run parts of it as commands
+    return {ENOEXEC,
+            "the sandbox's shell is on a terminal; leave out the flag that asks for one (-t)"};
+  if (message.verb == "lacks")
     return {ENOEXEC, fmt::format("the sandbox has no {}; install coreutils or busybox", detail)};
-  if (remark.verb == "nowhere")
+  if (message.verb == "nowhere")
     return {ENOEXEC,
             fmt::format("there is nowhere to run the agent in the sandbox (tried: {}). It needs a "
                         "writable folder outside the workspace that has room and is not mounted "
@@ -133,17 +138,47 @@ Error explain_refusal(const Remark& remark, const std::vector<AgentBinary>& agen
 
 }  // namespace
 
-Status start_agent(Channel& shell, const std::string& root, const Deadline& patience, HomeIs home) {
+Result<std::vector<AgentBinary>> find_agent_binaries() {
+  const std::filesystem::path beside = std::filesystem::path(TRY(own_path())).parent_path();
+  const std::filesystem::path installed = beside.parent_path() / "libexec" / "hermitfs";
+  std::vector<AgentBinary> agents;
+  for (const std::string cpu : {"x86_64", "aarch64"}) {
+    for (const std::filesystem::path& folder : {beside, installed}) {
+      const std::filesystem::path path = folder / ("hermitfs-agent-" + cpu);
+      if (::access(path.c_str(), R_OK) != 0) continue;
+      agents.push_back({cpu, path});
+      break;
+    }
+  }
+  if (agents.empty())
+    return Error{ENOENT, fmt::format("there is no hermitfs-agent in {} or {}; reinstall hermitfs",
+                                     printable(beside.string()), printable(installed.string()))};
+  return agents;
+}
+
+Error no_agent_for(const std::string& cpu, const std::vector<AgentBinary>& agents) {
+  std::vector<std::string> carried;
+  carried.reserve(agents.size());
+  for (const AgentBinary& agent : agents) carried.push_back(agent.cpu);
+  const bool buildable = cpu == "x86_64" || cpu == "aarch64";
+  return {ENOEXEC,
+          fmt::format("the sandbox's CPU is '{}', and this hermitfs has an agent only for {}; {}",
+                      printable(cpu), fmt::join(carried, " and "),
+                      buildable ? "rebuild it with that CPU's cross compiler installed"
+                                : "use a machine with such a CPU")};
+}
+
+Status start_agent(Channel& shell, const std::string& root, const Deadline& deadline, HomeIs home) {
   const std::vector<AgentBinary> agents = TRY(find_agent_binaries());
-  ShellHandshake handshake(shell, patience);
+  ShellHandshake handshake(shell, deadline);
   TRY(handshake.send_script(TRY(start_script(root, home, agents))));
   for (size_t asked = 0;; ++asked) {
-    const Remark remark = TRY(handshake.next_remark());
-    if (remark.verb == "agent") return {};
-    const auto wanted = std::ranges::find(agents, remark.detail, &AgentBinary::cpu);
-    if (remark.verb != "send" || wanted == agents.end()) return explain_refusal(remark, agents);
+    const ScriptMessage message = TRY(handshake.next_message());
+    if (message.verb == "agent") return {};
+    const auto wanted = std::ranges::find(agents, message.detail, &AgentBinary::cpu);
+    if (message.verb != "send" || wanted == agents.end()) return explain_refusal(message, agents);
     const AgentFile* file = TRY(file_of(*wanted));
-    if (asked >= kMostUploads * file->parts()) return explain_refusal(remark, agents);
+    if (asked >= kMaxUploads * file->parts()) return explain_refusal(message, agents);
     TRY(file->upload(handshake, asked % file->parts()));
   }
 }

@@ -11,12 +11,12 @@ namespace hermitfs {
 namespace {
 
 // Also short enough for std::regex, which recurses.
-constexpr size_t kLongestComplaint = 2000;
+constexpr size_t kMaxMessageLength = 2000;
 
 }  // namespace
 
 std::string one_line(std::string_view output) {
-  std::string text(output.substr(output.size() - std::min(output.size(), kLongestComplaint)));
+  std::string text(output.substr(output.size() - std::min(output.size(), kMaxMessageLength)));
   text = std::regex_replace(text, std::regex("\x1b\\[[0-9;]*m|│|Error:\\s+×"), "");
   text = std::regex_replace(text, std::regex("\\s+"), " ");
   text = std::regex_replace(text, std::regex(" (├|╰)─▶"), ":");
@@ -24,20 +24,24 @@ std::string one_line(std::string_view output) {
 }
 
 nlohmann::json json_in_output(const std::string& output) {
-  const std::string text = "\n" + output;
-  std::istringstream stream(text);
-  for (size_t at = text.find("\n{"); at != text.npos; at = text.find("\n{", at + 1)) {
+  nlohmann::json found;
+  std::istringstream stream(output);
+  const size_t size = output.size();
+  for (size_t at = 0; at < size; at = std::min(output.find('\n', at), size) + 1) {
+    if (output[at] != '{' && output[at] != '[') continue;
     stream.clear();
     stream.seekg(static_cast<std::streamoff>(at));
     try {
-      nlohmann::json object;
-      stream >> object;
-      return object;
+      nlohmann::json value;
+      stream >> value;
+      at = stream.tellg();
+      const size_t next = output.find_first_not_of(" \t\r", at);
+      if (next == output.npos || output[next] == '\n') found = std::move(value);
     } catch (const nlohmann::json::exception&) {
-      continue;  // a warning that happens to start with a brace
+      continue;  // a warning that happens to start with a bracket
     }
   }
-  return nlohmann::json::object();
+  return found;
 }
 
 std::string text_in(const nlohmann::json& object, const char* key) {

@@ -10,11 +10,12 @@
 
 namespace hermitfs {
 
-// A complaint as one printable line of bounded length, without colours and without the frame that
-// the OpenShell CLI draws around wrapped text.
+// An error message as one printable line of bounded length, without colours and without the frame
+// that the OpenShell CLI draws around wrapped text.
 std::string one_line(std::string_view output);
 
-// The first JSON object that starts a line, since warnings may surround it; else an empty object.
+// The last JSON object or array that has its lines to itself, since warnings may surround it. Null
+// if there is none.
 nlohmann::json json_in_output(const std::string& output);
 
 // Empty unless `object` has a string under `key`.

@@ -1,5 +1,4 @@
 host_sources += files(
-  'agent_binaries.cpp',
   'bootstrap.cpp',
   'cli_output.cpp',
   'process_channel.cpp',

@@ -20,23 +20,23 @@ class ProcessChannel final : public Channel {
  public:
   ~ProcessChannel() override {
     closing_.notify();
-    if (hooks_.joinable()) hooks_.join();
+    if (parent_thread_.joinable()) parent_thread_.join();
   }
 
   Status start(const Program& program) {
     std::promise<Status> started;
     std::future<Status> outcome = started.get_future();
-    hooks_ = std::thread(&ProcessChannel::keep, this, program, std::move(started));
+    parent_thread_ = std::thread(&ProcessChannel::run_child, this, program, std::move(started));
     return outcome.get();
   }
 
   int read_fd() const override { return output_.get(); }
   int write_fd() const override { return input_.get(); }
 
-  // A carrier may close its output a moment before it says why.
+  // A program may close its stdout a moment before it prints the reason.
   std::string stderr_tail() override {
-    said_all_.wait_for(200ms);
-    return words_.text();
+    stderr_closed_.wait_for(200ms);
+    return stderr_.text();
   }
 
  private:
@@ -50,32 +50,32 @@ class ProcessChannel final : public Channel {
     errors_ = std::move(errors.read);
     lifeline_ = TRY(Pipe::open());
     auto process = Process::start(program, {input.far.get(), output.far.get(), errors.write.get()});
-    // Behind a gateway that drops the end of input, a carrier would outlive a killed daemon, and
+    // Behind a gateway that drops the end of input, the program would outlive a killed daemon, and
     // hold its lease's lock.
     if (process) lifeline_.signal_on_close(process->pid(), SIGTERM);
     return process;
   }
 
-  void keep(const Program& program, std::promise<Status> started) {
+  void run_child(const Program& program, std::promise<Status> started) {
     Result<Process> process = launch(program);
     started.set_value(process ? Status() : Status(process.error()));
     if (!process) return;
-    listen_until_closed();
+    read_stderr_until_closed();
     closing_.clear();  // shows ThreadSanitizer that the last use of the sockets came first
-    // A moment to end by itself, before ~Process insists.
+    // Gives the program a moment to end by itself, before ~Process signals it.
     input_ = {};
     output_ = {};
     process->wait(50ms);
   }
 
-  void listen_until_closed() {
+  void read_stderr_until_closed() {
     std::array<pollfd, 2> watched{{{closing_.fd(), POLLIN, 0}, {errors_.get(), POLLIN, 0}}};
     std::array<char, 4096> buffer;
     while (watched[0].revents == 0) {
       if (::poll(watched.data(), watched.size(), -1) <= 0 || watched[1].revents == 0) continue;
       const ssize_t got = TEMP_FAILURE_RETRY(::read(errors_.get(), buffer.data(), buffer.size()));
       if (got > 0) {
-        words_.add({buffer.data(), static_cast<size_t>(got)});
+        stderr_.add({buffer.data(), static_cast<size_t>(got)});
       } else {
         watched[1].fd = -1;
         errors_ended_.set_value();
@@ -87,11 +87,11 @@ class ProcessChannel final : public Channel {
   UniqueFd output_;
   UniqueFd errors_;
   Pipe lifeline_;
-  StderrTail words_;
+  StderrTail stderr_;
   std::promise<void> errors_ended_;
-  std::shared_future<void> said_all_ = errors_ended_.get_future();
+  std::shared_future<void> stderr_closed_ = errors_ended_.get_future();
   EventFd closing_;
-  std::thread hooks_;
+  std::thread parent_thread_;
 };
 
 }  // namespace
@@ -109,13 +109,13 @@ Result<SocketPair> SocketPair::open() {
 }
 
 void StderrTail::add(std::string_view bytes) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   tail_ += bytes;
   if (tail_.size() > kStderrTailSize) tail_.erase(0, tail_.size() - kStderrTailSize);
 }
 
 std::string StderrTail::text() const {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   return one_line(tail_);
 }
 

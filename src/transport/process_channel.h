@@ -1,17 +1,17 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <string>
 #include <string_view>
 
+#include "base/mutex.h"
 #include "base/process.h"
 #include "wire/channel.h"
 
 namespace hermitfs {
 
-// Runs `program` with sockets as its stdin and stdout. Its parent is a thread that lasts as long
-// as the channel, so it may ask to die with its parent.
+// Runs `program` with sockets as its stdin and stdout. It is started from a thread that lasts as
+// long as the channel, because PR_SET_PDEATHSIG fires when the parent *thread* ends.
 Result<std::unique_ptr<Channel>> open_process_channel(const Program& program);
 
 struct SocketPair {
@@ -27,8 +27,8 @@ class StderrTail {
   std::string text() const;
 
  private:
-  mutable std::mutex mutex_;
-  std::string tail_;
+  mutable Mutex mutex_;
+  std::string tail_ GUARDED_BY(mutex_);
 };
 
 }  // namespace hermitfs

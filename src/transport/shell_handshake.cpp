@@ -10,25 +10,24 @@
 namespace hermitfs {
 namespace {
 
-constexpr size_t kMostNoise = 1 << 20;
-constexpr size_t kLongestQuote = 1000;
-constexpr std::string_view kRemarkOpening = "<hermitfs-";
+constexpr size_t kMaxShellOutput = 1 << 20;
+constexpr size_t kMaxQuoteLength = 1000;
+constexpr std::string_view kMessagePrefix = "<hermitfs-";
 static_assert(kAgentMarker == "\n<hermitfs-agent>\n");
 
 }  // namespace
 
-Status Deadline::wait_for(int fd, short events, Clock::time_point deadline) const {
-  pollfd watched{fd, events, 0};
+Status Deadline::wait_for(int fd, short events, Clock::time_point until) const {
   for (;;) {
     TRY(InterruptScope::check(stop));
-    if (Clock::now() > deadline)
+    if (Clock::now() > until)
       return Error{ETIMEDOUT, fmt::format("the sandbox did not answer within {} s", limit / 1s)};
-    if (::poll(&watched, 1, 50) > 0) return {};
+    if (poll_fd(fd, events, 50)) return {};
   }
 }
 
-ShellHandshake::ShellHandshake(Channel& channel, Deadline patience)
-    : channel_(channel), patience_(std::move(patience)) {
+ShellHandshake::ShellHandshake(Channel& channel, Deadline deadline)
+    : channel_(channel), deadline_(std::move(deadline)) {
   set_nonblocking(channel.read_fd());
   set_nonblocking(channel.write_fd());
 }
@@ -40,7 +39,7 @@ Status ShellHandshake::send_script(std::string_view script) {
 
 Status ShellHandshake::send(std::string_view bytes) {
   while (!bytes.empty()) {
-    TRY(patience_.wait_for(channel_.write_fd(), POLLOUT, Clock::now() + patience_.limit));
+    TRY(deadline_.wait_for(channel_.write_fd(), POLLOUT, Clock::now() + deadline_.limit));
     const ssize_t sent = ::write(channel_.write_fd(), bytes.data(), bytes.size());
     if (sent < 0 && errno != EAGAIN && errno != EINTR) return ended();
     bytes.remove_prefix(std::max<ssize_t>(sent, 0));
@@ -48,36 +47,36 @@ Status ShellHandshake::send(std::string_view bytes) {
   return {};
 }
 
-Result<Remark> ShellHandshake::next_remark() {
-  const Clock::time_point deadline = Clock::now() + patience_.limit;
+Result<ScriptMessage> ShellHandshake::next_message() {
+  const Clock::time_point until = Clock::now() + deadline_.limit;
   for (;;) {
-    std::string line = TRY(read_line(deadline));
-    if (line.starts_with(kRemarkOpening) && line.ends_with('>')) {
+    std::string line = TRY(read_line(until));
+    if (line.starts_with(kMessagePrefix) && line.ends_with('>')) {
       line.pop_back();
-      const std::string text = line.substr(kRemarkOpening.size(), kLongestQuote);
+      const std::string text = line.substr(kMessagePrefix.size(), kMaxQuoteLength);
       const size_t space = text.find(' ');
-      return Remark{text.substr(0, space), space == text.npos ? "" : text.substr(space + 1)};
+      return ScriptMessage{text.substr(0, space), space == text.npos ? "" : text.substr(space + 1)};
     }
-    if (!line.empty()) last_noise_ = printable(line.substr(0, kLongestQuote));
+    if (!line.empty()) last_output_ = printable(line.substr(0, kMaxQuoteLength));
   }
 }
 
-Result<Remark> ShellHandshake::await(std::string_view verb) {
+Result<ScriptMessage> ShellHandshake::await(std::string_view verb) {
   for (;;)
-    if (Remark remark = TRY(next_remark()); remark.verb == verb) return remark;
+    if (ScriptMessage message = TRY(next_message()); message.verb == verb) return message;
 }
 
-// A byte at a time, since what follows a remark may belong to someone else.
-Result<std::string> ShellHandshake::read_line(Clock::time_point deadline) {
+// A byte at a time, since what follows a message may belong to someone else.
+Result<std::string> ShellHandshake::read_line(Clock::time_point until) {
   std::string line;
   for (char byte = 0;;) {
     const ssize_t got = ::read(channel_.read_fd(), &byte, 1);
     if (got < 0 && (errno == EAGAIN || errno == EINTR)) {
-      TRY(patience_.wait_for(channel_.read_fd(), POLLIN, deadline));
+      TRY(deadline_.wait_for(channel_.read_fd(), POLLIN, until));
       continue;
     }
     if (got <= 0) return ended();
-    if (++heard_ > kMostNoise)
+    if (++bytes_read_ > kMaxShellOutput)
       return Error{EPROTO, "the sandbox's shell printed over 1 MiB unasked; quiet its profile"};
     if (byte == '\n') return line;
     if (byte != '\r') line += byte;  // a terminal adds those
@@ -85,16 +84,16 @@ Result<std::string> ShellHandshake::read_line(Clock::time_point deadline) {
 }
 
 Error ShellHandshake::ended() {
-  std::string words = channel_.stderr_tail();
-  if (words.empty()) words = last_noise_;
-  return {kCarrierEnded, words.empty() ? "the connection closed without a word" : words};
+  std::string text = channel_.stderr_tail();
+  if (text.empty()) text = last_output_;
+  return {kShellClosed, text.empty() ? "the connection closed without a word" : text};
 }
 
-Status run_remote_script(Channel& shell, std::string_view script, const Deadline& patience) {
-  ShellHandshake handshake(shell, patience);
+Status run_remote_script(Channel& shell, std::string_view script, const Deadline& deadline) {
+  ShellHandshake handshake(shell, deadline);
   TRY(handshake.send_script(fmt::format("(\n{}\n) </dev/null 2>&1; say \"status $?\"", script)));
   if (TRY(handshake.await("status")).detail == "0") return {};
-  return Error{EIO, handshake.last_noise()};
+  return Error{EIO, handshake.last_output()};
 }
 
 }  // namespace hermitfs

@@ -16,53 +16,53 @@ namespace hermitfs {
 // it is, never sees a path, and no process list shows one.
 inline constexpr const char* kRemoteShell = "exec /bin/sh";
 
-// Defines `say TEXT`, with which a script makes a Remark.
+// Defines `say TEXT`, with which a script sends a ScriptMessage.
 inline constexpr const char* kDefineSay = R"(say() { printf '\n<hermitfs-%s>\n' "$1"; })";
 
-// The carrier ended before the script had its say. The message is its last words, which only the
-// backend can explain.
-inline constexpr int kCarrierEnded = ECONNABORTED;
+// The connection to the shell closed before the script answered. The error's message is the last
+// output, which only the backend can explain.
+inline constexpr int kShellClosed = ECONNABORTED;
 
 struct Deadline {
   std::stop_token stop;
   Clock::duration limit = 60s;  // for each step; an upload goes on for as long as it moves
 
   // Until poll() reports something. The errors are ETIMEDOUT and EINTR.
-  Status wait_for(int fd, short events, Clock::time_point deadline) const;
+  Status wait_for(int fd, short events, Clock::time_point until) const;
 };
 
-// The first word of what was said, and the rest. kAgentMarker is the verb "agent".
-struct Remark {
+// The first word of a script's `say`, and the rest. kAgentMarker is the verb "agent".
+struct ScriptMessage {
   std::string verb;
   std::string detail;
 };
 
-// Both directions of a channel that no Link has yet.
+// Sends scripts and reads their messages, on a channel that no Link has yet.
 class ShellHandshake {
  public:
-  ShellHandshake(Channel& channel, Deadline patience);
+  ShellHandshake(Channel& channel, Deadline deadline);
 
-  // To kRemoteShell. What is sent after its first remark is the input of its commands.
+  // To kRemoteShell. What is sent after its first message is the input of its commands.
   Status send_script(std::string_view script);
   Status send(std::string_view bytes);
-  // It reads no byte beyond the remark.
-  Result<Remark> next_remark();
-  // Skips other remarks.
-  Result<Remark> await(std::string_view verb);
-  // The last line that was not a remark, in printable text.
-  const std::string& last_noise() const { return last_noise_; }
+  // It reads no byte beyond the message.
+  Result<ScriptMessage> next_message();
+  // Skips other messages.
+  Result<ScriptMessage> await(std::string_view verb);
+  // The last line that was not a message, in printable text.
+  const std::string& last_output() const { return last_output_; }
 
  private:
-  Result<std::string> read_line(Clock::time_point deadline);
+  Result<std::string> read_line(Clock::time_point until);
   Error ended();
 
   Channel& channel_;
-  Deadline patience_;
-  size_t heard_ = 0;
-  std::string last_noise_;
+  Deadline deadline_;
+  size_t bytes_read_ = 0;
+  std::string last_output_;
 };
 
 // Runs `script` through kRemoteShell, with no input. If it fails, the error is its last line.
-Status run_remote_script(Channel& shell, std::string_view script, const Deadline& patience);
+Status run_remote_script(Channel& shell, std::string_view script, const Deadline& deadline);
 
 }  // namespace hermitfs

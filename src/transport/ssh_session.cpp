@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "base/io.h"
+#include "base/mutex.h"
 #include "transport/process_channel.h"
 #include "transport/ssh_transport.h"
 
@@ -18,11 +19,11 @@ namespace {
 // More than the Link keeps in flight, so that SSH's own flow control never holds it up.
 constexpr unsigned kSshWindow = 8 << 20;
 // Past this, channels are not read from, and their writers wait.
-constexpr size_t kMostUnsent = 128 << 10;
+constexpr size_t kMaxUnsent = 128 << 10;
 
-// Bytes on their way through. libssh2 wants a write that had to wait repeated with the very same
-// bytes, so it is refilled only when empty.
-class LaneBuffer {
+// Bytes between a socket and an SSH channel. libssh2 wants a write that gave EAGAIN repeated with
+// the very same bytes, so the buffer is refilled only when empty.
+class RelayBuffer {
  public:
   bool empty() const { return begin_ == end_; }
 
@@ -47,10 +48,11 @@ class LaneBuffer {
   size_t end_ = 0;
 };
 
-// One channel, as the session's thread sees it. Only the public data is shared with other threads.
-class Lane {
+// Relays one SSH channel to a socket, on the session's thread. Other threads use only its public
+// data members.
+class ChannelRelay {
  public:
-  Lane(std::string command, std::optional<TerminalSize> terminal, UniqueFd socket)
+  ChannelRelay(std::string command, std::optional<TerminalSize> terminal, UniqueFd socket)
       : size(terminal.value_or(TerminalSize{})),
         command_(std::move(command)),
         terminal_(terminal),
@@ -58,8 +60,8 @@ class Lane {
     set_nonblocking(socket_.get());
   }
 
-  StderrTail words;
-  std::atomic<TerminalSize> size;  // as it should be
+  StderrTail errors;
+  std::atomic<TerminalSize> size;  // the size that the terminal should have
   std::atomic<int> exit_status = -1;
 
   bool is_opening() const { return stage_ == Stage::kOpening; }
@@ -92,7 +94,7 @@ class Lane {
   }
 
   pollfd interest(const SshTransport& transport) const {
-    const bool takes = upward_.empty() && transport.unsent() < kMostUnsent;
+    const bool takes = upward_.empty() && transport.unsent() < kMaxUnsent;
     const auto events =
         static_cast<short>((takes ? POLLIN : 0) | (downward_.empty() ? 0 : POLLOUT));
     return {stage_ == Stage::kRunning && events != 0 ? socket_.get() : -1, events, 0};
@@ -111,7 +113,7 @@ class Lane {
 
   bool passed(const SshTransport& transport, int outcome, Stage next) {
     if (outcome == LIBSSH2_ERROR_EAGAIN) return false;
-    if (outcome != 0) words.add(transport.complaint());
+    if (outcome != 0) errors.add(transport.error_text());
     stage_ = outcome == 0 ? next : Stage::kClosing;
     return true;
   }
@@ -130,7 +132,7 @@ class Lane {
 
   bool carry(const SshTransport& transport) {
     follow_size();
-    bool moved = collect_complaints();
+    bool moved = read_stderr();
     moved |= carry_down();
     if (stage_ == Stage::kRunning) moved |= carry_up(transport);
     return moved || stage_ != Stage::kRunning;
@@ -154,10 +156,10 @@ class Lane {
   }
 
   // This read also keeps the connection drained while the socket is full.
-  bool collect_complaints() {
+  bool read_stderr() {
     std::array<char, 1024> text;
     const ssize_t got = ::libssh2_channel_read_stderr(channel_, text.data(), text.size());
-    if (got > 0) words.add({text.data(), static_cast<size_t>(got)});
+    if (got > 0) errors.add({text.data(), static_cast<size_t>(got)});
     return from_ssh(got);
   }
 
@@ -174,7 +176,7 @@ class Lane {
   }
 
   bool carry_up(const SshTransport& transport) {
-    if (transport.unsent() >= kMostUnsent) return false;
+    if (transport.unsent() >= kMaxUnsent) return false;
     if (upward_.empty() && !from_socket(upward_.fill([&](char* data, size_t room) {
           return ::recv(socket_.get(), data, room, 0);
         })))
@@ -184,7 +186,7 @@ class Lane {
     }));
   }
 
-  // These two say whether bytes moved, and close the lane if that side has failed.
+  // These two say whether bytes moved, and close the relay if that side has failed.
   bool from_ssh(ssize_t count) {
     if (count < 0 && count != LIBSSH2_ERROR_EAGAIN) stage_ = Stage::kClosing;
     return count > 0;
@@ -199,8 +201,8 @@ class Lane {
   UniqueFd socket_;
   Stage stage_ = Stage::kOpening;
   LIBSSH2_CHANNEL* channel_ = nullptr;
-  LaneBuffer upward_;
-  LaneBuffer downward_;
+  RelayBuffer upward_;
+  RelayBuffer downward_;
 };
 
 class PumpedSession final : public SshSession, public std::enable_shared_from_this<PumpedSession> {
@@ -217,88 +219,89 @@ class PumpedSession final : public SshSession, public std::enable_shared_from_th
   Result<std::unique_ptr<SshChannel>> open(const std::string& command,
                                            std::optional<TerminalSize> terminal) override {
     SocketPair sockets = TRY(SocketPair::open());
-    auto lane = std::make_shared<Lane>(command, terminal, std::move(sockets.far));
-    const std::lock_guard lock(mutex_);
-    if (ended_) return Error{kCarrierEnded, "the SSH connection has ended"};
-    arrivals_.push_back(lane);
+    auto relay = std::make_shared<ChannelRelay>(command, terminal, std::move(sockets.far));
+    const Lock lock(mutex_);
+    if (ended_) return Error{kShellClosed, "the SSH connection has ended"};
+    new_relays_.push_back(relay);
     wakeup_.notify();
-    return std::make_unique<LaneChannel>(shared_from_this(), lane, std::move(sockets.near));
+    return std::make_unique<RelayedChannel>(shared_from_this(), relay, std::move(sockets.near));
   }
 
  private:
-  using Lanes = std::list<std::shared_ptr<Lane>>;
+  using Relays = std::list<std::shared_ptr<ChannelRelay>>;
 
-  class LaneChannel final : public SshChannel {
+  class RelayedChannel final : public SshChannel {
    public:
-    LaneChannel(std::shared_ptr<PumpedSession> session, std::shared_ptr<Lane> lane, UniqueFd socket)
-        : session_(std::move(session)), lane_(std::move(lane)), socket_(std::move(socket)) {}
+    RelayedChannel(std::shared_ptr<PumpedSession> session, std::shared_ptr<ChannelRelay> relay,
+                   UniqueFd socket)
+        : session_(std::move(session)), relay_(std::move(relay)), socket_(std::move(socket)) {}
 
     int read_fd() const override { return socket_.get(); }
     int write_fd() const override { return socket_.get(); }
     std::string stderr_tail() override {
-      const std::string words = lane_->words.text();
-      return words.empty() ? session_->transport_->proxy_words() : words;
+      const std::string errors = relay_->errors.text();
+      return errors.empty() ? session_->transport_->proxy_stderr() : errors;
     }
     void resize(TerminalSize size) override {
-      lane_->size = size;
+      relay_->size = size;
       session_->wakeup_.notify();
     }
     std::optional<int> exit_status() const override {
-      const int status = lane_->exit_status;
+      const int status = relay_->exit_status;
       return status < 0 ? std::nullopt : std::optional(status);
     }
 
    private:
     std::shared_ptr<PumpedSession> session_;
-    std::shared_ptr<Lane> lane_;
+    std::shared_ptr<ChannelRelay> relay_;
     UniqueFd socket_;
   };
 
   void pump(const std::stop_token& stop) {
-    Lanes lanes;
+    Relays relays;
     while (!stop.stop_requested() && !transport_->ended()) {
-      admit(lanes);
-      if (!advance(lanes)) wait(lanes);
+      admit(relays);
+      if (!advance(relays)) wait(relays);
     }
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     ended_ = true;
-    lanes.splice(lanes.end(), arrivals_);
-    for (const auto& lane : lanes) lane->hang_up();
+    relays.splice(relays.end(), new_relays_);
+    for (const auto& relay : relays) relay->hang_up();
   }
 
-  void admit(Lanes& lanes) {
-    const std::lock_guard lock(mutex_);
-    lanes.splice(lanes.end(), arrivals_);
+  void admit(Relays& relays) {
+    const Lock lock(mutex_);
+    relays.splice(relays.end(), new_relays_);
   }
 
-  // What one lane's call read from the server may be another's, so that counts as progress too.
-  bool advance(Lanes& lanes) {
+  // What one relay's call read from the server may be another's, so that counts as progress too.
+  bool advance(Relays& relays) {
     const uint64_t received_before = transport_->received();
     bool progressed = false;
-    for (const auto& lane : lanes) {
-      progressed |= lane->advance(*transport_);
-      if (lane->is_opening()) break;  // libssh2 opens one channel at a time
+    for (const auto& relay : relays) {
+      progressed |= relay->advance(*transport_);
+      if (relay->is_opening()) break;  // libssh2 opens one channel at a time
     }
-    lanes.remove_if([](const auto& lane) { return lane->is_closed(); });
+    relays.remove_if([](const auto& relay) { return relay->is_closed(); });
     const size_t unsent = transport_->unsent();
     transport_->flush();
     return progressed || transport_->received() != received_before ||
-           (unsent >= kMostUnsent && transport_->unsent() < kMostUnsent);
+           (unsent >= kMaxUnsent && transport_->unsent() < kMaxUnsent);
   }
 
-  void wait(const Lanes& lanes) {
+  void wait(const Relays& relays) {
     std::vector<pollfd> watched{{wakeup_.fd(), POLLIN, 0}};
-    if (!lanes.empty()) watched.push_back({transport_->read_fd(), POLLIN, 0});
+    if (!relays.empty()) watched.push_back({transport_->read_fd(), POLLIN, 0});
     if (transport_->unsent() > 0) watched.push_back({transport_->write_fd(), POLLOUT, 0});
-    for (const auto& lane : lanes) watched.push_back(lane->interest(*transport_));
+    for (const auto& relay : relays) watched.push_back(relay->interest(*transport_));
     if (!transport_->ended()) ::poll(watched.data(), watched.size(), -1);
     if (watched[0].revents != 0) wakeup_.clear();
   }
 
   const std::unique_ptr<SshTransport> transport_;
-  std::mutex mutex_;  // for the next two
-  Lanes arrivals_;
-  bool ended_ = false;
+  Mutex mutex_;
+  Relays new_relays_ GUARDED_BY(mutex_);
+  bool ended_ GUARDED_BY(mutex_) = false;
   EventFd wakeup_;
   std::jthread pump_;
 };
@@ -306,8 +309,8 @@ class PumpedSession final : public SshSession, public std::enable_shared_from_th
 }  // namespace
 
 Result<std::shared_ptr<SshSession>> SshSession::connect(const SshConfig& config,
-                                                        const Deadline& patience) {
-  return std::make_shared<PumpedSession>(TRY(SshTransport::connect(config, patience)));
+                                                        const Deadline& deadline) {
+  return std::make_shared<PumpedSession>(TRY(SshTransport::connect(config, deadline)));
 }
 
 }  // namespace hermitfs

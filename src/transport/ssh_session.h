@@ -24,11 +24,11 @@ class SshChannel : public Channel {
 class SshSession {
  public:
   static Result<std::shared_ptr<SshSession>> connect(const SshConfig& config,
-                                                     const Deadline& patience);
+                                                     const Deadline& deadline);
   virtual ~SshSession() = default;
 
   // Runs a shell command, on a terminal of that size if one is given. It returns at once; a channel
-  // that the server refuses ends, with the reason as its last words.
+  // that the server refuses ends, with the reason as its stderr_tail().
   virtual Result<std::unique_ptr<SshChannel>> open(const std::string& command,
                                                    std::optional<TerminalSize> terminal = {}) = 0;
 };

@@ -22,11 +22,11 @@ SshTransport& transport_of(void** self) { return *static_cast<SshTransport*>(*se
 }  // namespace
 
 Result<std::unique_ptr<SshTransport>> SshTransport::connect(const SshConfig& config,
-                                                            const Deadline& patience) {
+                                                            const Deadline& deadline) {
   static const int kInitialised = ::libssh2_init(0);
   if (kInitialised != 0) return Error{EIO, "libssh2 cannot start"};
   std::unique_ptr<SshTransport> transport(new SshTransport);
-  TRY(transport->start(config, patience));
+  TRY(transport->start(config, deadline));
   return transport;
 }
 
@@ -35,7 +35,7 @@ SshTransport::~SshTransport() {
   if (session_ != nullptr) ::libssh2_session_free(session_);
 }
 
-Status SshTransport::start(const SshConfig& config, const Deadline& patience) {
+Status SshTransport::start(const SshConfig& config, const Deadline& deadline) {
   proxy_ = TRY(open_process_channel(
       {.argv = {"/bin/sh", "-c", "exec " + config.proxy_command}, .folder = "/"}));
   set_nonblocking(read_fd());
@@ -49,10 +49,10 @@ Status SshTransport::start(const SshConfig& config, const Deadline& patience) {
   // No keepalives are set up. russh answers even those that want no reply, and libssh2 would keep
   // each answer for good. The Link's own pings keep the connection in use, and notice a dead peer.
 
-  TRY(complete(patience, [&] { return ::libssh2_session_handshake(session_, read_fd()); }));
+  TRY(complete(deadline, [&] { return ::libssh2_session_handshake(session_, read_fd()); }));
   if (config.checks_host_key) TRY(check_host_key(config));
   // Asking for the list of methods is how libssh2 tries `none`.
-  TRY(complete(patience, [&] {
+  TRY(complete(deadline, [&] {
     const char* methods = ::libssh2_userauth_list(session_, config.user.data(), config.user.size());
     if (methods != nullptr || ::libssh2_userauth_authenticated(session_) != 0) return 0;
     return ::libssh2_session_last_errno(session_);
@@ -61,21 +61,21 @@ Status SshTransport::start(const SshConfig& config, const Deadline& patience) {
   return Error{EACCES, "the sandbox's SSH server wants a login, and hermitfs has none to give"};
 }
 
-Status SshTransport::complete(const Deadline& patience, const std::function<int()>& step) {
-  const Clock::time_point deadline = Clock::now() + patience.limit;
+Status SshTransport::complete(const Deadline& deadline, const std::function<int()>& step) {
+  const Clock::time_point until = Clock::now() + deadline.limit;
   for (;;) {
     const uint64_t received_before = received_;
     const int outcome = step();
     flush();
     if (outcome == 0) return {};
     if (outcome != LIBSSH2_ERROR_EAGAIN || ended_) {
-      const std::string words = proxy_words();
-      return Error{kCarrierEnded, words.empty() ? complaint() : words};
+      const std::string errors = proxy_stderr();
+      return Error{kShellClosed, errors.empty() ? error_text() : errors};
     }
     if (!unsent_.empty())
-      TRY(patience.wait_for(write_fd(), POLLOUT, deadline));
+      TRY(deadline.wait_for(write_fd(), POLLOUT, until));
     else if (received_ == received_before)
-      TRY(patience.wait_for(read_fd(), POLLIN, deadline));
+      TRY(deadline.wait_for(read_fd(), POLLIN, until));
   }
 }
 
@@ -117,7 +117,7 @@ void SshTransport::flush() {
     ended_ = true;
 }
 
-std::string SshTransport::complaint() const {
+std::string SshTransport::error_text() const {
   char* message = nullptr;
   ::libssh2_session_last_error(session_, &message, nullptr, 0);
   return ended_ ? "the proxy closed the connection" : printable(message);

@@ -18,9 +18,9 @@ namespace hermitfs {
 // forbid every call but the one that began it, on all channels.
 class SshTransport {
  public:
-  // kCarrierEnded if the proxy or the server hangs up.
+  // kShellClosed if the proxy or the server hangs up.
   static Result<std::unique_ptr<SshTransport>> connect(const SshConfig& config,
-                                                       const Deadline& patience);
+                                                       const Deadline& deadline);
   ~SshTransport();
 
   // Non-blocking: its calls give LIBSSH2_ERROR_EAGAIN while they wait for the server.
@@ -35,15 +35,15 @@ class SshTransport {
   uint64_t received() const { return received_; }
   bool ended() const { return ended_; }
 
-  // libssh2's account of its latest failure, in printable text.
-  std::string complaint() const;
+  // libssh2's message for its latest failure, in printable text.
+  std::string error_text() const;
   // For any thread.
-  std::string proxy_words() { return proxy_->stderr_tail(); }
+  std::string proxy_stderr() { return proxy_->stderr_tail(); }
 
  private:
   SshTransport() = default;
-  Status start(const SshConfig& config, const Deadline& patience);
-  Status complete(const Deadline& patience, const std::function<int()>& step);
+  Status start(const SshConfig& config, const Deadline& deadline);
+  Status complete(const Deadline& deadline, const std::function<int()>& step);
   Status check_host_key(const SshConfig& config) const;
 
   static ssize_t send(int fd, const void* data, size_t size, int flags, void** self);

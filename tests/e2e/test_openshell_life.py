@@ -201,6 +201,21 @@ def test_a_folder_that_the_image_lacks_is_explained_and_can_be_left_out(rig, san
     assert mount(mode=mode, workspace=workspace).shell("pwd; ls -A").stdout == "/work\na\n"
 
 
+def test_doctor_judges_folders_by_the_image_s_workdir(rig, sandbox, gateway, mount):
+    def verdict(*flags):
+        done = rig.hermitfs("doctor", sandbox.source, *sandbox.options, *flags, "--json", check=False)
+        return "{verdict}: {detail}".format(**json.loads(done.stdout)["checks"][-1])
+
+    gateway.set(workdir="/work")
+    with pytest.raises(CommandFailed):
+        mount("--from", IMAGE, "--remote-dir", "/sandbox")
+    assert verdict() == "ok: the agent runs there, and /work exists"
+    assert verdict("--remote-dir", "/work/new") == "ok: the agent runs there; the first mount makes /work/new"
+    denied = verdict("--remote-dir", "/sandbox")
+    assert denied.startswith("failed") and "own workspace is /work: leave out --remote-dir" in denied
+    assert verdict("--remote-dir", "/tmp/w").startswith("failed: --remote-dir: '/tmp/w' must be")
+
+
 def test_an_agent_folder_in_a_mirrored_workdir_is_refused(rig, gateway, mount):
     gateway.set(workdir="/work")
     with pytest.raises(CommandFailed, match="mirrored back"):

@@ -52,10 +52,11 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
 
   require_printable(one_line(text));
   parse_timestamp(text);
-  if (!json_in_output(text).is_object()) std::abort();
+  if (const auto json = json_in_output(text); !json.is_null() && !json.is_structured())
+    std::abort();
 
   ReplayedChannel shell(text);
-  if (const auto remark = ShellHandshake(shell, {}).await("agent"); !remark)
-    require_printable(remark.error().message);
+  if (const auto message = ShellHandshake(shell, {}).await("agent"); !message)
+    require_printable(message.error().message);
   return 0;
 }

@@ -14,14 +14,15 @@ TEST(MountOptions, EachKindGoesToItsPlace) {
   EXPECT_TRUE(*request.settings.read_only && request.executable && request.trust_git);
   EXPECT_EQ(request.fuse_options, std::vector<std::string>{"allow_other"});
   EXPECT_EQ(request.undo_quota, 2U << 20);
-  EXPECT_EQ(*request.settings.ssh.port, "2222");
+  EXPECT_EQ(find_option("port")->read(request.settings)->at(0), "2222");
   EXPECT_EQ(*request.settings.workspace, "/a,b\\c");
   EXPECT_EQ(*request.settings.remote_dir, "r=s");
-  EXPECT_FALSE(*request.settings.openshell.auto_providers);
+  EXPECT_EQ(find_option("auto-providers")->read(request.settings)->at(0), "false");
 }
 
 TEST(MountOptions, ABadOneIsNamed) {
-  for (const std::string option : {"nonsense", "workspace", "net=1", "suid", "dev", "uid=0"}) {
+  for (const std::string option :
+       {"nonsense", "workspace", "net=1", "no_mode", "suid", "dev", "uid=0"}) {
     MountRequest request;
     const Status status = apply_mount_options(request, "ro," + option);
     ASSERT_EQ(status.code(), EINVAL) << option;

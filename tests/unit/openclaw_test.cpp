@@ -13,6 +13,7 @@
 
 #include "base/crypto.h"
 #include "sandbox/recorded_settings.h"
+#include "sandbox/registry.h"
 
 namespace hermitfs {
 namespace {
@@ -98,6 +99,17 @@ class OpenClawSource : public testing::Test {
 };
 
 using Words = std::vector<std::string>;
+
+// The values of those options, one after another.
+Words values_of(const Settings& settings, const Words& names) {
+  Words values;
+  const std::vector<Option> options = options_of(*settings.backend);
+  for (const std::string& name : names)
+    for (const std::string& text :
+         std::ranges::find(options, name, &Option::name)->read(settings).value)
+      values.push_back(text);
+  return values;
+}
 
 TEST_F(OpenClawSource, DefaultsToAPrivateWorkspaceForEachAgent) {
   const Settings settings = resolve("Main");
@@ -187,10 +199,10 @@ TEST_F(OpenClawSource, ReachesTheHostAsOpenClawWouldButForFlags) {
   defaults()["ssh"].merge_patch(
       {{"identityData", "__OPENCLAW_REDACTED__"}, {"knownHostsFile", "/my hosts"}});
   Settings flags;
-  ASSERT_TRUE(apply_ssh_option(flags, "IdentityFile=/key"));
+  ASSERT_TRUE(apply_backend_mount_option(flags, "IdentityFile=/key"));
   const Settings settings = resolve("main", flags);
-  EXPECT_EQ(*settings.ssh.config, "none");
-  EXPECT_EQ(*settings.ssh.options,
+  EXPECT_EQ(values_of(settings, {"ssh-config"}), Words{"none"});
+  EXPECT_EQ(values_of(settings, {"ssh-option"}),
             (Words{"IdentityFile=/key", "BatchMode=yes", "StrictHostKeyChecking=yes",
                    "UpdateHostKeys=yes", "UserKnownHostsFile=\"/my hosts\""}));
 }
@@ -203,16 +215,17 @@ TEST_F(OpenClawSource, TakesOpenShellsKeys) {
       "autoProviders": false, "remoteWorkspaceDir": "/sandbox/w/", "timeoutSeconds": 1.5,
       "remoteAgentWorkspaceDir": "/sandbox/a"})"_json;
   Settings flags;
-  flags.openshell.from.set("mine", "--from");
+  ASSERT_TRUE(apply_option(flags, "from", "mine", "--from"));
   const Settings settings = resolve("main", flags);
-  const Settings::OpenShell& got = settings.openshell;
-  EXPECT_EQ((Words{*got.command, *got.from, *got.gateway, *got.gateway_endpoint, *got.workspace,
-                   *got.policy, *settings.remote_dir, *got.agent_dir}),
-            (Words{"/bin/os", "mine", "g", "https://e", "w", "/p", "/sandbox/w", "/sandbox/a"}));
-  EXPECT_EQ(*got.providers, (Words{"a", "b"}));
-  EXPECT_TRUE(*got.gpu && !*got.auto_providers);
-  EXPECT_EQ(*got.timeout, 1500ms);
-  EXPECT_EQ(got.gateway.origin, "plugins.entries.openshell.config.gateway");
+  EXPECT_EQ(
+      values_of(settings, {"command", "from", "gateway", "gateway-endpoint", "openshell-workspace",
+                           "policy", "remote-dir", "remote-agent-dir"}),
+      (Words{"/bin/os", "mine", "g", "https://e", "w", "/p", "/sandbox/w", "/sandbox/a"}));
+  EXPECT_EQ(values_of(settings, {"providers"}), (Words{"a", "b"}));
+  EXPECT_EQ(values_of(settings, {"gpu", "auto-providers", "timeout"}),
+            (Words{"true", "false", "1s500ms"}));
+  EXPECT_EQ(find_option("gateway")->read(settings).origin,
+            "plugins.entries.openshell.config.gateway");
   EXPECT_EQ(*settings.mode, Mode::kMirror);
 }
 
@@ -220,8 +233,7 @@ TEST_F(OpenClawSource, TakesCrabboxsKeys) {
   defaults()["backend"] = "crabbox";
   answers_["config get plugins.entries.crabbox.config.sandbox"] = R"({
       "binary": "/c", "provider": "daytona", "class": "tiny", "ttl": "2h", "idleTimeout": "5m"})"_json;
-  const Settings::Crabbox got = resolve("main").crabbox;
-  EXPECT_EQ((Words{*got.binary, *got.provider, *got.machine_class, *got.ttl, *got.idle_timeout}),
+  EXPECT_EQ(values_of(resolve("main"), {"binary", "provider", "class", "ttl", "idle-timeout"}),
             (Words{"/c", "daytona", "tiny", "2h", "5m"}));
 }
 
@@ -249,7 +261,7 @@ TEST_F(OpenClawSource, UsesALeaseFromTheFolderThatClaimedIt) {
   defaults()["backend"] = "crabbox";
   register_sandbox({{"containerName", "cbx_0123456789ab"}, {"workspaceDir", "/first"}});
   EXPECT_EQ(resolve("main").source(), "crabbox://cbx_0123456789ab");
-  EXPECT_EQ(*resolve("main").crabbox.repository, "/first");
+  EXPECT_EQ(values_of(resolve("main"), {"repository"}), Words{"/first"});
   answers_["sandbox list"]["containers"][0]["runtimeState"] = "pending";
   EXPECT_TRUE(refused("main", "is pending"));
 }

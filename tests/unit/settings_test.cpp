@@ -5,8 +5,10 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "backends/openshell/openshell.h"
 #include "sandbox/recorded_settings.h"
 #include "sandbox/removal.h"
+#include "sandbox/saved_work.h"
 #include "transport/cli_output.h"
 
 namespace hermitfs {
@@ -16,9 +18,7 @@ using FlagList = std::vector<std::pair<std::string, std::string>>;
 
 Result<Settings> settings_for(const std::string& source, const FlagList& flags = {}) {
   Settings settings;
-  for (const auto& [name, text] : flags)
-    TRY(std::ranges::find(backend_options(), name, &BackendOption::name)
-            ->apply(settings, text, "--" + name));
+  for (const auto& [name, text] : flags) TRY(apply_option(settings, name, text, "--" + name));
   TRY(resolve_settings(settings, source));
   return settings;
 }
@@ -67,6 +67,9 @@ TEST(Settings, MistakesAreUsageErrorsThatNameTheCause) {
       {"ssh://box:/a", {}, "not a port"},
       {"box:/a", {{"remote-dir", "/b"}}, "leave out --remote-dir"},
       {"box:/a", {{"gpu", "true"}}, "--gpu does not apply"},
+      {"local://a", {{"attach-only", "true"}}, "--attach-only does not apply"},
+      {"local://a", {{"port", "22"}}, "--port does not apply"},
+      {"crabbox://a", {{"providers", "a"}}, "--providers does not apply"},
       {"local://..", {}, "not a sandbox's name"},
       {"local://a/b", {}, "not a sandbox's name"},
       {"local://a", {{"mode", "both"}}, "remote or mirror"},
@@ -103,6 +106,26 @@ TEST(Settings, OpenShellFoldersLieUnderAManagedRoot) {
   EXPECT_FALSE(allowed("remote-dir", "/sandboxes", "/sandbox"));
   EXPECT_FALSE(allowed("remote-dir", "/etc", "/"));
   EXPECT_FALSE(allowed("remote-agent-dir", "/agent/../etc", "/app"));
+}
+
+TEST(Settings, OnlyOneOptionOfEachNameDeclaresItsFlag) {
+  std::map<std::string, int> declared;
+  for (const Option& option : common_options()) ++declared[option.name];
+  for (const BackendDescriptor& backend : backend_descriptors())
+    for (const Option& option : backend.options) declared[option.name] += !option.help.empty();
+  for (const auto& [name, count] : declared) EXPECT_EQ(count, 1) << name;
+}
+
+TEST(Settings, AFlagOfTwoBackendsHasItsMeaningOnEach) {
+  const auto recorded = [](const std::string& source, const std::string& name) {
+    for (const RecordedOption& option :
+         options_to_record(*settings_for(source, {{"provider", "p"}})))
+      if (option.name == name) return option.texts;
+    return std::vector<std::string>();
+  };
+  EXPECT_EQ(recorded("crabbox://a", "provider"), std::vector<std::string>{"p"});
+  EXPECT_EQ(recorded("openshell://a", "providers"), std::vector<std::string>{"p"});
+  EXPECT_TRUE(recorded("openshell://a", "provider").empty());
 }
 
 TEST(Settings, TheDefaultSandboxIsNamedAfterTheWholePath) {
@@ -157,6 +180,7 @@ TEST(CliOutput, AComplaintBecomesOneHarmlessLine) {
 
 TEST(CliOutput, JsonIsFoundAmongWarnings) {
   EXPECT_EQ(text_in(json_in_output("{warning}\n{\n \"id\": \"a\"\n}\nmore"), "id"), "a");
+  EXPECT_EQ(json_in_output("{\"log\": 1}\n[\n{}\n]\r\n[2] warning").dump(), "[{}]");
   for (const std::string output : {"", "\n", "[1]", "{", "{\"id\": 1}"})
     EXPECT_EQ(text_in(json_in_output(output), "id"), "") << output;
 }

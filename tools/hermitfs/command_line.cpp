@@ -10,7 +10,7 @@
 
 #include "base/text.h"
 #include "console.h"
-#include "transport/agent_binaries.h"
+#include "transport/bootstrap.h"
 
 namespace hermitfs {
 namespace {

@@ -6,9 +6,6 @@
 #include <regex>
 
 #include "backends/backend.h"
-#include "backends/crabbox_install.h"
-#include "backends/crabbox_program.h"
-#include "backends/folder_probe.h"
 #include "base/interrupt.h"
 #include "base/text.h"
 #include "base/xdg.h"
@@ -21,7 +18,7 @@
 #include "sandbox/recorded_settings.h"
 #include "sandbox_report.h"
 #include "state_checks.h"
-#include "transport/agent_binaries.h"
+#include "transport/bootstrap.h"
 
 namespace hermitfs {
 namespace {
@@ -38,17 +35,24 @@ Result<std::string> examine_agents() {
 }
 
 // A missing folder is in order only if it was never there, and a mount would make it.
-Result<std::string> examine_folder(Backend& backend, const Settings& settings,
-                                   const SandboxRecord& record) {
-  const std::string folder = printable(*settings.remote_dir);
-  const std::optional<FileId> found =
-      TRY(FolderProbe(backend, record, *settings.remote_dir).look());
+Result<std::string> examine_folder(Backend& backend, const SandboxRecord& record) {
+  const Settings& settings = backend.settings();
+  FolderProbe probe(backend, record, *settings.remote_dir);
+  const std::optional<FileId> found = TRY(probe.folder_id());
+  TRY(backend.set_home(probe.home()));
+  const std::string folder =
+      printable(*settings.remote_dir == "." ? probe.home() : *settings.remote_dir);
   if (found && record.was_served() && *found != record.root_id)
     return fmt::format("the agent runs there; {} was replaced since the last mount", folder);
   if (found) return fmt::format("the agent runs there, and {} exists", folder);
 
+  if (const std::string advice = backend.denied_folder_advice(probe.home());
+      !advice.empty() && !*settings.attach_only)
+    return Error{EACCES, fmt::format("{} has no folder {}, and a mount can make it only if the "
+                                     "sandbox's policy allows that. {}",
+                                     printable(record.source), folder, advice)};
   const bool needs_workspace =
-      *settings.backend == BackendKind::kSsh && settings.workspace->empty();
+      settings.backend->traits.shares_machine() && settings.workspace->empty();
   if (!*settings.attach_only && !needs_workspace && !record.was_served())
     return fmt::format("the agent runs there; the first mount makes {}", folder);
   const char* advice = "the next mount makes it afresh";
@@ -58,23 +62,24 @@ Result<std::string> examine_folder(Backend& backend, const Settings& settings,
                                    record.was_served() ? " any more" : "", advice)};
 }
 
-Result<std::string> examine_sandbox(Backend& backend, const Settings& settings,
+Result<std::string> examine_sandbox(Backend& backend,
                                     const std::optional<SandboxRecord>& recorded) {
-  const BackendKind kind = *settings.backend;
+  const Settings& settings = backend.settings();
   if (recorded && recorded->removing())
     return Error{EBUSY, "its removal is unfinished; run " + recreate_command(recorded->source)};
-  if (!recorded && kind == BackendKind::kCrabbox && !*settings.attach_only)
+  if (!recorded && !settings.backend->lease_id_prefix.empty() && !*settings.attach_only)
     return std::string("no lease yet");
   const SandboxRecord record = recorded ? *recorded : TRY(new_record(settings));
-  if (kind == BackendKind::kSsh) return examine_folder(backend, settings, record);
+  if (settings.backend->traits.shares_machine()) return examine_folder(backend, record);
 
-  const Result<bool> running = backend.is_running(record);
-  if (running.code() == kMachineGone && !*settings.attach_only)
-    return recorded ? running.error().message + "; the next mount starts afresh" : "not made yet";
-  if (!running) return running.error();
-  if (!*running) return std::string("it exists but is not running, so its folder was not checked");
-  if (kind == BackendKind::kLocal) return std::string("it exists");
-  return examine_folder(backend, settings, record);
+  const Result<Backend::MachineState> state = backend.lookup(record);
+  if (state.code() == kMachineGone && !*settings.attach_only)
+    return recorded ? state.error().message + "; the next mount starts afresh" : "not made yet";
+  if (!state) return state.error();
+  if (*state == Backend::MachineState::kStopped)
+    return std::string("it exists but is not running, so its folder was not checked");
+  if (!TRY(backend.host_folder()).empty()) return std::string("it exists");
+  return examine_folder(backend, record);
 }
 
 // What a mount that asks for `asked` would get.
@@ -90,16 +95,39 @@ Result<MergedSettings> settings_to_examine(Settings asked,
   return merge_with_record(asked, *record);
 }
 
+// --fix for one backend whose program can be downloaded.
+struct Installation {
+  const BackendDescriptor* backend;
+  InstallRequest request;
+
+  std::string flag(std::string_view suffix) const {
+    return fmt::format("--{}-{}", backend->scheme, suffix);
+  }
+
+  Status check_usage(bool fix) const {
+    if (request.url && !fix) return usage_error(flag("url") + " needs --fix");
+    if (request.sha256 && !request.url)
+      return usage_error(flag("sha256") + " needs " + flag("url"));
+    if (request.sha256 && !std::regex_match(*request.sha256, std::regex("[[:xdigit:]]{64}")))
+      return usage_error(flag("sha256") + " takes 64 hexadecimal digits");
+    return {};
+  }
+};
+
 class DoctorCommand final : public Command {
  public:
   void declare(Arguments& arguments) override {
     arguments.flag("--live", live_, "Try every feature in a throwaway sandbox like SOURCE");
     arguments.flag("--force", force_, "Do not ask before --live");
-    arguments.flag("--fix", fix_, "Download Crabbox, if it is missing or too old");
-    arguments.option("--crabbox-url", "URL", crabbox_url_,
-                     "For --fix: another HTTPS address of the release");
-    arguments.option("--crabbox-sha256", "DIGEST", crabbox_sha256_,
-                     "For --fix: the SHA-256 of another release at that address");
+    for (const BackendDescriptor& backend : backend_descriptors())
+      if (backend.install) installations_.push_back({&backend});
+    arguments.flag("--fix", fix_, "Download " + installable() + ", if it is missing or too old");
+    for (Installation& each : installations_) {
+      arguments.option(each.flag("url"), "URL", each.request.url,
+                       "For --fix: another HTTPS address of the release");
+      arguments.option(each.flag("sha256"), "DIGEST", each.request.sha256,
+                       "For --fix: the SHA-256 of another release at that address");
+    }
     arguments.flag("--json", json_, "Print JSON");
     source_.declare(arguments, "A sandbox to check too, as for mount");
   }
@@ -121,7 +149,7 @@ class DoctorCommand final : public Command {
     }
 
     const MergedSettings merged = TRY(settings_to_examine(asked, record));
-    if (fix_) report_.add("fix", provide_crabbox(*merged.settings.crabbox.binary));
+    if (fix_) install_programs(merged.settings);
     if (!source_.given())
       survey_backends();
     else if (records)
@@ -136,44 +164,35 @@ class DoctorCommand final : public Command {
     if (live_ && !source_.given()) return usage_error("--live needs a SOURCE");
     if (live_ && !force_ && ::isatty(STDIN_FILENO) == 0)
       return usage_error("--live makes a sandbox, and there is no terminal to ask on; add --force");
-    if (fix_ && source_.given() && *asked.backend != BackendKind::kCrabbox)
-      return usage_error("--fix only installs Crabbox, which this SOURCE does not use");
-    if (crabbox_url_ && !fix_) return usage_error("--crabbox-url needs --fix");
-    if (crabbox_sha256_ && !crabbox_url_)
-      return usage_error("--crabbox-sha256 needs --crabbox-url");
-    if (crabbox_sha256_ && !std::regex_match(*crabbox_sha256_, std::regex("[[:xdigit:]]{64}")))
-      return usage_error("--crabbox-sha256 takes 64 hexadecimal digits");
+    if (fix_ && source_.given() && !asked.backend->install)
+      return usage_error("--fix only installs " + installable() +
+                         ", which this SOURCE does not use");
+    for (const Installation& each : installations_) TRY(each.check_usage(fix_));
     return {};
   }
 
-  Result<std::string> provide_crabbox(const std::string& binary) {
-    const Result<std::string> found = find_crabbox(binary);
-    const Result<std::string> version = found ? check_crabbox_version(*found) : found;
-    if (version) return fmt::format("{} is version {}; nothing to do", printable(*found), *version);
-    // An installed copy would not be used in place of a program that the user named.
-    if (!binary.empty() && !found) return found;
-    if (!binary.empty())
-      return Error{version.code(), version.error().message + "; " + crabbox_upgrade_advice(binary)};
-
-    CrabboxRelease release = pinned_crabbox_release();
-    if (crabbox_url_) release.url = *crabbox_url_;
-    if (crabbox_sha256_) release.sha256 = to_lower(*crabbox_sha256_);
-    const std::string program = TRY(install_crabbox(release, [this](uint64_t done, uint64_t total) {
-      console_.progress({.label = "Downloading Crabbox", .done = done, .total = total});
-    }));
-    return fmt::format("installed Crabbox {} as {}", TRY(check_crabbox_version(program)),
-                       printable(program));
+  std::string installable() const {
+    std::string names;
+    for (const Installation& each : installations_)
+      names += fmt::format("{}{}", names.empty() ? "" : " or ", each.backend->installable);
+    return names;
   }
 
-  // Nobody needs them all.
-  void survey_backends() {
-    using enum BackendKind;
-    for (const BackendKind kind : {kLocal, kSsh, kOpenShell, kCrabbox}) {
-      Settings settings;
-      settings.backend.value = kind;
-      settings.crabbox.repository.value = "/";
-      report_.add(name_of(kind), Backend::create(settings)->check(), false);
+  void install_programs(const Settings& settings) {
+    for (Installation& each : installations_) {
+      if (source_.given() && each.backend != settings.backend) continue;
+      const std::string label = fmt::format("Downloading {}", each.backend->installable);
+      each.request.progress = [this, label](uint64_t done, uint64_t total) {
+        console_.progress({.label = label, .done = done, .total = total});
+      };
+      report_.add("fix", each.backend->install(settings, each.request));
     }
+  }
+
+  // Nobody needs every backend, so one that is missing is no failure.
+  void survey_backends() {
+    for (const BackendDescriptor& backend : backend_descriptors())
+      report_.add(backend.scheme, Backend::create({.backend = &backend})->check(), false);
   }
 
   Status examine_source(const MergedSettings& merged, const std::optional<SandboxRecord>& record,
@@ -181,9 +200,9 @@ class DoctorCommand final : public Command {
     const Settings& settings = merged.settings;
     if (!merged.conflict.empty() && !live_) report_.add("settings", Error{EEXIST, merged.conflict});
     const std::unique_ptr<Backend> backend = Backend::create(settings);
-    if (!report_.add(name_of(*settings.backend), backend->check())) return {};
+    if (!report_.add(settings.backend->scheme, backend->check())) return {};
     if (!live_) {
-      report_.add("sandbox", examine_sandbox(*backend, settings, record));
+      report_.add("sandbox", examine_sandbox(*backend, record));
     } else if (can_mount) {
       // From here on a signal must not end us, or the throwaway sandbox would stay behind.
       const SignalQueue signals = TRY(SignalQueue::open({SIGINT, SIGTERM, SIGHUP}));
@@ -194,8 +213,7 @@ class DoctorCommand final : public Command {
   }
 
   SourceArguments source_;
-  std::optional<std::string> crabbox_url_;
-  std::optional<std::string> crabbox_sha256_;
+  std::vector<Installation> installations_;
   bool live_ = false;
   bool force_ = false;
   bool fix_ = false;

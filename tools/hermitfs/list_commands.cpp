@@ -9,9 +9,9 @@
 #include "base/text.h"
 #include "commands.h"
 #include "console.h"
-#include "sandbox/kept_undo.h"
 #include "sandbox/locks.h"
 #include "sandbox/recorded_settings.h"
+#include "sandbox/saved_work.h"
 #include "sandbox_report.h"
 
 namespace hermitfs {
@@ -47,10 +47,10 @@ struct ListedSandbox {
     const auto time = [](int64_t at) {
       return text_or_null(at ? format_time(time_from_seconds(at)) : "");
     };
-    const bool local = *settings.backend == BackendKind::kLocal;
+    const std::string host_folder = TRY(Backend::create(settings)->host_folder());
     return ordered_json{
         {"source", printable(record.source)},
-        {"backend", name_of(*settings.backend)},
+        {"backend", settings.backend->scheme},
         {"id", record.id},
         {"state", state()},
         {"mode", name_of(*settings.mode)},
@@ -58,7 +58,7 @@ struct ListedSandbox {
         {"workspace",
          text_or_null(record.seeded_from.empty() ? *settings.workspace : record.seeded_from)},
         {"remote_dir", printable(*settings.remote_dir)},
-        {"host_folder", text_or_null(local ? TRY(local_workspace_folder(settings)) : "")},
+        {"host_folder", text_or_null(host_folder)},
         {"mounted", mountpoints},
         {"created", time(record.created_s)},
         {"last_used", time(record.used_s)},
@@ -145,15 +145,14 @@ class ListCommand final : public Command {
 
 struct ExplainedSetting {
   std::string name;
-  BackendOption::Kind kind;
+  Option::Kind kind;
   Settings::List setting;
 
   std::string origin() const { return setting.given() ? printable(setting.origin) : "default"; }
 
   ordered_json json_value() const {
-    if (kind == BackendOption::Kind::kSwitch) return setting->front() == "true";
-    if (kind == BackendOption::Kind::kValue)
-      return text_or_null(setting->empty() ? "" : setting->front());
+    if (kind == Option::Kind::kSwitch) return setting->front() == "true";
+    if (kind == Option::Kind::kValue) return text_or_null(setting->empty() ? "" : setting->front());
     ordered_json texts = ordered_json::array();
     for (const std::string& text : *setting) texts.push_back(printable(text));
     return texts;
@@ -165,23 +164,17 @@ struct ExplainedSetting {
 };
 
 std::vector<ExplainedSetting> explain_settings(const Settings& settings) {
-  using enum BackendOption::Kind;
+  using enum Option::Kind;
+  const BackendDescriptor& backend = *settings.backend;
   std::vector<ExplainedSetting> rows{
-      {"backend", kValue, {{std::string(name_of(*settings.backend))}, settings.backend.origin}}};
-  const auto add = [&](const char* name, const Settings::Text& text) {
-    if (!text->empty()) rows.push_back({name, kValue, {{*text}, text.origin}});
-  };
-  if (*settings.backend == BackendKind::kSsh) {
-    add("target", settings.ssh.target);
-    add("port", settings.ssh.port);
-  } else {
-    add("name", settings.name);
-  }
-  for (const BackendOption& option : backend_options()) {
-    const bool is_alias = option.name == "provider" && *settings.backend == BackendKind::kOpenShell;
-    if (option.suits(*settings.backend) && !is_alias)
-      rows.push_back({option.name, option.kind, option.read(settings)});
-  }
+      {"backend", kValue, {{std::string(backend.scheme)}, settings.backend_origin}},
+      {backend.traits.names_host ? "target" : "name",
+       kValue,
+       {{*settings.name}, settings.name.origin}}};
+  for (const Option& option : options_of(backend))
+    if (const Settings::List setting = option.read(settings);
+        setting.given() || option.persistence != Option::Persistence::kAlias)
+      rows.push_back({option.name, option.kind, setting});
   Settings::List names = settings.environment;
   for (std::string& entry : names.value) entry.erase(std::min(entry.find('='), entry.size()));
   if (names.given()) rows.push_back({"environment", kList, names});

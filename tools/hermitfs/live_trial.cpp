@@ -13,7 +13,6 @@
 #include <thread>
 
 #include "backends/backend.h"
-#include "backends/crabbox_program.h"
 #include "base/interrupt.h"
 #include "base/text.h"
 #include "throwaway_sandbox.h"
@@ -23,9 +22,9 @@ namespace hermitfs {
 namespace {
 
 constexpr auto kLiveStepTime = 2min;
-// Crabbox itself may wait five minutes for a machine.
+// A provider may take five minutes to wake a machine.
 constexpr auto kLiveLongStepTime = 6min;
-// Several times the 4 MiB that OpenShell holds unread, and the link's largest window.
+// Several times what a gateway holds unread (4 MiB), and the link's largest window.
 constexpr int kBulkMebibytes = 16;
 
 // Comes before each script. They run on the host in the scratch folder, with hermitfs as $0.
@@ -67,29 +66,10 @@ expect 'the exit status' $status 9
 constexpr const char* kSignalledCommand =
     "trap 'exit 42' INT TERM; sh -c 'echo ready; exec sleep 600'";
 
-Result<std::string> program_version(const std::string& program, const char* flag) {
-  const ProgramResult answer = TRY(run_program({{program, flag}}, {.timeout = 30s}));
-  if (answer.status != 0) return Error{EIO, one_line(answer.err)};
-  return one_line(answer.out.empty() ? answer.err : answer.out);
-}
-
-Result<std::string> backend_version(const Settings& settings) {
-  switch (*settings.backend) {
-    case BackendKind::kSsh:
-      return program_version(*settings.ssh.command, "-V");
-    case BackendKind::kOpenShell:
-      return program_version(*settings.openshell.command, "--version");
-    case BackendKind::kCrabbox:
-      return "crabbox " + TRY(check_crabbox_version(TRY(find_crabbox(*settings.crabbox.binary))));
-    default:
-      return program_version("bwrap", "--version");
-  }
-}
-
 std::string describe_versions(const Settings& settings) {
   utsname host{};
   ::uname(&host);
-  const Result<std::string> backend = backend_version(settings);
+  const Result<std::string> backend = Backend::create(settings)->version();
   return fmt::format("hermitfs {} on {} {} {}; {}", HERMITFS_VERSION, host.sysname, host.release,
                      host.machine, backend ? *backend : "the backend's version is unknown");
 }
@@ -150,6 +130,7 @@ class LiveTrial {
 
   Result<uint64_t> connections() const {
     const nlohmann::json status = json_in_output(TRY(script(R"("$0" status mount --json)")));
+    if (!status.is_object()) return Error{EPROTO, "`hermitfs status` printed no JSON"};
     return status.value(nlohmann::json::json_pointer("/link/connections"), uint64_t{0});
   }
 
@@ -244,12 +225,12 @@ class LiveTrial {
 }  // namespace
 
 std::string live_trial_question(const Settings& settings) {
-  if (*settings.backend == BackendKind::kSsh)
+  const BackendDescriptor& backend = *settings.backend;
+  if (backend.traits.shares_machine())
     return fmt::format("Make a temporary folder on {}, run commands in it and delete it again?",
-                       *settings.ssh.target);
+                       *settings.name);
   return fmt::format("Make a throwaway {} sandbox, run commands in it and remove it again?{}",
-                     name_of(*settings.backend),
-                     rents_machines(*settings.backend) ? " That may cost money." : "");
+                     backend.scheme, backend.traits.costs_money ? " That may cost money." : "");
 }
 
 void run_live_trial(const Settings& settings, const std::function<bool()>& interrupted,

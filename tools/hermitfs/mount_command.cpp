@@ -49,10 +49,7 @@ Result<int> run_daemon(MountRequest request) {
 class MountCommand final : public Command {
  public:
   void declare(Arguments& arguments) override {
-    arguments.operand(
-        "SOURCE", first_,
-        "[user@]host:path, ssh://[user@]host[:port]/path, local://NAME (the default), "
-        "openshell://NAME, crabbox://NAME or openclaw://AGENT[/SESSION]");
+    arguments.operand("SOURCE", first_, source_syntax() + "; the first is the default");
     arguments.operand("MOUNTPOINT", second_, "The folder to show the workspace in");
     arguments.flag("-f,--foreground", request_.foreground, "Stay in front until the unmount");
     arguments.flag("--trust-git", request_.trust_git,

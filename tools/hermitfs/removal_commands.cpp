@@ -8,10 +8,10 @@
 #include "base/text.h"
 #include "commands.h"
 #include "console.h"
-#include "sandbox/kept_undo.h"
 #include "sandbox/locks.h"
 #include "sandbox/recorded_settings.h"
 #include "sandbox/removal.h"
+#include "sandbox/saved_work.h"
 #include "sandbox_report.h"
 
 namespace hermitfs {

@@ -7,17 +7,31 @@
 #include "base/text.h"
 
 namespace hermitfs {
+namespace {
+
+// The backends that take -o options of their own, as a list in a sentence.
+std::string backends_with_mount_options() {
+  std::vector<std::string_view> schemes;
+  for (const BackendDescriptor& backend : backend_descriptors())
+    if (backend.apply_mount_option) schemes.push_back(backend.scheme);
+  return fmt::format("{}", fmt::join(schemes, " or "));
+}
+
+}  // namespace
 
 void SourceArguments::declare(Arguments& arguments, const std::string& help) {
   arguments.operand("SOURCE", source_, help);
-  arguments.option("-o", "KEY=VALUE", ssh_options_, "[ssh] An option for ssh, such as port=2222");
+  arguments.option(
+      "-o", "KEY=VALUE", mount_options_,
+      fmt::format("An option for {}, such as port=2222", backends_with_mount_options()));
   flags_.declare(arguments);
 }
 
 Status SourceArguments::apply(Settings& settings) const {
-  for (const std::string& option : ssh_options_)
-    if (!TRY(apply_ssh_option(settings, option)))
-      return Error{EINVAL, fmt::format("-o {} is not an option for ssh", printable(option))};
+  for (const std::string& option : mount_options_)
+    if (!TRY(apply_backend_mount_option(settings, option)))
+      return Error{EINVAL, fmt::format("-o {} is not an option for {}", printable(option),
+                                       backends_with_mount_options())};
   TRY(flags_.apply(settings));
   return resolve_settings(settings, source_.value_or(""));
 }

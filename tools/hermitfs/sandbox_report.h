@@ -23,7 +23,7 @@ class SourceArguments {
   Status apply(Settings& settings) const;
 
   std::optional<std::string> source_;
-  std::vector<std::string> ssh_options_;
+  std::vector<std::string> mount_options_;
   SettingsFlags flags_;
 };
 

@@ -7,7 +7,7 @@
 
 namespace hermitfs {
 
-// The flags of backend_options(), and -F and -p, for each command that takes a SOURCE.
+// The common options and those of every backend as flags, for each command that takes a SOURCE.
 class SettingsFlags {
  public:
   void declare(Arguments& arguments);
@@ -15,13 +15,14 @@ class SettingsFlags {
   Status apply(Settings& settings) const;
 
  private:
+  void declare(Arguments& arguments, const Option& option);
+
   struct Flag {
-    const BackendOption& option;
+    const Option& option;
     std::optional<bool> switched;
     std::vector<std::string> texts;
   };
   std::list<Flag> flags_;
-  std::optional<std::string> port_;
 };
 
 }  // namespace hermitfs

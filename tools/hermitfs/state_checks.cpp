@@ -16,7 +16,7 @@ Error with_way_out(Error error, std::string_view way_out) {
   return error;
 }
 
-Result<std::vector<SandboxRecord>> read_sound_registry() {
+Result<std::vector<SandboxRecord>> read_checked_registry() {
   TRY(cache_home());
   TRY(Registry::check());
   return TRY(Registry::open()).all();
@@ -38,7 +38,7 @@ Status check_content_cache(const SandboxRecord& record) {
 }  // namespace
 
 Result<std::vector<SandboxRecord>> examine_registry(DoctorReport& report) {
-  Result<std::vector<SandboxRecord>> records = read_sound_registry();
+  Result<std::vector<SandboxRecord>> records = read_checked_registry();
   if (!records) {
     report.add("state", with_way_out(records.error(), kMountSetsAside));
     return records;

@@ -4,7 +4,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <csignal>
 #include <filesystem>
 #include <sstream>
@@ -22,20 +21,18 @@
 namespace hermitfs {
 namespace {
 
-// Flags that name the user's own files, or would keep the trial from making, writing or cutting.
-constexpr auto kFlagsNotInherited = std::to_array<std::string_view>(
-    {"workspace", "agent-workspace", "mode", "read-only", "attach-only", "prune-idle", "prune-age",
-     "linger", "max-open"});
-
+// The remote folder and the backend's own options. kPerMount ones could keep the trial from cutting
+// the link. kCreation ones go along even if not given, since a default may follow the workspace.
 std::vector<std::string> inherited_flags(const Settings& settings) {
+  using enum Option::Persistence;
   std::vector<std::string> flags;
-  for (const BackendOption& option : backend_options()) {
+  if (settings.remote_dir.given()) flags.push_back("--remote-dir=" + *settings.remote_dir);
+  for (const Option& option : settings.backend->options) {
     const Settings::List setting = option.read(settings);
-    if (!setting.given() || !option.suits(*settings.backend) ||
-        std::ranges::count(kFlagsNotInherited, option.name) > 0)
+    if (option.persistence == kPerMount || (!setting.given() && option.persistence != kCreation))
       continue;
     for (const std::string& text : *setting) {
-      if (option.kind == BackendOption::Kind::kSwitch)
+      if (option.kind == Option::Kind::kSwitch)
         flags.push_back((text == "true" ? "--" : "--no-") + option.name);
       else if (!text.empty())
         flags.push_back(fmt::format("--{}={}", option.name, text));
@@ -74,19 +71,19 @@ Result<bool> is_mountpoint(const std::string& path) {
 }  // namespace
 
 ThrowawaySandbox::ThrowawaySandbox(Settings like) : settings_(std::move(like)) {
-  settings_.name.value = "hermitfs-" + random_hex(5);  // OpenShell takes 19 characters
-  // Crabbox reads its configuration there, and needs the folder again to stop the lease.
-  settings_.crabbox.repository.origin = "--live";
-  if (*settings_.backend != BackendKind::kSsh) return;
-  const std::string outside = *settings_.remote_dir == "/tmp" ? "/var/tmp/" : "/tmp/";
-  settings_.remote_dir = {outside + *settings_.name};
+  const BackendTraits& traits = settings_.backend->traits;
+  const std::string name = "hermitfs-" + random_hex(5);  // some providers take only 19 characters
+  if (!traits.names_host) settings_.name.value = name;
+  if (traits.shares_machine())
+    settings_.remote_dir.set((*settings_.remote_dir == "/tmp" ? "/var/tmp/" : "/tmp/") + name,
+                             "--live");
 }
 
 Result<Program> ThrowawaySandbox::mount_command() const {
   // Should we be killed outright, `prune` takes the sandbox soon.
   Program program{.argv = {TRY(own_path()), "mount", "--foreground", "--mode=remote",
                            "--workspace=" + scratch_ + "/seed", "--prune-age=1h"},
-                  .may_prompt = *settings_.backend == BackendKind::kSsh};
+                  .may_prompt = settings_.backend->traits.may_prompt};
   std::ranges::move(inherited_flags(settings_), std::back_inserter(program.argv));
   program.argv.insert(program.argv.end(), {source(), mountpoint()});
   return program;
@@ -125,9 +122,9 @@ Status ThrowawaySandbox::await_mount() {
 }
 
 Status ThrowawaySandbox::cut_link() const {
-  const std::vector<pid_t> carriers = children_of(daemon_->pid());
-  if (carriers.empty()) return Error{ESRCH, "no program carries the link, so it cannot be cut"};
-  for (const pid_t carrier : carriers) ::kill(carrier, SIGTERM);
+  const std::vector<pid_t> programs = children_of(daemon_->pid());
+  if (programs.empty()) return Error{ESRCH, "no program carries the link, so it cannot be cut"};
+  for (const pid_t program : programs) ::kill(program, SIGTERM);
   return {};
 }
 

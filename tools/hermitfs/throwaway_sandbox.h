@@ -9,8 +9,8 @@
 
 namespace hermitfs {
 
-// A sandbox that is reached as the user's own is, and shares nothing with it: it has a random name,
-// or on an SSH host a random folder. It is mounted by a child, `hermitfs mount -f`.
+// A sandbox with the settings of the user's own, but with a random name, and on a shared machine a
+// random folder. It is mounted by a child, `hermitfs mount -f`.
 class ThrowawaySandbox {
  public:
   // Makes nothing yet.

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Completion for hermitfs. Commands and options are read from its help, so they are never stale.
+# Completion for hermitfs. Commands, options and schemes are read from its help, so they are never stale.
 
 # Adds the candidates on stdin that start with the word being completed. They stay text: compgen -W
 # would expand them.
@@ -40,7 +40,7 @@ _hermitfs_operand() {
       _hermitfs_offer < <(_hermitfs_mountpoints)
       ;;
     mount | explain | recreate | doctor)
-      _hermitfs_offer < <(printf '%s://\n' local ssh openshell crabbox openclaw)
+      _hermitfs_offer < <("$program" mount --help | grep -oE '[a-z]+://')
       ((${#COMPREPLY[@]})) && compopt -o nospace 2>/dev/null
       [[ $1 == mount ]] && compopt -o plusdirs 2>/dev/null
       ;;

@@ -1,5 +1,5 @@
 #compdef hermitfs
-# Completion for hermitfs. Commands and options are read from its help, so they are never stale.
+# Completion for hermitfs. Commands, options and schemes are read from its help, so they are never stale.
 
 local program=$words[1] command=$words[2] line name action
 local -a commands specs mountpoints fields match mbegin mend
@@ -40,7 +40,8 @@ for line in ${(f)help}; do
   done
 done
 
-local sources='sources:source:compadd -S "" local:// ssh:// openshell:// crabbox:// openclaw://'
+local -a schemes=(${(f)"$($program mount --help | grep -oE '[a-z]+://')"})
+local sources='sources:source:compadd -S "" -a schemes'
 case $command in
   unmount)
     for line in ${(f)"$(</proc/self/mounts)"}; do

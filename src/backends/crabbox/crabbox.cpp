@@ -7,12 +7,10 @@
 #include <charconv>
 #include <nlohmann/json.hpp>
 
-#include "backends/backend.h"
-#include "backends/crabbox_program.h"
+#include "backends/crabbox/cli.h"
+#include "backends/setting_checks.h"
 #include "base/mount_table.h"
 #include "base/text.h"
-#include "sandbox/locks.h"
-#include "sandbox/recorded_settings.h"
 #include "transport/bootstrap.h"
 #include "transport/cli_output.h"
 #include "transport/process_channel.h"
@@ -20,10 +18,22 @@
 namespace hermitfs {
 namespace {
 
-// Crabbox turned the request down as it stands: by its policy, its configuration or its usage.
+// Empty texts are left to Crabbox's own configuration.
+struct CrabboxSettings {
+  Settings::Text binary;
+  Settings::Text provider;
+  Settings::Text machine_class;
+  Settings::Text ttl;
+  Settings::Text idle_timeout;
+  Settings::Text repository{"/"};  // where Crabbox runs; resolved to the project's folder
+  Settings::Duration linger{30s};
+  Settings::Duration max_open{std::chrono::minutes(2)};
+};
+
+// Crabbox's exit status when it refuses a request, by its policy, its configuration or its usage.
 constexpr int kCrabboxRefused = 2;
 
-struct KnownComplaint {
+struct KnownFailure {
   std::string_view fragment;
   int code;
   std::string_view meaning;
@@ -32,7 +42,7 @@ struct KnownComplaint {
 
 constexpr std::string_view kClaimMoved =
     "the lease's claim has moved to another repository; move it back with Crabbox's --reclaim";
-constexpr auto kCrabboxComplaints = std::to_array<KnownComplaint>({
+constexpr auto kCrabboxFailures = std::to_array<KnownFailure>({
     {"directLeases: deny", EACCES,
      "Crabbox's policy refuses direct leases (directLeases: deny); only its owner can allow them",
      true},
@@ -71,26 +81,24 @@ constexpr auto kCrabboxComplaints = std::to_array<KnownComplaint>({
     {"does not support", ENOTSUP, "the provider is unsupported"},
 });
 
-const KnownComplaint* find_complaint(std::string_view output) {
-  for (const KnownComplaint& known : kCrabboxComplaints)
+const KnownFailure* find_known_failure(std::string_view output) {
+  for (const KnownFailure& known : kCrabboxFailures)
     if (output.find(known.fragment) != std::string_view::npos) return &known;
   return nullptr;
 }
 
-// In our own words only, so that it is safe for output that may hold tokens.
-std::optional<Error> recognise_complaint(std::string_view output) {
-  const KnownComplaint* known = find_complaint(output);
-  if (known == nullptr) return std::nullopt;
-  return Error{known->code, std::string(known->meaning)};
+// A known failure in our own words only, since Crabbox's output may hold tokens.
+Error explain_crabbox(std::string_view output, const Error& otherwise) {
+  const KnownFailure* known = find_known_failure(output);
+  return known != nullptr ? Error{known->code, std::string(known->meaning)} : otherwise;
 }
 
-Error crabbox_failure(std::string_view call, const ProgramResult& finished) {
-  return recognise_complaint(finished.err)
-      .value_or(Error{EIO, fmt::format("`crabbox {}` exited with {}: {}", call, finished.status,
-                                       one_line(finished.err))});
+Error crabbox_failure(std::string_view call, const ProgramResult& result) {
+  return explain_crabbox(result.err, {EIO, fmt::format("`crabbox {}` exited with {}: {}", call,
+                                                       result.status, one_line(result.err))});
 }
 
-struct LeaseFacts {
+struct LeaseStatus {
   bool known = false;  // to Crabbox
   bool released = false;
   bool usable = false;
@@ -111,7 +119,7 @@ int64_t seconds_in_label(const nlohmann::json& lease, const char* label) {
 }
 
 // `expiresAt` is the earlier of the deletion and the idle deadline, so it serves only as a bound.
-LeaseFacts read_lease(const nlohmann::json& lease) {
+LeaseStatus read_lease(const nlohmann::json& lease) {
   const std::string state = text_in(lease, "state");
   const bool ready = lease.contains("ready") && lease["ready"] == true;
   const int64_t created_s = seconds_in_label(lease, "created_at");
@@ -126,14 +134,14 @@ LeaseFacts read_lease(const nlohmann::json& lease) {
           .expiry_is_final = labelled};
 }
 
-void adopt_expiry(SandboxRecord& record, const LeaseFacts& lease) {
+void adopt_expiry(SandboxRecord& record, const LeaseStatus& lease) {
   record.expires_s = lease.expires_s;
   record.expiry_is_final = lease.expiry_is_final;
 }
 
 class CrabboxBackend final : public Backend {
  public:
-  explicit CrabboxBackend(const Settings& settings) : Backend(settings) {}
+  using Backend::Backend;
 
   Result<std::string> check() override {
     const std::string provider = TRY(check_provider({}));
@@ -141,65 +149,64 @@ class CrabboxBackend final : public Backend {
                        printable(TRY(find_crabbox(*options().binary))), printable(provider));
   }
 
-  Status admit(const std::string& mountpoint) override {
+  Result<std::string> version() override {
+    return "crabbox " + TRY(check_crabbox_version(TRY(find_crabbox(*options().binary))));
+  }
+
+  Status check_mountpoint(const std::string& mountpoint) override {
     return folder_contains(mountpoint, *options().repository) ? inside_a_mount() : Status();
   }
 
-  Status provision(const Reservation& reservation, const Notify& notify) override {
-    SandboxRecord& record = reservation.record;
+  Status provision(const LockedRecord& locked, const Notify& notify) override {
+    SandboxRecord& record = locked.record;
     const bool was_ready = record.state == SandboxRecord::State::kReady;
-    // A replay would wait behind the other mount's channel, to learn nothing new.
-    if (was_ready && !TRY(mountpoints_of(record)).empty()) {
+    // If it is mounted elsewhere, a second warmup would only block behind that mount's channel.
+    if (was_ready && TRY(locked.registry.is_mounted(record))) {
       if (!record.expiry_is_final) TRY(refresh_expiry(record));
       if (!record.is_past_deletion(wall_time_now())) return {};
     }
     record.provider = TRY(check_provider(record));
     // A lease that was attached stays someone else's, also for a mount without the flag.
     if (*settings().attach_only || (was_ready && !record.owned)) return attach(record);
-    if (!was_ready) return lease_machine(reservation, notify);
+    if (!was_ready) return lease_machine(locked, notify);
 
-    // Asked first, since the replay of a lease that Crabbox has forgotten makes an empty machine.
+    // Inspect it first: warming up a lease that Crabbox has forgotten makes an empty machine.
     TRY(refresh_expiry(record));
-    const ProgramResult warmed = TRY(warm_up(reservation));
+    const ProgramResult warmed = TRY(warm_up(locked));
     if (warmed.status == 0) return {};
-    if (const Status found = look(record); found.code() == kMachineGone) return found;
+    if (const auto found = lookup(record); found.code() == kMachineGone) return found.error();
     return warmup_failure(warmed).within(record.source);
   }
 
-  Status look(const SandboxRecord& record) override {
-    TRY(find_lease(record));
-    return {};
-  }
-
-  Result<bool> is_running(const SandboxRecord& record) override {
-    return TRY(find_lease(record)).usable;
+  Result<MachineState> lookup(const SandboxRecord& record) override {
+    return TRY(find_lease(record)).usable ? MachineState::kRunning : MachineState::kStopped;
   }
 
   // Crabbox writes its claim before it asks the provider, so no claim means no machine.
-  Result<bool> withdraw(const Reservation& reservation, bool /*superseded*/) override {
-    return TRY(inspect(reservation.record)).is_over();
+  Result<bool> cancel_creation(const LockedRecord& locked, bool /*superseded*/) override {
+    return TRY(inspect(locked.record)).is_over();
   }
 
-  Status remove(const Reservation& reservation) override {
-    const SandboxRecord& record = reservation.record;
+  Status remove(const LockedRecord& locked) override {
+    const SandboxRecord& record = locked.record;
     const auto is_over = [&] {
-      const Result<LeaseFacts> lease = inspect(record);
+      const Result<LeaseStatus> lease = inspect(record);
       return lease && lease->is_over();
     };
-    Status stopped = stop(reservation);
+    Status stopped = stop(locked);
     if (stopped || is_over()) return {};
     if (record.state != SandboxRecord::State::kRemovingPending) return stopped;
 
     // A machine may exist that Crabbox has no claim on yet. Only finishing the warmup settles that.
     TRY(check_provider(record));
-    TRY(warm_up(reservation));
-    return is_over() ? Status() : stop(reservation);
+    TRY(warm_up(locked));
+    return is_over() ? Status() : stop(locked);
   }
 
  private:
-  const Settings::Crabbox& options() const { return settings().crabbox; }
+  const CrabboxSettings& options() const { return settings().section<CrabboxSettings>(); }
 
-  // Crabbox finds a lease's provider from its claim, and there may be none.
+  // Every call names the provider, since Crabbox cannot infer it for a lease without a claim.
   std::vector<std::string> with_provider(std::vector<std::string> words,
                                          const SandboxRecord& record) const {
     add_flag(words, "--provider", record.provider.empty() ? *options().provider : record.provider);
@@ -210,7 +217,8 @@ class CrabboxBackend final : public Backend {
   Result<std::string> check_provider(const SandboxRecord& record) const {
     const ProgramResult answer =
         TRY(run(with_provider({"exec", "--check"}, record), {.timeout = 10s}));
-    if (auto known = recognise_complaint(answer.err); answer.status != 0 && known) return *known;
+    if (answer.status != 0 && find_known_failure(answer.err))
+      return crabbox_failure("exec", answer);
     const nlohmann::json abilities = json_in_output(answer.out);
     if (answer.status != 0 || !abilities.contains("execution") ||
         !abilities.contains("currentRepoStop"))
@@ -225,18 +233,18 @@ class CrabboxBackend final : public Backend {
     return provider;
   }
 
-  Status lease_machine(const Reservation& reservation, const Notify& notify) const {
-    SandboxRecord& record = reservation.record;
+  Status lease_machine(const LockedRecord& locked, const Notify& notify) const {
+    SandboxRecord& record = locked.record;
     const bool first_attempt = !std::exchange(record.owned, true);
-    TRY(reservation.store());
+    TRY(locked.store());
     if (first_attempt) notify(fmt::format("leasing the machine {} from Crabbox", record.id));
-    const ProgramResult warmed = TRY(warm_up(reservation));
-    const Result<LeaseFacts> lease = inspect(record);
+    const ProgramResult warmed = TRY(warm_up(locked));
+    const Result<LeaseStatus> lease = inspect(record);
     if (lease && lease->released) return lease_gone(record);
     if (warmed.status != 0) {
       Error failure = warmup_failure(warmed).within(record.source);
       if (first_attempt && never_allocated(warmed, lease))
-        TRY(reservation.registry.forget(record));
+        TRY(locked.registry.forget(record));
       else if (!lease)  // Crabbox never resolves a request that the provider has turned down
         failure.message += ". " + advice_to_forget(record.source);
       return failure;
@@ -264,11 +272,7 @@ class CrabboxBackend final : public Backend {
                                        "entered; restore it",
                                        printable(repository))};
     words.insert(words.begin(), TRY(find_crabbox(*options().binary)));
-    // Go trusts PWD enough to stat it, and ours may lie in the mount.
-    Environment environment = current_environment();
-    std::erase_if(environment, [](const std::string& entry) { return entry.starts_with("PWD="); });
-    environment.push_back("PWD=" + repository);
-    return Program{std::move(words), std::move(environment), repository};
+    return program_in(repository, std::move(words));
   }
 
   Result<ProgramResult> run(std::vector<std::string> words, const RunOptions& limits) const {
@@ -278,44 +282,43 @@ class CrabboxBackend final : public Backend {
   Error too_old(const ProgramResult& answer) const {
     const Result<ProgramResult> version = run({"--version"}, {.timeout = 5s});
     const std::string found = version && version->status == 0 ? one_line(version->out) : "";
-    const std::string complaint = one_line(answer.err);
+    const std::string error_text = one_line(answer.err);
     return {ENOTSUP, fmt::format("this Crabbox (version {}) cannot answer `exec --check`{}; {}",
                                  found.empty() ? "unknown" : found,
-                                 complaint.empty() ? "" : fmt::format(" ({})", complaint),
+                                 error_text.empty() ? "" : fmt::format(" ({})", error_text),
                                  crabbox_upgrade_advice(*options().binary))};
   }
 
-  Result<ProgramResult> warm_up(const Reservation& reservation) const {
-    std::vector<std::string> words = with_provider({"warmup"}, reservation.record);
+  Result<ProgramResult> warm_up(const LockedRecord& locked) const {
+    std::vector<std::string> words = with_provider({"warmup"}, locked.record);
     add_flag(words, "--class", *options().machine_class);
-    words.insert(words.end(),
-                 {"--lease-id", reservation.record.id, "--slug", "hermitfs", "--keep"});
+    words.insert(words.end(), {"--lease-id", locked.record.id, "--slug", "hermitfs", "--keep"});
     add_flag(words, "--ttl", *options().ttl);
     add_flag(words, "--idle-timeout", *options().idle_timeout);
-    return run(words, {.timeout = 600s, .inherited_lock = reservation.lock});
+    return run(words, {.timeout = 600s, .inherited_lock = locked.lock_fd});
   }
 
   static Error warmup_failure(const ProgramResult& warmed) {
-    return recognise_complaint(warmed.err)
-        .value_or(Error{EIO, fmt::format("`crabbox warmup` exited with {}. Its output may hold "
-                                         "tokens, so it is not shown; check the provider and the "
-                                         "class, and Crabbox's login",
-                                         warmed.status)});
+    return explain_crabbox(
+        warmed.err, {EIO, fmt::format("`crabbox warmup` exited with {}. Its output may hold "
+                                      "tokens, so it is not shown; check the provider and the "
+                                      "class, and Crabbox's login",
+                                      warmed.status)});
   }
 
-  static bool never_allocated(const ProgramResult& warmed, const Result<LeaseFacts>& lease) {
+  static bool never_allocated(const ProgramResult& warmed, const Result<LeaseStatus>& lease) {
     if (warmed.status == 0 || (lease && lease->known)) return false;
-    const KnownComplaint* complaint = find_complaint(warmed.err);
-    return (complaint != nullptr && complaint->precedes_allocation) ||
+    const KnownFailure* error_text = find_known_failure(warmed.err);
+    return (error_text != nullptr && error_text->precedes_allocation) ||
            (warmed.status == kCrabboxRefused && lease);
   }
 
-  Result<LeaseFacts> inspect(const SandboxRecord& record, const std::stop_token& stop = {}) const {
+  Result<LeaseStatus> inspect(const SandboxRecord& record, const std::stop_token& stop = {}) const {
     const ProgramResult answer =
         TRY(run(with_provider({"inspect", "--id", record.id, "--json"}, record),
                 {.timeout = 60s, .stop = stop}));
     if (answer.status == 4 && answer.err.find("not found") != std::string::npos)
-      return LeaseFacts{.state = "unknown"};
+      return LeaseStatus{.state = "unknown"};
     if (answer.status != 0) return crabbox_failure("inspect", answer).within(record.source);
     const nlohmann::json lease = json_in_output(answer.out);
     if (text_in(lease, "id") != record.id)
@@ -324,8 +327,8 @@ class CrabboxBackend final : public Backend {
   }
 
   // A lease that Crabbox does not know may be alive under another login, until its time is up.
-  Result<LeaseFacts> find_lease(const SandboxRecord& record) const {
-    LeaseFacts lease = TRY(inspect(record));
+  Result<LeaseStatus> find_lease(const SandboxRecord& record) const {
+    LeaseStatus lease = TRY(inspect(record));
     if (!lease.is_over()) return lease;
     if (lease.released || record.is_past_deletion(wall_time_now())) return lease_gone(record);
     return Error{
@@ -336,23 +339,23 @@ class CrabboxBackend final : public Backend {
   }
 
   Status refresh_expiry(SandboxRecord& record) const {
-    const LeaseFacts lease = TRY(find_lease(record));
+    const LeaseStatus lease = TRY(find_lease(record));
     adopt_expiry(record, lease);
     return {};
   }
 
   Status attach(SandboxRecord& record) const {
-    const LeaseFacts lease = TRY(inspect(record));
+    const LeaseStatus lease = TRY(inspect(record));
     if (lease.is_over()) return lease_gone(record);
     adopt_expiry(record, lease);
     return {};
   }
 
-  Status stop(const Reservation& reservation) const {
-    const SandboxRecord& record = reservation.record;
+  Status stop(const LockedRecord& locked) const {
+    const SandboxRecord& record = locked.record;
     const ProgramResult stopped =
         TRY(run(with_provider({"stop", "--current-repo", "--id", record.id}, record),
-                {.timeout = 300s, .inherited_lock = reservation.lock}));
+                {.timeout = 300s, .inherited_lock = locked.lock_fd}));
     if (stopped.status != 0) return crabbox_failure("stop", stopped);
     return {};
   }
@@ -371,19 +374,19 @@ class CrabboxBackend final : public Backend {
     auto shell = TRY(open_process_channel(TRY(program(std::move(words)))));
     const Status started = start_agent(*shell, *settings().remote_dir, {attempt.stop, kWakeTime});
     if (started) return shell;
-    if (started.code() != kCarrierEnded) return started.error();
+    if (started.code() != kShellClosed) return started.error();
 
     // exec says the same of an expiry as of an outage. Only inspect tells them apart.
     shell.reset();
-    const Result<LeaseFacts> lease = inspect(record, attempt.stop);
+    const Result<LeaseStatus> lease = inspect(record, attempt.stop);
     gone_ = lease && lease->released;
     if (gone_) return lease_gone(record);
-    return recognise_complaint(started.error().message)
-        .value_or(Error{EHOSTUNREACH, "`crabbox exec` ended early: " + started.error().message})
+    return explain_crabbox(started.error().message,
+                           {EHOSTUNREACH, "`crabbox exec` ended early: " + started.error().message})
         .within(record.source);
   }
 
-  void tune(LinkOptions& link) const override {
+  void adjust_link(LinkOptions& link) const override {
     link.linger = *options().linger;
     link.max_open = *options().max_open;
     link.connect_timeout = kWakeTime;
@@ -392,13 +395,68 @@ class CrabboxBackend final : public Backend {
   // Crabbox itself waits five minutes for a stopped machine.
   static constexpr Clock::duration kWakeTime = 330s;
 
-  bool gone_ = false;  // spares the provider the Link's retries
+  bool gone_ = false;  // so that the Link's retries do not call the provider
 };
+
+Status resolve_crabbox(Settings& settings) {
+  CrabboxSettings& crabbox = settings.section<CrabboxSettings>();
+  TRY(check_sandbox_name(settings.name));
+  if (*settings.attach_only && !matches_regex(*settings.name, "cbx_[a-f0-9]{12}"))
+    return invalid_setting(settings.name, "is not a lease's id, which --attach-only needs");
+  for (const Settings::Text* span : {&crabbox.ttl, &crabbox.idle_timeout})
+    if (span->given() && !matches_regex(**span, "0*[1-9][0-9]*(ms|s|m|h)"))
+      return invalid_setting(*span, "is not a number above 0 followed by ms, s, m or h");
+  make_program_absolute(crabbox.binary.value);
+  if (!crabbox.repository.given()) crabbox.repository.value = project_folder(settings);
+  make_canonical(crabbox.repository.value);
+  if (settings.remote_dir->empty()) settings.remote_dir.value = "hermitfs/workspace";
+  normalize_remote_path(settings.remote_dir.value);
+  return {};
+}
+
+void restore_crabbox(Settings& settings, const SandboxRecord& record) {
+  Settings::Text& provider = settings.section<CrabboxSettings>().provider;
+  if (provider->empty()) provider.value = record.provider;
+}
+
+Result<std::string> fix_crabbox(const Settings& settings, const InstallRequest& request) {
+  return ensure_crabbox(*settings.section<CrabboxSettings>().binary, request);
+}
 
 }  // namespace
 
-std::unique_ptr<Backend> make_crabbox_backend(const Settings& settings) {
-  return std::make_unique<CrabboxBackend>(settings);
+BackendDescriptor describe_crabbox() {
+  using enum Option::Persistence;
+  using Own = CrabboxSettings;
+  return {
+      .scheme = "crabbox",
+      .source_syntax = "crabbox://NAME",
+      .traits = {.costs_money = true},
+      .options = {{"binary", "PROGRAM", &Own::binary, kSticky,
+                   "The Crabbox CLI (a sibling build, the one in PATH, or doctor --fix's)"},
+                  {"provider", "NAME", &Own::provider, kFixed, "The Crabbox provider"},
+                  {"class", "CLASS", &Own::machine_class, kCreation, "The class of machine"},
+                  {"ttl", "DURATION", &Own::ttl, kCreation,
+                   "When the machine is deleted, counted from its creation"},
+                  {"idle-timeout", "DURATION", &Own::idle_timeout, kCreation,
+                   "When an unused machine is stopped"},
+                  {"repository", "DIR", &Own::repository, kCreation,
+                   "The folder that claims the lease (the workspace, or else the current folder)"},
+                  {"linger", "DURATION", &Own::linger, kPerMount,
+                   "Close the channel after this long unused (30s; 0 for never)"},
+                  {"max-open", "DURATION", &Own::max_open, kPerMount,
+                   "Leave a gap in a busy channel this often (2m; 0 for never)"}},
+      .resolve = resolve_crabbox,
+      .create = make_backend<CrabboxBackend>,
+      .advice_without_record =
+          "Its Crabbox lease may be running until its TTL ends. Reach it as crabbox://{0} with "
+          "--attach-only and its workspace as --repository, and end it with `crabbox stop --id "
+          "{0}`",
+      .lease_id_prefix = "cbx_",
+      .restore = restore_crabbox,
+      .installable = "Crabbox",
+      .install = fix_crabbox,
+  };
 }
 
 }  // namespace hermitfs

@@ -1,18 +1,17 @@
 // An OpenShell sandbox: its CLI for the life cycle, and libssh2 over its proxy for the channel.
 
+#include "backends/openshell/openshell.h"
+
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <mutex>
 #include <nlohmann/json.hpp>
 #include <regex>
 #include <thread>
 
-#include "backends/backend.h"
 #include "base/interrupt.h"
-#include "base/process.h"
+#include "base/mutex.h"
 #include "base/text.h"
-#include "sandbox/recorded_settings.h"
 #include "transport/bootstrap.h"
 #include "transport/cli_output.h"
 #include "transport/ssh_terminal.h"
@@ -22,21 +21,21 @@ namespace {
 
 // `create`, `start`, `stop` and `resume` wait for as long as they see progress, and give up by
 // themselves. No gateway allows an image more than a day.
-constexpr Clock::duration kLeftToTheCli = 25h;
-// What a gateway allows an image unless its operator says otherwise.
+constexpr Clock::duration kCliTimeLimit = 25h;
+// A gateway's default time limit for pulling or building an image.
 constexpr Clock::duration kImagePreparation = 30min;
 
 // What OpenShell 0.0.x puts before a bare name.
 constexpr std::string_view kCommunityImages = "ghcr.io/nvidia/openshell-community/sandboxes";
 
-struct RevivalStep {
+struct RestartStep {
   std::string_view phase;
   std::string_view command;
-  bool only_if_ours = false;  // since it ends another's processes, or runs their job once more
+  bool only_if_ours = false;  // it would end someone else's processes, or rerun their job
 };
 
 // In the order in which they are tried, once each. All of them keep the files.
-constexpr auto kRevivalSteps = std::to_array<RevivalStep>({
+constexpr auto kRestartSteps = std::to_array<RestartStep>({
     {"Suspended", "resume"},
     {"Suspended", "stop", true},
     {"Completed", "start"},
@@ -46,7 +45,7 @@ constexpr auto kRevivalSteps = std::to_array<RevivalStep>({
     {"Stopped", "start"},
 });
 
-struct OpenShellFacts {
+struct OpenShellStatus {
   std::string id;
   std::string phase;
 };
@@ -56,20 +55,20 @@ bool mentions(const std::string& text, std::string_view words) {
 }
 
 // "workspace 'W' not found" has the same code, and must not pass for a missing sandbox.
-Error openshell_failure(std::string_view call, const std::string& complaint) {
-  if (mentions(complaint, "sandbox not found")) return {kMachineGone, complaint};
+Error openshell_failure(std::string_view call, const std::string& error_text) {
+  if (mentions(error_text, "sandbox not found")) return {kMachineGone, error_text};
   const auto explained = [&](int code, std::string_view meaning) {
-    return Error{code, fmt::format("{} ({})", meaning, complaint)};
+    return Error{code, fmt::format("{} ({})", meaning, error_text)};
   };
-  if (mentions(complaint, "transport error") || mentions(complaint, "failed to connect"))
+  if (mentions(error_text, "transport error") || mentions(error_text, "failed to connect"))
     return explained(EHOSTUNREACH,
                      "the OpenShell gateway cannot be reached; try again once it is up");
-  if (mentions(complaint, "authentication credentials") ||
-      mentions(complaint, "failed to read TLS"))
+  if (mentions(error_text, "authentication credentials") ||
+      mentions(error_text, "failed to read TLS"))
     return explained(EACCES, "the OpenShell gateway refuses the login; log in to it again");
-  if (mentions(complaint, "No active gateway") || mentions(complaint, "Unknown gateway"))
+  if (mentions(error_text, "No active gateway") || mentions(error_text, "Unknown gateway"))
     return explained(ENOENT, "OpenShell has no such gateway; name one with --gateway");
-  if (mentions(complaint, "already exists")) return {EEXIST, complaint};
+  if (mentions(error_text, "already exists")) return {EEXIST, error_text};
   return explained(EIO, fmt::format("`openshell sandbox {}` failed", call));
 }
 
@@ -80,7 +79,7 @@ void point_at_endpoint(std::string& proxy_command, const std::string& endpoint) 
     proxy_command += " --server " + shell_quote(endpoint);
 }
 
-// Between two looks at a sandbox that is changing.
+// The growing pause between two polls of a sandbox whose phase is changing.
 class Backoff {
  public:
   Backoff(Clock::duration limit, std::stop_token stop)
@@ -104,7 +103,7 @@ class Backoff {
 
 class OpenShellBackend final : public Backend {
  public:
-  explicit OpenShellBackend(const Settings& settings) : Backend(settings) {}
+  using Backend::Backend;
 
   Result<std::string> check() override {
     const auto path = find_program(*options().command);
@@ -118,20 +117,33 @@ class OpenShellBackend final : public Backend {
     return printable(*path);
   }
 
-  Status admit_home(const std::string& home) override {
+  Result<std::string> version() override { return program_version(*options().command); }
+
+  Status set_home(const std::string& home) override {
     TRY(check_openshell_folders(settings(), home));
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     root_ = *settings().remote_dir == kOwnWorkspace ? home : *settings().remote_dir;
     return {};
   }
 
-  Status provision(const Reservation& reservation, const Notify& notify) override {
-    SandboxRecord& record = reservation.record;
+  // The default policy lets a sandbox write only to its own workspace and /tmp.
+  std::string denied_folder_advice(const std::string& home) const override {
+    if (folder_contains(home, *settings().remote_dir)) return {};
+    return fmt::format("The sandbox's own workspace is {}: leave out {} to use it", printable(home),
+                       settings().remote_dir.origin);
+  }
+
+  std::string agent_folder(const std::string& /*home*/) const override {
+    return *options().agent_dir;
+  }
+
+  Status provision(const LockedRecord& locked, const Notify& notify) override {
+    SandboxRecord& record = locked.record;
     TRY(check());
-    Result<OpenShellFacts> facts = get(record, {});
+    Result<OpenShellStatus> facts = get(record, {});
     if (facts && facts->phase == "Deleting") facts = await_deletion(record);
     if (facts.code() == kMachineGone && record.provider_id.empty() && !*settings().attach_only) {
-      TRY(create(reservation, notify));
+      TRY(create(locked, notify));
       facts = get(record, {});
     }
     if (!facts) return facts.error();
@@ -142,36 +154,27 @@ class OpenShellBackend final : public Backend {
     return await_ready(record, *facts, {});
   }
 
-  Result<bool> is_running(const SandboxRecord& record) override {
-    return TRY(get(record, {})).phase == "Ready";
+  Result<MachineState> lookup(const SandboxRecord& record) override {
+    return TRY(get(record, {})).phase == "Ready" ? MachineState::kRunning : MachineState::kStopped;
   }
 
-  Status look(const SandboxRecord& record) override {
-    TRY(get(record, {}));
-    return {};
-  }
-
-  Result<bool> withdraw(const Reservation& reservation, bool superseded) override {
-    const Result<OpenShellFacts> facts = get(reservation.record, {});
+  Result<bool> cancel_creation(const LockedRecord& locked, bool superseded) override {
+    const Result<OpenShellStatus> facts = get(locked.record, {});
     if (facts.code() == kMachineGone) return true;
     if (!facts) return facts.error();
     if (facts->phase != "Error" && !(superseded && facts->phase == "Provisioning")) return false;
-    TRY(remove(reservation));
+    TRY(remove(locked));
     return true;
   }
 
-  Status remove(const Reservation& reservation) override {
-    Status removed = look(reservation.record);
-    if (removed) {
-      const auto deleted = call({"delete", *settings().name}, {.inherited_lock = reservation.lock});
-      removed = deleted ? await_deletion(reservation.record) : deleted.error();
-    }
-    return removed.code() == kMachineGone ? Status() : removed;
+  Status remove(const LockedRecord& locked) override {
+    const Error outcome = delete_and_wait(locked);
+    return outcome.code == kMachineGone ? Status() : outcome;
   }
 
   // The default policy denies /dev/ptmx.
   Result<std::unique_ptr<Terminal>> open_terminal(const CommandSpec& spec) override {
-    std::unique_lock lock(mutex_);
+    Lock lock(mutex_);
     std::shared_ptr<SshSession> session = session_.lock();
     const std::string root = root_;
     lock.unlock();
@@ -180,7 +183,7 @@ class OpenShellBackend final : public Backend {
   }
 
  private:
-  const Settings::OpenShell& options() const { return settings().openshell; }
+  const OpenShellSettings& options() const { return settings().section<OpenShellSettings>(); }
 
   // Runs `openshell sandbox WORDS`, and returns its output. The timeout is at least the user's.
   Result<std::string> call(const std::vector<std::string>& words, RunOptions limits,
@@ -198,15 +201,15 @@ class OpenShellBackend final : public Backend {
     return std::move(finished.out);
   }
 
-  // A namesake of the recorded sandbox is proof that ours is gone.
-  Result<OpenShellFacts> get(const SandboxRecord& record, const std::stop_token& stop) const {
+  // A sandbox of the same name with another id proves that the recorded one is gone.
+  Result<OpenShellStatus> get(const SandboxRecord& record, const std::stop_token& stop) const {
     const auto output = call({"get", *settings().name, "--output", "json"}, {.stop = stop});
     if (output.code() == kMachineGone)
       return Error{kMachineGone, fmt::format("OpenShell has no sandbox {}{}", *settings().name,
                                              record.provider_id.empty() ? "" : " any more")};
     if (!output) return output.error();
     const nlohmann::json sandbox = json_in_output(*output);
-    OpenShellFacts facts{text_in(sandbox, "id"), text_in(sandbox, "phase")};
+    OpenShellStatus facts{text_in(sandbox, "id"), text_in(sandbox, "phase")};
     if (facts.id.empty() || facts.phase.empty())
       return Error{EPROTO, "`openshell sandbox get` printed no id and phase; upgrade OpenShell"};
     if (!record.provider_id.empty() && facts.id != record.provider_id)
@@ -235,47 +238,47 @@ class OpenShellBackend final : public Backend {
                              from.origin, printable(*from), kCommunityImages)};
   }
 
-  Status create(const Reservation& reservation, const Notify& notify) {
-    // Only an image of the user's choice can make other folders right.
+  Status create(const LockedRecord& locked, const Notify& notify) {
+    // The default image's workspace is /sandbox, so its folders can be checked before paying.
     if (!options().from.given()) TRY(check_openshell_folders(settings(), "/sandbox"));
     const std::string image = TRY(choose_image());
-    const std::vector<std::string> words = TRY(creation_words(image));
-    SandboxRecord& record = reservation.record;
+    const std::vector<std::string> words = TRY(create_arguments(image));
+    SandboxRecord& record = locked.record;
     Settings chosen = settings();
-    chosen.openshell.from.value = image;
+    chosen.section<OpenShellSettings>().from.value = image;
     record.options = options_to_record(chosen);
     const bool first_attempt = !std::exchange(record.owned, true);
     // The image fills its workspace, so nothing but this record can tell that a seed is still due.
     record.seeding = *settings().mode == Mode::kRemote && !settings().workspace->empty();
     record.seeded_from = record.seeding ? *settings().workspace : "";
-    TRY(reservation.store());
+    TRY(locked.store());
 
     notify("creating " + record.source);
-    const auto created = call(words, {.inherited_lock = reservation.lock}, kLeftToTheCli);
+    const auto created = call(words, {.inherited_lock = locked.lock_fd}, kCliTimeLimit);
     if (created) return {};
-    if (created.code() == EIO) return failed_creation(reservation, created.error());
+    if (created.code() == EIO) return failed_creation(locked, created.error());
     if (created.code() != EEXIST) return created.error();
     if (!first_attempt) return {};
-    // Someone else was quicker, so it is theirs.
+    // Someone else created a sandbox of this name first, so it is theirs.
     record.owned = record.seeding = false;
     record.seeded_from.clear();
-    return reservation.store();
+    return locked.store();
   }
 
-  // A claim on the bare name would fall on whoever makes that name next, so it is dropped if
-  // nothing was made, and tied to the id if something was.
-  Error failed_creation(const Reservation& reservation, const Error& cause) const {
-    const Result<OpenShellFacts> facts = get(reservation.record, {});
-    if (facts.code() == kMachineGone) TRY(reservation.registry.forget(reservation.record));
+  // A record that owns only a name would own whatever sandbox someone creates under it next. So it
+  // is dropped if nothing was created, and tied to the id if something was.
+  Error failed_creation(const LockedRecord& locked, const Error& cause) const {
+    const Result<OpenShellStatus> facts = get(locked.record, {});
+    if (facts.code() == kMachineGone) TRY(locked.registry.forget(locked.record));
     if (!facts) return cause;
-    reservation.record.provider_id = facts->id;
-    TRY(reservation.store());
+    locked.record.provider_id = facts->id;
+    TRY(locked.store());
     return {cause.code, fmt::format("{}. Mount it again, with other flags if those were at fault, "
                                     "or remove what is left with {}",
-                                    cause.message, recreate_command(reservation.record.source))};
+                                    cause.message, recreate_command(locked.record.source))};
   }
 
-  Result<std::vector<std::string>> creation_words(const std::string& image) const {
+  Result<std::vector<std::string>> create_arguments(const std::string& image) const {
     std::vector<std::string> words{"create", "--name", *settings().name};
     add_flag(words, "--from", image);
     add_flag(words, "--policy", *options().policy);
@@ -293,32 +296,32 @@ class OpenShellBackend final : public Backend {
     return words;
   }
 
-  Status await_ready(const SandboxRecord& record, OpenShellFacts facts,
+  Status await_ready(const SandboxRecord& record, OpenShellStatus facts,
                      const std::stop_token& stop) const {
     const bool may_be_pulling = record.never_ready() && facts.phase == "Provisioning";
     const auto limit =
         std::max<Clock::duration>(*options().timeout, may_be_pulling ? kImagePreparation : 0s);
     std::optional<Backoff> backoff;
-    std::vector<RevivalStep> steps(kRevivalSteps.begin(), kRevivalSteps.end());
+    std::vector<RestartStep> steps(kRestartSteps.begin(), kRestartSteps.end());
     std::erase_if(steps,
-                  [&](const RevivalStep& step) { return step.only_if_ours && !record.owned; });
-    std::string complaint;
+                  [&](const RestartStep& step) { return step.only_if_ours && !record.owned; });
+    std::string error_text;
     std::string stopped_in;  // the phase in which a `stop` has just succeeded
 
     for (; facts.phase != "Ready"; facts = TRY(get(record, stop))) {
       // `stop` leaves the phase as it was only where there is nothing left to stop.
       if (facts.phase == stopped_in) return beyond_repair(record, "its container is gone");
-      if (const auto step = std::ranges::find(steps, facts.phase, &RevivalStep::phase);
+      if (const auto step = std::ranges::find(steps, facts.phase, &RestartStep::phase);
           step != steps.end()) {
         const auto done =
-            call({std::string(step->command), *settings().name}, {.stop = stop}, kLeftToTheCli);
+            call({std::string(step->command), *settings().name}, {.stop = stop}, kCliTimeLimit);
         if (done.code() == EINTR) return done.error();
-        if (!done) complaint = done.error().message;
+        if (!done) error_text = done.error().message;
         stopped_in = done && step->command == "stop" ? facts.phase : "";
         steps.erase(step);
         backoff.reset();
-      } else if (std::ranges::count(kRevivalSteps, facts.phase, &RevivalStep::phase) > 0) {
-        return not_revived(record, facts, complaint, stop);
+      } else if (std::ranges::count(kRestartSteps, facts.phase, &RestartStep::phase) > 0) {
+        return not_restarted(record, facts, error_text, stop);
       } else {
         if (!backoff) backoff.emplace(limit, stop);
         TRY(backoff->pause(
@@ -340,18 +343,24 @@ class OpenShellBackend final : public Backend {
                                  : "whoever made it must delete it")};
   }
 
-  Error not_revived(const SandboxRecord& record, const OpenShellFacts& facts,
-                    const std::string& complaint, const std::stop_token& stop) const {
+  Error not_restarted(const SandboxRecord& record, const OpenShellStatus& facts,
+                      const std::string& error_text, const std::stop_token& stop) const {
     if (facts.phase == "Error" && TRY(is_early_release(stop)))
       return beyond_repair(record, "it is in phase Error, which OpenShell 0.0.x cannot end");
     return {kMachineDormant,
             fmt::format("{} is in phase {} and did not start again{}. OpenShell keeps its files: "
                         "mend the cause that `openshell sandbox get {}` shows, and try again",
-                        record.source, facts.phase, complaint.empty() ? "" : ": " + complaint,
+                        record.source, facts.phase, error_text.empty() ? "" : ": " + error_text,
                         *settings().name)};
   }
 
-  // It ends with kMachineGone if all goes well.
+  // These two return kMachineGone if all goes well.
+  Error delete_and_wait(const LockedRecord& locked) const {
+    TRY(get(locked.record, {}));
+    TRY(call({"delete", *settings().name}, {.inherited_lock = locked.lock_fd}));
+    return await_deletion(locked.record);
+  }
+
   Error await_deletion(const SandboxRecord& record) const {
     Backoff backoff(*options().timeout, {});
     for (;;) {
@@ -363,9 +372,9 @@ class OpenShellBackend final : public Backend {
   Result<std::unique_ptr<Channel>> dial(const SandboxRecord& record,
                                         const Attempt& attempt) override {
     auto channel = connect(attempt);
-    if (channel.code() != kCarrierEnded) return channel;
+    if (channel.code() != kShellClosed) return channel;
     // The proxy says little. The sandbox may be stopped, or its gateway restarting.
-    const OpenShellFacts facts = TRY(get(record, attempt.stop));
+    const OpenShellStatus facts = TRY(get(record, attempt.stop));
     if (facts.phase == "Ready") return openshell_failure("ssh-proxy", channel.error().message);
     TRY(await_ready(record, facts, attempt.stop));
     return connect(attempt);
@@ -379,25 +388,25 @@ class OpenShellBackend final : public Backend {
       point_at_endpoint(config_->proxy_command, *options().gateway_endpoint);
     }
     // Calls are waiting for a reconnect, so it gets no longer than a silent link would.
-    const Deadline patience{stop,
+    const Deadline deadline{stop,
                             attempt.first ? *options().timeout : LinkOptions().silence_timeout};
-    const std::shared_ptr<SshSession> session = TRY(SshSession::connect(*config_, patience));
+    const std::shared_ptr<SshSession> session = TRY(SshSession::connect(*config_, deadline));
     auto shell = TRY(session->open(kRemoteShell));
-    TRY(start_agent(*shell, *settings().remote_dir, patience, HomeIs::kAWorkspace));
-    const std::lock_guard lock(mutex_);
+    TRY(start_agent(*shell, *settings().remote_dir, deadline, HomeIs::kAWorkspace));
+    const Lock lock(mutex_);
     session_ = session;
     return shell;
   }
 
-  // For a stopped sandbox to start.
-  void tune(LinkOptions& link) const override {
+  // Calls wait for as long as a stopped sandbox may take to start.
+  void adjust_link(LinkOptions& link) const override {
     link.connect_timeout = std::max<Clock::duration>(link.connect_timeout, *options().timeout);
   }
 
   std::optional<SshConfig> config_;
-  std::mutex mutex_;  // for session_ and root_
-  std::weak_ptr<SshSession> session_;
-  std::string root_;  // absolute
+  Mutex mutex_;
+  std::weak_ptr<SshSession> session_ GUARDED_BY(mutex_);
+  std::string root_ GUARDED_BY(mutex_);  // absolute
 };
 
 }  // namespace
