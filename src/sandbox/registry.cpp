@@ -282,7 +282,7 @@ Result<UniqueFd> lock_registry(const std::string& registry) {
   return lock;
 }
 
-ino_t inode_at(const std::string& path) {
+ino_t inode_number(const std::string& path) {
   struct stat file {};
   return ::stat(path.c_str(), &file) == 0 ? file.st_ino : 0;
 }
@@ -292,11 +292,11 @@ ino_t inode_at(const std::string& path) {
 template <class Work>
 std::invoke_result_t<Work, Database&> Registry::use(Work work, const Notify& notify) {
   const UniqueFd lock = TRY(lock_registry(path_));
-  if (!database_ || inode_at(path_) != inode_) {
+  if (!database_ || inode_number(path_) != inode_) {
     database_.reset();
     Result<Database> opened = open_registry_file(path_);
     if (opened.code() != kDamaged) database_.emplace(TRY(std::move(opened)));
-    inode_ = inode_at(path_);
+    inode_ = inode_number(path_);
   }
   if (database_)
     if (auto outcome = work(*database_); outcome.code() != kDamaged) return outcome;
@@ -304,7 +304,7 @@ std::invoke_result_t<Work, Database&> Registry::use(Work work, const Notify& not
   database_.reset();
   const Notify log = [](const std::string& text) { spdlog::warn("{}", text); };
   Database& rebuilt = database_.emplace(TRY(rebuild_registry_file(path_, notify ? notify : log)));
-  inode_ = inode_at(path_);
+  inode_ = inode_number(path_);
   return work(rebuilt);
 }
 

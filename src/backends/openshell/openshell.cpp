@@ -175,11 +175,11 @@ class OpenShellBackend final : public Backend {
   // The default policy denies /dev/ptmx.
   Result<std::unique_ptr<Terminal>> open_terminal(const CommandSpec& spec) override {
     Lock lock(mutex_);
-    std::shared_ptr<SshSession> session = session_.lock();
+    const std::shared_ptr<SshSession> session = session_.lock();
     const std::string root = root_;
     lock.unlock();
     if (!session) return Error{ECONNRESET, "the connection to the sandbox was lost"};
-    return open_ssh_terminal(std::move(session), root, spec);
+    return open_ssh_terminal(session, root, spec);
   }
 
  private:
