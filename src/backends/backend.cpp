@@ -17,6 +17,7 @@ namespace hermitfs {
   DO(ssh) \
   DO(openshell) \
   DO(crabbox) \
+  DO(command) \
   // in the order of the help
 // clang-format on
 

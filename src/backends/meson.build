@@ -1,5 +1,6 @@
 host_sources += files(
   'backend.cpp',
+  'command.cpp',
   'crabbox/cli.cpp',
   'crabbox/crabbox.cpp',
   'local.cpp',

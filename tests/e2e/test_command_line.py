@@ -199,6 +199,7 @@ def test_bash_completion(rig):
     assert offered("mount", "--tr") == ["--trust-git"]
     assert offered("mount", "--mode", "") == ["remote", "mirror"]
     assert offered("mount", "-f", "opens") == ["openshell://"]
+    assert offered("explain", "c") == ["crabbox://", "command://"]
     assert (offered("unmount", str(rig.root)), (rig.home / "canary").exists()) == ([str(at)], False)
 
 

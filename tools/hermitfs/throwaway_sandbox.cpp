@@ -122,7 +122,10 @@ Status ThrowawaySandbox::await_mount() {
 }
 
 Status ThrowawaySandbox::cut_link() const {
-  const std::vector<pid_t> programs = children_of(daemon_->pid());
+  // All descendants, since a wrapper's child would keep the link open without it.
+  std::vector<pid_t> programs = children_of(daemon_->pid());
+  for (size_t i = 0; i < programs.size(); ++i)
+    for (const pid_t child : children_of(programs[i])) programs.push_back(child);
   if (programs.empty()) return Error{ESRCH, "no program carries the link, so it cannot be cut"};
   for (const pid_t program : programs) ::kill(program, SIGTERM);
   return {};
@@ -141,6 +144,12 @@ Status ThrowawaySandbox::remove(const Notify& notify) {
   if (daemon_) {
     TRY(end_mount());
     Registry registry = TRY(Registry::open());
+    // A backend that owns nothing would leave the folder, which is the trial's own.
+    if (auto record = TRY(registry.find(source()));
+        record && settings_.backend->traits.owns == BackendTraits::Owns::kNothing) {
+      record->owned = true;
+      TRY(registry.store(*record));
+    }
     const Result<Removal> removal =
         remove_sandbox(registry, source(), {.discard = true, .notify = notify});
     // The unmount of a lease saves its work, which here is only the trial's.
