@@ -5,6 +5,8 @@ unit_sources = files(
   'unit/commands_test.cpp',
   'unit/mount_request_test.cpp',
   'unit/mount_table_test.cpp',
+  'unit/inode_table_test.cpp',
+  'unit/node_table_test.cpp',
   'unit/link_test.cpp',
   'unit/lying_agent_test.cpp',
   'unit/pinned_tree_test.cpp',

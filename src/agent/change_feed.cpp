@@ -33,7 +33,7 @@ ChangeFeed::ChangeFeed(Agent& agent, std::shared_ptr<PinnedTree> tree)
   if (!mount_table_) return;
   agent_.loop().watch(mount_table_.get(), POLLPRI, [this] {
     const Digest now = mounts_inside();
-    if (std::exchange(mounts_, now) != now || !tree_->check_root()) start_over();
+    if (std::exchange(mounts_, now) != now || !tree_->check_root()) reset_watches();
   });
 }
 
@@ -67,7 +67,7 @@ Digest ChangeFeed::mounts_inside() const {
   return hasher.digest();
 }
 
-void ChangeFeed::start_over() {
+void ChangeFeed::reset_watches() {
   agent_.loop().unwatch(watcher_->fd());
   watcher_.emplace(tree_);
   listen();
@@ -75,7 +75,7 @@ void ChangeFeed::start_over() {
 }
 
 void ChangeFeed::check_root_and_space() {
-  if (!tree_->check_root()) start_over();
+  if (!tree_->check_root()) reset_watches();
   const auto space = tree_->space();
   if (space && std::exchange(free_blocks_, space->free_blocks) != space->free_blocks)
     agent_.server().emit(msg::Changes{.space = *space});
@@ -87,6 +87,7 @@ Status ChangeFeed::list(const msg::List& request) {
   for (const msg::List::Wanted& wanted : request.folders) {
     std::vector<RelPath> below;
     const auto count = list_one(wanted, below);
+    if (!count) note_read();
     if (!count && &wanted == &request.folders.front()) return count.error();
     sent += count ? *count + 1 : 0;
     for (size_t next = 0; next < below.size() && sent < kListBudget && !wanted.fingerprint; ++next)
@@ -129,6 +130,7 @@ Result<size_t> ChangeFeed::list_one(const msg::List::Wanted& wanted, std::vector
       return ++count, Status();
     }));
   }
+  note_read();
   agent_.server().emit(page);
   return count;
 }
@@ -148,15 +150,16 @@ bool ChangeFeed::watch_entry(const RelPath& path, Attr& attr) {
   return true;
 }
 
-std::vector<msg::Change> ChangeFeed::look_at(Watcher::Hints hints) {
+std::vector<msg::Change> ChangeFeed::stat_hints(Watcher::Hints hints) {
   if (hints.lost) agent_.server().emit(msg::Changes{.lost = true});
+  for (const auto& [from, to] : hints.moves) agent_.server().emit(msg::FolderMoved{from, to});
   for (const auto& [path, hint] : hints.paths)
     if (hint.renamed) hints.paths[path.parent()];
   std::vector<msg::Change> changes;
   for (const auto& [path, hint] : hints.paths) {
     auto attr = tree_->stat(path);
     if (!attr && attr.code() != ENOENT && attr.code() != ENOTDIR) {
-      start_over();  // an unreadable name is not a removed one
+      reset_watches();  // an unreadable name is not a removed one
       return {};
     }
     if (attr && attr->is_folder() && hint.renamed && !path.is_root() && !watch_entry(path, *attr))
@@ -164,6 +167,7 @@ std::vector<msg::Change> ChangeFeed::look_at(Watcher::Hints hints) {
     changes.push_back({path, std::nullopt, hint.written, hint.renamed});
     if (attr) changes.back().attr = std::move(*attr);
   }
+  if (!changes.empty()) note_read();
   return changes;
 }
 
@@ -181,20 +185,25 @@ void ChangeFeed::send(std::vector<msg::Change> changes) {
   }
 }
 
-void ChangeFeed::report() { send(look_at(watcher_->take())); }
+void ChangeFeed::report() { send(stat_hints(take_hints())); }
 
 void ChangeFeed::report_for_barrier() {
-  Watcher::Hints hints = watcher_->take();
+  Watcher::Hints hints = take_hints();
   hints.paths[{}];  // the host never waits for the root's attributes, so it cannot ask for them
-  send(look_at(std::move(hints)));
+  send(stat_hints(std::move(hints)));
   agent_.server().emit(msg::Changes{.barrier = true});
 }
 
-void ChangeFeed::report_besides(const std::vector<RelPath>& paths, msg::Effects& effects) {
-  Watcher::Hints hints = watcher_->take();
+void ChangeFeed::report_with_effects(const std::vector<RelPath>& paths, msg::Effects& effects,
+                                     const std::optional<Watcher::Move>& rename) {
+  Watcher::Hints hints = take_hints();
+  // The host applies the effects after the other changes, so a move counts only if it came alone.
+  const auto moves = std::exchange(hints.moves, {});
+  const bool moved_alone = moves.size() == 1 && moves.front() == rename;
+  for (const auto& [from, to] : moves) hints.paths[to].renamed |= !moved_alone;
   for (const RelPath& path : paths) hints.paths[path];
   std::vector<msg::Change> foreign;
-  for (msg::Change& change : look_at(std::move(hints))) {
+  for (msg::Change& change : stat_hints(std::move(hints))) {
     const bool own_file =
         change.attr && std::ranges::any_of(effects.files, [&](const auto& step) {
           return step.after.id == change.attr->id && step.after.stamp() == change.attr->stamp();
@@ -203,6 +212,8 @@ void ChangeFeed::report_besides(const std::vector<RelPath>& paths, msg::Effects&
     const bool own = own_file || std::ranges::count(paths, change.path) > 0;
     (own ? effects.changes : foreign).push_back(std::move(change));
   }
+  for (msg::Change& change : effects.changes)
+    if (rename && change.path == rename->second) change.renamed |= !moved_alone || !foreign.empty();
   send(std::move(foreign));
   if (const auto space = tree_->space()) effects.space = *space;
 }

@@ -30,18 +30,23 @@ class ChangeFeed {
   void report_for_barrier();
   // As report(), just after a request of the host's own: what happened at `paths`, or to the files
   // in `effects`, goes into `effects` instead.
-  void report_besides(const std::vector<RelPath>& paths, msg::Effects& effects);
+  void report_with_effects(const std::vector<RelPath>& paths, msg::Effects& effects,
+                           const std::optional<Watcher::Move>& rename = std::nullopt);
+  // Call this after reading names for the host. If a folder had moved by then, what was read under
+  // its old path is wrong, so the host must not keep it across the move.
+  void note_read() { read_behind_events_ |= watcher_->backlog() > 0; }
 
  private:
   // Returns the number of entries; adds the subfolders to `found`.
   Result<size_t> list_one(const msg::List::Wanted& wanted, std::vector<RelPath>& found);
-  // Makes `attr`, of an entry of a watched folder, as good as watched. False if it cannot be.
+  // Watches the times of a watched folder's subfolder, and reads `attr` again. False if it cannot.
   bool watch_entry(const RelPath& path, Attr& attr);
-  std::vector<msg::Change> look_at(Watcher::Hints hints);
+  Watcher::Hints take_hints() { return watcher_->take(!std::exchange(read_behind_events_, false)); }
+  std::vector<msg::Change> stat_hints(Watcher::Hints hints);
   void send(std::vector<msg::Change> changes);
   void listen();
   void check_root_and_space();
-  void start_over();
+  void reset_watches();
   Digest mounts_inside() const;
   void after(Clock::duration delay, std::function<void()> callback);
 
@@ -51,6 +56,7 @@ class ChangeFeed {
   UniqueFd mount_table_;
   Digest mounts_;
   uint64_t free_blocks_ = 0;
+  bool read_behind_events_ = false;
   const std::shared_ptr<Done> alive_ = std::make_shared<Done>();  // for timers that outlive this
 };
 

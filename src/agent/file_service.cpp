@@ -10,18 +10,18 @@ namespace {
 
 using Trace = Journal::Trace;
 
-Result<msg::Piece> read_piece(File& file, uint64_t index) {
+Result<msg::Block> read_block(File& file, uint64_t index) {
   const int64_t now_ns = wall_clock_ns();
   const Stamp before = TRY(file.stat()).stamp();
   const uint64_t offset = index * kPieceSize;
   const size_t size = std::min(kPieceSize, before.size - std::min(before.size, offset));
-  msg::Piece piece{.data = TRY(file.read(offset, size)), .settled = before.is_settled(now_ns)};
-  piece.attr = TRY(file.stat());
-  piece.steady = piece.attr.stamp() == before;
-  const size_t kept = is_all_zeros(piece.data) ? 0 : piece.data.find_last_not_of('\0') + 1;
-  piece.zeros = piece.data.size() - kept;
-  piece.data.resize(kept);
-  return piece;
+  msg::Block block{.data = TRY(file.read(offset, size)), .settled = before.is_settled(now_ns)};
+  block.attr = TRY(file.stat());
+  block.consistent = block.attr.stamp() == before;
+  const size_t kept = is_all_zeros(block.data) ? 0 : block.data.find_last_not_of('\0') + 1;
+  block.zeros = block.data.size() - kept;
+  block.data.resize(kept);
+  return block;
 }
 
 // The host has it open already, perhaps under other permissions: whoever creates a read-only file
@@ -39,17 +39,17 @@ Result<std::unique_ptr<File>> open_again(PinnedTree& tree, const RelPath& path,
 }
 
 // The size that the file must have afterwards, unless someone else wrote to it meanwhile.
-std::optional<uint64_t> size_after(const msg::Modify& request, uint64_t size) {
-  using enum msg::Modify::Kind;
+std::optional<uint64_t> size_after(const msg::FileOp& request, uint64_t size) {
+  using enum msg::FileOp::Kind;
   if (request.kind == kWrite) return std::max(size, request.offset + request.data.size());
   if (request.kind == kAppend) return size + request.data.size();
   if (request.kind == kChange) return request.change.size.value_or(size);
   return std::nullopt;
 }
 
-Status modify_file(File& file, const msg::Modify& request) {
+Status modify_file(File& file, const msg::FileOp& request) {
   switch (request.kind) {
-    using enum msg::Modify::Kind;
+    using enum msg::FileOp::Kind;
     case kWrite:
       return file.write(request.offset, request.data);
     case kAppend:
@@ -89,31 +89,31 @@ FileService::FileService(Agent& agent) : agent_(agent) {
   server.handle<msg::StatHandle>(in_order(&FileService::stat_handle));
   server.handle<msg::Read>(in_order(&FileService::read));
   server.handle<msg::Seek>(in_order(&FileService::seek));
-  server.handle<msg::Fetch>(in_order(&FileService::fetch));
+  server.handle<msg::Prefetch>(in_order(&FileService::fetch));
   server.handle<msg::Release>(in_order(&FileService::release));
-  server.handle_later<msg::Persist>(
-      [this](const auto& request, const auto& respond) { persist(request, respond); });
+  server.handle_later<msg::Fsync>(
+      [this](const auto& request, const auto& respond) { fsync(request, respond); });
   server.handle<msg::Open>(
       in_order(&FileService::open), in_order(&FileService::reopen<msg::Open>),
       [this](const msg::Open& request) {
         const bool exclusive = (request.flags & O_EXCL) != 0 && request.handle.path;
         return exclusive ? trace_of_making(*request.handle.path) : Trace::kNotApplied;
       });
-  server.handle<msg::Modify>(in_order(&FileService::modify),
-                             in_order(&FileService::reopen<msg::Modify>),
-                             [](const msg::Modify& request) {
-                               const bool appends = request.kind == msg::Modify::Kind::kAppend;
+  server.handle<msg::FileOp>(in_order(&FileService::file_op),
+                             in_order(&FileService::reopen<msg::FileOp>),
+                             [](const msg::FileOp& request) {
+                               const bool appends = request.kind == msg::FileOp::Kind::kAppend;
                                return appends ? Trace::kUnclear : Trace::kNotApplied;
                              });
-  server.handle<msg::Alter>(in_order(&FileService::alter), nullptr,
-                            [this](const msg::Alter& request) { return trace_of(request); });
+  server.handle<msg::PathOp>(in_order(&FileService::path_op), nullptr,
+                             [this](const msg::PathOp& request) { return trace_of(request); });
 }
 
 void FileService::root_changed() {
   if (feed_) agent_.server().emit(msg::Changes{.lost = true});
   feed_.reset();
   handles_.clear();
-  diverted_.clear();
+  redirected_.clear();
 }
 
 void FileService::report_changes(const std::function<void()>& done) {
@@ -133,7 +133,9 @@ Status FileService::catch_up() {
 Result<Done> FileService::list(const msg::List& request) { return feed_->list(request); }
 
 Result<Attr> FileService::stat(const msg::Stat& request) {
-  Attr attr = TRY(tree_->stat(request.path));
+  auto found = tree_->stat(request.path);
+  feed_->note_read();
+  Attr attr = TRY(std::move(found));
   if (request.unflushed && !TRY(has_survived(request.path, *request.unflushed)))
     attr.problem = ENODATA;
   return attr;
@@ -158,8 +160,8 @@ Result<Attr> FileService::stat_handle(const msg::StatHandle& request) {
   return TRY(file_of(request.handle))->stat();
 }
 
-Result<msg::Piece> FileService::read(const msg::Read& request) {
-  return read_piece(*TRY(file_of(request.handle)), request.index);
+Result<msg::Block> FileService::read(const msg::Read& request) {
+  return read_block(*TRY(file_of(request.handle)), request.index);
 }
 
 Result<msg::Seek::Reply> FileService::seek(const msg::Seek& request) {
@@ -167,17 +169,17 @@ Result<msg::Seek::Reply> FileService::seek(const msg::Seek& request) {
   return msg::Seek::Reply{TRY(file->seek(request.offset, request.whence))};
 }
 
-Result<msg::Fetch::Reply> FileService::fetch(const msg::Fetch& request) {
-  msg::Fetch::Reply reply;
+Result<msg::Prefetch::Reply> FileService::fetch(const msg::Prefetch& request) {
+  msg::Prefetch::Reply reply;
   size_t total = 0;
   for (const RelPath& path : request.paths) {
     const auto file = tree_->open(path, {.flags = O_RDONLY});
     if (!file) continue;
     feed_->watch_links(path);
-    auto piece = read_piece(**file, 0);
-    if (!piece) continue;
-    total += piece->data.size();
-    reply.pieces.push_back(std::move(*piece));
+    auto block = read_block(**file, 0);
+    if (!block) continue;
+    total += block->data.size();
+    reply.blocks.push_back(std::move(*block));
     if (total > 2 * kPieceSize) break;  // they have grown since the host saw them
   }
   return reply;
@@ -188,8 +190,8 @@ Result<msg::Effects> FileService::open(const msg::Open& request) {
   if (!handle.path) return Error{EPROTO, "an open without a path"};
   const auto before = tree_->stat(*handle.path);
   auto opened = tree_->open(*handle.path, {request.flags, request.mode, handle.id, handle.held});
-  const bool diverted = request.by_name && is_gone(opened.code());
-  if (diverted) opened = tree_->open(*handle.path, {request.flags | O_CREAT, request.mode});
+  const bool redirected = request.by_name && is_gone(opened.code());
+  if (redirected) opened = tree_->open(*handle.path, {request.flags | O_CREAT, request.mode});
   if (!opened) {
     handles_.emplace(handle.number, opened.error());
     return opened.error();
@@ -197,34 +199,34 @@ Result<msg::Effects> FileService::open(const msg::Open& request) {
   const std::shared_ptr<File> file = std::move(*opened);
   handles_.emplace(handle.number, file);
   feed_->watch_links(*handle.path);
-  if (diverted) {
-    diverted_.insert(handle.number);
-    return diverted_effects(*file);
+  if (redirected) {
+    redirected_.insert(handle.number);
+    return redirected_effects(*file);
   }
 
   msg::Effects effects;
   effects.files.push_back({before ? before->stamp() : Stamp{}, TRY(file->stat())});
-  feed_->report_besides({*handle.path, handle.path->parent()}, effects);
+  feed_->report_with_effects({*handle.path, handle.path->parent()}, effects);
   return effects;
 }
 
-// The host cannot foresee what becomes of that file, so it is told as of anyone else's change.
-Result<msg::Effects> FileService::diverted_effects(File& file) {
+// The host cannot predict what becomes of that file, so it hears of it as of anyone else's change.
+Result<msg::Effects> FileService::redirected_effects(File& file) {
   feed_->report();
-  return msg::Effects{.diverted = TRY(file.stat())};
+  return msg::Effects{.redirected = TRY(file.stat())};
 }
 
-Result<msg::Effects> FileService::modify(const msg::Modify& request) {
+Result<msg::Effects> FileService::file_op(const msg::FileOp& request) {
   const auto file = TRY(file_of(request.handle));
   const Stamp before = TRY(file->stat()).stamp();
   TRY(modify_file(*file, request));
-  if (request.handle.diverted || diverted_.contains(request.handle.number))
-    return diverted_effects(*file);
+  if (request.handle.redirected || redirected_.contains(request.handle.number))
+    return redirected_effects(*file);
 
   msg::Effects effects;
   auto& step = effects.files.emplace_back(before, TRY(file->stat()));
   if (size_after(request, before.size) != step.after.size) step.before.reset();
-  feed_->report_besides({}, effects);
+  feed_->report_with_effects({}, effects);
   return effects;
 }
 
@@ -238,10 +240,10 @@ Result<bool> FileService::has_survived(const RelPath& path, const msg::Unflushed
   return byte && !is_all_zeros(*byte);
 }
 
-Status FileService::apply(const msg::Alter& request) {
+Status FileService::apply(const msg::PathOp& request) {
   const RelPath& path = request.path;
   switch (request.kind) {
-    using enum msg::Alter::Kind;
+    using enum msg::PathOp::Kind;
     case kMake:
       return tree_->make(path, request.mode);
     case kSymlink:
@@ -265,7 +267,7 @@ Status FileService::apply(const msg::Alter& request) {
   return Error{EPROTO, "an unknown change to a name"};
 }
 
-Result<msg::Effects> FileService::alter(const msg::Alter& request) {
+Result<msg::Effects> FileService::path_op(const msg::PathOp& request) {
   std::vector<RelPath> paths;
   std::vector<std::pair<UniqueFd, Stamp>> involved;
   for (const auto& path : {std::optional(request.path), request.from}) {
@@ -284,8 +286,11 @@ Result<msg::Effects> FileService::alter(const msg::Alter& request) {
     effects.files.push_back({before, *after});
     if (after->size != before.size) effects.files.back().before.reset();
   }
-  feed_->report_besides(paths, effects);
-  if (request.kind == msg::Alter::Kind::kMake && S_ISDIR(request.mode))
+  std::optional<Watcher::Move> rename;
+  if (request.kind == msg::PathOp::Kind::kRename && request.from)
+    rename.emplace(*request.from, request.path);
+  feed_->report_with_effects(paths, effects, rename);
+  if (request.kind == msg::PathOp::Kind::kMake && S_ISDIR(request.mode))
     effects.made = feed_->list_empty(request.path);
   return effects;
 }
@@ -295,8 +300,8 @@ Trace FileService::trace_of_making(const RelPath& path) {
   return catch_up() && tree_->stat(path).code() == ENOENT ? Trace::kNotApplied : Trace::kUnclear;
 }
 
-Trace FileService::trace_of(const msg::Alter& request) {
-  using enum msg::Alter::Kind;
+Trace FileService::trace_of(const msg::PathOp& request) {
+  using enum msg::PathOp::Kind;
   if (request.kind == kChange || request.kind == kInherit) return Trace::kNotApplied;
   if (request.kind == kMake || request.kind == kSymlink || request.kind == kLink)
     return trace_of_making(request.path);
@@ -312,25 +317,25 @@ Result<Done> FileService::release(const msg::Release& request) {
   if (const auto attr = held->second ? (*held->second)->stat() : held->second.error())
     effects.files.push_back({.after = *attr});
   handles_.erase(held);
-  diverted_.erase(request.number);
+  redirected_.erase(request.number);
   // Closing counts as a write to inotify. The host has heard of all that we really wrote.
-  feed_->report_besides({}, effects);
+  feed_->report_with_effects({}, effects);
   if (!effects.changes.empty()) agent_.server().emit(msg::Changes{std::move(effects.changes)});
   return {};
 }
 
-Worker& FileService::syncer() {
-  auto* const idle = std::ranges::find_if(syncers_, &Worker::idle);
-  return idle == syncers_.end() ? syncers_.back() : *idle;
+Worker& FileService::fsync_worker() {
+  auto* const idle = std::ranges::find_if(fsync_workers_, &Worker::idle);
+  return idle == fsync_workers_.end() ? fsync_workers_.back() : *idle;
 }
 
-void FileService::persist(const msg::Persist& request, const Server::Respond<Done>& respond) {
+void FileService::fsync(const msg::Fsync& request, const Server::Respond<Done>& respond) {
   if (const Status ready = catch_up(); !ready) return respond(ready);
   if (!request.handle)
-    return syncer().post([=, tree = tree_] { respond(tree->sync_folder(request.folder)); });
+    return fsync_worker().post([=, tree = tree_] { respond(tree->sync_folder(request.folder)); });
   auto file = file_of(*request.handle);
   if (!file) return respond(file.error());
-  syncer().post([respond, file = std::move(*file)]() mutable {
+  fsync_worker().post([respond, file = std::move(*file)]() mutable {
     const Status synced = std::exchange(file, nullptr)->sync();
     respond(synced);
   });

@@ -33,35 +33,35 @@ class FileService final : public Service {
   Result<Done> list(const msg::List& request);
   Result<Attr> stat(const msg::Stat& request);
   Result<Attr> stat_handle(const msg::StatHandle& request);
-  Result<msg::Piece> read(const msg::Read& request);
+  Result<msg::Block> read(const msg::Read& request);
   Result<msg::Seek::Reply> seek(const msg::Seek& request);
-  Result<msg::Fetch::Reply> fetch(const msg::Fetch& request);
+  Result<msg::Prefetch::Reply> fetch(const msg::Prefetch& request);
   Result<msg::Effects> open(const msg::Open& request);
-  Result<msg::Effects> modify(const msg::Modify& request);
-  Result<msg::Effects> alter(const msg::Alter& request);
+  Result<msg::Effects> file_op(const msg::FileOp& request);
+  Result<msg::Effects> path_op(const msg::PathOp& request);
   Result<Done> release(const msg::Release& request);
-  void persist(const msg::Persist& request, const Server::Respond<Done>& respond);
+  void fsync(const msg::Fsync& request, const Server::Respond<Done>& respond);
 
   // For requests that an earlier agent applied, or was killed in.
   template <class Request>
   Result<msg::Effects> reopen(const Request& request);
-  Journal::Trace trace_of(const msg::Alter& request);
+  Journal::Trace trace_of(const msg::PathOp& request);
   Journal::Trace trace_of_making(const RelPath& path);
 
   Result<std::shared_ptr<File>> file_of(const msg::Handle& handle);
-  Status apply(const msg::Alter& request);
+  Status apply(const msg::PathOp& request);
   Result<bool> has_survived(const RelPath& path, const msg::Unflushed& written);
-  Result<msg::Effects> diverted_effects(File& file);
-  Worker& syncer();
+  Result<msg::Effects> redirected_effects(File& file);
+  Worker& fsync_worker();
 
   Agent& agent_;
   std::shared_ptr<PinnedTree> tree_;
   std::optional<ChangeFeed> feed_;
   // A failed Open stays until its Release, so that the writes behind it fail alike.
   std::map<uint64_t, Result<std::shared_ptr<File>>> handles_;
-  std::set<uint64_t> diverted_;  // the handles for which Open::by_name took effect
+  std::set<uint64_t> redirected_;  // the handles for which Open::by_name took effect
   const Result<std::string> boot_id_ = read_boot_id();
-  std::array<Worker, 4> syncers_;  // several, so that a large file's fsync holds up no other
+  std::array<Worker, 4> fsync_workers_;  // several, so that a large file's fsync holds up no other
 };
 
 }  // namespace hermitfs

@@ -13,6 +13,7 @@ namespace hermitfs {
 namespace {
 
 using NodeInfo = Filesystem::NodeInfo;
+using Folders = std::initializer_list<NodeId>;  // in which a call looks for names
 using FolderItems = std::vector<Filesystem::Item>;
 
 // A call that is merely slow is not failed over a signal.
@@ -31,7 +32,7 @@ T* held_by(const fuse_file_info* info) {
 
 // Runs `work`, and answers with its error or has `reply` answer with its value.
 template <class Work, class Reply>
-void answer(fuse_req_t request, const Work& work, const Reply& reply) {
+void answer(fuse_req_t request, const Work& work, const Reply& reply, Folders folders = {}) {
   Filesystem& filesystem = filesystem_of(request);
   auto result = [&]() -> decltype(work(filesystem)) {
     const InterruptScope scope([request, started = Clock::now()] {
@@ -46,12 +47,13 @@ void answer(fuse_req_t request, const Work& work, const Reply& reply) {
   }();
   if (result) return reply(filesystem, *result);
   if (result.code() != ENOENT) spdlog::debug("a call failed: {}", result.error().message);
-  fuse_reply_err(request, filesystem.errno_for(result.code(), caller_of(request)));
+  fuse_reply_err(request, filesystem.errno_for(result.code(), caller_of(request), folders));
 }
 
 template <class Work>
-void answer_status(fuse_req_t request, const Work& work) {
-  answer(request, work, [request](Filesystem&, Done) { fuse_reply_err(request, 0); });
+void answer_status(fuse_req_t request, const Work& work, Folders folders = {}) {
+  answer(
+      request, work, [request](Filesystem&, Done) { fuse_reply_err(request, 0); }, folders);
 }
 
 fuse_entry_param entry_of(const NodeInfo& info) {
@@ -59,11 +61,12 @@ fuse_entry_param entry_of(const NodeInfo& info) {
 }
 
 template <class Work>
-void answer_entry(fuse_req_t request, const Work& work) {
-  answer(request, work, [request](Filesystem& filesystem, const NodeInfo& info) {
+void answer_entry(fuse_req_t request, NodeId parent, const Work& work) {
+  const auto reply = [request](Filesystem& filesystem, const NodeInfo& info) {
     const fuse_entry_param entry = entry_of(info);
     if (fuse_reply_entry(request, &entry) != 0) filesystem.forget(info.node, 1);
-  });
+  };
+  answer(request, work, reply, {parent});
 }
 
 template <class Work>
@@ -85,7 +88,7 @@ void on_init(void* filesystem, fuse_conn_info* connection) {
 }
 
 void on_lookup(fuse_req_t request, fuse_ino_t parent, const char* name) {
-  answer_entry(request, [&](Filesystem& fs) {
+  answer_entry(request, parent, [&](Filesystem& fs) {
     return fs.look_up({parent, name}, caller_of(request));
   });
 }
@@ -138,7 +141,7 @@ void on_readlink(fuse_req_t request, fuse_ino_t node) {
 }
 
 void on_mknod(fuse_req_t request, fuse_ino_t parent, const char* name, mode_t mode, dev_t) {
-  answer_entry(request, [&](Filesystem& fs) { return fs.make({parent, name}, mode); });
+  answer_entry(request, parent, [&](Filesystem& fs) { return fs.make({parent, name}, mode); });
 }
 
 void on_mkdir(fuse_req_t request, fuse_ino_t parent, const char* name, mode_t mode) {
@@ -146,26 +149,31 @@ void on_mkdir(fuse_req_t request, fuse_ino_t parent, const char* name, mode_t mo
 }
 
 void on_unlink(fuse_req_t request, fuse_ino_t parent, const char* name) {
-  answer_status(request, [&](Filesystem& fs) { return fs.remove({parent, name}, false); });
+  answer_status(request,
+                [&](Filesystem& fs) {
+                  return fs.remove({parent, name}, false);
+                },
+                {parent});
 }
 
 void on_rmdir(fuse_req_t request, fuse_ino_t parent, const char* name) {
-  answer_status(request, [&](Filesystem& fs) { return fs.remove({parent, name}, true); });
+  answer_status(request, [&](Filesystem& fs) { return fs.remove({parent, name}, true); }, {parent});
 }
 
 void on_symlink(fuse_req_t request, const char* target, fuse_ino_t parent, const char* name) {
-  answer_entry(request, [&](Filesystem& fs) { return fs.symlink({parent, name}, target); });
+  answer_entry(request, parent, [&](Filesystem& fs) { return fs.symlink({parent, name}, target); });
 }
 
 void on_rename(fuse_req_t request, fuse_ino_t parent, const char* name, fuse_ino_t new_parent,
                const char* new_name, unsigned flags) {
-  answer_status(request, [&](Filesystem& fs) {
-    return fs.rename({parent, name}, {new_parent, new_name}, flags);
-  });
+  const NodeTable::Name from{parent, name};
+  const NodeTable::Name to{new_parent, new_name};
+  answer_status(request, [&](Filesystem& fs) { return fs.rename(from, to, flags); },
+                {parent, new_parent});
 }
 
 void on_link(fuse_req_t request, fuse_ino_t node, fuse_ino_t parent, const char* name) {
-  answer_entry(request, [&](Filesystem& fs) {
+  answer_entry(request, parent, [&](Filesystem& fs) {
     return fs.link(node, {parent, name}, caller_of(request));
   });
 }
@@ -199,7 +207,8 @@ void on_create(fuse_req_t request, fuse_ino_t parent, const char* name, mode_t m
         if (fuse_reply_create(request, &entry, info) == 0) return;
         fs.release(entry.ino, *opened.handle);
         fs.forget(entry.ino, 1);
-      });
+      },
+      {parent});
 }
 
 void on_read(fuse_req_t request, fuse_ino_t node, size_t size, off_t offset, fuse_file_info* info) {

@@ -34,7 +34,7 @@ Result<UniqueFd> reopen(const FileHandle& handle) {
 
 Result<struct flock> FileLocks::test(NodeId node, const FileHandle& handle, uint64_t owner,
                                      struct flock lock) {
-  const std::lock_guard held(mutex_);
+  const Lock held(mutex_);
   const Holder& holder = *TRY(holder_for(node, handle, owner));
   const off_t shift = is_wal_index(node) ? kWalIndexLockShift : 0;
   lock.l_start |= shift;
@@ -49,7 +49,7 @@ Status FileLocks::set(NodeId node, const FileHandle& handle, uint64_t owner, str
                       bool wait) {
   lock.l_pid = 0;
   return retry(node, handle, wait, [&]() -> Status {
-    const std::lock_guard held(mutex_);
+    const Lock held(mutex_);
     Holder& holder = *TRY(holder_for(node, handle, owner));
     if (is_wal_index(node)) {
       lock.l_start |= kWalIndexLockShift;
@@ -71,12 +71,12 @@ bool FileLocks::is_wal_index(NodeId node) const {
 }
 
 void FileLocks::close(NodeId node, uint64_t owner) {
-  const std::lock_guard held(mutex_);
+  const Lock held(mutex_);
   if (const auto found = holders_.find(node); found != holders_.end()) found->second.erase(owner);
 }
 
 void FileLocks::release(NodeId node, const FileHandle& handle) {
-  const std::lock_guard held(mutex_);
+  const Lock held(mutex_);
   const auto found = holders_.find(node);
   if (found == holders_.end()) return;
   std::erase_if(found->second, [&](const auto& entry) { return entry.second.handle == &handle; });
@@ -120,7 +120,7 @@ Status FileLocks::retry(NodeId node, const FileHandle& handle, bool wait,
     if (wait) {
       TRY(InterruptScope::check());
     } else if (Clock::now() > deadline ||
-               std::ranges::none_of(TRY(nodes_.facts(node)).handles, may_be_closed)) {
+               std::ranges::none_of(TRY(nodes_.details(node)).handles, may_be_closed)) {
       return attempt();
     }
     std::this_thread::sleep_for(kLockRetryInterval);

@@ -5,7 +5,6 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 
 #include "base/unique_fd.h"
 #include "fs/node_table.h"
@@ -13,7 +12,7 @@
 namespace hermitfs {
 
 // Takes the locks that programs ask of a mount on the files behind it, so that they also hold
-// against programs that work beside the mount. It is for Files on a disk. Any thread may call.
+// against programs that work beside the mount. It is for Files on a disk. Thread-safe.
 //
 // An `owner` is the kernel's name for the process, or open file, that a record lock belongs to.
 class FileLocks {
@@ -45,15 +44,15 @@ class FileLocks {
   };
   using Holders = std::map<uint64_t, Holder>;
 
-  // These two want `mutex_` held.
-  Result<Holder*> holder_for(NodeId node, const FileHandle& handle, uint64_t owner);
-  Status claim_wal_index(NodeId node, Holder& holder);
+  Result<Holder*> holder_for(NodeId node, const FileHandle& handle, uint64_t owner)
+      REQUIRES(mutex_);
+  Status claim_wal_index(NodeId node, Holder& holder) REQUIRES(mutex_);
   Status retry(NodeId node, const FileHandle& handle, bool wait,
                const std::function<Status()>& attempt) const;
 
   const NodeTable& nodes_;
-  std::mutex mutex_;  // guards holders_
-  std::map<NodeId, Holders> holders_;
+  Mutex mutex_;
+  std::map<NodeId, Holders> holders_ GUARDED_BY(mutex_);
 };
 
 }  // namespace hermitfs

@@ -27,20 +27,13 @@ uint64_t inode_number(const FileId& id) {
 bool is_absence(int code) { return code == ENOENT || code == ENOTDIR; }
 
 // What fstat(2) shows of something that was removed.
-Attr as_removed(const NodeTable::Facts& facts) {
-  return {.id = facts.id,
-          .mode = facts.type | facts.permissions,
-          .size = facts.stamp.size,
-          .atime_ns = facts.stamp.mtime_ns,
-          .mtime_ns = facts.stamp.mtime_ns,
-          .ctime_ns = facts.stamp.ctime_ns};
-}
-
-// For a call on an open folder, which the kernel would not try again.
-template <class T>
-Result<T> in_open_folder(Result<T> result) {
-  if (result.code() == kNameless || result.code() == ENOTDIR) return os_error("folder", ENOENT);
-  return result;
+Attr as_removed(const NodeTable::Details& details) {
+  return {.id = details.id,
+          .mode = details.type | details.permissions,
+          .size = details.stamp.size,
+          .atime_ns = details.stamp.mtime_ns,
+          .mtime_ns = details.stamp.mtime_ns,
+          .ctime_ns = details.stamp.ctime_ns};
 }
 
 }  // namespace
@@ -52,22 +45,84 @@ void Filesystem::catch_up() {
 
 // The kernel may have come to a nameless folder by a name that now leads to another, so it is sent
 // on a second walk. If that ends there too, the call began in a folder that is gone.
-int Filesystem::errno_for(int code, pid_t caller) {
+int Filesystem::errno_for(int code, pid_t caller, std::initializer_list<NodeId> folders) {
   if (code == ENOSYS) return EIO;  // the kernel would never make that call again
+  for (const NodeId folder : folders) {
+    const bool missing = code == kNameless || (is_absence(code) && caller != 0);
+    if (!observed_ || !missing || nodes_.path(folder).code() != kNameless) continue;
+    // The folder may only have been renamed. The second walk then calls stat(), which follows it.
+    invalidator_.drop_attributes_now(folder);
+    code = kNameless;
+  }
   if (code != kNameless) return code;
   if (retries_.is_retrying(caller)) return ENOENT;
   retries_.begin(caller, 0);
   return ESTALE;
 }
 
-Result<RelPath> Filesystem::path_of(const Name& name) const {
-  return TRY(nodes_.path(name.parent)).child(name.name);
+Result<Filesystem::Pinned> Filesystem::pin(NodeId node, std::initializer_list<Name> names,
+                                           bool renames) {
+  Pinned pinned;
+  const auto resolve = [&]() -> Result<RenameLock::Paths> {
+    RenameLock::Paths paths;
+    for (const Name& name : names) paths.push_back(TRY(nodes_.path(name)));
+    if (node != 0) pinned.node = TRY(nodes_.details(node));
+    paths.insert(paths.end(), pinned.node.paths.begin(), pinned.node.paths.end());
+    return paths;
+  };
+  pinned.pass = TRY(rename_lock_.enter(resolve, renames));
+  return pinned;
 }
 
-Result<Filesystem::Found> Filesystem::locate(NodeId node, const NodeTable::Facts& facts) {
-  for (const RelPath& path : facts.paths) {
+// A process may be working in the folder. It is followed only within its parent: the kernel learns
+// of the new name at a time of its own, and until then would follow ".." from the old depth.
+Status Filesystem::follow_renames(NodeId folder) {
+  if (folder == kRootNode) return {};
+  const Name last = TRY(nodes_.last_name(folder));
+  TRY(follow_renames(last.parent));
+  const std::string name = TRY(find_name(folder, last));
+  if (name == last.name && nodes_.path(folder)) return {};
+
+  const Pinned pinned = TRY(pin(0, {last, {last.parent, name}}, true));
+  const RelPath& from = pinned.path(0);
+  const RelPath& to = pinned.path(1);
+  if (nodes_.find(to) == folder) return {};  // another thread was first
+  if (nodes_.find(from) == folder) invalidator_.name_changed(from);
+  TRY(tree_.follow_rename(from, to));
+  invalidator_.name_changed(to);
+  nodes_.restore_name(folder, last, name);
+  return {};
+}
+
+// Inode numbers are reused, so only a birth time shows that another name is of the same folder.
+Result<std::string> Filesystem::find_name(NodeId folder, const Name& last) {
+  const Pinned pinned = TRY(pin(folder, {last}));
+  const FileId& id = pinned.node.id;
+  if (const auto attr = tree_.stat(pinned.path());
+      attr && attr->is_same(id, S_IFDIR) && nodes_.find(pinned.path()) == folder)
+    return last.name;
+  for (const Entry& entry : TRY(tree_.list(pinned.path().parent())))
+    if (entry.attr.is_folder() && entry.attr.id == id && id.birth_ns != 0) return entry.name;
+  return os_error("folder", ENOENT);
+}
+
+template <class Work>
+auto Filesystem::in_open_folder(NodeId folder, const Work& work) {
+  const auto attempt = [&]() -> decltype(work(RelPath())) {
+    const Pinned pinned = TRY(pin(folder));
+    return work(TRY(nodes_.path(folder)));
+  };
+  auto result = attempt();
+  const auto is_lost = [&] { return result.code() == kNameless || is_absence(result.code()); };
+  if (is_lost() && observed_ && follow_renames(folder)) result = attempt();
+  if (is_lost()) result = os_error("folder", ENOENT);
+  return result;
+}
+
+Result<Filesystem::Found> Filesystem::locate(NodeId node, const NodeTable::Details& details) {
+  for (const RelPath& path : details.paths) {
     auto attr = tree_.stat(path);
-    if (attr && (node == kRootNode || attr->is_same(facts.id, facts.type)))
+    if (attr && (node == kRootNode || attr->is_same(details.id, details.type)))
       return Found{path, std::move(*attr)};
     if (!attr && !is_absence(attr.code())) return attr.error();
   }
@@ -75,15 +130,15 @@ Result<Filesystem::Found> Filesystem::locate(NodeId node, const NodeTable::Facts
 }
 
 Result<Filesystem::Found> Filesystem::locate_for(pid_t caller, NodeId node,
-                                                 const NodeTable::Facts& facts) {
-  auto found = locate(node, facts);
+                                                 const NodeTable::Details& details) {
+  auto found = locate(node, details);
   if (found.code() != ESTALE) return found;
   if (const auto path = retries_.path_to(caller, node)) {
     Attr attr = TRY(tree_.stat(*path));
     attr.watched = false;
-    if ((attr.mode & S_IFMT) == facts.type) return Found{*path, std::move(attr)};
+    if ((attr.mode & S_IFMT) == details.type) return Found{*path, std::move(attr)};
   }
-  if (retries_.is_settled(caller, node)) return os_error("inode", ENOENT);
+  if (retries_.is_revalidated(caller, node)) return os_error("inode", ENOENT);
   retries_.begin(caller, node);
   return found;
 }
@@ -110,7 +165,7 @@ Filesystem::NodeInfo Filesystem::describe(NodeId node, const RelPath& path, cons
       status.st_size = static_cast<off_t>(target->size());
 
   // Marked before the count is read again, so that a change after that finds the mark.
-  nodes_.set_shown(node, attr);
+  nodes_.record_attributes(node, attr);
   if (attr.watched && invalidator_.changes() == changes) info.attribute_seconds = kWatchedSeconds;
   // The kernel asks for a folder's attributes whenever it passes through, which checks the name.
   // At the end of a path it answers EISDIR without asking, so someone must report the name's loss.
@@ -118,7 +173,7 @@ Filesystem::NodeInfo Filesystem::describe(NodeId node, const RelPath& path, cons
   return info;
 }
 
-Result<Filesystem::NodeInfo> Filesystem::introduce(const Name& name, const RelPath& path) {
+Result<Filesystem::NodeInfo> Filesystem::make_entry(const Name& name, const RelPath& path) {
   const uint64_t changes = invalidator_.changes();
   const auto attr = tree_.stat(path);
   if (!attr && is_absence(attr.code())) nodes_.remove(name);
@@ -126,8 +181,8 @@ Result<Filesystem::NodeInfo> Filesystem::introduce(const Name& name, const RelPa
   return describe(nodes_.enter(name, *attr), path, *attr, changes);
 }
 
-Result<Filesystem::NodeInfo> Filesystem::introduce_held(const Name& name, const RelPath& path,
-                                                        pid_t caller) {
+Result<Filesystem::NodeInfo> Filesystem::make_held_entry(const Name& name, const RelPath& path,
+                                                         pid_t caller) {
   auto file = TRY(tree_.open(path, {.flags = O_RDONLY, .held = true}));
   Attr attr = TRY(file->stat());
   attr.watched = false;  // it may have lost this name already
@@ -137,8 +192,18 @@ Result<Filesystem::NodeInfo> Filesystem::introduce_held(const Name& name, const 
 }
 
 Result<Filesystem::NodeInfo> Filesystem::look_up(const Name& name, pid_t caller) {
-  const auto pass = TRY(rename_lock_.enter());
-  const RelPath path = TRY(path_of(name));
+  const NodeInfo info = TRY(look_up_once(name, caller));
+  const auto earlier = observed_ ? nodes_.find_renamed(info.node) : std::nullopt;
+  if (!earlier) return info;
+  // Given the folder's earlier node, the kernel moves it here with the processes that are in it.
+  nodes_.forget(info.node, 1);
+  std::ignore = follow_renames(*earlier);
+  return look_up_once(name, caller);
+}
+
+Result<Filesystem::NodeInfo> Filesystem::look_up_once(const Name& name, pid_t caller) {
+  const Pinned pinned = TRY(pin(0, {name}));
+  const RelPath& path = pinned.path();
   NodeInfo info = TRY(look_up_and_hold(name, path, caller));
   // What a second walk finds is trusted for that call alone.
   if (retries_.looked_up(caller, info.node, path) && !S_ISDIR(info.status.st_mode))
@@ -149,9 +214,9 @@ Result<Filesystem::NodeInfo> Filesystem::look_up(const Name& name, pid_t caller)
 Result<Filesystem::NodeInfo> Filesystem::look_up_and_hold(const Name& name, const RelPath& path,
                                                           pid_t caller) {
   for (int tries = 1;; ++tries) {
-    const NodeInfo info = TRY(introduce(name, path));
+    const NodeInfo info = TRY(make_entry(name, path));
     if (!S_ISREG(info.status.st_mode) || !retries_.continues(caller)) return info;
-    auto held = introduce_held(name, path, caller);
+    auto held = make_held_entry(name, path, caller);
     if (!held && (!is_gone(held.code()) || tries == kHoldingTries)) return info;
     nodes_.forget(info.node, 1);
     if (held) return held;
@@ -159,34 +224,34 @@ Result<Filesystem::NodeInfo> Filesystem::look_up_and_hold(const Name& name, cons
 }
 
 Result<Filesystem::NodeInfo> Filesystem::make(const Name& name, uint32_t mode) {
-  const auto pass = TRY(rename_lock_.enter());
-  const RelPath path = TRY(path_of(name));
+  const Pinned pinned = TRY(pin(0, {name}));
+  const RelPath& path = pinned.path();
   if (S_ISREG(mode))
     TRY(TRY(tree_.open(path, {O_WRONLY | O_CREAT | O_EXCL, mode}))->flush());
   else
     TRY(tree_.make(path, mode));
-  return introduce(name, path);
+  return make_entry(name, path);
 }
 
 Result<Filesystem::NodeInfo> Filesystem::symlink(const Name& name, const std::string& target) {
-  const auto pass = TRY(rename_lock_.enter());
-  const RelPath path = TRY(path_of(name));
+  const Pinned pinned = TRY(pin(0, {name}));
+  const RelPath& path = pinned.path();
   TRY(tree_.symlink(path, target));
-  return introduce(name, path);
+  return make_entry(name, path);
 }
 
 Result<Filesystem::NodeInfo> Filesystem::link(NodeId node, const Name& name, pid_t caller) {
-  const auto pass = TRY(rename_lock_.enter());
-  const RelPath path = TRY(path_of(name));
-  const Found existing = TRY(locate_for(caller, node, TRY(nodes_.facts(node))));
+  const Pinned pinned = TRY(pin(node, {name}));
+  const RelPath& path = pinned.path();
+  const Found existing = TRY(locate_for(caller, node, pinned.node));
   TRY(tree_.link(existing.path, path));
   invalidator_.drop_attributes_now(node);  // the new name may get another node
-  return introduce(name, path);
+  return make_entry(name, path);
 }
 
 Status Filesystem::remove(const Name& name, bool folder) {
-  const auto pass = TRY(rename_lock_.enter());
-  const RelPath path = TRY(path_of(name));
+  const Pinned pinned = TRY(pin(0, {name}));
+  const RelPath& path = pinned.path();
   const Attr before = TRY(tree_.stat(path));
   TRY(folder ? tree_.rmdir(path) : tree_.unlink(path));
   nodes_.remove(name, before);
@@ -196,15 +261,15 @@ Status Filesystem::remove(const Name& name, bool folder) {
 Status Filesystem::rename(const Name& from, const Name& to, unsigned flags) {
   const bool exchange = (flags & RENAME_EXCHANGE) != 0;
   // The kernel keeps other renames away from these two names, but not from the folders above.
-  auto pass = TRY(rename_lock_.enter());
-  const Attr moving = TRY(tree_.stat(TRY(path_of(from))));
-  const auto replaced = tree_.stat(TRY(path_of(to)));
+  Pinned pinned = TRY(pin(0, {from, to}));
+  const Attr moving = TRY(tree_.stat(pinned.path(0)));
+  const auto replaced = tree_.stat(pinned.path(1));
   if (moving.is_folder() || (exchange && replaced && replaced->is_folder())) {
-    pass.reset();
-    pass = TRY(rename_lock_.enter_alone());
+    pinned.pass.reset();
+    pinned = TRY(pin(0, {from, to}, true));
   }
-  const RelPath source = TRY(path_of(from));
-  const RelPath target = TRY(path_of(to));
+  const RelPath& source = pinned.path(0);
+  const RelPath& target = pinned.path(1);
   if (!exchange && saves_.is_new(moving.id)) {
     if (!replaced) {
       inherit_from_backup(source, moving.id, target);
@@ -216,7 +281,7 @@ Status Filesystem::rename(const Name& from, const Name& to, unsigned flags) {
   TRY(tree_.rename(source, target, flags));
   if (!exchange && moving.is_file()) saves_.renamed(source, target, moving.id);
   if (!exchange) nodes_.remove(to, replaced ? std::optional(*replaced) : std::nullopt);
-  nodes_.exchange(from, to);
+  for (const NodeId folder : nodes_.exchange(from, to)) invalidator_.invalidate_subtree(folder);
   check_after_rename(target);
   if (exchange) check_after_rename(source);
   return {};
@@ -230,14 +295,14 @@ void Filesystem::inherit_from_backup(const RelPath& heir, const FileId& id, cons
   saves_.has_inherited(id);
 }
 
-// The kernel carries all it knows over to the new name, while watches do not follow, and a change
+// The kernel carries all it knows over to the new name, while watches may not follow, and a change
 // that was reported during the rename found no node there.
 void Filesystem::check_after_rename(const RelPath& path) {
   const auto node = observed_ ? nodes_.find(path) : std::nullopt;
   if (!node) return;
-  const auto facts = nodes_.facts(*node);
+  const auto details = nodes_.details(*node);
   const auto attr = tree_.stat(path);
-  if (!facts || !attr || !attr->is_same(facts->id, facts->type))
+  if (!details || !attr || !attr->is_same(details->id, details->type))
     invalidator_.name_changed(path);
   else if (!attr->is_file())
     invalidator_.watch_lost(path);
@@ -247,93 +312,102 @@ Result<Filesystem::NodeInfo> Filesystem::stat(NodeId node, FileHandle* handle, p
   const uint64_t changes = invalidator_.changes();
   if (node == kRootNode) return describe(node, {}, TRY(tree_.stat({})), changes);  // never waits
   if (handle != nullptr) return describe(node, {}, TRY(handle->file->stat()), changes);
+  return stat_by_path(node, caller, observed_);
+}
 
-  const auto pass = TRY(rename_lock_.enter());
-  const NodeTable::Facts facts = TRY(nodes_.facts(node));
+Result<Filesystem::NodeInfo> Filesystem::stat_by_path(NodeId node, pid_t caller, bool may_follow) {
+  const uint64_t changes = invalidator_.changes();
+  Pinned pinned = TRY(pin(node));
+  const NodeTable::Details& details = pinned.node;
   const auto held = retries_.attributes(caller, node);
-  const auto found = locate(node, facts);
+  const auto found = locate(node, details);
   if (found) return describe(node, found->path, found->attr, changes);
-  if (found.code() == ESTALE && !facts.handles.empty()) {
+  if (found.code() == ESTALE && !details.handles.empty()) {
     // fstat() and stat() look alike here. Only the first may be answered from an open file, so the
     // name must be gone from the kernel's cache too.
-    for (const RelPath& path : facts.paths) invalidator_.name_changed(path);
-    Attr attr = TRY(facts.handles.back()->file->stat());
+    for (const RelPath& path : details.paths) invalidator_.name_changed(path);
+    Attr attr = TRY(details.handles.back()->file->stat());
     attr.watched = false;
     return describe(node, {}, attr, changes);
   }
-  if (facts.last_seen) return describe(node, {}, *facts.last_seen, changes);
+  if (details.removed) return describe(node, {}, as_removed(details), changes);
   if (found.code() != ESTALE) return found.error();
   if (held) return describe(node, {}, *held, changes);
   // fstat() is not tried again, and nor is a second walk. At the root ESTALE is the true answer.
-  const bool final = facts.is_open_folder || retries_.is_settled(caller, node) ||
-                     (facts.paths.empty() && retries_.is_retrying(caller));
+  const bool final = details.is_open_folder || retries_.is_revalidated(caller, node) ||
+                     (details.paths.empty() && retries_.is_retrying(caller));
   if (!final) {
     retries_.begin(caller, node);
     return found.error();
   }
-  for (const RelPath& path : facts.paths) {
-    if (const auto there = tree_.stat(path); there.code() == ESTALE) return there.error();
-    if (facts.is_open_folder) invalidator_.name_changed(path);
+  // Not on a first walk, which may have come by the folder's old name and must not get through.
+  if (may_follow && details.type == S_IFDIR) {
+    pinned.pass.reset();
+    std::ignore = follow_renames(node);
+    return stat_by_path(node, caller, false);
   }
-  return describe(node, {}, as_removed(facts), changes);
+  for (const RelPath& path : details.paths) {
+    if (const auto there = tree_.stat(path); there.code() == ESTALE) return there.error();
+    if (details.is_open_folder) invalidator_.name_changed(path);
+  }
+  return describe(node, {}, as_removed(details), changes);
 }
 
 Result<Filesystem::NodeInfo> Filesystem::change(NodeId node, FileHandle* handle,
                                                 const AttrChange& change, pid_t caller) {
   const uint64_t changes = invalidator_.changes();
-  const auto pass = TRY(rename_lock_.enter());
-  const NodeTable::Facts facts = TRY(nodes_.facts(node));
+  const Pinned pinned = TRY(pin(node));
+  const NodeTable::Details& details = pinned.node;
   // The kernel names the handle only for ftruncate(), and not for fchmod() or futimens().
   if (handle != nullptr) handle->awaits_close = true;
-  for (const auto& open : facts.handles)
+  for (const auto& open : details.handles)
     if (handle == nullptr && open->awaits_close && !change.size) handle = open.get();
   if (handle != nullptr) return describe(node, {}, TRY(handle->file->change(change)), changes);
 
-  const auto found = facts.handles.empty() ? locate_for(caller, node, facts) : locate(node, facts);
+  const auto found =
+      details.handles.empty() ? locate_for(caller, node, details) : locate(node, details);
   if (found) {
     TRY(tree_.change(found->path, change));
     // The change is made, even if the name leads to something else by now.
-    const auto changed = locate(node, facts);
+    const auto changed = locate(node, details);
     if (!changed && changed.code() != ESTALE) return changed.error();
-    return describe(node, found->path, changed ? changed->attr : as_removed(facts), changes);
+    return describe(node, found->path, changed ? changed->attr : as_removed(details), changes);
   }
-  if (found.code() != ESTALE || facts.handles.empty()) return found.error();
-  File& file = *facts.handles.back()->file;
+  if (found.code() != ESTALE || details.handles.empty()) return found.error();
+  File& file = *details.handles.back()->file;
   const Attr attr = TRY(file.change(change));
   TRY(file.flush());
   return describe(node, {}, attr, changes);
 }
 
 Result<std::string> Filesystem::read_link(NodeId node, pid_t caller) {
-  const auto pass = TRY(rename_lock_.enter());
-  const Found link = TRY(locate_for(caller, node, TRY(nodes_.facts(node))));
+  const Pinned pinned = TRY(pin(node));
+  const Found link = TRY(locate_for(caller, node, pinned.node));
   if (auto target = contained_target(link.path, link.attr.target, root_path_)) return *target;
   return Error{EACCES, "the link could lead out of the workspace"};
 }
 
 Result<std::vector<Filesystem::Item>> Filesystem::list(NodeId folder) {
-  const auto pass = TRY(rename_lock_.enter());
-  const RelPath path = TRY(in_open_folder(nodes_.path(folder)));
-  std::vector<Entry> entries = TRY(in_open_folder(tree_.list(path)));
-  std::vector<Item> items;
-  items.reserve(entries.size() + 2);
-  items.push_back({".", inode_number(TRY(in_open_folder(tree_.stat(path))).id), S_IFDIR});
-  items.push_back({"..", inode_number(TRY(in_open_folder(tree_.stat(path.parent()))).id), S_IFDIR});
-  for (Entry& entry : entries)
-    items.push_back({std::move(entry.name), inode_number(entry.attr.id), entry.attr.mode & S_IFMT});
-  return items;
+  return in_open_folder(folder, [&](const RelPath& path) -> Result<std::vector<Item>> {
+    std::vector<Entry> entries = TRY(tree_.list(path));
+    std::vector<Item> items;
+    items.reserve(entries.size() + 2);
+    items.push_back({".", inode_number(TRY(tree_.stat(path)).id), S_IFDIR});
+    items.push_back({"..", inode_number(TRY(tree_.stat(path.parent())).id), S_IFDIR});
+    for (auto& [name, attr] : entries)
+      items.push_back({std::move(name), inode_number(attr.id), attr.mode & S_IFMT});
+    return items;
+  });
 }
 
 Status Filesystem::sync_folder(NodeId folder) {
-  const auto pass = TRY(rename_lock_.enter());
-  const RelPath path = TRY(in_open_folder(nodes_.path(folder)));
-  return in_open_folder(tree_.sync_folder(path));
+  return in_open_folder(folder, [&](const RelPath& path) { return tree_.sync_folder(path); });
 }
 
 Result<Filesystem::Opened> Filesystem::create(const Name& name, int flags, uint32_t mode) {
   const uint64_t changes = invalidator_.changes();
-  const auto pass = TRY(rename_lock_.enter());
-  const RelPath path = TRY(path_of(name));
+  const Pinned pinned = TRY(pin(0, {name}));
+  const RelPath& path = pinned.path();
   auto file = tree_.open(path, {(flags & (O_ACCMODE | O_EXCL | O_TRUNC)) | O_CREAT, mode});
   if (file.code() == ELOOP) return os_error("open", ESTALE);  // a symlink now: look again
   if (!file) return file.error();
@@ -347,43 +421,44 @@ Result<Filesystem::Opened> Filesystem::create(const Name& name, int flags, uint3
 }
 
 Result<Filesystem::Opened> Filesystem::open(NodeId node, int flags, pid_t caller) {
-  const auto pass = TRY(rename_lock_.enter());
-  const bool settled = retries_.is_settled(caller, node);
+  const Pinned pinned = TRY(pin(node));
+  const bool revalidated = retries_.is_revalidated(caller, node);
   const bool held = retries_.attributes(caller, node).has_value();
-  auto opened = open_node(node, flags, caller);
+  auto opened = open_node(node, pinned.node, flags, caller);
   // A held file is lost only with its connection, and ENOENT would deny the file that replaced it.
   if (opened.code() != ESTALE || held) return opened;
-  if (!settled) {
+  if (!revalidated) {
     retries_.begin(caller, node);
     return opened;
   }
   // If the name still leads to the node, it is the root that is stale.
-  const NodeTable::Facts facts = TRY(nodes_.facts(node));
-  for (const RelPath& path : facts.paths) {
+  const NodeTable::Details details = TRY(nodes_.details(node));
+  for (const RelPath& path : details.paths) {
     const Attr attr = TRY(tree_.stat(path));
-    if (attr.is_same(facts.id, facts.type)) return opened;
+    if (attr.is_same(details.id, details.type)) return opened;
   }
   return os_error("open", ENOENT);
 }
 
-Result<Filesystem::Opened> Filesystem::open_node(NodeId node, int flags, pid_t caller) {
+Result<Filesystem::Opened> Filesystem::open_node(NodeId node, const NodeTable::Details& details,
+                                                 int flags, pid_t caller) {
   const bool reads = (flags & (O_ACCMODE | O_TRUNC)) == O_RDONLY;
   const int access = reads ? O_RDONLY : flags & (O_ACCMODE | O_TRUNC | O_APPEND);
-  const NodeTable::Facts facts = TRY(nodes_.facts(node));
   const std::optional<RelPath> path = retries_.path_to(caller, node);
   std::unique_ptr<File> file = retries_.finish(caller, node);
   if (!file || !path)
-    file = TRY(open_by_name(facts, access));
+    file = TRY(open_by_name(details, access));
   else if (!reads)
-    file = TRY(tree_.open(*path, {.flags = access, .expected = facts.id, .held = true}));
+    file = TRY(tree_.open(*path, {.flags = access, .expected = details.id, .held = true}));
   const Attr attr = TRY(file->stat());
-  nodes_.set_shown(node, attr);
+  nodes_.record_attributes(node, attr);
   return finish_open(node, std::move(file), flags, attr);
 }
 
-Result<std::unique_ptr<File>> Filesystem::open_by_name(const NodeTable::Facts& facts, int flags) {
-  for (const RelPath& path : facts.paths) {
-    auto file = tree_.open(path, {.flags = flags, .expected = facts.id});
+Result<std::unique_ptr<File>> Filesystem::open_by_name(const NodeTable::Details& details,
+                                                       int flags) {
+  for (const RelPath& path : details.paths) {
+    auto file = tree_.open(path, {.flags = flags, .expected = details.id});
     if (!is_gone(file.code())) return file;
   }
   return os_error("open", ESTALE);
@@ -399,8 +474,8 @@ Filesystem::Opened Filesystem::finish_open(NodeId node, std::unique_ptr<File> fi
 
   Opened opened{.handle = handle.get(), .bypass_pages = handle->file->is_snapshot()};
   // An observed Tree reports a change that leaves the stamp as it was.
-  const bool stamp_tells = observed_ || attr.stamp().is_settled(wall_clock_ns());
-  const bool usable = stamp_tells && !opened.bypass_pages;
+  const bool stamp_is_reliable = observed_ || attr.stamp().is_settled(wall_clock_ns());
+  const bool usable = stamp_is_reliable && !opened.bypass_pages;
   opened.keep_pages =
       nodes_.open(node, handle, usable ? std::optional(attr.stamp()) : std::nullopt);
   if (observed_ && !attr.watched && opened.keep_pages) invalidator_.expire_pages(node);
@@ -417,8 +492,8 @@ Result<std::string> Filesystem::read(NodeId node, FileHandle& handle, uint64_t o
 // What was written through a memory map may be in the kernel's pages only, where the Tree has a
 // hole.
 Result<uint64_t> Filesystem::seek(NodeId node, FileHandle& handle, uint64_t offset, int whence) {
-  const NodeTable::Facts facts = TRY(nodes_.facts(node));
-  if (std::ranges::any_of(facts.handles, &FileHandle::mappable))
+  const NodeTable::Details details = TRY(nodes_.details(node));
+  if (std::ranges::any_of(details.handles, &FileHandle::mappable))
     return handle.file->File::seek(offset, whence);
   return handle.file->seek(offset, whence);
 }

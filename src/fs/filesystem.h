@@ -9,12 +9,12 @@
 #include "fs/invalidator.h"
 #include "fs/node_table.h"
 #include "fs/rename_lock.h"
-#include "fs/retries.h"
-#include "fs/saves.h"
+#include "fs/save_detector.h"
+#include "fs/stale_retries.h"
 
 namespace hermitfs {
 
-// What each request from the kernel means for a Tree. Any thread may call. A `caller` is the thread
+// What each request from the kernel means for a Tree. Thread-safe. A `caller` is the thread
 // that the request is for, or 0.
 class Filesystem {
  public:
@@ -41,8 +41,11 @@ class Filesystem {
   };
 
   // See MountOptions.
-  Filesystem(Tree& tree, std::string root_path, bool observed)
-      : tree_(tree), root_path_(std::move(root_path)), observed_(observed) {}
+  Filesystem(Tree& tree, KernelNotifier& kernel, std::string root_path, bool observed)
+      : tree_(tree),
+        root_path_(std::move(root_path)),
+        observed_(observed),
+        invalidator_(nodes_, kernel) {}
 
   bool observed() const { return observed_; }
   Invalidator& invalidator() { return invalidator_; }
@@ -50,8 +53,8 @@ class Filesystem {
   FileLocks& locks() { return locks_; }
   // See Mount::catch_up().
   void catch_up();
-  // What to tell the kernel of a call that failed with `code`.
-  int errno_for(int code, pid_t caller);
+  // What to tell the kernel of a call that failed with `code`, on names in `folders`.
+  int errno_for(int code, pid_t caller, std::initializer_list<NodeId> folders);
 
   // Each of these counts a lookup, which forget() takes back.
   Result<NodeInfo> look_up(const Name& name, pid_t caller = 0);
@@ -84,18 +87,34 @@ class Filesystem {
     Attr attr;
   };
 
-  Result<RelPath> path_of(const Name& name) const;
+  // While it lives, no folder above the call's paths is renamed.
+  struct Pinned {
+    RenameLock::Pass pass;
+    NodeTable::Details node;
+    const RelPath& path(size_t name = 0) const { return (*pass)[name]; }
+  };
+
+  // `node` may be 0.
+  Result<Pinned> pin(NodeId node, std::initializer_list<Name> names = {}, bool renames = false);
+  // Gives `folder`, and those above it, the names that others have renamed them to.
+  Status follow_renames(NodeId folder);
+  Result<std::string> find_name(NodeId folder, const Name& last);
+  // For a call on an open folder, which the kernel would not try again.
+  template <class Work>
+  auto in_open_folder(NodeId folder, const Work& work);
+  Result<NodeInfo> stat_by_path(NodeId node, pid_t caller, bool may_follow);
   // A name that still leads to the node; ESTALE if there is none.
-  Result<Found> locate(NodeId node, const NodeTable::Facts& facts);
-  // As locate(), for a call by path. On its second walk, it settles for the node's replacement.
-  Result<Found> locate_for(pid_t caller, NodeId node, const NodeTable::Facts& facts);
+  Result<Found> locate(NodeId node, const NodeTable::Details& details);
+  // As locate(), for a call by path. On its second walk, it accepts the node's replacement.
+  Result<Found> locate_for(pid_t caller, NodeId node, const NodeTable::Details& details);
+  Result<NodeInfo> look_up_once(const Name& name, pid_t caller);
   Result<NodeInfo> look_up_and_hold(const Name& name, const RelPath& path, pid_t caller);
-  Result<NodeInfo> introduce(const Name& name, const RelPath& path);
-  Result<NodeInfo> introduce_held(const Name& name, const RelPath& path, pid_t caller);
+  Result<NodeInfo> make_entry(const Name& name, const RelPath& path);
+  Result<NodeInfo> make_held_entry(const Name& name, const RelPath& path, pid_t caller);
   // `changes` is the invalidator's count from before `attr` was read.
   NodeInfo describe(NodeId node, const RelPath& path, const Attr& attr, uint64_t changes);
-  Result<std::unique_ptr<File>> open_by_name(const NodeTable::Facts& facts, int flags);
-  Result<Opened> open_node(NodeId node, int flags, pid_t caller);
+  Result<std::unique_ptr<File>> open_by_name(const NodeTable::Details& details, int flags);
+  Result<Opened> open_node(NodeId node, const NodeTable::Details& details, int flags, pid_t caller);
   void inherit_from_backup(const RelPath& heir, const FileId& id, const RelPath& place);
   Opened finish_open(NodeId node, std::unique_ptr<File> file, int flags, const Attr& attr);
   void check_after_rename(const RelPath& path);
@@ -104,11 +123,11 @@ class Filesystem {
   const std::string root_path_;
   const bool observed_;
   NodeTable nodes_;
-  Invalidator invalidator_{nodes_};
+  Invalidator invalidator_;
   FileLocks locks_{nodes_};
   RenameLock rename_lock_;
-  Retries retries_;
-  Saves saves_;
+  StaleRetries retries_;
+  SaveDetector saves_;
 };
 
 }  // namespace hermitfs

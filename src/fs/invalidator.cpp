@@ -1,35 +1,16 @@
 #include "fs/invalidator.h"
 
-#include <fuse_lowlevel.h>
-
 namespace hermitfs {
 namespace {
 // The Tree's own cache may have had them for most of a second already.
 constexpr auto kUnwatchedPageLife = 200ms;
 // A file that is read without a pause must not hold up notices for good.
-constexpr auto kPatienceWithReads = 250ms;
-
-// Unlike dropping the name, this does not show an open file as "(deleted)" in /proc.
-int expire_name(fuse_session* session, const NodeTable::Name& name) {
-#if FUSE_MINOR_VERSION < 15
-  return fuse_lowlevel_notify_expire_entry(session, name.parent, name.name.c_str(),
-                                           name.name.size(), FUSE_LL_EXPIRE_ONLY);
-#else
-  return fuse_lowlevel_notify_expire_entry(session, name.parent, name.name.c_str(),
-                                           name.name.size());
-#endif
-}
-
+constexpr auto kLongestWaitForReads = 250ms;
 }  // namespace
-
-void Invalidator::start(fuse_session* session) {
-  session_ = session;
-  thread_ = std::thread(&Invalidator::run, this);
-}
 
 void Invalidator::stop() {
   {
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     stopped_ = true;
   }
   changed_.notify_all();
@@ -38,7 +19,7 @@ void Invalidator::stop() {
 
 template <class Edit>
 void Invalidator::queue(const Edit& edit) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   edit(waiting_);
   ++queued_;
   changed_.notify_all();
@@ -79,33 +60,35 @@ void Invalidator::file_changed(const FileId& id, bool content) {
 // asks about a node before any use, and looks the name up again if the answer is ESTALE.
 void Invalidator::watch_lost(const RelPath& folder) {
   ++changes_;
-  if (const auto node = nodes_.find(folder))
-    queue([&](Notices& notices) { notices.subtrees.insert(*node); });
+  if (const auto node = nodes_.find(folder)) invalidate_subtree(*node);
+}
+
+void Invalidator::invalidate_subtree(NodeId folder) {
+  queue([&](Notices& notices) { notices.subtrees.insert(folder); });
 }
 
 void Invalidator::drop_attributes_now(NodeId node) {
   ++changes_;
-  notify(node, -1);
+  notify(node, false);
 }
 
 void Invalidator::expire_pages(NodeId node) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   if (expiring_.empty()) {
-    expiry_ = Clock::now() + kUnwatchedPageLife;
+    expiry_ = now_() + kUnwatchedPageLife;
     changed_.notify_all();
   }
   expiring_.insert(node);
 }
 
 void Invalidator::begin_read(NodeId node) {
-  const std::lock_guard lock(mutex_);
-  ++reads_[node];
+  const Lock lock(mutex_);
+  reads_.insert(node);
 }
 
 void Invalidator::end_read(NodeId node) {
-  const std::lock_guard lock(mutex_);
-  if (--reads_[node] > 0) return;
-  reads_.erase(node);
+  const Lock lock(mutex_);
+  reads_.erase(reads_.find(node));
   read_ended_.notify_all();
 }
 
@@ -113,47 +96,51 @@ void Invalidator::write_back() {
   const std::vector<NodeId> mappable = nodes_.mappable_nodes();
   if (mappable.empty()) return;
   queue([&](Notices& notices) { notices.pages.insert(mappable.begin(), mappable.end()); });
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   await_queue(lock);
 }
 
 void Invalidator::catch_up() {
-  std::unique_lock lock(mutex_);
-  if (!expiring_.empty()) {
-    waiting_.pages.merge(std::exchange(expiring_, {}));
-    ++queued_;
-    changed_.notify_all();
-  }
+  Lock lock(mutex_);
+  queue_expiring();
   await_queue(lock);
 }
 
-void Invalidator::await_queue(std::unique_lock<std::mutex>& lock) {
-  changed_.wait(lock, [this, wanted = queued_] { return stopped_ || delivered_ >= wanted; });
+void Invalidator::queue_expiring() {
+  if (expiring_.empty()) return;
+  waiting_.pages.merge(std::exchange(expiring_, {}));
+  ++queued_;
+  changed_.notify_all();
+}
+
+void Invalidator::await_queue(Lock& lock) {
+  for (const uint64_t wanted = queued_; !stopped_ && delivered_ < wanted;) changed_.wait(lock);
 }
 
 void Invalidator::run() {
-  std::unique_lock lock(mutex_);
-  while (!stopped_) {
-    if (!expiring_.empty() && Clock::now() >= expiry_) {
-      waiting_.pages.merge(std::exchange(expiring_, {}));
-      ++queued_;
-    }
-    if (delivered_ == queued_) {
-      if (expiring_.empty())
-        changed_.wait(lock);
-      else
-        changed_.wait_until(lock, expiry_);
-      continue;
-    }
-    const uint64_t batch = queued_;
-    Notices notices = std::exchange(waiting_, {});
-    patience_ends_ = Clock::now() + kPatienceWithReads;
-    lock.unlock();
-    deliver(std::move(notices));
-    lock.lock();
-    delivered_ = batch;
-    changed_.notify_all();
+  for (;; deliver_due()) {
+    Lock lock(mutex_);
+    if (stopped_) return;
+    if (delivered_ != queued_) continue;
+    if (expiring_.empty())
+      changed_.wait(lock);
+    else
+      changed_.wait_for(lock, expiry_ - now_());
   }
+}
+
+void Invalidator::deliver_due() {
+  Lock lock(mutex_);
+  if (now_() >= expiry_) queue_expiring();
+  if (stopped_ || delivered_ == queued_) return;
+  const uint64_t batch = queued_;
+  Notices notices = std::exchange(waiting_, {});
+  read_wait_ends_ = now_() + kLongestWaitForReads;
+  lock.unlock();
+  deliver(std::move(notices));
+  lock.lock();
+  delivered_ = batch;
+  changed_.notify_all();
 }
 
 // What the kernel never holds up goes first.
@@ -168,28 +155,25 @@ void Invalidator::deliver(Notices notices) {
       for (NodeTable::Name& name : nodes_.names(node)) doubted.push_back(std::move(name));
     }
   }
-  for (const NodeId node : notices.attributes) drop_attributes(node);
+  for (const NodeId node : notices.attributes) {
+    if (notify(node, false) != -ENOENT) continue;
+    // The reply that introduces the node may still be on its way, with the old attributes. A notice
+    // about its name waits for that.
+    for (const NodeTable::Name& name : nodes_.names(node)) kernel_.invalidate_entry(name);
+    notify(node, false);
+  }
   for (const NodeTable::Name& name : doubted)
-    if (expire_name(session_, name) == -ENOSYS) notices.names.insert(name);
-  for (const auto& [parent, name] : notices.names)
-    fuse_lowlevel_notify_inval_entry(session_, parent, name.c_str(), name.size());
-  for (const NodeId node : notices.pages) notify(node, 0);
+    if (kernel_.expire_entry(name) == -ENOSYS) notices.names.insert(name);
+  for (const NodeTable::Name& name : notices.names) kernel_.invalidate_entry(name);
+  for (const NodeId node : notices.pages) notify(node, true);
 }
 
-void Invalidator::drop_attributes(NodeId node) {
-  if (notify(node, -1) != -ENOENT) return;
-  // The reply that introduces the node may still be on its way, with the old attributes. A notice
-  // about its name waits for that.
-  for (const auto& [parent, name] : nodes_.names(node))
-    fuse_lowlevel_notify_inval_entry(session_, parent, name.c_str(), name.size());
-  notify(node, -1);
-}
-
-int Invalidator::notify(NodeId node, off_t offset) {
-  std::unique_lock lock(mutex_);
-  read_ended_.wait_until(lock, patience_ends_, [&] { return !reads_.contains(node); });
+int Invalidator::notify(NodeId node, bool pages) {
+  Lock lock(mutex_);
+  while (reads_.contains(node) && now_() < read_wait_ends_)
+    read_ended_.wait_for(lock, read_wait_ends_ - now_());
   lock.unlock();
-  return fuse_lowlevel_notify_inval_inode(session_, node, offset, 0);
+  return kernel_.invalidate_inode(node, pages);
 }
 
 }  // namespace hermitfs

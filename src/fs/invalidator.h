@@ -2,40 +2,53 @@
 
 #include <atomic>
 #include <condition_variable>
-#include <map>
-#include <mutex>
 #include <set>
 #include <thread>
 
-#include "base/clock.h"
+#include "base/time_source.h"
 #include "fs/node_table.h"
 
-struct fuse_session;
-
 namespace hermitfs {
+
+// The kernel's side of invalidation. Each call returns 0, or a negative errno.
+class KernelNotifier {
+ public:
+  virtual ~KernelNotifier() = default;
+  // Drops a node's attributes, and with `pages` its content too.
+  virtual int invalidate_inode(NodeId node, bool pages) = 0;
+  virtual int invalidate_entry(const NodeTable::Name& name) = 0;
+  // Only has the name checked before its next use. Unlike dropping it, this does not show an open
+  // file as "(deleted)" in /proc. Older kernels give -ENOSYS.
+  virtual int expire_entry(const NodeTable::Name& name) = 0;
+};
 
 // Tells the kernel what to forget. The kernel may hold a notice up until one of our handlers has
 // answered, so notices go from a thread of their own, for which no handler waits. The queue holds
 // each node at most once, which bounds it under any flood.
 class Invalidator final : public TreeObserver {
  public:
-  explicit Invalidator(NodeTable& nodes) : nodes_(nodes) {}
+  Invalidator(NodeTable& nodes, KernelNotifier& kernel, TimeSource now = Clock::now)
+      : nodes_(nodes), kernel_(kernel), now_(std::move(now)) {}
   ~Invalidator() override { stop(); }
 
-  void start(fuse_session* session);
+  // Starts the thread, which calls deliver_due() whenever something is.
+  void start() { thread_ = std::thread(&Invalidator::run, this); }
   void stop();
+  void deliver_due();
 
   void name_changed(const RelPath& path) override;
   void attributes_changed(const RelPath& path) override;
   void file_changed(const FileId& id, bool content) override;
   void watch_lost(const RelPath& folder) override;
+  // As watch_lost(), for a folder that may have no name.
+  void invalidate_subtree(NodeId folder);
 
   // For a handler, whose caller must not see the old ones. The kernel never holds this notice up.
   void drop_attributes_now(NodeId node);
   // Likewise, for a handler that no read or write can be waiting for.
-  void drop_pages_now(NodeId node) { notify(node, 0); }
+  void drop_pages_now(NodeId node) { notify(node, true); }
 
-  // Moves with each of the above. What was looked up while it moved must not be cached.
+  // Counts the changes above. What was looked up while the count moved must not be cached.
   uint64_t changes() const { return changes_; }
   // The kernel is being given pages whose change nobody would report. They go within a second.
   void expire_pages(NodeId node);
@@ -58,28 +71,28 @@ class Invalidator final : public TreeObserver {
 
   template <class Edit>
   void queue(const Edit& edit);
-  void await_queue(std::unique_lock<std::mutex>& lock);
+  void queue_expiring() REQUIRES(mutex_);
+  void await_queue(Lock& lock) REQUIRES(mutex_);
   void run();
   void deliver(Notices notices);
-  void drop_attributes(NodeId node);
-  // Of the attributes, and of the pages from `offset` on if that is not negative.
-  int notify(NodeId node, off_t offset);
+  int notify(NodeId node, bool pages);
 
   NodeTable& nodes_;
-  fuse_session* session_ = nullptr;
+  KernelNotifier& kernel_;
+  const TimeSource now_;
   std::atomic<uint64_t> changes_ = 0;
 
-  std::mutex mutex_;  // guards the rest
+  Mutex mutex_;
   std::condition_variable changed_;
-  Notices waiting_;
-  uint64_t queued_ = 0;
-  uint64_t delivered_ = 0;
-  std::set<NodeId> expiring_;
-  Clock::time_point expiry_;
-  std::map<NodeId, int> reads_;
+  Notices waiting_ GUARDED_BY(mutex_);
+  uint64_t queued_ GUARDED_BY(mutex_) = 0;
+  uint64_t delivered_ GUARDED_BY(mutex_) = 0;
+  std::set<NodeId> expiring_ GUARDED_BY(mutex_);
+  Clock::time_point expiry_ GUARDED_BY(mutex_);
+  std::multiset<NodeId> reads_ GUARDED_BY(mutex_);
   std::condition_variable read_ended_;
-  Clock::time_point patience_ends_;  // with reads, for the batch being delivered
-  bool stopped_ = false;
+  Clock::time_point read_wait_ends_ GUARDED_BY(mutex_);  // for the batch being delivered
+  bool stopped_ GUARDED_BY(mutex_) = false;
   std::thread thread_;
 };
 

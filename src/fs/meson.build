@@ -6,6 +6,6 @@ host_sources += files(
   'invalidator.cpp',
   'mount.cpp',
   'node_table.cpp',
-  'retries.cpp',
-  'saves.cpp',
+  'save_detector.cpp',
+  'stale_retries.cpp',
 )

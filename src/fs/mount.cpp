@@ -18,14 +18,14 @@ constexpr unsigned kMaxThreads = 1024;
 constexpr unsigned kMaxIdleThreads = 12;
 
 // What libfuse last complained of on this thread.
-thread_local std::string libfuse_complaint;
+thread_local std::string libfuse_error;
 
-void hear_libfuse(fuse_log_level, const char* format, va_list arguments) {
+void log_libfuse(fuse_log_level, const char* format, va_list arguments) {
   std::array<char, 1024> line{};
   std::vsnprintf(line.data(), line.size(), format, arguments);
   std::string_view text = line.data();
   if (text.ends_with('\n')) text.remove_suffix(1);
-  libfuse_complaint += printable(text);
+  libfuse_error += printable(text);
   spdlog::debug("{}", printable(text));
 }
 
@@ -38,10 +38,10 @@ std::string option_text(const MountOptions& options) {
   return std::unique_ptr<char, decltype(&std::free)>(joined, std::free).get();
 }
 
-class FuseMount final : public Mount {
+class FuseMount final : public Mount, private KernelNotifier {
  public:
   FuseMount(Tree& tree, const MountOptions& options)
-      : filesystem_(tree, options.root_path, options.observed) {}
+      : filesystem_(tree, *this, options.root_path, options.observed) {}
   FuseMount(const FuseMount&) = delete;
   FuseMount& operator=(const FuseMount&) = delete;
   ~FuseMount() override {
@@ -50,20 +50,20 @@ class FuseMount final : public Mount {
   }
 
   Status attach(const MountOptions& options) {
-    fuse_set_log_func(hear_libfuse);
-    libfuse_complaint.clear();
+    fuse_set_log_func(log_libfuse);
+    libfuse_error.clear();
     fuse_args arguments{};
     for (const std::string& argument : {std::string("hermitfs"), "-o" + option_text(options)})
       fuse_opt_add_arg(&arguments, argument.c_str());
     const fuse_lowlevel_ops callbacks = filesystem_callbacks();
     session_ = fuse_session_new(&arguments, &callbacks, sizeof callbacks, &filesystem_);
     fuse_opt_free_args(&arguments);
-    if (session_ == nullptr) return Error{EINVAL, "bad mount options: " + libfuse_complaint};
+    if (session_ == nullptr) return Error{EINVAL, "bad mount options: " + libfuse_error};
     if (fuse_session_mount(session_, options.mountpoint.c_str()) != 0)
-      return Error{EPERM, libfuse_complaint.empty() ? "fusermount3 refused" : libfuse_complaint}
-          .within("cannot mount at " + printable(options.mountpoint));
+      return Error{EPERM, libfuse_error.empty() ? "fusermount3 refused" : libfuse_error}.within(
+          "cannot mount at " + printable(options.mountpoint));
     ::fcntl(fuse_session_fd(session_), F_SETFD, FD_CLOEXEC);
-    filesystem_.invalidator().start(session_);
+    filesystem_.invalidator().start();
     return {};
   }
 
@@ -84,6 +84,23 @@ class FuseMount final : public Mount {
   void catch_up() override { filesystem_.catch_up(); }
 
  private:
+  int invalidate_inode(NodeId node, bool pages) override {
+    return fuse_lowlevel_notify_inval_inode(session_, node, pages ? 0 : -1, 0);
+  }
+  int invalidate_entry(const NodeTable::Name& entry) override {
+    const auto& [parent, name] = entry;
+    return fuse_lowlevel_notify_inval_entry(session_, parent, name.c_str(), name.size());
+  }
+  int expire_entry(const NodeTable::Name& entry) override {
+    const auto& [parent, name] = entry;
+#if FUSE_MINOR_VERSION < 15
+    return fuse_lowlevel_notify_expire_entry(session_, parent, name.c_str(), name.size(),
+                                             FUSE_LL_EXPIRE_ONLY);
+#else
+    return fuse_lowlevel_notify_expire_entry(session_, parent, name.c_str(), name.size());
+#endif
+  }
+
   Filesystem filesystem_;
   fuse_session* session_ = nullptr;
 };

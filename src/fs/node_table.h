@@ -3,13 +3,12 @@
 #include <atomic>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
-#include <set>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
+#include "base/mutex.h"
 #include "tree/tree.h"
 
 namespace hermitfs {
@@ -31,8 +30,9 @@ struct FileHandle {
 };
 
 // What the kernel knows: its inodes and the names that lead to them. Ids are never reused. A folder
-// or a symlink has one name, which changes only when the kernel itself renames it, so its depth
-// here is the depth from which the kernel follows "..". Any thread may call.
+// or a symlink has one name, and gets another parent only when the kernel itself renames it. So its
+// depth here is the depth from which the kernel follows "..", which the symlink rule relies on.
+// Thread-safe.
 class NodeTable {
  public:
   struct Name {
@@ -41,24 +41,28 @@ class NodeTable {
     auto operator<=>(const Name&) const = default;
   };
 
-  // A copy of what is known of a node.
-  struct Facts {
+  // A file's identity, and what the kernel was last told of it.
+  struct Attributes {
     FileId id;
     uint32_t type = 0;
+    uint32_t permissions = 0;
+    Stamp stamp;
+  };
+
+  // A copy of what is known of a node.
+  struct Details : Attributes {
     std::vector<RelPath> paths;  // the latest first
     std::vector<std::shared_ptr<FileHandle>> handles;
-    std::shared_ptr<const Attr> last_seen;  // if it was removed through the mount
-    uint32_t permissions = 0;               // these two as last given to the kernel
-    Stamp stamp;
+    bool removed = false;  // through the mount, with its last name
     bool is_open_folder = false;
   };
 
   NodeTable();
 
-  // kNameless for a folder that has lost its name.
+  // These two give kNameless if the folder, or one above it, has lost its name.
   Result<RelPath> path(NodeId folder) const;
-  Result<Facts> facts(NodeId node) const;
-  // The names that lead to a node.
+  Result<RelPath> path(const Name& name) const;
+  Result<Details> details(NodeId node) const;
   std::vector<Name> names(NodeId node) const;
   std::optional<NodeId> find(const RelPath& path) const;
   std::vector<NodeId> find(const FileId& id) const;
@@ -66,16 +70,25 @@ class NodeTable {
   // Counts one lookup of the node for what `name` leads to.
   NodeId enter(const Name& name, const Attr& attr);
   void forget(NodeId node, uint64_t lookups);
-  // Returns the node that had the name.
-  std::optional<NodeId> remove(const Name& name, const std::optional<Attr>& last_seen = {});
-  // `from` and `to` swap their nodes, if any.
-  void exchange(const Name& from, const Name& to);
+  // Returns the node that had the name. Give `removed` if the kernel itself removed that file.
+  std::optional<NodeId> remove(const Name& name, const std::optional<Attr>& removed = {});
+  // For the kernel's own rename: `from` and `to` swap their nodes, if any. Returns the folders that
+  // lose their name for good, since the kernel may or may not have had them under one of the two.
+  std::vector<NodeId> exchange(const Name& from, const Name& to);
+
+  // A folder that someone else renames loses its name here. It can get the new one as long as that
+  // is in the same parent. This gives the folder's name, or the one that it lost.
+  Result<Name> last_name(NodeId folder) const;
+  // The nameless node, if any, of the folder for which `node` has just been made.
+  std::optional<NodeId> find_renamed(NodeId node) const;
+  // No effect unless `lost` is the name that the folder lost last.
+  void restore_name(NodeId folder, const Name& lost, const std::string& name);
 
   // Records the attributes that the kernel is given.
-  void set_shown(NodeId node, const Attr& attr);
+  void record_attributes(NodeId node, const Attr& attr);
   // Whether those were watched.
   bool is_watched(NodeId node) const;
-  // Ends that for `top` and all below it, and returns those for which it held or that are open.
+  // Marks `top` and all below it as not watched. Returns the nodes that were watched or are open.
   std::vector<NodeId> end_watches(NodeId top);
 
   // True if the kernel's pages of the file are still good. No `stamp` says that they never are.
@@ -89,33 +102,30 @@ class NodeTable {
   std::vector<NodeId> mappable_nodes() const;
 
  private:
-  struct Node {
-    FileId id;
-    uint32_t type = 0;
+  struct Node : Attributes {
+    uint64_t lookups = 0;
+    std::vector<const Name*> names;  // the keys in `by_name_`
+    int folder_handles = 0;
     bool shared = false;  // among the file's hard links
     bool watched = false;
-    uint32_t permissions = 0;
-    int folder_handles = 0;
-    Stamp stamp;
-    uint64_t lookups = 0;
-    std::vector<Name> names;
-    std::vector<std::shared_ptr<FileHandle>> handles;
-    std::optional<Stamp> pages;
-    std::shared_ptr<const Attr> last_seen;
+    bool removed = false;
+    bool pages_valid = false;  // the kernel's pages are of `stamp`
   };
 
-  // These want `mutex_` held.
-  Result<RelPath> path_of(const Name& name) const;
-  void attach(const Name& name, NodeId node);
-  std::optional<NodeId> detach(const Name& name);
-  void collect(NodeId node);
+  Result<RelPath> path_of(const Name& name) const REQUIRES(mutex_);
+  void attach(const Name& name, NodeId node) REQUIRES(mutex_);
+  std::optional<NodeId> detach(const Name& name) REQUIRES(mutex_);
+  // As detach(), where the kernel may still have the node under that name.
+  std::optional<NodeId> lose(const Name& name) REQUIRES(mutex_);
+  void collect(NodeId node) REQUIRES(mutex_);
 
-  mutable std::mutex mutex_;
-  std::unordered_map<NodeId, Node> nodes_;
-  std::map<Name, NodeId> by_name_;
-  std::unordered_multimap<FileId, NodeId> by_id_;  // all but folders
-  std::set<NodeId> open_;
-  NodeId last_id_ = kRootNode;
+  mutable Mutex mutex_;
+  std::unordered_map<NodeId, Node> nodes_ GUARDED_BY(mutex_);
+  std::map<Name, NodeId> by_name_ GUARDED_BY(mutex_);
+  std::unordered_multimap<FileId, NodeId> by_id_ GUARDED_BY(mutex_);  // all but folders
+  std::map<NodeId, std::vector<std::shared_ptr<FileHandle>>> handles_ GUARDED_BY(mutex_);
+  std::map<NodeId, std::vector<Name>> lost_names_ GUARDED_BY(mutex_);  // of folders, oldest first
+  NodeId last_id_ GUARDED_BY(mutex_) = kRootNode;
 };
 
 }  // namespace hermitfs

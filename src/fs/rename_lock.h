@@ -1,49 +1,66 @@
 #pragma once
 
-#include <condition_variable>
+#include <algorithm>
+#include <list>
 #include <memory>
-#include <mutex>
 
 #include "base/interrupt.h"
+#include "base/mutex.h"
+#include "base/rel_path.h"
 
 namespace hermitfs {
 
-// Keeps paths true while they are in use: any number of calls may be inside, or one that renames a
-// folder. Unlike std::shared_mutex its waits can be interrupted, and a rename is never starved.
+// Keeps paths true while they are in use. The rename of a folder excludes the calls at and below
+// its two names, and no others. Its waits can be interrupted, and a rename is never starved.
 class RenameLock {
  public:
+  using Paths = std::vector<RelPath>;
   // Leaves when it goes.
-  using Pass = std::unique_ptr<RenameLock, void (*)(RenameLock*)>;
+  using Pass = std::unique_ptr<const Paths, std::function<void(const Paths*)>>;
 
-  Result<Pass> enter() {
-    std::unique_lock lock(mutex_);
-    TRY(wait_until(changed_, lock, [this] { return !closed_; }));
-    ++inside_;
-    return Pass(this, [](RenameLock* gate) {
-      const std::lock_guard held(gate->mutex_);
-      if (--gate->inside_ == 0 && gate->closed_) gate->changed_.notify_all();
+  // `resolve` gives the call's paths. It runs again after each wait, since they may have changed.
+  Result<Pass> enter(const std::function<Result<Paths>()>& resolve, bool renames = false) {
+    Pass pass;
+    Result<Paths> paths = Paths();
+    Lock lock(mutex_);
+    const auto is_in_the_way = [&](const Call& other) {
+      return other.renames &&
+             (covers(other.paths, *paths) || (renames && covers(*paths, other.paths)));
+    };
+    TRY(wait_until(left_, lock, [&]() REQUIRES(mutex_) {
+      return !(paths = resolve()) || std::ranges::none_of(calls_, is_in_the_way);
+    }));
+    if (!paths) return paths.error();
+    const auto call = calls_.insert(calls_.end(), {std::move(*paths), renames});
+    pass = Pass(&call->paths, [this, call](const Paths*) {
+      const Lock leaving(mutex_);
+      calls_.erase(call);
+      left_.notify_all();
     });
-  }
-
-  Result<Pass> enter_alone() {
-    Pass pass(nullptr, [](RenameLock* gate) {
-      const std::lock_guard held(gate->mutex_);
-      gate->closed_ = false;
-      gate->changed_.notify_all();
-    });
-    std::unique_lock lock(mutex_);
-    TRY(wait_until(changed_, lock, [this] { return !closed_; }));
-    closed_ = true;
-    pass.reset(this);
-    TRY(wait_until(changed_, lock, [this] { return inside_ == 0; }));
+    const auto is_below = [&](const Call& other) { return covers(call->paths, other.paths); };
+    if (renames)
+      TRY(wait_until(left_, lock, [&]() REQUIRES(mutex_) {
+        return std::none_of(calls_.begin(), call, is_below);
+      }));
     return pass;
   }
 
  private:
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  int inside_ = 0;
-  bool closed_ = false;
+  struct Call {
+    Paths paths;
+    bool renames = false;
+  };
+
+  static bool covers(const Paths& folders, const Paths& paths) {
+    for (const RelPath& folder : folders)
+      for (const RelPath& path : paths)
+        if (folder.contains(path)) return true;
+    return false;
+  }
+
+  Mutex mutex_;
+  std::condition_variable left_;
+  std::list<Call> calls_ GUARDED_BY(mutex_);  // the oldest first
 };
 
 }  // namespace hermitfs

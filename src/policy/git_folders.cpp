@@ -73,6 +73,21 @@ void GitFolders::copy(const RelPath& from, const RelPath& to) {
   for (const auto& [folder, shape] : copies) record(folder, shape);
 }
 
+void GitFolders::copy_links(const RelPath& from, const RelPath& to) {
+  const auto moved = [&](const RelPath& path) {
+    const auto now = from.contains(path) ? path.moved(from, to) : path;
+    return now ? *now : path;
+  };
+  std::vector<std::pair<RelPath, RelPath>> copies;
+  Lock lock(mutex_);
+  for (const RelPath& target : std::set(old_targets_)) old_targets_.insert(moved(target));
+  charge(0);
+  for (auto at = links_.lower_bound(from); at != links_.end() && from.contains(at->first); ++at)
+    copies.emplace_back(moved(at->first), moved(at->second));
+  lock.unlock();
+  for (const auto& [path, destination] : copies) note_destination(path, destination);
+}
+
 // A symlink above or below `target` could lead anywhere, so it counts too.
 bool GitFolders::may_lead_to_git(const RelPath& target) const {
   for (RelPath above = target.parent(); !above.is_root(); above = above.parent())

@@ -31,6 +31,8 @@ class GitFolders {
   void note_destination(const RelPath& path, const RelPath& destination);
   // For a rename: what is known at and below `from` now also holds at `to`.
   void copy(const RelPath& from, const RelPath& to);
+  // Likewise for the symlinks, so that a rename by the sandbox cannot hide a redirection.
+  void copy_links(const RelPath& from, const RelPath& to);
 
   // kInside if `path` is below `.git` or a folder of git's shape, and is not a branch, a tag or a
   // log of one, which may have any name.

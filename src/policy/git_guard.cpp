@@ -96,6 +96,14 @@ class GitGuardTree final : public GitGuard {
     return {};
   }
 
+  // What a name inside git metadata is called decides how it is checked, so it must not change.
+  Status follow_rename(const RelPath& from, const RelPath& to) override {
+    if (folders_.locate(from) != Location::kOutside) return os_error("folder", ENOENT);
+    folders_.copy(from, to);
+    folders_.copy_links(from, to);
+    return {};
+  }
+
   Status rmdir(const RelPath& path) override { return inner_.rmdir(path); }
   Status change(const RelPath& path, const AttrChange& change) override {
     return inner_.change(path, change);

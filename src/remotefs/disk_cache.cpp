@@ -12,7 +12,7 @@
 namespace hermitfs {
 namespace {
 
-// Past this the disk is slower than the link, and pieces go unsaved.
+// Past this the disk is slower than the link, and blocks go unsaved.
 constexpr size_t kMaxQueuedBytes = 24 << 20;
 // Lets a transaction fill.
 constexpr auto kGatherTime = 30ms;
@@ -21,7 +21,7 @@ constexpr int kWriterNiceness = 10;
 
 constexpr const char* kPiecesSchema =
     "CREATE TABLE pieces (file BLOB, piece INTEGER, stamp BLOB, data BLOB, UNIQUE (file, piece))";
-// The first format's pieces cannot be checked, so they go.
+// The first format's blocks cannot be checked, so they go.
 constexpr const char* kCheckedPiecesSchema =
     "DROP TABLE pieces;"
     "CREATE TABLE pieces (file BLOB, piece INTEGER, stamp BLOB, checksum INTEGER, data BLOB,"
@@ -31,7 +31,7 @@ constexpr const char* kCachePragmas =
     "PRAGMA page_size = 32768; PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 512;"
     "PRAGMA journal_size_limit = 16777216; PRAGMA secure_delete = FAST";
 
-// It covers the key too, so that a damaged index cannot lead to another piece.
+// It covers the key too, so that a damaged index cannot lead to another block.
 int64_t checksum_of(const DiskCache::Key& key, std::string_view data) {
   const std::string place = encode(key.id) + encode(key.stamp) + std::to_string(key.index);
   return static_cast<int64_t>(Digest::of(place).low ^ Digest::of(data).high);
@@ -80,10 +80,10 @@ void DiskCache::select(const char* sql, const Key& key,
                        const std::function<Status(const Database::Row&)>& each) {
   if (off_ || !filled_) return;
   {
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     if (to_forget_.contains(key.id) || forgetting_.contains(key.id)) return;
   }
-  const std::lock_guard lock(reader_mutex_);
+  const Lock lock(reader_mutex_);
   Status status = connect(reader_);
   if (status)
     status = reader_->query(
@@ -92,7 +92,7 @@ void DiskCache::select(const char* sql, const Key& key,
 }
 
 void DiskCache::put(const Key& key, const std::string& data) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   if (off_ || queued_bytes_ > kMaxQueuedBytes) return;
   to_put_.emplace_back(key, data);
   queued_bytes_ += data.size() + sizeof key;
@@ -100,7 +100,7 @@ void DiskCache::put(const Key& key, const std::string& data) {
 }
 
 void DiskCache::forget(const FileId& id) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   if (off_ || (!filled_ && !scheduled_)) return;
   to_forget_.insert(id);
   schedule();
@@ -113,21 +113,21 @@ void DiskCache::schedule() {
 void DiskCache::write_out() {
   ::setpriority(PRIO_PROCESS, ::gettid(), kWriterNiceness);
   std::this_thread::sleep_for(kGatherTime);
-  std::unique_lock lock(mutex_);
-  const auto pieces = std::exchange(to_put_, {});
+  Lock lock(mutex_);
+  const auto blocks = std::exchange(to_put_, {});
   const size_t bytes = queued_bytes_;
-  forgetting_ = std::exchange(to_forget_, {});
+  const auto forgotten = forgetting_ = std::exchange(to_forget_, {});
   lock.unlock();
 
-  // Forgetting comes last, since it may be meant for a piece of this very batch.
+  // Forgetting comes last, since it may be meant for a block of this very batch.
   Status status = connect(writer_);
   if (status)
     status = writer_->transact([&]() -> Status {
-      for (const auto& [key, data] : pieces)
+      for (const auto& [key, data] : blocks)
         TRY(writer_->run("INSERT OR REPLACE INTO pieces VALUES (?, ?, ?, ?, ?)",
                          {encode(key.id), static_cast<int64_t>(key.index), encode(key.stamp),
                           checksum_of(key, data), data}));
-      for (const FileId& id : forgetting_)
+      for (const FileId& id : forgotten)
         TRY(writer_->run("DELETE FROM pieces WHERE file = ?", {encode(id)}));
       return make_room();
     });
@@ -163,7 +163,7 @@ void DiskCache::fail(const Error& error) {
 }
 
 void DiskCache::set_aside() {
-  const std::lock_guard reading(reader_mutex_);
+  const Lock reading(reader_mutex_);
   reader_.reset();
   writer_.reset();
   const Result<std::string> aside = Database::set_aside(path_);
@@ -172,14 +172,14 @@ void DiskCache::set_aside() {
       (aside ? "it is set aside as " + printable(*aside) + ", which may be deleted"
              : aside.error().message);
   spdlog::warn("{}", text);
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   damage_.push_back(text);
   filled_ = false;
   off_ = !aside || damage_.size() > 1;  // a disk that damages one after another is not to be used
 }
 
 std::vector<std::string> DiskCache::damage() {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   return damage_;
 }
 

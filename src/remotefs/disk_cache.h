@@ -1,20 +1,20 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <unordered_set>
 #include <vector>
 
 #include "base/database.h"
+#include "base/mutex.h"
 #include "base/worker.h"
 #include "tree/attr.h"
 
 namespace hermitfs {
 
-// File content that outlives a mount, for one sandbox; the oldest pieces give way to the capacity.
-// It is only ever a saving. Each piece has a checksum; a damaged file is set aside for a new one,
+// File content that outlives a mount, for one sandbox; the oldest blocks give way to the capacity.
+// It is only ever a saving. Each block has a checksum; a damaged file is set aside for a new one,
 // and after any other trouble the cache switches itself off. Any thread may call.
 class DiskCache {
  public:
@@ -44,7 +44,7 @@ class DiskCache {
  private:
   void select(const char* sql, const Key& key,
               const std::function<Status(const Database::Row&)>& each);
-  void schedule();
+  void schedule() REQUIRES(mutex_);
   void write_out();
   Status connect(std::optional<Database>& database) const;
   Status make_room();
@@ -56,16 +56,16 @@ class DiskCache {
   std::atomic<bool> off_;
   std::atomic<bool> filled_;  // false while there is certainly nothing to find
 
-  std::mutex mutex_;  // guards this group
-  std::vector<std::pair<Key, std::string>> to_put_;
-  size_t queued_bytes_ = 0;
-  std::unordered_set<FileId> to_forget_;
-  std::unordered_set<FileId> forgetting_;
-  bool scheduled_ = false;
-  std::vector<std::string> damage_;
+  Mutex mutex_;
+  std::vector<std::pair<Key, std::string>> to_put_ GUARDED_BY(mutex_);
+  size_t queued_bytes_ GUARDED_BY(mutex_) = 0;
+  std::unordered_set<FileId> to_forget_ GUARDED_BY(mutex_);
+  std::unordered_set<FileId> forgetting_ GUARDED_BY(mutex_);
+  bool scheduled_ GUARDED_BY(mutex_) = false;
+  std::vector<std::string> damage_ GUARDED_BY(mutex_);
 
-  std::mutex reader_mutex_;  // guards reader_
-  std::optional<Database> reader_;
+  Mutex reader_mutex_;
+  std::optional<Database> reader_ GUARDED_BY(reader_mutex_);
   std::optional<Database> writer_;  // the worker's alone
   Worker worker_;
 };

@@ -2,34 +2,35 @@
 
 #include <set>
 
-#include "remotefs/sandbox_image.h"
+#include "remotefs/cache_updater.h"
 
 namespace hermitfs {
 
-// Answers questions about names from the image, asking the agent first for what is missing or
-// doubtful, and with it for what a walk of the tree would want next. The calls take the image's
-// lock, held, and let go of it while they wait.
+// Answers questions about names from the inode table. It first asks the agent for what is missing
+// or expired, and with it for what a walk of the tree would want next. The calls release `lock`,
+// the FileClient's, while they wait.
 class Lister {
  public:
-  using Lock = std::unique_lock<std::mutex>;
-
-  explicit Lister(SandboxImage& image) : image_(image) {}
+  Lister(FileClient& client, InodeTable& inodes, CacheUpdater& updater)
+      : client_(client), inodes_(inodes), updater_(updater) {}
 
   Result<Attr> look_up(Lock& lock, const RelPath& path);
-  // Good until the lock is let go.
-  Result<const ListingCache::Folder*> folder(Lock& lock, const RelPath& path);
+  // Valid until the lock is released.
+  Result<const InodeTable::Folder*> folder(Lock& lock, const RelPath& path);
   // Asks for the folder without waiting, unless that is under way.
   void refresh(const RelPath& path);
 
  private:
   Status relist(Lock& lock, const RelPath& path);
-  Status ask(const RelPath& path, const std::function<void(Status)>& done);
+  Status send_list(const RelPath& path, const std::function<void(Status)>& done);
   Result<Attr> stat_alone(Lock& lock, const RelPath& path);
-  void want_doubtful(const RelPath& first, msg::List& request) const;
-  void want_unlisted(const RelPath& first, msg::List& request) const;
+  msg::List plan_request(const RelPath& first) const;
+  msg::List::Wanted with_fingerprint(const RelPath& path, const InodeTable::Folder& folder) const;
 
-  SandboxImage& image_;
-  std::multiset<RelPath> asked_;
+  FileClient& client_;
+  InodeTable& inodes_;
+  CacheUpdater& updater_;
+  std::multiset<RelPath> in_flight_;
 };
 
 }  // namespace hermitfs

@@ -1,12 +1,14 @@
 host_sources += files(
-  'content_cache.cpp',
+  'block_cache.cpp',
+  'cache_updater.cpp',
   'disk_cache.cpp',
+  'file_client.cpp',
+  'inode_table.cpp',
   'lister.cpp',
-  'listing_cache.cpp',
+  'open_files.cpp',
   'prefetcher.cpp',
   'remote_file.cpp',
   'remote_file_read.cpp',
   'remote_tree.cpp',
-  'sandbox_image.cpp',
   'write_tracker.cpp',
 )

@@ -38,12 +38,12 @@ void Prefetcher::start() {
 }
 
 void Prefetcher::run() {
-  Lister::Lock lock(image_.mutex);
+  StateLock lock(state_);
   while (!finished_ && ahead_ + kPieceSize < lead_) fetch(lock, gather(lock));
   running_ = false;
 }
 
-std::vector<Prefetcher::Wanted> Prefetcher::gather(Lister::Lock& lock) {
+std::vector<Prefetcher::Wanted> Prefetcher::gather(Lock& lock) {
   std::vector<Wanted> batch;
   for (size_t bytes = 0; !finished_ && ahead_ + kPieceSize < lead_ && bytes < kPieceSize / 2 &&
                          batch.size() < kMaxBatchFiles;) {
@@ -57,9 +57,9 @@ std::vector<Prefetcher::Wanted> Prefetcher::gather(Lister::Lock& lock) {
   return batch;
 }
 
-std::optional<Prefetcher::Wanted> Prefetcher::step(Lister::Lock& lock) {
+std::optional<Prefetcher::Wanted> Prefetcher::step(Lock& lock) {
   const RelPath folder = folder_;
-  const auto listed = lister_.folder(lock, folder);
+  const auto listed = state_.lister.folder(lock, folder);
   if (folder != folder_) return std::nullopt;  // a new miss, while we waited
   if (!listed && listed.code() != EACCES && listed.code() != ENOENT) {
     finished_ = true;
@@ -72,7 +72,8 @@ std::optional<Prefetcher::Wanted> Prefetcher::step(Lister::Lock& lock) {
     return std::nullopt;
   }
 
-  const auto& [name, attr] = *(*listed)->entries.upper_bound(after_);
+  const auto& [name, number] = *(*listed)->entries.upper_bound(after_);
+  const Attr& attr = *state_.inodes.confirmed(number);
   after_ = name;
   auto path = folder.child(name);
   if (!path) return std::nullopt;
@@ -87,43 +88,44 @@ std::optional<Prefetcher::Wanted> Prefetcher::step(Lister::Lock& lock) {
 
 bool Prefetcher::is_needed(const Attr& attr) const {
   return attr.is_file() && attr.size > 0 && attr.size <= kPieceSize &&
-         !image_.contents.has(attr.id, 0) && !image_.pieces_asked.contains({attr.id, 0});
+         state_.blocks.is_missing(attr.id, 0);
 }
 
-void Prefetcher::fetch(Lister::Lock& lock, std::vector<Wanted> batch) {
+void Prefetcher::fetch(Lock& lock, std::vector<Wanted> batch) {
   std::vector<std::optional<DiskCache::Key>> keys;
   keys.reserve(batch.size());
-  for (const Wanted& wanted : batch) keys.push_back(image_.disk_key(wanted.attr, 0));
-  lock.unlock();
+  for (const Wanted& wanted : batch) keys.push_back(state_.disk_key(wanted.attr, 0));
   std::vector<Wanted> missing;
-  size_t bytes = 0;
-  for (size_t i = 0; i < batch.size(); ++i) {
-    if (keys[i] && image_.disk.has(*keys[i])) continue;
-    bytes += batch[i].attr.size + kEntryCost;
-    missing.push_back(std::move(batch[i]));
-  }
-  // Files count as asked for only once there is room: a reader must not wait behind the window.
-  const auto credit = missing.empty() ? Permit() : image_.link.reserve(bytes);
-  lock.lock();
+  Result<Permit> credit = Permit();
+  state_.client.unlocked(lock, [&] {
+    size_t bytes = 0;
+    for (size_t i = 0; i < batch.size(); ++i) {
+      if (keys[i] && state_.disk.has(*keys[i])) continue;
+      bytes += batch[i].attr.size + kEntryCost;
+      missing.push_back(std::move(batch[i]));
+    }
+    // Files are in flight only once there is room: a reader must not wait behind the window.
+    if (!missing.empty()) credit = state_.link.reserve(bytes);
+  });
 
-  msg::Fetch request;
+  msg::Prefetch request;
   std::set<FileId> asked;
   for (Wanted& wanted : missing)
     if (is_needed(wanted.attr) && asked.insert(wanted.attr.id).second)
       request.paths.push_back(std::move(wanted.path));
   if (asked.empty() || !credit) return;
-  const auto arrive = [this, asked](Result<msg::Fetch::Reply> reply) {
-    const std::lock_guard held(image_.mutex);
+  const auto arrive = [this, asked](Result<msg::Prefetch::Reply> reply) REQUIRES(state_.mutex) {
     if (reply)
-      for (const msg::Piece& piece : reply->pieces)
-        if (asked.contains(image_.shown(piece.attr).id)) image_.apply(piece, 0, true);
-    for (const FileId& id : asked) image_.pieces_asked.erase({id, 0});
-    image_.changed.notify_all();
+      for (const msg::Block& block : reply->blocks)
+        if (asked.contains(state_.inodes.from_agent(block.attr).id))
+          state_.updater.apply_block(block, 0, true);
+    for (const FileId& id : asked) state_.blocks.set_in_flight(id, 0, false);
   };
-  if (image_.link.send(request, arrive, {.credit = *credit}))
-    for (const FileId& id : asked) image_.pieces_asked.insert({id, 0});
+  if (state_.client.send(std::move(request), arrive, std::move(*credit)))
+    for (const FileId& id : asked) state_.blocks.set_in_flight(id, 0, true);
   else
     finished_ = true;
+  state_.client.flush(lock);  // the next batch may wait for this one's share of the window
 }
 
 }  // namespace hermitfs

@@ -4,20 +4,20 @@
 #include <vector>
 
 #include "base/worker.h"
-#include "remotefs/lister.h"
+#include "remotefs/remote_state.h"
 
 namespace hermitfs {
 
 // Fetches small files ahead of a reader, in the order of a depth-first walk from the last file that
-// the reader had to wait for. Its lead grows only as the reader uses what was fetched. The calls
-// want the image's lock held.
+// the reader had to wait for. Its lead grows only as the reader uses what was fetched.
 class Prefetcher {
  public:
   static constexpr size_t kFirstLead = 1 << 20;
   static constexpr size_t kLongestLead = 8 << 20;
 
-  Prefetcher(SandboxImage& image, Lister& lister) : image_(image), lister_(lister) {}
+  explicit Prefetcher(RemoteState& state) : state_(state) {}
 
+  // These two are called with the state's mutex held.
   void missed(const RelPath& path);
   void used(size_t bytes);
 
@@ -29,14 +29,13 @@ class Prefetcher {
 
   void start();
   void run();
-  std::vector<Wanted> gather(Lister::Lock& lock);
+  std::vector<Wanted> gather(Lock& lock) REQUIRES(state_.mutex);
   // Moves the cursor on, and returns what it then points at. Nothing if it only changed folders.
-  std::optional<Wanted> step(Lister::Lock& lock);
+  std::optional<Wanted> step(Lock& lock) REQUIRES(state_.mutex);
   bool is_needed(const Attr& attr) const;
-  void fetch(Lister::Lock& lock, std::vector<Wanted> batch);
+  void fetch(Lock& lock, std::vector<Wanted> batch) REQUIRES(state_.mutex);
 
-  SandboxImage& image_;
-  Lister& lister_;
+  RemoteState& state_;  // its mutex guards the rest
 
   RelPath origin_;
   // The walk goes on in `folder_`, after the name `after_`.

@@ -16,148 +16,143 @@ constexpr uint64_t kSmallestSparseFile = 1 << 20;
 }  // namespace
 
 Result<Attr> RemoteFile::stat() {
-  Lock lock(image_.mutex);
-  TRY(image_.await_writes(lock, *file_));
-  if (handle_->diverted) {
-    const auto as_opened = [&image = image_, id = file_->attr.id](Result<Attr> answer,
-                                                                  bool) -> Result<Attr> {
-      Attr attr = image.shown(TRY(std::move(answer)));
-      attr.id = id;
-      attr.mode = S_IFREG | (attr.mode & ALLPERMS);
-      return attr;
-    };
-    return image_.ask(lock, msg::StatHandle{image_.announce(*file_, *handle_)}, as_opened);
+  StateLock lock(state_);
+  // Only the answer to a write tells the file's times.
+  TRY(state_.client.wait(lock,
+                         [this, last = file_->last_write] { return file_->answered >= last; }));
+  if (handle_->redirected) {
+    Attr other =
+        state_.inodes.from_agent(TRY(state_.client.call(lock, msg::StatHandle{announce()})));
+    other.id = file_->id;
+    other.mode = S_IFREG | (other.mode & ALLPERMS);
+    return other;
   }
   const bool watched = TRY(refresh(lock));
-  return image_.view(file_->attr, watched);
+  return state_.inodes.view(attr(), watched);
 }
 
-// Makes sure that what the image has of this file can be believed. True if it is watched.
+// Makes sure that what the caches have of this file is fresh. True if it is watched.
 Result<bool> RemoteFile::refresh(Lock& lock) {
   if (file_->unanswered() > 0) return false;
   const auto since = Clock::now();
   if (const auto path = file_->path) {
-    const auto attr = lister_.look_up(lock, *path);
-    if (attr && attr->id == file_->attr.id) return attr->watched;
-    if (!attr && attr.code() != ENOENT && attr.code() != ENOTDIR && attr.code() != EACCES)
-      return attr.error();
+    const auto found = state_.lister.look_up(lock, *path);
+    if (found && found->id == file_->id) return found->watched;
+    if (!found && found.code() != ENOENT && found.code() != ENOTDIR && found.code() != EACCES)
+      return found.error();
   }
-  if (image_.listings.is_recent(file_->checked, since)) return false;
+  if (state_.inodes.is_recent(file_->checked, since)) return false;
   const Status status = refresh_by_handle(lock);
-  if (status.code() == ESTALE) image_.fall_back(*file_);
-  const bool whole_here =
-      whole_on_disk_ || image_.contents.has_all(file_->attr.id, file_->attr.size);
+  if (status.code() == ESTALE) restore_backup();
+  const bool whole_here = whole_on_disk_ || state_.blocks.has_all(file_->id, attr().size);
   if (!status && (status.code() != ESTALE || handle_->access != O_RDONLY || !whole_here))
-    return root_cause(status.error(), *outcome_, *handle_);
+    return outcome_->root_cause(status.error(), *handle_);
   file_->checked = Clock::now();
   return false;
 }
 
+Status RemoteFile::refresh_by_handle(Lock& lock) {
+  const auto take = [&updater = state_.updater](Result<Attr> answer, bool)
+                        REQUIRES(state_.mutex) -> Status {
+    updater.apply_fstat(TRY(std::move(answer)));
+    return {};
+  };
+  return state_.client.call(lock, msg::StatHandle{announce()}, take);
+}
+
+bool RemoteFile::restore_backup() {
+  if (!state_.files.restore_backup(*file_)) return false;
+  state_.updater.observer().file_changed(file_->id, false);
+  return true;
+}
+
 bool RemoteFile::is_whole_on_disk(Lock& lock) {
-  const auto key = image_.disk_key(file_->attr, 0);
+  const auto key = state_.disk_key(attr(), 0);
   if (!key) return false;
-  lock.unlock();
-  const bool whole = image_.disk.count(key->id, key->stamp) * kPieceSize >= key->stamp.size;
-  lock.lock();
-  return whole_on_disk_ = whole && file_->attr.stamp() == key->stamp;
+  uint64_t blocks = 0;
+  state_.client.unlocked(lock, [&] { blocks = state_.disk.count(key->id, key->stamp); });
+  return whole_on_disk_ = blocks * kPieceSize >= key->stamp.size && attr().stamp() == key->stamp;
 }
 
 Result<uint64_t> RemoteFile::seek(uint64_t offset, int whence) {
-  const Attr attr = TRY(stat());
-  if (attr.size < kSmallestSparseFile || attr.blocks >= attr.size / 512 || offset >= attr.size)
-    return File::seek(offset, whence);
-  Lock lock(image_.mutex);
-  const msg::Seek request{image_.announce(*file_, *handle_), offset, whence};
-  lock.unlock();
-  const auto found = image_.link.call(request);
-  if (found.code() == ESTALE) return File::seek(offset, whence);  // it is read from the caches
-  return std::clamp<uint64_t>(TRY(found).offset, offset, INT64_MAX);
-}
-
-Status RemoteFile::refresh_by_handle(Lock& lock) {
-  return image_.ask(lock, msg::StatHandle{image_.announce(*file_, *handle_)},
-                    [&image = image_](Result<Attr> attr, bool) -> Status {
-                      image.apply(TRY(std::move(attr)));
-                      return {};
-                    });
+  const Attr now = TRY(stat());
+  if (now.size >= kSmallestSparseFile && now.blocks < now.size / 512 && offset < now.size) {
+    StateLock lock(state_);
+    const auto found = state_.client.call(lock, msg::Seek{announce(), offset, whence});
+    // A file that the sandbox no longer has is read from the caches, which know of no holes.
+    if (found.code() != ESTALE) return std::clamp<uint64_t>(TRY(found).offset, offset, INT64_MAX);
+  }
+  return File::seek(offset, whence);
 }
 
 Result<std::string> RemoteFile::read(uint64_t offset, size_t size) {
-  Lock lock(image_.mutex);
+  StateLock lock(state_);
   TRY(refresh(lock));
   auto data = read_range(lock, offset, size);
-  if (data.code() == ESTALE && image_.fall_back(*file_)) return read_range(lock, offset, size);
-  if (!data) return root_cause(data.error(), *outcome_, *handle_);
+  if (data.code() == ESTALE && restore_backup()) return read_range(lock, offset, size);
+  if (!data) return outcome_->root_cause(data.error(), *handle_);
   return data;
 }
 
 Result<std::string> RemoteFile::read_range(Lock& lock, uint64_t offset, size_t size) {
   std::string data;
-  while (data.size() < size) {
+  for (bool more = true; more && data.size() < size;) {
     const uint64_t at = offset + data.size();
-    if (!TRY(
-            read_piece(lock, at, std::min(size - data.size(), kPieceSize - at % kPieceSize), data)))
-      break;
+    const size_t part = std::min(size - data.size(), kPieceSize - at % kPieceSize);
+    more = TRY(read_block(lock, at, part, data));
   }
   read_ahead(lock, offset, size);
   return data;
 }
 
-Result<bool> RemoteFile::read_piece(Lock& lock, uint64_t offset, size_t size, std::string& data) {
+Result<bool> RemoteFile::read_block(Lock& lock, uint64_t offset, size_t size, std::string& data) {
   const uint64_t index = offset / kPieceSize;
-  const size_t skip = offset % kPieceSize;
-  const auto take = [&](std::string_view piece, size_t length) {
-    const std::string_view part = piece.substr(std::min(skip, piece.size()), length);
-    data.append(part).append(length - part.size(), '\0');
-    return length == size;
-  };
-
+  BlockCache& blocks = state_.blocks;
   // What another request brings is good only if it reaches the cache: it may predate our writes.
-  const std::pair key(file_->attr.id, index);
-  if (image_.pieces_asked.contains(key)) read_ahead(lock, offset, size);
-  TRY(image_.await(lock, [&] { return !image_.pieces_asked.contains(key); }));
-  if (!file_->contested) {
-    if (offset < file_->attr.size && !image_.contents.has(key.first, index))
-      load_from_disk(lock, index);
-    if (offset >= file_->attr.size) return false;
-    if (ContentCache::Piece* piece = image_.contents.use(key.first, index)) {
-      if (std::exchange(piece->fetched_ahead, false)) prefetcher_.used(piece->data.size());
-      return take(piece->data, std::min(size, file_->attr.size - offset));
+  if (blocks.is_in_flight(file_->id, index)) read_ahead(lock, offset, size);
+  TRY(state_.client.wait(lock, [&] { return !blocks.is_in_flight(file_->id, index); }));
+  if (!file_->conflicted) {
+    if (offset < attr().size && !blocks.has(file_->id, index)) load_from_disk(lock, index);
+    if (offset >= attr().size) return false;
+    const size_t length = std::min(size, attr().size - offset);
+    if (const auto prefetched = blocks.read(file_->id, offset, length, data)) {
+      if (*prefetched > 0) prefetcher_.used(*prefetched);
+      return length == size;
     }
   }
 
-  const auto answer = std::make_shared<std::optional<Result<msg::Piece>>>();
-  TRY(ask_for(index, nullptr, [answer](Result<msg::Piece> piece) { *answer = std::move(piece); }));
-  if (file_->attr.size <= kPieceSize && file_->path) prefetcher_.missed(*file_->path);
+  const auto answer = std::make_shared<std::optional<Result<msg::Block>>>();
+  TRY(fetch(index, nullptr, [answer](Result<msg::Block> block) { *answer = std::move(block); }));
+  if (attr().size <= kPieceSize && file_->path) prefetcher_.missed(*file_->path);
   read_ahead(lock, offset, size);
-  TRY(image_.await(lock, [&] { return answer->has_value(); }));
-  const msg::Piece piece = TRY(std::move(**answer));
-  return take(piece.data, std::min(size, piece.size() - std::min(skip, piece.size())));
+  TRY(state_.client.wait(lock, [&] { return answer->has_value(); }));
+  const msg::Block block = TRY(std::move(**answer));
+  const size_t skip = offset % kPieceSize;
+  const size_t length = std::min(size, block.size() - std::min(skip, block.size()));
+  const size_t end = data.size() + length;
+  data.append(block.data, std::min(skip, block.data.size()), length).resize(end);
+  return length == size;
 }
 
 void RemoteFile::load_from_disk(Lock& lock, uint64_t index) {
-  const auto key = image_.disk_key(file_->attr, index);
+  const auto key = state_.disk_key(attr(), index);
   if (!key || file_->unanswered() > 0) return;
-  lock.unlock();
-  auto data = image_.disk.get(*key);
-  lock.lock();
-  if (data && file_->unanswered() == 0 && file_->attr.stamp() == key->stamp)
-    image_.contents.put(file_->attr.id, {key->stamp, true}, index, {std::move(*data)});
+  std::optional<std::string> data;
+  state_.client.unlocked(lock, [&] { data = state_.disk.get(*key); });
+  if (data && file_->unanswered() == 0 && attr().stamp() == key->stamp)
+    state_.blocks.put(file_->id, {key->stamp, true}, index, {std::move(*data)});
 }
 
-Status RemoteFile::ask_for(uint64_t index, Permit credit,
-                           std::function<void(Result<msg::Piece>)> done) {
-  const std::pair key(file_->attr.id, index);
-  const auto arrive = [&image = image_, key, done = std::move(done)](Result<msg::Piece> piece) {
-    const std::lock_guard held(image.mutex);
-    if (piece) image.apply(*piece, key.second, false);
-    image.pieces_asked.erase(key);
-    if (done) done(std::move(piece));
-    image.changed.notify_all();
+Status RemoteFile::fetch(uint64_t index, Permit credit,
+                         std::function<void(Result<msg::Block>)> done) {
+  const auto arrive = [&updater = state_.updater, &blocks = state_.blocks, id = file_->id, index,
+                       done = std::move(done)](Result<msg::Block> block) REQUIRES(state_.mutex) {
+    if (block) updater.apply_block(*block, index, false);
+    blocks.set_in_flight(id, index, false);
+    if (done) done(std::move(block));
   };
-  TRY(image_.link.send(msg::Read{image_.announce(*file_, *handle_), index}, arrive,
-                       {.credit = std::move(credit)}));
-  image_.pieces_asked.insert(key);
+  TRY(state_.client.send(msg::Read{announce(), index}, arrive, std::move(credit)));
+  state_.blocks.set_in_flight(file_->id, index, true);
   return {};
 }
 
@@ -174,17 +169,15 @@ void RemoteFile::read_ahead(Lock& lock, uint64_t offset, size_t size) {
   const uint64_t until = run_end_ + std::min(kLongestReadAhead, 8 * run);
 
   next_ahead_ = std::max(next_ahead_, run_end_ / kPieceSize);
-  while (next_ahead_ * kPieceSize < std::min(until, file_->attr.size) && file_->unanswered() == 0) {
+  while (next_ahead_ * kPieceSize < std::min(until, attr().size) && file_->unanswered() == 0) {
     const uint64_t index = next_ahead_;
-    const auto key = image_.disk_key(file_->attr, index);
-    lock.unlock();
-    const bool on_disk = key && image_.disk.has(*key);
-    lock.lock();
+    const auto key = state_.disk_key(attr(), index);
+    bool on_disk = false;
+    state_.client.unlocked(lock, [&] { on_disk = key && state_.disk.has(*key); });
     if (index != next_ahead_) return;  // another read is at it
-    const FileId& id = file_->attr.id;
-    if (!on_disk && !image_.contents.has(id, index) && !image_.pieces_asked.contains({id, index})) {
-      Permit credit = image_.link.try_reserve(kPieceSize);
-      if (!credit || !ask_for(index, std::move(credit), nullptr)) return;
+    if (!on_disk && state_.blocks.is_missing(file_->id, index)) {
+      Permit credit = state_.link.try_reserve(kPieceSize);
+      if (!credit || !fetch(index, std::move(credit), nullptr)) return;
     }
     ++next_ahead_;
   }

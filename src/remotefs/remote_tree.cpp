@@ -1,5 +1,7 @@
 #include "remotefs/remote_tree.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
 #include <cstdio>
 
@@ -9,143 +11,158 @@
 namespace hermitfs {
 namespace {
 
+// The files that are looked at after a restart. The rest still fail their fsync and their rename.
+constexpr size_t kMaxCheckedAfterRestart = kMaxUnanswered / 4;
+
 class CachedRemoteTree final : public RemoteTree {
  public:
-  CachedRemoteTree(Link& link, const std::string& cache_folder) : image_(link, cache_folder) {
+  CachedRemoteTree(Link& link, const std::string& cache_folder) : state_(link, cache_folder) {
     const auto apply = [this](auto event) {
-      const std::lock_guard lock(image_.mutex);
-      return image_.apply(std::move(event));
+      const StateLock lock(state_);
+      return state_.updater.apply(std::move(event));
     };
     link.on<msg::Changes>(apply);
+    link.on<msg::FolderMoved>(apply);
     link.on<msg::Listing>(apply);
     link.on_disconnected([this] {
-      const std::lock_guard lock(image_.mutex);
-      image_.lose_agent();
+      const StateLock lock(state_);
+      state_.updater.lose_connection();
     });
-    link.on_connected([this] {
-      const std::lock_guard lock(image_.mutex);
-      image_.check_for_restart();
-    });
-    const std::lock_guard lock(image_.mutex);
-    lister_.refresh({});
+    link.on_connected([this] { check_for_restart(); });
+    const StateLock lock(state_);
+    state_.lister.refresh({});
   }
 
   std::vector<LostWrite> lost_writes() override {
-    const std::lock_guard lock(image_.mutex);
-    return image_.writes.lost_writes();
+    const StateLock lock(state_);
+    return state_.writes.lost_writes();
   }
 
-  std::vector<std::string> damage() override { return image_.disk.damage(); }
+  std::vector<std::string> damage() override { return state_.disk.damage(); }
 
   void observe(TreeObserver* observer) override {
-    const std::lock_guard lock(image_.mutex);
-    image_.observer = observer != nullptr ? observer : SandboxImage::nobody();
+    const StateLock lock(state_);
+    state_.updater.observe(observer);
   }
 
   Result<Attr> stat(const RelPath& path) override {
-    Lock lock(image_.mutex);
-    Attr attr = TRY(lister_.look_up(lock, path));
-    if (image_.is_gaining_a_file(path)) attr.watched = false;
-    if (path.is_root()) refresh_root();
-    const auto file = image_.find_open(attr.id);
+    StateLock lock(state_);
+    Attr attr = TRY(state_.lister.look_up(lock, path));
+    // A folder that is gaining a file is about to get new times, and the kernel would not be told.
+    const auto& creating = state_.inodes.pending_names();
+    if (const auto next = creating.upper_bound(path);
+        next != creating.end() && path.contains(next->first))
+      attr.watched = false;
+    // Listing the mountpoint's parent must neither wait for the sandbox nor wake it.
+    if (path.is_root() && state_.link.connection() != 0)
+      if (const auto* root = state_.inodes.listing(path);
+          root == nullptr || !state_.inodes.is_fresh(*root, Clock::now()))
+        state_.lister.refresh(path);
+    const auto file = state_.files.find(attr.id);
     if (!file || file->answered >= file->last_write) return attr;
-    TRY(image_.await_writes(lock, *file));
-    return lister_.look_up(lock, path);
+    TRY(await_answers(lock, *file, file->last_write));  // only then are its times known
+    return state_.lister.look_up(lock, path);
   }
 
   Result<std::vector<Entry>> list(const RelPath& path) override {
-    Lock lock(image_.mutex);
-    const ListingCache::Folder& folder = *TRY(lister_.folder(lock, path));
+    StateLock lock(state_);
+    const InodeTable::Folder& folder = *TRY(state_.lister.folder(lock, path));
     std::vector<Entry> entries;
     entries.reserve(folder.entries.size());
-    for (const auto& [name, attr] : folder.entries)
-      entries.push_back({name, image_.view(attr, folder.watched)});
-    const size_t listed = entries.size();
-    for (const auto& [created, file] : image_.being_created)
+    for (const auto& [name, number] : folder.entries)
+      entries.push_back(
+          {name, state_.inodes.view(*state_.inodes.confirmed(number), folder.watched)});
+    for (const auto& [created, id] : state_.inodes.pending_names())
       if (created.parent() == path && !folder.entries.contains(created.name()))
-        entries.push_back({std::string(created.name()), file->attr});
-    if (entries.size() > listed) std::ranges::sort(entries, {}, &Entry::name);
+        entries.push_back({std::string(created.name()), state_.inodes.current(id)});
+    if (entries.size() > folder.entries.size()) std::ranges::sort(entries, {}, &Entry::name);
     return entries;
   }
 
   Result<std::unique_ptr<File>> open(const RelPath& path, const OpenOptions& options) override {
-    return RemoteFile::open(image_, lister_, prefetcher_, path, options);
+    auto file = std::make_unique<RemoteFile>(state_, prefetcher_);
+    TRY(file->open(path, options));
+    return file;
   }
 
   Status make(const RelPath& path, uint32_t mode) override {
-    return alter({.kind = Kind::kMake, .path = path, .mode = mode});
+    return run({.kind = Kind::kMake, .path = path, .mode = mode});
   }
   Status symlink(const RelPath& path, const std::string& target) override {
-    return alter({.kind = Kind::kSymlink, .path = path, .target = target});
+    return run({.kind = Kind::kSymlink, .path = path, .target = target});
   }
   Status link(const RelPath& existing, const RelPath& path) override {
-    return alter({.kind = Kind::kLink, .path = path, .from = existing});
+    return run({.kind = Kind::kLink, .path = path, .from = existing});
   }
-  Status unlink(const RelPath& path) override { return alter({Kind::kUnlink, path}); }
-  Status rmdir(const RelPath& path) override { return alter({Kind::kRmdir, path}); }
+  Status unlink(const RelPath& path) override { return run({Kind::kUnlink, path}); }
+  Status rmdir(const RelPath& path) override { return run({Kind::kRmdir, path}); }
+  Status change(const RelPath& path, const AttrChange& change) override {
+    return run({.kind = Kind::kChange, .path = path, .change = change});
+  }
+
   Status rename(const RelPath& from, const RelPath& to, unsigned flags) override {
-    msg::Alter request{.kind = Kind::kRename, .path = to, .from = from, .mode = flags};
-    const Source source = TRY(examine(from));
+    msg::PathOp request{.kind = Kind::kRename, .path = to, .from = from, .mode = flags};
+    const WriteRecord source = TRY(write_record(from));
     if ((flags & RENAME_EXCHANGE) != 0) {
-      const std::optional<Error> loss = source.loss ? source.loss : TRY(examine(to)).loss;
+      const std::optional<Error> loss = source.loss ? source.loss : TRY(write_record(to)).loss;
       if (loss) return refuse_to_replace(to, *loss);
     }
     request.unflushed = source.unflushed;
-    if (!source.loss || (flags & RENAME_NOREPLACE) != 0) return alter(request);
+    if (!source.loss || (flags & RENAME_NOREPLACE) != 0) return run(request);
     request.mode |= RENAME_NOREPLACE;
-    const Status moved = alter(request);
+    const Status moved = run(request);
     return moved.code() == EEXIST || moved.code() == EINVAL ? refuse_to_replace(to, *source.loss)
                                                             : moved;
-  }
-  Status change(const RelPath& path, const AttrChange& change) override {
-    return alter({.kind = Kind::kChange, .path = path, .change = change});
   }
 
   // It costs no round trip: the agent takes requests in order, and the rename or close that follows
   // waits.
   void inherit(const RelPath& heir, const RelPath& predecessor) override {
-    const msg::Alter request{.kind = Kind::kInherit, .path = heir, .from = predecessor};
-    std::ignore = image_.link.send(request, [this](Result<msg::Effects> effects) {
-      const std::lock_guard lock(image_.mutex);
-      if (effects) image_.apply(std::move(*effects));
-    });
+    const StateLock lock(state_);
+    const msg::PathOp request{.kind = Kind::kInherit, .path = heir, .from = predecessor};
+    const auto apply = [this](Result<msg::Effects> effects) REQUIRES(state_.mutex) {
+      if (effects) state_.updater.apply(std::move(*effects));
+    };
+    std::ignore = state_.client.send(request, apply);
   }
 
   Status sync_folder(const RelPath& folder) override {
-    Lock lock(image_.mutex);
-    const Attr before = TRY(lister_.look_up(lock, folder));
-    return image_.ask(lock, msg::Persist{.folder = folder},
-                      [this, before](Status synced, bool given_up) -> Status {
-                        if (!synced || given_up) return synced;
-                        uint64_t known = image_.writes.restarts_reported(before.id);
-                        TRY(image_.writes.report_restart(before.id, known));
-                        if (image_.writes.is_last_changed_by_us(before))
-                          image_.writes.flushed(before.id);
-                        return {};
-                      });
+    StateLock lock(state_);
+    const Attr before = TRY(state_.lister.look_up(lock, folder));
+    const auto take = [this, before](Status synced, bool abandoned)
+                          REQUIRES(state_.mutex) -> Status {
+      if (!synced || abandoned) return synced;
+      uint64_t known = state_.writes.restarts_reported(before.id);
+      TRY(state_.writes.report_restart(before.id, known));
+      if (state_.writes.is_last_changed_by_us(before)) state_.writes.flushed(before.id);
+      return {};
+    };
+    return state_.client.call(lock, msg::Fsync{.folder = folder}, take);
   }
 
   Result<Space> space() override {
-    const std::lock_guard lock(image_.mutex);
-    return image_.space;
+    const StateLock lock(state_);
+    return state_.updater.space();
   }
 
  private:
-  using Lock = Lister::Lock;
-  using Kind = msg::Alter::Kind;
+  using Kind = msg::PathOp::Kind;
 
-  // What is known against a file that is about to take another's place.
-  struct Source {
+  // Why a file may be unfit to take another's place.
+  struct WriteRecord {
     std::optional<Error> loss;
     std::optional<msg::Unflushed> unflushed;
   };
 
-  Result<Source> examine(const RelPath& path) {
-    Lock lock(image_.mutex);
-    const FileId id = TRY(lister_.look_up(lock, path)).id;
-    if (const auto file = image_.find_open(id))
-      TRY(image_.await(lock, [&file, sent = file->sent] { return file->answered >= sent; }));
-    return Source{image_.writes.loss(path, id), image_.writes.unflushed(id)};
+  Status await_answers(Lock& lock, const OpenFile& file, uint64_t count) REQUIRES(state_.mutex) {
+    return state_.client.wait(lock, [&] { return file.answered >= count; });
+  }
+
+  Result<WriteRecord> write_record(const RelPath& path) {
+    StateLock lock(state_);
+    const FileId id = TRY(state_.lister.look_up(lock, path)).id;
+    if (const auto file = state_.files.find(id)) TRY(await_answers(lock, *file, file->sent));
+    return WriteRecord{state_.writes.loss(path, id), state_.writes.unflushed(id)};
   }
 
   static Error refuse_to_replace(const RelPath& path, const Error& loss) {
@@ -153,55 +170,61 @@ class CachedRemoteTree final : public RemoteTree {
         loss, printable(path.str()) + " is not replaced by a file that has lost a write");
   }
 
-  // Listing the mountpoint's parent must neither wait for the sandbox nor wake it.
-  void refresh_root() {
-    const auto* root = image_.listings.find({});
-    if ((root == nullptr ||
-         !(root->watched || image_.listings.is_recent(root->checked, Clock::now()))) &&
-        image_.link.connection() != 0)
-      lister_.refresh({});
-  }
-
-  Status alter(const msg::Alter& request) {
-    Lock lock(image_.mutex);
+  Status run(const msg::PathOp& request) {
+    StateLock lock(state_);
     if (request.kind == Kind::kUnlink || request.kind == Kind::kRename)
-      for (const auto& [id, file] : image_.open_files)
-        if (file->path == request.path) image_.hold_open(*file);
-
-    const auto take = [this, request](Result<msg::Effects> effects, bool given_up) -> Status {
+      state_.files.hold_open(request.path);
+    const auto take = [this, request](Result<msg::Effects> effects, bool abandoned)
+                          REQUIRES(state_.mutex) -> Status {
       if (!effects || effects->changes.empty())  // failed, or applied by an earlier agent
         for (const RelPath& path : {request.path, request.from.value_or(request.path)})
-          image_.listings.expire(path.parent());
+          state_.inodes.expire(path.parent());
       if (!effects) return effects.error();
-      if (request.kind == Kind::kRename) follow_rename(*request.from, request.path, request.mode);
-      if (request.kind == Kind::kUnlink) image_.writes.unnamed(request.path, true);
+      if (request.kind == Kind::kRename) {
+        const bool exchange = (request.mode & RENAME_EXCHANGE) != 0;
+        // A listing may already show what an earlier agent did.
+        if (!exchange && !effects->changes.empty())
+          state_.inodes.move_folder(*request.from, request.path);
+        state_.updater.apply_rename(*request.from, request.path, exchange, abandoned);
+      }
+      if (request.kind == Kind::kUnlink) state_.writes.unnamed(request.path, true);
       if (request.change.size == 0U && !effects->files.empty())
-        image_.writes.emptied(image_.shown(effects->files.front().after).id);
-      image_.apply(std::move(*effects), given_up);
+        state_.writes.emptied(state_.inodes.from_agent(effects->files.front().after).id);
+      state_.updater.apply(std::move(*effects), abandoned);
       return {};
     };
-    const Status altered = image_.ask(lock, request, take);
-    return altered.code() == EINTR ? half_done(altered.error()) : altered;
+    const Status status = state_.client.call(lock, request, take);
+    return status.code() == EINTR ? outcome_unknown(status.error()) : status;
   }
 
-  void follow_rename(const RelPath& from, const RelPath& to, unsigned flags) {
-    image_.writes.renamed(from, to, (flags & RENAME_EXCHANGE) != 0);
-    const auto moved = [](const RelPath& path, const RelPath& old_top, const RelPath& new_top) {
-      auto now = path.moved(old_top, new_top);
-      return now ? std::optional(std::move(*now)) : std::nullopt;
-    };
-    for (const auto& [id, file] : image_.open_files) {
-      std::optional<RelPath>& path = file->path;
-      if (path && from.contains(*path))
-        path = moved(*path, from, to);
-      else if (path && to.contains(*path))
-        path = (flags & RENAME_EXCHANGE) != 0 ? moved(*path, to, from) : std::nullopt;
+  // Finds out what a restart of the sandbox has cost. Common filesystems store a file's data in
+  // order, so a closed file that only grew is whole if its end is there. One that is still being
+  // written could reach its end with a gap in it.
+  void check_for_restart() {
+    const StateLock lock(state_);
+    const auto can_write = [](const auto& handle) { return handle->access != O_RDONLY; };
+    size_t checked = 0;
+    for (const WriteTracker::Written& written :
+         state_.writes.connected(state_.link.welcome().boot_id)) {
+      if (const auto file = state_.files.find(written.id);
+          file && std::ranges::any_of(file->handles, can_write)) {
+        state_.writes.lost(written.id, written.path, WriteTracker::restart_error());
+        for (const auto& handle : file->handles) handle->caught_by_restart = can_write(handle);
+      }
+      if (++checked > kMaxCheckedAfterRestart) continue;
+      const auto check = [this, written](Result<Attr> attr) REQUIRES(state_.mutex) {
+        if (!state_.writes.tracks(written.id)) return;
+        if (attr ? state_.inodes.from_agent(*attr).id != written.id : is_gone(attr.code()))
+          state_.writes.lost_by_name(written.id, written.path, WriteTracker::restart_error());
+        else if (attr && attr->problem == ENODATA)
+          state_.writes.lost(written.id, written.path, WriteTracker::restart_error());
+      };
+      std::ignore = state_.client.send(msg::Stat{written.path, written.unflushed}, check);
     }
   }
 
-  SandboxImage image_;
-  Lister lister_{image_};
-  Prefetcher prefetcher_{image_, lister_};
+  RemoteState state_;
+  Prefetcher prefetcher_{state_};
 };
 
 }  // namespace

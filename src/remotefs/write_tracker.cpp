@@ -52,13 +52,13 @@ void WriteTracker::set_path(const FileId& id, Record& record, const std::optiona
 
 void WriteTracker::acknowledged(const Attr& after, const std::optional<RelPath>& path,
                                 bool created) {
-  if (Clock::now() - swept_ > kWritebackTime / 5) forget_old_changes();
+  if (now_() - swept_ > kWritebackTime / 5) forget_old_changes();
   Record& record = records_[after.id];
   if (path) set_path(after.id, record, path);
   if (!record.unflushed || record.unflushed->boot_id != boot_id_) record.unflushed = {boot_id_};
   record.unflushed->size = after.size;
   note_size(record, after.size);
-  record.changed = Clock::now();
+  record.changed = now_();
   record.own_stamp = after.stamp();
   record.is_file = after.is_file();
   record.created |= created;
@@ -86,7 +86,7 @@ void WriteTracker::note_size(Record& record, uint64_t size) {
 // Forgets what the sandbox has had time to put on its disk unasked. That holds only if it is known
 // to have been running just now.
 void WriteTracker::forget_old_changes() {
-  swept_ = Clock::now();
+  swept_ = now_();
   std::erase_if(records_, [this](auto& entry) {
     const Record& record = entry.second;
     if (record.loss || record.restart > record.restart_reported ||

@@ -7,7 +7,7 @@
 #include <unordered_set>
 #include <vector>
 
-#include "base/clock.h"
+#include "base/time_source.h"
 #include "wire/file_messages.h"
 
 namespace hermitfs {
@@ -23,7 +23,7 @@ struct LostWrite {
 };
 
 // What has become of the changes made through the mount: which files have lost a write, and which
-// files and folders a restart of the sandbox could set back. It takes no lock.
+// files and folders a restart of the sandbox could set back. Not thread-safe.
 class WriteTracker {
  public:
   struct Written {
@@ -32,7 +32,8 @@ class WriteTracker {
     msg::Unflushed unflushed;
   };
 
-  explicit WriteTracker(std::string boot_id) : boot_id_(std::move(boot_id)) {}
+  explicit WriteTracker(std::string boot_id, TimeSource now = Clock::now)
+      : now_(std::move(now)), boot_id_(std::move(boot_id)) {}
 
   // The sandbox has made a change to this file, or to this folder's names.
   void acknowledged(const Attr& after, const std::optional<RelPath>& path, bool created = false);
@@ -52,7 +53,7 @@ class WriteTracker {
   // The file was cut to nothing, so no earlier loss matters.
   void emptied(const FileId& id);
 
-  // These keep up with the sandbox. `own` is for the outcome of a request of ours.
+  // These follow a file's attributes and names. `own` is for the outcome of a request of ours.
   void seen(const Attr& attr, bool own);
   void named(const RelPath& path, const FileId& id);
   void unnamed(const RelPath& top, bool own);
@@ -108,13 +109,14 @@ class WriteTracker {
   std::vector<std::pair<RelPath, FileId>> take_below(const RelPath& top);
   void forget_old_changes();
 
+  const TimeSource now_;
   bool connected_ = true;
   std::string boot_id_;
   uint64_t restarts_ = 0;
   std::unordered_map<FileId, Record> records_;
   std::map<RelPath, FileId> by_path_;
   std::unordered_set<FileId> with_loss_;
-  Clock::time_point swept_ = Clock::now();
+  Clock::time_point swept_ = now_();
 };
 
 }  // namespace hermitfs

@@ -84,6 +84,9 @@ class Tree {
   virtual void inherit(const RelPath& heir, const RelPath& predecessor) = 0;
   virtual Status sync_folder(const RelPath& folder) = 0;
   virtual Result<Space> space() = 0;
+  // Someone else has renamed a folder, and the caller means to go on using it under its new name.
+  // A Tree that keeps records by path brings them along, or refuses.
+  virtual Status follow_rename(const RelPath& /*from*/, const RelPath& /*to*/) { return {}; }
 };
 
 // Hears of changes that were not made through the Tree. The calls must not block, nor call back.

@@ -28,6 +28,25 @@ bool is_gvisor() {
   return ::uname(&kernel) == 0 && std::strstr(kernel.version, "Sun Jan 10 15:06:54 PST 2016");
 }
 
+struct InotifyEvent {
+  int descriptor = 0;
+  uint32_t mask = 0;
+  uint32_t cookie = 0;  // pairs the two events of a move
+  std::string_view name;
+};
+
+std::vector<InotifyEvent> parse_events(const std::string& bytes) {
+  std::vector<InotifyEvent> events;
+  for (size_t at = 0; at < bytes.size();) {
+    inotify_event event{};
+    std::memcpy(&event, &bytes[at], sizeof event);
+    at += sizeof event;
+    events.push_back({event.wd, event.mask, event.cookie, event.len > 0 ? &bytes[at] : ""});
+    at += event.len;
+  }
+  return events;
+}
+
 }  // namespace
 
 bool is_shared_filesystem(int fd) {
@@ -108,19 +127,34 @@ void Watcher::watch_links(const RelPath& path) {
   }
 }
 
-Watcher::Hints Watcher::take() {
+int Watcher::backlog() const {
+  int queued = 0;
+  return inotify_ && ::ioctl(fd(), FIONREAD, &queued) == 0 ? queued : 0;
+}
+
+Watcher::Hints Watcher::take(bool follow_moves) {
   Hints hints;
   // Only what is queued now, so that a busy writer cannot keep us here.
-  int queued = 0;
-  if (!inotify_ || ::ioctl(fd(), FIONREAD, &queued) != 0 || queued == 0) return hints;
-  std::string events(queued, '\0');
-  events.resize(std::max<ssize_t>(::read(fd(), events.data(), events.size()), 0));
-  for (size_t at = 0; at < events.size();) {
-    inotify_event event{};
-    std::memcpy(&event, &events[at], sizeof event);
-    at += sizeof event;
-    record(event.wd, event.mask, event.len > 0 ? &events[at] : "", hints);
-    at += event.len;
+  std::string bytes(backlog(), '\0');
+  if (bytes.empty()) return hints;
+  bytes.resize(std::max<ssize_t>(::read(fd(), bytes.data(), bytes.size()), 0));
+  const std::vector<InotifyEvent> events = parse_events(bytes);
+  const auto entry_of = [this](const InotifyEvent& event) -> Result<RelPath> {
+    const auto folder = folders_.find(event.descriptor);
+    if (folder == folders_.end() || !folder->second.entries) return Error{ENOENT, {}};
+    return folder->second.path.child(event.name);
+  };
+  for (size_t at = 0; at < events.size(); ++at) {
+    const InotifyEvent& event = events[at];
+    if (follow_moves && event.mask == (IN_MOVED_FROM | IN_ISDIR) && at + 1 < events.size() &&
+        events[at + 1].cookie == event.cookie) {
+      const Result<RelPath> from = entry_of(event);
+      if (const auto to = entry_of(events[at + 1]); from && to && follow(*from, *to, hints)) {
+        ++at;
+        continue;
+      }
+    }
+    record(event.descriptor, event.mask, event.name, hints);
   }
   if (hints.lost || !tree_->check_root()) {
     drop_below({});
@@ -157,6 +191,32 @@ void Watcher::record(int descriptor, uint32_t mask, std::string_view name, Hints
     hint.renamed = true;
     drop_below(*path);
   }
+}
+
+bool Watcher::follow(const RelPath& from, const RelPath& to, Hints& hints) {
+  if (!descriptors_.contains(from)) return false;
+  drop_below(to);
+  for (auto watch = descriptors_.lower_bound(from);
+       watch != descriptors_.end() && from.contains(watch->first);
+       watch = descriptors_.erase(watch)) {
+    const auto path = watch->first.moved(from, to);
+    if (!path) return false;
+    folders_.at(watch->second).path = *path;
+    descriptors_.emplace(*path, watch->second);
+  }
+  // This fails if another folder is at `to` by now, as after an exchange.
+  if (!add(to, false)) return false;
+  for (auto& [descriptor, path] : files_)
+    if (from.contains(path))
+      if (auto moved = path.moved(from, to)) path = std::move(*moved);
+  for (auto hint = hints.paths.lower_bound(from);
+       hint != hints.paths.end() && from.contains(hint->first); hint = hints.paths.erase(hint))
+    if (const auto path = hint->first.moved(from, to)) hints.paths[*path] = hint->second;
+  hints.paths[from].renamed = true;
+  hints.paths[to];
+  hints.paths[to.parent()];
+  hints.moves.emplace_back(from, to);
+  return true;
 }
 
 void Watcher::drop_below(const RelPath& folder) {

@@ -3,6 +3,7 @@
 #include <map>
 #include <memory>
 #include <unordered_map>
+#include <vector>
 
 #include "base/rel_path.h"
 #include "base/unique_fd.h"
@@ -25,8 +26,11 @@ class Watcher {
     uint32_t events = 0;  // how many inotify events were merged into this hint
   };
 
+  using Move = std::pair<RelPath, RelPath>;  // from, to
+
   struct Hints {
     std::map<RelPath, Hint> paths;
+    std::vector<Move> moves;  // of folders whose watches have followed them, in order
     // Events were lost, or the root is gone. All watches were dropped, and any path may differ.
     bool lost = false;
   };
@@ -46,8 +50,11 @@ class Watcher {
   // Gives a hint for `path` when that file gains a hard link. Only the latest 4096 are watched.
   void watch_links(const RelPath& path);
 
-  // All that happened since the last call. It does not block.
-  Hints take();
+  // All that happened since the last call. It does not block. With `follow_moves`, a folder that is
+  // moved between two watched folders keeps its watches where that is sure to be right.
+  Hints take(bool follow_moves = false);
+  // The size in bytes of the events that await take().
+  int backlog() const;
 
  private:
   struct Folder {
@@ -59,6 +66,8 @@ class Watcher {
   bool watches_entries(const RelPath& folder) const;
   Status add(const RelPath& folder, bool entries);
   void record(int descriptor, uint32_t mask, std::string_view name, Hints& hints);
+  // If it returns false, the caller must drop the watches below both paths.
+  bool follow(const RelPath& from, const RelPath& to, Hints& hints);
   void drop_below(const RelPath& folder);
 
   std::shared_ptr<const PinnedTree> tree_;

@@ -44,6 +44,16 @@ struct Changes {
   HERMITFS_FIELDS(changes, lost, barrier, space)
 };
 
+// Someone else has moved a folder, and the watches at and below it have followed. Changes comes
+// next, with both names.
+struct FolderMoved {
+  static constexpr Method kMethod = kFileMethods + 14;
+
+  RelPath from;
+  RelPath to;
+  HERMITFS_FIELDS(from, to)
+};
+
 // One page of a folder, ahead of the reply to List. A folder's pages are consecutive.
 struct Listing {
   static constexpr Method kMethod = kFileMethods + 2;
@@ -101,8 +111,8 @@ struct Handle {
   std::optional<RelPath> path;  // absent once it has no known name
   std::optional<FileId> id;     // absent until its creation has been answered
   bool held = false;            // see OpenOptions::held
-  bool diverted = false;        // see Effects::diverted; `path` and `id` are then that file's
-  HERMITFS_FIELDS(number, access, path, id, held, diverted)
+  bool redirected = false;      // see Effects::diverted; `path` and `id` are then that file's
+  HERMITFS_FIELDS(number, access, path, id, held, redirected)
 };
 
 struct StatHandle {
@@ -115,13 +125,13 @@ struct StatHandle {
 };
 
 // Up to kPieceSize bytes of a file.
-struct Piece {
+struct Block {
   Attr attr;
   std::string data;
-  uint32_t zeros = 0;    // follow the data, so that a hole is neither sent nor kept
-  bool steady = false;   // the stamp did not move during the read
-  bool settled = false;  // see Stamp::is_settled()
-  HERMITFS_FIELDS(attr, data, zeros, steady, settled)
+  uint32_t zeros = 0;       // follow the data, so that a hole is neither sent nor kept
+  bool consistent = false;  // the stamp did not move during the read
+  bool settled = false;     // see Stamp::is_settled()
+  HERMITFS_FIELDS(attr, data, zeros, consistent, settled)
 
   size_t size() const { return data.size() + zeros; }
 };
@@ -129,10 +139,10 @@ struct Piece {
 struct Read {
   static constexpr Method kMethod = kFileMethods + 6;
   static constexpr Delivery kDelivery = Delivery::kRepeatable;
-  using Reply = Piece;
+  using Reply = Block;
 
   Handle handle;
-  uint64_t index = 0;  // in pieces
+  uint64_t index = 0;  // in blocks
   HERMITFS_FIELDS(handle, index)
 };
 
@@ -151,13 +161,13 @@ struct Seek {
   HERMITFS_FIELDS(handle, offset, whence)
 };
 
-// The first piece of each file. Any may be left out.
-struct Fetch {
+// The first block of each file. Any may be left out.
+struct Prefetch {
   static constexpr Method kMethod = kFileMethods + 7;
   static constexpr Delivery kDelivery = Delivery::kRepeatable;
   struct Reply {
-    std::vector<Piece> pieces;
-    HERMITFS_FIELDS(pieces)
+    std::vector<Block> blocks;
+    HERMITFS_FIELDS(blocks)
   };
 
   std::vector<RelPath> paths;
@@ -166,19 +176,19 @@ struct Fetch {
 
 // What the host's own request did. None of it is reported again in Changes.
 struct Effects {
-  struct Step {
+  struct FileChange {
     std::optional<Stamp> before;  // absent if more than the request may have happened to the file
     Attr after;
     HERMITFS_FIELDS(before, after)
   };
-  std::vector<Step> files;  // that of the request's handle comes first
+  std::vector<FileChange> files;  // that of the request's handle comes first
   std::vector<Change> changes;
   std::optional<Listing> made;  // of a new folder
   std::optional<Space> space;
   // The file that the handle leads to in place of the host's (see Open::by_name). What happens to
   // it is reported in Changes.
-  std::optional<Attr> diverted;
-  HERMITFS_FIELDS(files, changes, made, space, diverted)
+  std::optional<Attr> redirected;
+  HERMITFS_FIELDS(files, changes, made, space, redirected)
 };
 
 // Opens for writing, perhaps creating or truncating.
@@ -197,7 +207,7 @@ struct Open {
 };
 
 // One change to an open file.
-struct Modify {
+struct FileOp {
   static constexpr Method kMethod = kFileMethods + 9;
   static constexpr Delivery kDelivery = Delivery::kOnce;
   using Reply = Effects;
@@ -213,8 +223,8 @@ struct Modify {
   HERMITFS_FIELDS(handle, kind, offset, data, change, allocate_mode, length)
 };
 
-// One change by name.
-struct Alter {
+// One change by path.
+struct PathOp {
   static constexpr Method kMethod = kFileMethods + 10;
   static constexpr Delivery kDelivery = Delivery::kOnce;
   using Reply = Effects;
@@ -232,7 +242,7 @@ struct Alter {
 };
 
 // fsync of the file, or else of the folder.
-struct Persist {
+struct Fsync {
   static constexpr Method kMethod = kFileMethods + 11;
   static constexpr Delivery kDelivery = Delivery::kRepeatable;
   using Reply = Done;

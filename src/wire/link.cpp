@@ -58,11 +58,20 @@ Status Link::submit(Method method, Delivery delivery, std::string payload, SendO
   if (wanted != 0 &&
       (core_->status.state != Core::State::kUp || wanted != core_->status.connections))
     return Error{ECONNRESET, "the connection to the sandbox was lost"};
-  TRY(core_->request_connection());
-  if (core_->requests.size() >= kMaxUnanswered)
-    return Error{ENOBUFS, "too many requests await the sandbox"};
+  TRY(core_->admit());
   core_->enqueue(std::move(request));
   return {};
+}
+
+Status Link::admit() {
+  const Lock lock(core_->mutex);
+  return core_->admit();
+}
+
+Status Link::Core::admit() {
+  TRY(request_connection());
+  if (requests.size() < kMaxUnanswered) return {};
+  return Error{ENOBUFS, "too many requests await the sandbox"};
 }
 
 void Link::subscribe(Method method, std::function<Status(std::string_view)> handler) {

@@ -81,6 +81,9 @@ class Link {
   // Fails what is pending and ends the agent. Nothing is called back after it returns.
   void close();
 
+  // The error that send() would give now for any request. Like send(), it wakes a resting link.
+  Status admit();
+
   // `done` runs exactly once, unless this returns an error.
   template <class Request>
   Status send(const Request& request, std::function<void(Result<typename Request::Reply>)> done,

@@ -41,6 +41,8 @@ class Link::Core {
   void transmit() REQUIRES(mutex);
   // Wakes a resting link. An error if the link is down or closed, so that calls fail at once.
   Status request_connection() REQUIRES(mutex);
+  // Likewise, and an error if no more requests may wait.
+  Status admit() REQUIRES(mutex);
   Permit take_share(size_t bytes) REQUIRES(mutex);
 
   const LinkOptions options;

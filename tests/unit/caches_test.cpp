@@ -1,6 +1,6 @@
 #include <random>
 
-#include "remotefs/content_cache.h"
+#include "remotefs/block_cache.h"
 #include "remotefs/disk_cache.h"
 #include "wire/protocol.h"
 #include "workbench.h"
@@ -8,9 +8,9 @@
 namespace hermitfs {
 namespace {
 
-TEST(ContentCache, WhateverItHoldsMatchesTheFile) {
+TEST(BlockCache, WhateverItHoldsMatchesTheFile) {
   std::mt19937 random(1);  // NOLINT(cert-msc51-cpp)
-  ContentCache cache(3 * kPieceSize, [](const FileId&) { return false; });
+  BlockCache cache(3 * kPieceSize);
   const FileId id{0, 1};
   std::string file;
   int compared = 0;
@@ -27,10 +27,8 @@ TEST(ContentCache, WhateverItHoldsMatchesTheFile) {
       file.replace(offset, data.size(), data);
     }
     for (size_t start = 0; start < file.size(); start += kPieceSize) {
-      const ContentCache::Piece* piece = cache.use(id, start / kPieceSize);
-      if (piece == nullptr) continue;
-      std::string held = piece->data;
-      held.resize(std::min(kPieceSize, file.size() - start));
+      std::string held;
+      if (!cache.read(id, start, std::min(kPieceSize, file.size() - start), held)) continue;
       ASSERT_TRUE(held == file.substr(start, kPieceSize)) << "step " << step;
       ++compared;
     }
@@ -38,16 +36,44 @@ TEST(ContentCache, WhateverItHoldsMatchesTheFile) {
   EXPECT_GT(compared, 1000);
 }
 
-TEST(ContentCache, EvictsTheLeastRecentlyUsedButNothingPinned) {
-  ContentCache cache(4000, [](const FileId& id) { return id.inode == 1; });
+TEST(BlockCache, EvictsTheLeastRecentlyUsedButNothingPinned) {
+  BlockCache cache(4000);
+  cache.set_pinned({0, 1}, true);
+  std::string read;
   for (uint64_t inode = 1; inode <= 9; ++inode) {
     cache.put({0, inode}, {}, 0, {std::string(1000, 'x')});
-    cache.use({0, 2}, 0);
+    cache.read({0, 2}, 0, 1, read);
   }
   std::string kept;
   for (uint64_t inode = 1; inode <= 9; ++inode)
     if (cache.has({0, inode}, 0)) kept += std::to_string(inode);
   EXPECT_EQ(kept, "129");
+}
+
+TEST(BlockCache, HasAllCountsOnlyTheBlocksWithinTheFile) {
+  BlockCache cache;
+  const FileId id{0, 1};
+  EXPECT_TRUE(cache.has_all(id, 0));
+  for (const uint64_t index : {0, 2}) cache.put(id, {}, index, {});
+  EXPECT_TRUE(cache.has_all(id, kPieceSize));
+  EXPECT_FALSE(cache.has_all(id, 2 * kPieceSize));
+  cache.put(id, {}, 1, {});
+  EXPECT_TRUE(cache.has_all(id, 2 * kPieceSize + 1));
+  EXPECT_FALSE(cache.has_all(id, INT64_MAX));
+}
+
+TEST(BlockCache, TellsOfAPrefetchedBlockOnceAndKeepsItsVersionAcrossOurOwnChange) {
+  BlockCache cache;
+  const FileId id{0, 1};
+  cache.put(id, {{4, 1, 1}, true}, 0, {"text", true});
+  std::string read;
+  EXPECT_EQ(cache.read(id, 2, 3, read), 4U);
+  EXPECT_EQ(cache.read(id, 0, 1, read), 0U);
+  EXPECT_EQ(read, std::string("xt\0t", 4));
+  cache.restamp(id, {4, 9, 9}, {4, 3, 3});
+  cache.restamp(id, {4, 1, 1}, {4, 2, 2});
+  EXPECT_EQ(cache.version(id)->stamp, (Stamp{4, 2, 2}));
+  EXPECT_FALSE(cache.version(id)->settled);
 }
 
 TEST(DiskCache, OutlivesAMountAndKnowsVersionsApart) {
@@ -70,8 +96,8 @@ TEST(DiskCache, StaysWithinItsCapacity) {
   const Workbench bench;
   for (uint64_t round = 0; round < 20; ++round) {
     DiskCache cache(bench.root(), 4 << 20);
-    for (uint64_t piece = 0; piece < 8; ++piece)
-      cache.put({{0, round}, {}, piece}, std::string(kPieceSize, 'x'));
+    for (uint64_t block = 0; block < 8; ++block)
+      cache.put({{0, round}, {}, block}, std::string(kPieceSize, 'x'));
   }
   EXPECT_LT(std::filesystem::file_size(bench / "content.db"), 6U << 20);
   DiskCache cache(bench.root());

@@ -149,6 +149,21 @@ TEST_F(GitGuardTest, APathThatIsRedirectedLeadsToNoUncheckedConfig) {
   }
 }
 
+TEST_F(GitGuardTest, WhatItHasSeenFollowsAFolderThatTheSandboxRenames) {
+  make_bare("a/bare");
+  bench_.link("a/link", "bare");
+  for (const char* path : {"a/bare/objects", "a/bare/refs", "a/link"})
+    ASSERT_TRUE(guard_->stat(rel(path)));
+  EXPECT_FALSE(guard_->follow_rename(rel("a/bare/objects"), rel("a/bare/other")));
+
+  ASSERT_EQ(bench_.run({"sh", "-ec", "mv a b; rm -r b/bare/*; ln -sfn plain b/link"}).status, 0);
+  ASSERT_TRUE(guard_->follow_rename(rel("a"), rel("b")));
+  EXPECT_EQ(shown("b/bare/config", kPager), "refused");
+  EXPECT_EQ(shown("b/plain/config", kPager), kPager);
+  ASSERT_TRUE(guard_->stat(rel("b/link")));
+  EXPECT_EQ(read("b/plain/config"), "refused");
+}
+
 TEST_F(GitGuardTest, AnOrdinaryLinkMayChangeWithoutSuspicion) {
   make_bare("bare");
   ASSERT_TRUE(guard_->list(rel("bare")));

@@ -150,7 +150,7 @@ TEST(Link, AnUploadCountsAsCompressedButAsAQuarterAtLeast) {
   Link link({.dial = ScriptedAgent::dialer([](ScriptedAgent&, const Frame&) {})});
   ASSERT_TRUE(link.open());
   const InterruptScope impatient([] { return true; });
-  const msg::Modify zeros{.data = std::string(kPieceSize, '\0')};
+  const msg::FileOp zeros{.data = std::string(kPieceSize, '\0')};
   size_t sent = 0;
   while (link.send(zeros, [](auto) {}, {.bulk = true})) sent += kPieceSize;
   EXPECT_GT(sent, 3 * link.window());

@@ -113,8 +113,8 @@ TEST_F(LyingAgentTest, WhatNobodyAskedForIsRefused) {
                  "answers no request");
   expect_refused(
       [](ScriptedAgent& agent, uint64_t) {
-        agent.send({Frame::Kind::kRequest, msg::Fetch::kMethod, 1},
-                   FrameBody::pack(encode(msg::Fetch{{*RelPath::parse(".env")}}), false));
+        agent.send({Frame::Kind::kRequest, msg::Prefetch::kMethod, 1},
+                   FrameBody::pack(encode(msg::Prefetch{{*RelPath::parse(".env")}}), false));
       },
       "the agent made a request");
   expect_refused(
@@ -132,7 +132,7 @@ TEST_F(LyingAgentTest, RepliesToWhatItHasNotReadAreRefused) {
     agent.reply(request.id + 1, msg::Effects{});
     std::this_thread::sleep_for(500ms);
   });
-  msg::Modify write{.data = std::string(kMaxMessageSize - 1000, 0)};
+  msg::FileOp write{.data = std::string(kMaxMessageSize - 1000, 0)};
   std::ranges::generate(write.data, std::minstd_rand());
   link_->start(msg::Barrier{});
   const auto written = link_->start(write);

@@ -43,6 +43,17 @@ TEST_F(WatcherTest, NeverReportsAMovedFolderUnderItsOldName) {
   EXPECT_FALSE(hints.contains(Workbench::rel("d/file")));
 }
 
+TEST_F(WatcherTest, FollowsAMovedFolderOnRequest) {
+  bench_.write("top/root/d/before");
+  std::filesystem::rename(bench_ / "top/root/d", bench_ / "top/root/e");
+  bench_.write("top/root/e/after");
+  const Watcher::Hints hints = watcher_->take(true);
+  EXPECT_EQ(hints.moves, (std::vector<Watcher::Move>{{Workbench::rel("d"), Workbench::rel("e")}}));
+  EXPECT_FALSE(hints.paths.at(Workbench::rel("e")).renamed);
+  for (const char* path : {"e/before", "e/after"})
+    EXPECT_TRUE(hints.paths.contains(Workbench::rel(path))) << path;
+}
+
 TEST_F(WatcherTest, NamesOnlyTheFolderWhoseTimesItWatches) {
   std::filesystem::create_directory(bench_ / "top/root/d/sub");
   watcher_->take();

@@ -1,4 +1,4 @@
-#include "fs/retries.h"
+#include "fs/stale_retries.h"
 
 #include <vector>
 
@@ -8,89 +8,93 @@ namespace {
 constexpr auto kRetryLife = 1s;
 }  // namespace
 
-Retries::Retry* Retries::find(pid_t caller) {
+StaleRetries::Retry* StaleRetries::find(pid_t caller) {
   const auto retry = retries_.find(caller);
   return retry == retries_.end() ? nullptr : &retry->second;
 }
 
-void Retries::begin(pid_t caller, NodeId stale) {
-  if (caller == 0) return;  // it stands for all threads of other PID namespaces
-  Retry retry{.deadline = Clock::now() + kRetryLife, .settled = {stale}};
-  const std::lock_guard lock(mutex_);
-  std::swap(retries_[caller], retry);
+StaleRetries::Retry& StaleRetries::renew(pid_t caller) {
   if (!std::exchange(sweeping_, true)) sweeper_.post([this] { sweep(); });
+  Retry& retry = retries_[caller];
+  retry.deadline = Clock::now() + kRetryLife;
+  return retry;
 }
 
-bool Retries::is_retrying(pid_t caller) {
-  const std::lock_guard lock(mutex_);
+void StaleRetries::begin(pid_t caller, NodeId stale) {
+  if (caller == 0) return;  // it stands for all threads of other PID namespaces
+  Retry retry{.revalidated = {stale}};
+  const Lock lock(mutex_);
+  std::swap(retries_[caller], retry);
+  renew(caller);
+}
+
+bool StaleRetries::is_retrying(pid_t caller) {
+  const Lock lock(mutex_);
   return find(caller) != nullptr;
 }
 
-bool Retries::looked_up(pid_t caller, NodeId node, const RelPath& path) {
-  const std::lock_guard lock(mutex_);
+bool StaleRetries::looked_up(pid_t caller, NodeId node, const RelPath& path) {
+  const Lock lock(mutex_);
   Retry* const retry = find(caller);
   if (retry == nullptr) return false;
-  retry->settled.insert(node);
+  retry->revalidated.insert(node);
   retry->latest = node;
   retry->latest_path = path;
   return true;
 }
 
-bool Retries::is_settled(pid_t caller, NodeId node) {
-  const std::lock_guard lock(mutex_);
+bool StaleRetries::is_revalidated(pid_t caller, NodeId node) {
+  const Lock lock(mutex_);
   const Retry* const retry = find(caller);
-  return retry != nullptr && retry->settled.contains(node);
+  return retry != nullptr && retry->revalidated.contains(node);
 }
 
-std::optional<RelPath> Retries::path_to(pid_t caller, NodeId node) {
-  const std::lock_guard lock(mutex_);
+std::optional<RelPath> StaleRetries::path_to(pid_t caller, NodeId node) {
+  const Lock lock(mutex_);
   const Retry* const retry = find(caller);
   if (retry == nullptr || retry->latest != node) return std::nullopt;
   return retry->latest_path;
 }
 
-void Retries::forget_lookups() {
-  const std::lock_guard lock(mutex_);
-  for (auto& [caller, retry] : retries_) retry.settled.clear();
+void StaleRetries::forget_lookups() {
+  const Lock lock(mutex_);
+  for (auto& [caller, retry] : retries_) retry.revalidated.clear();
 }
 
-bool Retries::continues(pid_t caller) {
+bool StaleRetries::continues(pid_t caller) {
   decltype(retries_)::node_type ended;
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   const auto retry = retries_.find(caller);
   if (retry == retries_.end()) return false;
   if (retry->second.asked) ended = retries_.extract(retry);
   return ended.empty();
 }
 
-void Retries::hold(pid_t caller, Held held) {
-  const std::lock_guard lock(mutex_);
-  Retry& retry = retries_[caller];
-  retry.deadline = Clock::now() + kRetryLife;
-  std::swap(retry.held, held);
-  if (!std::exchange(sweeping_, true)) sweeper_.post([this] { sweep(); });
+void StaleRetries::hold(pid_t caller, Held held) {
+  const Lock lock(mutex_);
+  std::swap(renew(caller).held, held);
 }
 
-std::optional<Attr> Retries::attributes(pid_t caller, NodeId node) {
-  const std::lock_guard lock(mutex_);
+std::optional<Attr> StaleRetries::attributes(pid_t caller, NodeId node) {
+  const Lock lock(mutex_);
   const auto retry = retries_.find(caller);
   if (retry == retries_.end() || retry->second.held.node != node) return std::nullopt;
   retry->second.asked = true;
   return retry->second.held.attr;
 }
 
-std::unique_ptr<File> Retries::finish(pid_t caller, NodeId node) {
+std::unique_ptr<File> StaleRetries::finish(pid_t caller, NodeId node) {
   decltype(retries_)::node_type ended;
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   ended = retries_.extract(caller);
   return ended && ended.mapped().held.node == node ? std::move(ended.mapped().held.file) : nullptr;
 }
 
-void Retries::sweep() {
+void StaleRetries::sweep() {
   for (bool more = true; more;) {
     std::this_thread::sleep_for(200ms);
     std::vector<Retry> ended;
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     for (auto retry = retries_.begin(); retry != retries_.end();) {
       if (retry->second.deadline < Clock::now())
         ended.push_back(std::move(retries_.extract(retry++).mapped()));

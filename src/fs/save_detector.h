@@ -1,10 +1,10 @@
 #pragma once
 
 #include <deque>
-#include <mutex>
 #include <optional>
 #include <unordered_set>
 
+#include "base/mutex.h"
 #include "base/rel_path.h"
 #include "tree/attr.h"
 
@@ -14,8 +14,8 @@ namespace hermitfs {
 // would see to that themselves, but the mount shows them no owners. A save is a file created
 // through the mount that is renamed over another (sed -i, git), or that takes the name of one just
 // renamed to a backup beside it (vim). Any other file keeps its own owner wherever it is moved.
-// Only the latest files and backups are remembered. Any thread may call.
-class Saves {
+// Only the latest files and backups are remembered. Thread-safe.
+class SaveDetector {
  public:
   struct Backup {
     RelPath original;
@@ -32,10 +32,10 @@ class Saves {
   std::optional<Backup> take_backup(const RelPath& original);
 
  private:
-  std::mutex mutex_;  // guards the rest
-  std::unordered_set<FileId> new_;
-  std::deque<FileId> created_;  // the oldest first
-  std::deque<Backup> backups_;  // the latest first
+  Mutex mutex_;
+  std::unordered_set<FileId> new_ GUARDED_BY(mutex_);
+  std::deque<FileId> created_ GUARDED_BY(mutex_);  // the oldest first
+  std::deque<Backup> backups_ GUARDED_BY(mutex_);  // the latest first
 };
 
 }  // namespace hermitfs

@@ -1,4 +1,4 @@
-#include "fs/saves.h"
+#include "fs/save_detector.h"
 
 #include <algorithm>
 
@@ -18,8 +18,8 @@ bool is_backup_name(const RelPath& original, const RelPath& path) {
 
 }  // namespace
 
-void Saves::created(const FileId& id) {
-  const std::lock_guard lock(mutex_);
+void SaveDetector::created(const FileId& id) {
+  const Lock lock(mutex_);
   new_.insert(id);
   created_.push_back(id);
   if (created_.size() <= kMaxNewFiles) return;
@@ -27,25 +27,25 @@ void Saves::created(const FileId& id) {
   created_.pop_front();
 }
 
-bool Saves::is_new(const FileId& id) {
-  const std::lock_guard lock(mutex_);
+bool SaveDetector::is_new(const FileId& id) {
+  const Lock lock(mutex_);
   return new_.contains(id);
 }
 
-void Saves::has_inherited(const FileId& id) {
-  const std::lock_guard lock(mutex_);
+void SaveDetector::has_inherited(const FileId& id) {
+  const Lock lock(mutex_);
   new_.erase(id);
 }
 
-void Saves::renamed(const RelPath& from, const RelPath& to, const FileId& id) {
+void SaveDetector::renamed(const RelPath& from, const RelPath& to, const FileId& id) {
   if (!is_backup_name(from, to)) return;
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   backups_.push_front({from, to, id});
   if (backups_.size() > kMaxBackups) backups_.pop_back();
 }
 
-std::optional<Saves::Backup> Saves::take_backup(const RelPath& original) {
-  const std::lock_guard lock(mutex_);
+std::optional<SaveDetector::Backup> SaveDetector::take_backup(const RelPath& original) {
+  const Lock lock(mutex_);
   const auto found = std::ranges::find(backups_, original, &Backup::original);
   if (found == backups_.end()) return std::nullopt;
   Backup backup = std::move(*found);

@@ -3,7 +3,6 @@
 #include <sys/types.h>
 
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <unordered_map>
 #include <unordered_set>
@@ -17,8 +16,8 @@ namespace hermitfs {
 // The threads whose call has just met ESTALE. The kernel walks the path again, but only once, and a
 // file that is replaced often would be gone that time too. So the second walk's lookup opens the
 // file, and the rest of that call is answered from there. A second walk never meets ESTALE for a
-// node that is gone, but what a local disk would give. Any thread may call.
-class Retries {
+// node that is gone, but what a local disk would give. Thread-safe.
+class StaleRetries {
  public:
   struct Held {
     NodeId node = 0;
@@ -33,7 +32,7 @@ class Retries {
   bool looked_up(pid_t caller, NodeId node, const RelPath& path);
   // Whether the caller can have reached `node` by no outdated name: the second walk has just looked
   // it up, or has come to the same node again, and so starts there.
-  bool is_settled(pid_t caller, NodeId node);
+  bool is_revalidated(pid_t caller, NodeId node);
   // The path of the second walk's latest lookup, if that gave `node`.
   std::optional<RelPath> path_to(pid_t caller, NodeId node);
   // After a barrier no earlier lookup counts.
@@ -51,18 +50,20 @@ class Retries {
   struct Retry {
     Clock::time_point deadline;
     Held held;
-    bool asked = false;
-    std::unordered_set<NodeId> settled;
+    bool asked = false;  // for the held file's attributes
+    std::unordered_set<NodeId> revalidated;
     NodeId latest = 0;
     RelPath latest_path;
   };
 
-  Retry* find(pid_t caller);  // with `mutex_` held
+  Retry* find(pid_t caller) REQUIRES(mutex_);
+  // Gives the retry its full life, and makes sure that it is swept away after that.
+  Retry& renew(pid_t caller) REQUIRES(mutex_);
   void sweep();
 
-  std::mutex mutex_;  // guards the next two; no file is closed under it, as closing calls the Tree
-  std::unordered_map<pid_t, Retry> retries_;
-  bool sweeping_ = false;
+  Mutex mutex_;  // no file is closed under it, as closing calls the Tree
+  std::unordered_map<pid_t, Retry> retries_ GUARDED_BY(mutex_);
+  bool sweeping_ GUARDED_BY(mutex_) = false;
   Worker sweeper_;
 };
 

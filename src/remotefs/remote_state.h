@@ -1,0 +1,48 @@
+#pragma once
+
+#include "remotefs/lister.h"
+
+namespace hermitfs {
+
+// The parts that a RemoteTree, its files and its prefetcher share. One lock covers the metadata, so
+// that a request is queued and its pending change is recorded in one step.
+struct RemoteState {
+  RemoteState(Link& to_sandbox, const std::string& cache_folder)
+      : link(to_sandbox), disk(cache_folder) {}
+
+  Link& link;
+  BlockCache blocks;  // these two have their own locks, which nest inside `mutex`
+  DiskCache disk;
+  Mutex mutex;
+  FileClient client GUARDED_BY(mutex){link, mutex};
+  InodeTable inodes GUARDED_BY(mutex){link.welcome().root.value_or(RootInfo{}).attr};
+  WriteTracker writes GUARDED_BY(mutex){link.welcome().boot_id};
+  OpenFiles files GUARDED_BY(mutex){link, client, inodes, blocks};
+  CacheUpdater updater GUARDED_BY(mutex){link, inodes, blocks, disk, files, writes};
+  Lister lister GUARDED_BY(mutex){client, inodes, updater};
+
+  // Nothing for a file whose creation is unanswered.
+  std::optional<DiskCache::Key> disk_key(const Attr& attr, uint64_t index) const REQUIRES(mutex) {
+    const auto id = inodes.sandbox_id(attr.id);
+    return id ? std::optional(DiskCache::Key{*id, attr.stamp(), index}) : std::nullopt;
+  }
+};
+
+// Holds the state's mutex, and sends the requests that were queued meanwhile before it lets go.
+class THREAD_ANNOTATION(scoped_lockable) StateLock : public Lock {
+ public:
+  explicit StateLock(RemoteState& state) THREAD_ANNOTATION(acquire_capability(state.mutex))
+      : Lock(state.mutex), client_(state.client), queued_(client_.queued()) {}
+  ~StateLock() THREAD_ANNOTATION(release_capability()) {
+    if (client_.queued() != queued_) client_.flush(*this);
+  }
+
+ private:
+  FileClient& client_;
+  const uint64_t queued_;
+};
+
+// For a caller that abandoned a change under way. EINTR would say that nothing happened.
+inline Error outcome_unknown(const Error& error) { return {EIO, error.message}; }
+
+}  // namespace hermitfs
