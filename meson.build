@@ -94,17 +94,14 @@ if (find_program(cross_cpu + '-linux-gnu-g++', required: false).found()
 endif
 summary('Agents', ' '.join(agent_cpus))
 
-# Every shared library is loaded at every `exec`, so two are linked statically. libarchive's would
-# bring XML and Unicode ones, a twentieth of that command's time, though only its tar and gzip code
-# is used. SQLite's would take about as long as libmount, which `exec` needs.
+# Only libarchive's tar and gzip code is used, and the linker drops the rest. The shared library would
+# load XML and Unicode ones at every `exec`, which is a twentieth of that command's time.
 libarchive = dependency('libarchive')
-sqlite = dependency('sqlite3')
 if get_option('b_sanitize') == 'none'
   libarchive = declare_dependency(
     dependencies: [meson.get_compiler('cpp').find_library('archive', static: true), dependency('zlib')],
     link_args: '-Wl,--gc-sections',
   )
-  sqlite = meson.get_compiler('cpp').find_library('sqlite3', static: true)
 endif
 
 host_libraries = [
@@ -117,7 +114,7 @@ host_libraries = [
   dependency('mount').partial_dependency(link_args: true, links: true),
   dependency('nlohmann_json'),
   dependency('spdlog'),
-  sqlite,
+  dependency('sqlite3'),
 ]
 host_dep = declare_dependency(
   link_with: static_library('host', host_sources, dependencies: [shared_dep, host_libraries]),
