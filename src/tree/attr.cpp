@@ -27,6 +27,6 @@ timespec to_timespec(int64_t ns) {
 
 }  // namespace hermitfs
 
-size_t std::hash<hermitfs::FileId>::operator()(const hermitfs::FileId& id) const {
+size_t std::hash<hermitfs::FileId>::operator()(const hermitfs::FileId& id) const noexcept {
   return hermitfs::Digest::of({reinterpret_cast<const char*>(&id), sizeof id}).low;
 }

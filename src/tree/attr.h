@@ -102,5 +102,6 @@ timespec to_timespec(int64_t ns);
 
 template <>
 struct std::hash<hermitfs::FileId> {
-  size_t operator()(const hermitfs::FileId& id) const;
+  // With noexcept, unordered containers do not store each element's hash.
+  size_t operator()(const hermitfs::FileId& id) const noexcept;
 };
