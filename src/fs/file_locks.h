@@ -37,7 +37,7 @@ class FileLocks {
 
  private:
   struct Holder {
-    UniqueFd file;                       // of its own, since the locks belong to that
+    UniqueFd file;                       // its own, since OFD locks belong to an open file
     const FileHandle* handle = nullptr;  // that it used last
     bool writable = false;
     std::shared_ptr<UniqueFd> wal_claim;  // see claim_wal_index()

@@ -14,7 +14,7 @@ namespace {
 
 // Watched things are asked about this often, which lets the Tree check that no event went missing.
 constexpr double kWatchedSeconds = 60;
-// A name may be vacant just when the sandbox opens it, and taken again when we look.
+// A file that keeps being replaced may be missing at the moment when the agent opens it.
 constexpr int kHoldingTries = 8;
 
 uint64_t inode_number(const FileId& id) {
@@ -164,7 +164,7 @@ Filesystem::NodeInfo Filesystem::describe(NodeId node, const RelPath& path, cons
     if (const auto target = contained_target(path, attr.target, root_path_))
       status.st_size = static_cast<off_t>(target->size());
 
-  // Marked before the count is read again, so that a change after that finds the mark.
+  // The node is marked as watched before the count is read again, so a later change invalidates it.
   nodes_.record_attributes(node, attr);
   if (attr.watched && invalidator_.changes() == changes) info.attribute_seconds = kWatchedSeconds;
   // The kernel asks for a folder's attributes whenever it passes through, which checks the name.
@@ -489,8 +489,8 @@ Result<std::string> Filesystem::read(NodeId node, FileHandle& handle, uint64_t o
   return data;
 }
 
-// What was written through a memory map may be in the kernel's pages only, where the Tree has a
-// hole.
+// Data written through a memory map may be only in the kernel's pages, while the Tree has a hole
+// there. So a file that can be mapped for writing counts as all data.
 Result<uint64_t> Filesystem::seek(NodeId node, FileHandle& handle, uint64_t offset, int whence) {
   const NodeTable::Details details = TRY(nodes_.details(node));
   if (std::ranges::any_of(details.handles, &FileHandle::mappable))

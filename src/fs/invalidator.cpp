@@ -2,7 +2,7 @@
 
 namespace hermitfs {
 namespace {
-// The Tree's own cache may have had them for most of a second already.
+// The Tree's own cache may have had the data for most of a second already.
 constexpr auto kUnwatchedPageLife = 200ms;
 // A file that is read without a pause must not hold up notices for good.
 constexpr auto kLongestWaitForReads = 250ms;
@@ -143,7 +143,7 @@ void Invalidator::deliver_due() {
   changed_.notify_all();
 }
 
-// What the kernel never holds up goes first.
+// Attributes go first, since the kernel never holds those notices up.
 void Invalidator::deliver(Notices notices) {
   std::vector<NodeTable::Name> doubted;
   for (const NodeId top : notices.subtrees) {

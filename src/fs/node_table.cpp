@@ -42,7 +42,9 @@ Result<NodeTable::Details> NodeTable::details(NodeId node) const {
   const auto found = nodes_.find(node);
   if (found == nodes_.end()) return os_error("inode", ESTALE);
   const Node& known = found->second;
-  Details details{Attributes(known), {}, {}, known.removed, known.folder_handles > 0};
+  Details details{{known.id, known.type, known.permissions, known.stamp}};
+  details.removed = known.removed;
+  details.is_open_folder = known.folder_handles > 0;
   if (handles_.contains(node)) details.handles = handles_.at(node);
   if (node == kRootNode) details.paths.emplace_back();
   for (auto name = known.names.rbegin(); name != known.names.rend(); ++name) {

@@ -4,7 +4,7 @@
 
 namespace hermitfs {
 namespace {
-// Nothing says when a stat() is over, or that the kernel will not try again.
+// A retry ends by timeout, since the kernel does not say when a call is over.
 constexpr auto kRetryLife = 1s;
 }  // namespace
 

@@ -14,9 +14,9 @@ namespace {
 
 // Past this the disk is slower than the link, and blocks go unsaved.
 constexpr size_t kMaxQueuedBytes = 24 << 20;
-// Lets a transaction fill.
+// The writer waits this long, so that one transaction takes many blocks.
 constexpr auto kGatherTime = 30ms;
-// The reader that waits for the link comes first.
+// Lowers the writer's priority below that of readers who wait for the link.
 constexpr int kWriterNiceness = 10;
 
 constexpr const char* kPiecesSchema =
@@ -31,7 +31,7 @@ constexpr const char* kCachePragmas =
     "PRAGMA page_size = 32768; PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 512;"
     "PRAGMA journal_size_limit = 16777216; PRAGMA secure_delete = FAST";
 
-// It covers the key too, so that a damaged index cannot lead to another block.
+// The checksum covers the key too, so that a damaged index cannot lead to another block.
 int64_t checksum_of(const DiskCache::Key& key, std::string_view data) {
   const std::string place = encode(key.id) + encode(key.stamp) + std::to_string(key.index);
   return static_cast<int64_t>(Digest::of(place).low ^ Digest::of(data).high);

@@ -5,7 +5,7 @@
 namespace hermitfs {
 namespace {
 
-// What passing an entry takes from the lead, so that a walk that finds nothing ends too.
+// Each entry that is passed counts as this many bytes, so that a walk that finds no files ends too.
 constexpr size_t kEntryCost = 256;
 constexpr size_t kMaxBatchFiles = 256;
 

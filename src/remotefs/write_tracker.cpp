@@ -23,11 +23,12 @@ Error WriteTracker::restart_error() {
   return {EIO, "the sandbox restarted before the change was known to be on its disk"};
 }
 
-// With the write's own code where that says why, and is not taken for a verdict on the call.
+// Keeps the lost write's errno only if it is about space. Any other would seem to be about this
+// call.
 Error WriteTracker::refuse(const Error& loss, std::string why) {
   spdlog::error("{}", why);
-  const bool telling = loss.code == ENOSPC || loss.code == EDQUOT || loss.code == EFBIG;
-  return {telling ? loss.code : EIO, std::move(why)};
+  const bool about_space = loss.code == ENOSPC || loss.code == EDQUOT || loss.code == EFBIG;
+  return {about_space ? loss.code : EIO, std::move(why)};
 }
 
 const WriteTracker::Record* WriteTracker::find(const FileId& id) const {
@@ -74,7 +75,7 @@ void WriteTracker::wrote_nonzero(const FileId& id, uint64_t offset) {
     record->second.unflushed->last_nonzero = offset;
 }
 
-// If a truncation takes the byte that would be looked at, nothing can vouch for the rest.
+// If a truncation removes the byte that is checked after a restart, the file counts as overwritten.
 void WriteTracker::note_size(Record& record, uint64_t size) {
   msg::Unflushed& unflushed = *record.unflushed;
   unflushed.size = std::min(unflushed.size, size);
@@ -151,7 +152,7 @@ void WriteTracker::seen(const Attr& attr, bool own) {
   }
   record.by_name = false;  // the file is there after all
   if (own) record.own_stamp = attr.stamp();
-  // After a restart a smaller size is a loss. Before one, it is someone's intent.
+  // A smaller size after a restart is a loss. Without a restart, someone has truncated the file.
   if (record.unflushed && (own || record.unflushed->boot_id == boot_id_))
     note_size(record, attr.size);
 }

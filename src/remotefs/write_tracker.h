@@ -12,7 +12,7 @@
 
 namespace hermitfs {
 
-// A file that lacks something which a program was told had been written.
+// A file that lacks data whose write(2) had succeeded.
 struct LostWrite {
   RelPath path;
   std::string reason;
@@ -47,8 +47,8 @@ class WriteTracker {
   // For a file that is not known to be at `path`, since its opening failed or a restart took it.
   // The loss holds for whatever has that name, until the name is written again.
   void lost_by_name(const FileId& id, const RelPath& path, const Error& cause);
-  // Whether the file with this loss, as it is now, must not be read: its writer may take it for
-  // whole, and have it copied over another.
+  // Sets whether a file with a lost write is closed to readers until it changes. Its writer may
+  // believe it complete, and copy it over a good file.
   void withhold(const Attr& attr, bool withheld);
   // The file was cut to nothing, so no earlier loss matters.
   void emptied(const FileId& id);

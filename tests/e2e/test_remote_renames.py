@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from rig import contents, populate, wait_until
+from rig import SshServer, contents, populate, wait_until
 from rig.syscalls import RENAME_EXCHANGE, outcome, rename
 
 pytestmark = pytest.mark.backends("ssh")
@@ -104,3 +104,22 @@ def test_an_open_folder_follows_its_rename_and_no_new_folder(mount, sandbox):
     os.close(kept)
     os.close(removed)
     assert seen == [["file"], [], "ENOENT"]
+
+
+@pytest.mark.parametrize("watches", [0, 1000])
+def test_a_folder_is_followed_through_many_renames_and_its_old_names_are_gone(rig, mount, sandbox, watches):
+    limited = f'echo {watches} > /proc/sys/user/max_inotify_watches && eval "$SSH_ORIGINAL_COMMAND"'
+    sandbox.server = SshServer(rig, settings=f"ForceCommand unshare -Ur sh -c '{limited}'")
+    sandbox.options = ["-F", str(sandbox.server.config)]
+    populate(sandbox.root, {"top0/work/file": "text"})
+    at = mount()
+    work = os.open(at / "top0/work", os.O_PATH)
+    try:
+        for turn in range(6):
+            at.exec("mv", f"top{turn}", f"top{turn + 1}")
+            if turn % 2:
+                assert not (at / f"top{turn}/work/file").exists()
+            os.mkdir(f"made{turn}", dir_fd=work)
+            assert (sandbox.root / f"top{turn + 1}/work/made{turn}").is_dir()
+    finally:
+        os.close(work)
