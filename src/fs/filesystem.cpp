@@ -29,7 +29,7 @@ bool is_absence(int code) { return code == ENOENT || code == ENOTDIR; }
 // What fstat(2) shows of something that was removed.
 Attr as_removed(const NodeTable::Details& details) {
   return {.id = details.id,
-          .mode = details.type | details.permissions,
+          .mode = static_cast<uint32_t>(details.type | details.permissions),
           .size = details.stamp.size,
           .atime_ns = details.stamp.mtime_ns,
           .mtime_ns = details.stamp.mtime_ns,

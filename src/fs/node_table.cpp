@@ -9,7 +9,7 @@ namespace {
 Error nameless_folder() { return {kNameless, "the folder was moved or removed"}; }
 }  // namespace
 
-NodeTable::NodeTable() { nodes_[kRootNode] = {{.type = S_IFDIR}, 1}; }
+NodeTable::NodeTable() { nodes_[kRootNode].type = S_IFDIR; }
 
 Result<RelPath> NodeTable::path_of(const Name& name) const {
   std::string text = name.name;
@@ -42,9 +42,9 @@ Result<NodeTable::Details> NodeTable::details(NodeId node) const {
   const auto found = nodes_.find(node);
   if (found == nodes_.end()) return os_error("inode", ESTALE);
   const Node& known = found->second;
-  Details details{{known.id, known.type, known.permissions, known.stamp}};
+  Details details{{known.id, known.stamp, known.type, known.permissions}};
   details.removed = known.removed;
-  details.is_open_folder = known.folder_handles > 0;
+  details.is_open_folder = open_folders_.contains(node);
   if (handles_.contains(node)) details.handles = handles_.at(node);
   if (node == kRootNode) details.paths.emplace_back();
   for (auto name = known.names.rbegin(); name != known.names.rend(); ++name) {
@@ -93,7 +93,8 @@ NodeId NodeTable::enter(const Name& name, const Attr& attr) {
         if (nodes_[at->second].shared && fits(nodes_[at->second])) id = at->second;
     if (id == 0) {
       id = ++last_id_;
-      nodes_[id] = {{attr.id, attr.mode & S_IFMT}};
+      nodes_[id].id = attr.id;
+      nodes_[id].type = attr.mode & S_IFMT;
       nodes_[id].shared = linkable;
       if (!attr.is_folder()) by_id_.emplace(attr.id, id);
     }
@@ -263,8 +264,7 @@ void NodeTable::close(NodeId id, const FileHandle* handle) {
 
 void NodeTable::count_open_folder(NodeId id, int change) {
   const Lock lock(mutex_);
-  if (const auto node = nodes_.find(id); node != nodes_.end())
-    node->second.folder_handles += change;
+  if ((open_folders_[id] += change) == 0) open_folders_.erase(id);
 }
 
 void NodeTable::invalidate_pages(NodeId id) {

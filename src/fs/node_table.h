@@ -44,9 +44,9 @@ class NodeTable {
   // A file's identity, and what the kernel was last told of it.
   struct Attributes {
     FileId id;
-    uint32_t type = 0;
-    uint32_t permissions = 0;
     Stamp stamp;
+    uint16_t type = 0;
+    uint16_t permissions = 0;
   };
 
   // A copy of what is known of a node.
@@ -103,13 +103,12 @@ class NodeTable {
 
  private:
   struct Node : Attributes {
-    uint64_t lookups = 0;
-    std::vector<const Name*> names;  // the keys in `by_name_`
-    int folder_handles = 0;
     bool shared = false;  // among the file's hard links
     bool watched = false;
     bool removed = false;
     bool pages_valid = false;  // the kernel's pages are of `stamp`
+    uint64_t lookups = 0;
+    std::vector<const Name*> names;  // the keys in `by_name_`
   };
 
   Result<RelPath> path_of(const Name& name) const REQUIRES(mutex_);
@@ -125,6 +124,7 @@ class NodeTable {
   std::unordered_multimap<FileId, NodeId> by_id_ GUARDED_BY(mutex_);  // all but folders
   std::map<NodeId, std::vector<std::shared_ptr<FileHandle>>> handles_ GUARDED_BY(mutex_);
   std::map<NodeId, std::vector<Name>> lost_names_ GUARDED_BY(mutex_);  // of folders, oldest first
+  std::map<NodeId, int> open_folders_ GUARDED_BY(mutex_);
   NodeId last_id_ GUARDED_BY(mutex_) = kRootNode;
 };
 

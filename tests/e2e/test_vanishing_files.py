@@ -67,8 +67,9 @@ def test_a_folder_that_is_removed_under_a_process_is_empty(rig, served):
     at, behind = served({"folder/file": ""})
     folder = os.open(at / "folder", os.O_RDONLY)
     assert os.listdir(folder) == ["file"]
-    script = "read go; stat -c %h .; cat file; touch new; mkdir made"
+    script = "echo ready; read go; stat -c %h .; cat file; touch new; mkdir made"
     sitter = rig.start("sh", "-c", script, cwd=at / "folder", stdin=-1, stdout=-1, stderr=-1, text=True)
+    assert sitter.stdout.readline() == "ready\n"  # a shell that starts in a removed folder complains of that too
     rig.run("rm", "-r", behind / "folder")
     at.sync(check=False)
     assert (os.fstat(folder).st_nlink, os.listdir(folder)) == (0, [])
