@@ -53,7 +53,7 @@ LinkOptions Backend::link_options(const SandboxRecord& record, const std::string
   // The id is random, so two hosts that mount one folder at the same path do not fence each other.
   options.mount_key = Digest::of(record.id + " " + purpose).hex();
   options.root = *settings_.remote_dir;
-  options.accept_new_root = *settings_.mode == Mode::kMirror;
+  options.accept_new_root = *settings_.mode == Mode::kMirror;  // the next sync fills it again
   adjust_link(options);
   return options;
 }

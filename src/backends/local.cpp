@@ -12,7 +12,6 @@
 #include "backends/setting_checks.h"
 #include "base/digest.h"
 #include "base/io.h"
-#include "base/text.h"
 #include "base/xdg.h"
 #include "transport/bootstrap.h"
 #include "transport/cli_output.h"

@@ -75,9 +75,7 @@ void ControlServer::accept_pending() {
 
 void ControlServer::drain_clients() {
   const auto deadline = Clock::now() + kDrainTimeout;
-  while (!std::ranges::all_of(clients_, [](const Client& client) {
-    return client.finished.load();
-  }) && Clock::now() < deadline) {
+  while (!std::ranges::all_of(clients_, &Client::finished) && Clock::now() < deadline) {
     poll_fd(wakeup_.fd(), POLLIN, 100);
     wakeup_.clear();
   }

@@ -1,7 +1,6 @@
 #include "daemon/control_socket.h"
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
@@ -10,21 +9,16 @@
 
 #include "base/io.h"
 #include "base/xdg.h"
+#include "sandbox/locks.h"
 
 namespace hermitfs {
 namespace {
 
 constexpr const char* kSocketsFolder = "sockets";
 
-Result<UniqueFd> open_sockets_folder(const std::string& path) {
-  return own_fd(::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC), path);
-}
-
 // Held while a socket's file is made or removed, so that no daemon unlinks its successor's.
 Result<UniqueFd> lock_sockets_folder(const std::string& path) {
-  UniqueFd folder = TRY(open_sockets_folder(path));
-  TRY(check_call(TEMP_FAILURE_RETRY(::flock(folder.get(), LOCK_EX)), path));
-  return folder;
+  return open_locked(path, O_RDONLY | O_DIRECTORY);
 }
 
 // Goes through /proc/self/fd, since the state folder's path may not fit sun_path's 108 bytes.
@@ -66,7 +60,9 @@ void ControlSocket::remove() {
 }
 
 Result<UniqueFd> ControlSocket::connect(const std::string& device) {
-  const UniqueFd folder = TRY(open_sockets_folder(TRY(state_home_path()) + "/" + kSocketsFolder));
+  const std::string path = TRY(state_home_path()) + "/" + kSocketsFolder;
+  const UniqueFd folder =
+      TRY(own_fd(::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC), path));
   return socket_at(folder, device, ::connect);
 }
 

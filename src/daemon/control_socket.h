@@ -15,10 +15,6 @@ namespace hermitfs {
 // A socket's file. It is not removed once a later mount has reused the device number.
 class ControlSocket {
  public:
-  ControlSocket() = default;
-  ControlSocket(const ControlSocket&) = delete;
-  ControlSocket& operator=(const ControlSocket&) = delete;
-
   Result<UniqueFd> listen(const std::string& device);
   // Call it while the listener is open, which keeps the file's inode number from being reused.
   void remove();

@@ -2,7 +2,6 @@
 
 #include <fmt/chrono.h>
 #include <fmt/core.h>
-#include <malloc.h>
 #include <poll.h>
 #include <sched.h>
 #include <spdlog/spdlog.h>
@@ -17,7 +16,6 @@
 #include "base/text.h"
 #include "daemon/log.h"
 #include "daemon/preflight.h"
-#include "daemon/status_report.h"
 #include "exec/relay.h"
 
 namespace hermitfs {
@@ -74,7 +72,8 @@ Status Daemon::start(ProgressSink& user) {
   const InterruptScope scope([this] { return signals_.pending(); });
   TRY(await_signalled_daemon(request_.mountpoint, [&](const auto& text) { user.notice(text); }));
   TRY(inspect_mountpoint(request_.mountpoint));
-  TRY(check_mount_request(request_));
+  TRY(check_overlaps(request_));
+  TRY(check_fuse());
   TRY(check_call(::chdir("/"), "/"));
 
   state_folder_.emplace(TRY(MountStateFolder::lock(request_.mountpoint, user)));
@@ -89,9 +88,7 @@ Status Daemon::start(ProgressSink& user) {
   LoggingSink logged(user, spdlog::level::info);
   const auto notify = [logged](const std::string& text) mutable { logged.notice(text); };
   sandbox_ = TRY(Sandbox::acquire(request_.settings, request_.mountpoint, notify));
-  const ModeDescriptor& mode = *settings().mode == Mode::kMirror ? kMirrorMode : kRemoteMode;
-  if (mode.single_malloc_arena) ::mallopt(M_ARENA_MAX, 1);
-  TRY(connect(mode, logged));
+  TRY(connect(logged));
   ::umask(0);
   TRY(mode_->start(logged));
   TRY(InterruptScope::check());
@@ -103,31 +100,23 @@ Status Daemon::start(ProgressSink& user) {
     user.notice(printable(request_.mountpoint) + " holds files, which the mount now hides");
   if (const auto expiry = sandbox_->expiry())
     logged.notice(fmt::format("the sandbox expires at {:%Y-%m-%d %H:%M:%S} UTC",
-                              fmt::gmtime(expiry->time_since_epoch().count())));
+                              fmt::gmtime(seconds_of(*expiry))));
   return {};
 }
 
-Status Daemon::connect(const ModeDescriptor& mode, ProgressSink& user) {
+Status Daemon::connect(ProgressSink& user) {
   LinkOptions options = sandbox_->link_options();
   options.dial = keeping_users_umask(std::move(options.dial));
   options.mount_key = TRY(state_folder_->claim_key());
-  options.accept_new_root = mode.accept_new_root;
   link_ = std::make_unique<Link>(std::move(options));
   commands_ = std::make_unique<Commands>(*link_);
-  mode_ = TRY(mode.create(*link_, {.mountpoint = request_.mountpoint,
-                                   .workspace = *settings().workspace,
-                                   .sandbox_id = sandbox_->id(),
-                                   .state_folder = sandbox_->state_folder(),
-                                   .cache_folder = sandbox_->cache_folder(),
-                                   .read_only = *settings().read_only,
-                                   .trust_git = request_.trust_git,
-                                   .executable = request_.executable,
-                                   .undo_quota = request_.undo_quota}));
+  if (*settings().mode == Mode::kMirror)
+    mode_ = TRY(create_mirror_mode(*link_, request_, sandbox_->id(), sandbox_->state_folder()));
+  else
+    mode_ = create_remote_mode(*link_, request_, *sandbox_);
 
   TRY(link_->open([this] { mode_->warm_up(); }));
-  return sandbox_->prepare(*link_, [&user](uint64_t done, uint64_t total) {
-    user.progress({"Seeding", done, total});
-  });
+  return sandbox_->prepare(*link_, user);
 }
 
 Status Daemon::mount(MountpointState state) {
@@ -176,10 +165,8 @@ Status Daemon::open_control_socket() {
     mount_->write_back();
     return mode_->pull(request, caller);
   });
-  control_.handle<ctl::GetStatus>([this](ctl::GetStatus, ProgressSink&) {
-    return ctl::StatusReport{
-        status_report({request_, *sandbox_, *link_, *mode_, commands_->running(), log_path()})};
-  });
+  control_.handle<ctl::GetStatus>(
+      [this](ctl::GetStatus, ProgressSink&) { return ctl::StatusReport{status_report()}; });
   control_.handle<ctl::AwaitShutdown>(
       [this](ctl::AwaitShutdown, ProgressSink& caller) -> Result<ctl::ExitStatus> {
         return ctl::ExitStatus{TRY(shutdown_.await(caller))};
@@ -198,9 +185,9 @@ Result<ctl::ExitStatus> Daemon::exec(CommandSpec spec, ControlConnection& caller
   const auto run = [&](uint64_t connection) -> Result<int> {
     // A caller that gave up while the sandbox was awaited must not have its command run after all.
     if (caller.peer_left()) return Error{EINTR, "interrupted"};
-    if (!spec.terminal || !sandbox_->lends_terminals())
+    if (!spec.terminal || !settings().backend->traits.provides_terminals)
       return relay_command(*commands_, std::move(spec), connection, caller);
-    const std::unique_ptr<Terminal> terminal = TRY(sandbox_->open_terminal(spec));
+    const std::unique_ptr<Terminal> terminal = TRY(sandbox_->backend().open_terminal(spec));
     return relay_terminal(*commands_, *terminal, connection, caller);
   };
   const Permit open_channel = link_->hold();
@@ -238,10 +225,8 @@ void Daemon::await_unmount_or_signal() {
   std::optional<WallTime> save_time = sandbox_->save_time();
   std::array<pollfd, 2> events{{{unmount_event_.fd(), POLLIN, 0}, {signals_.fd(), POLLIN, 0}}};
   // In short steps, since poll's clock stands still while the machine sleeps.
-  while (::poll(events.data(), events.size(), save_time ? 1000 : -1) <= 0) {
-    if (!save_time || std::chrono::system_clock::now() < *save_time) continue;
-    save_time = save_before_expiry();
-  }
+  while (::poll(events.data(), events.size(), save_time ? 1000 : -1) <= 0)
+    if (save_time && wall_time_now() >= *save_time) save_time = save_before_expiry();
 }
 
 // Returns when to save again, since work may go on in the sandbox, and this save may have failed.
@@ -251,7 +236,7 @@ std::optional<WallTime> Daemon::save_before_expiry() {
     spdlog::error("the sandbox expires soon, and its work is not saved: {}", saved.error().message);
   else if (!saved->empty())
     spdlog::warn("the sandbox expires soon; its work is saved in {}", printable(*saved));
-  const WallTime now = std::chrono::floor<std::chrono::seconds>(std::chrono::system_clock::now());
+  const WallTime now = wall_time_now();
   const std::chrono::seconds left = sandbox_->expiry().value_or(now) - now;
   if (left < 20s) return std::nullopt;
   return now + left / 2;

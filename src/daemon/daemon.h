@@ -41,10 +41,12 @@ class Daemon {
  private:
   const Settings& settings() const { return sandbox_->settings(); }
 
-  Status connect(const ModeDescriptor& mode, ProgressSink& user);
+  Status connect(ProgressSink& user);
   Status mount(MountpointState state);
   Status open_control_socket();
   Result<ctl::ExitStatus> exec(CommandSpec spec, ControlConnection& caller);
+  // The JSON of `status --json`, all of it printable. It never waits for the sandbox.
+  std::string status_report() const;
 
   void await_unmount_or_signal();
   std::optional<WallTime> save_before_expiry();

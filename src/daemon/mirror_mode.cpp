@@ -1,6 +1,7 @@
 // Mirror mode: the mount shows the host's workspace, and a sync engine keeps the sandbox's alike.
 
 #include <fmt/format.h>
+#include <malloc.h>
 #include <poll.h>
 #include <spdlog/spdlog.h>
 
@@ -28,11 +29,13 @@ constexpr size_t kMaxPathsInStatus = 1000;
 
 class MirrorMode final : public MountMode {
  public:
-  MirrorMode(Link& link, ModeOptions options, std::shared_ptr<PinnedTree> workspace)
+  MirrorMode(Link& link, const MountRequest& request, const std::string& sandbox_id,
+             sync::EngineOptions options)
       : link_(link),
+        root_path_(*request.settings.workspace),
         options_(std::move(options)),
-        workspace_(std::move(workspace)),
-        peer_(link, options_.sandbox_id, workspace_->root_path()) {
+        peer_(link, sandbox_id, options_.host->root_path()) {
+    options_.should_pause = [this] { return callers_waiting_ > 0; };
     peer_.mirror([this] { wakeup_.notify(); });
   }
 
@@ -50,13 +53,13 @@ class MirrorMode final : public MountMode {
         {.scan_mode = sync::ScanMode::kBarrier, .progress = show_sync_progress(user)}));
     background_ = std::jthread([this](const std::stop_token& stop) { sync_in_background(stop); });
     show_notices(notices, user);
-    view_ = TRY(make_mirror_view(workspace_, link_.welcome().root_is_home()));
+    view_ = TRY(make_mirror_view(options_.host, link_.welcome().root_is_home()));
     return {};
   }
 
   Result<Mount*> mount(MountOptions options) override {
-    options.root_path = options_.workspace;
-    mount_ = TRY(Mount::create(*view_, std::move(options)));
+    options.root_path = root_path_;
+    mount_ = TRY(Mount::create(*view_, options));
     return mount_.get();
   }
 
@@ -133,12 +136,7 @@ class MirrorMode final : public MountMode {
   };
 
   Status open_engine() {
-    engine_ = TRY(sync::Engine::open({.host = workspace_,
-                                      .state_folder = options_.state_folder,
-                                      .read_only = options_.read_only,
-                                      .undo_quota = options_.undo_quota,
-                                      .should_pause = [this] { return callers_waiting_ > 0; }},
-                                     peer_));
+    engine_ = TRY(sync::Engine::open(options_, peer_));
     return {};
   }
 
@@ -289,8 +287,8 @@ class MirrorMode final : public MountMode {
   }
 
   Link& link_;
-  const ModeOptions options_;
-  const std::shared_ptr<PinnedTree> workspace_;
+  const std::string root_path_;
+  sync::EngineOptions options_;
   EventFd wakeup_;  // wakes the background thread
   SyncPeer peer_;
   std::unique_ptr<sync::Engine> engine_;  // from start() on; see take_engine()
@@ -306,21 +304,20 @@ class MirrorMode final : public MountMode {
   std::jthread background_;
 };
 
-Result<std::unique_ptr<MountMode>> create_mirror_mode(Link& link, ModeOptions options) {
-  std::shared_ptr<PinnedTree> workspace = TRY(PinnedTree::pin(options.workspace));
-  options.state_folder += "/mirror";
-  TRY(make_private_folder(options.state_folder));
-  return std::make_unique<MirrorMode>(link, std::move(options), std::move(workspace));
-}
-
 }  // namespace
 
-const ModeDescriptor kMirrorMode{
-    .accept_new_root = true,  // the next sync fills it again
-    // The engine runs on whichever thread calls it. With an arena for each thread, one pass could
-    // not reuse what the last one freed, which costs a quarter more memory.
-    .single_malloc_arena = true,
-    .create = create_mirror_mode,
-};
+Result<std::unique_ptr<MountMode>> create_mirror_mode(Link& link, const MountRequest& request,
+                                                      const std::string& sandbox_id,
+                                                      const std::string& state_folder) {
+  // The engine runs on whichever thread calls it. With an arena for each thread, one pass could not
+  // reuse what the last one freed, which costs a quarter more memory. No thread has started yet.
+  ::mallopt(M_ARENA_MAX, 1);
+  sync::EngineOptions options{.host = TRY(PinnedTree::pin(*request.settings.workspace)),
+                              .state_folder = state_folder + "/mirror",
+                              .read_only = *request.settings.read_only,
+                              .undo_quota = request.undo_quota};
+  TRY(make_private_folder(options.state_folder));
+  return std::make_unique<MirrorMode>(link, request, sandbox_id, std::move(options));
+}
 
 }  // namespace hermitfs

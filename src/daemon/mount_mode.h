@@ -3,26 +3,14 @@
 #include <functional>
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
-#include <string>
 
+#include "daemon/mount_request.h"
 #include "fs/mount.h"
+#include "sandbox/sandbox.h"
 #include "wire/control_messages.h"
 #include "wire/link.h"
 
 namespace hermitfs {
-
-// What a mode needs to know of the mount's request and of its sandbox.
-struct ModeOptions {
-  std::string mountpoint;
-  std::string workspace;  // on the host; remote mode may have none
-  std::string sandbox_id;
-  std::string state_folder;  // these two are the sandbox's own, and last from mount to mount
-  std::string cache_folder;
-  bool read_only = false;
-  bool trust_git = false;
-  bool executable = false;
-  uint64_t undo_quota = 0;  // in bytes
-};
 
 // All that differs between remote and mirror mode. The Daemon calls warm_up(), start() and mount()
 // in this order; then the requests, from any thread; and finish() last. Waits end early in an
@@ -54,15 +42,19 @@ class MountMode {
   virtual Result<bool> finish(ProgressSink& user) = 0;
 };
 
-// What the Daemon must know of a mode before it has made the link.
-struct ModeDescriptor {
-  bool accept_new_root = false;  // for LinkOptions
-  bool single_malloc_arena = false;
-  // Call it before the link is opened, and close the link before destroying the mode.
-  Result<std::unique_ptr<MountMode>> (*create)(Link& link, ModeOptions options) = nullptr;
-};
+// Call these before the link is opened, and close the link before destroying the mode. `request`
+// and `sandbox` must outlive it.
+std::unique_ptr<MountMode> create_remote_mode(Link& link, const MountRequest& request,
+                                              const Sandbox& sandbox);
+Result<std::unique_ptr<MountMode>> create_mirror_mode(Link& link, const MountRequest& request,
+                                                      const std::string& sandbox_id,
+                                                      const std::string& state_folder);
 
-extern const ModeDescriptor kRemoteMode;
-extern const ModeDescriptor kMirrorMode;
+// Remote mode's pull(). It brings the destination up to date with the sandbox's workspace, under
+// the destination's rules, and lists the changes ("add src/main.c"). It replaces and deletes only
+// what an earlier pull put there. A missing destination is made, but not its parent. It needs the
+// link's one sync session.
+Result<ctl::SyncResult> pull_workspace(Link& link, const Sandbox& sandbox, const ctl::Pull& request,
+                                       ProgressSink& caller);
 
 }  // namespace hermitfs

@@ -9,19 +9,9 @@
 #include "base/process.h"
 #include "base/text.h"
 #include "sandbox/locks.h"
+#include "sandbox/registry.h"
 
 namespace hermitfs {
-namespace {
-
-Result<MountpointState> inspect_mounted(const MountEntry& mount) {
-  if (mount.is_hermitfs() && mount.owner == ::getuid() && daemon_has_died(mount.mountpoint))
-    return MountpointState::kDead;
-  return Error{EBUSY, fmt::format("the mountpoint {} is busy: {} is already mounted there; unmount "
-                                  "it or choose another folder",
-                                  printable(mount.mountpoint), printable(mount.type))};
-}
-
-}  // namespace
 
 Result<std::string> resolve_mountpoint(const std::string& path) {
   Result<Location> location = TRY(MountTable::read()).locate(path);
@@ -41,7 +31,12 @@ Result<MountpointState> inspect_mountpoint(const std::string& mountpoint) {
   const MountTable table = TRY(MountTable::read());
   if (const MountEntry* mount = table.at(mountpoint)) {
     // An automounter's trigger is there to be mounted on, and looking into it would set it off.
-    return mount->type == "autofs" ? MountpointState::kEmpty : inspect_mounted(*mount);
+    if (mount->type == "autofs") return MountpointState::kEmpty;
+    if (mount->is_hermitfs() && mount->owner == ::getuid() && daemon_has_died(mount->mountpoint))
+      return MountpointState::kDead;
+    return Error{EBUSY, fmt::format("the mountpoint {} is busy: {} is already mounted there; "
+                                    "unmount it or choose another folder",
+                                    printable(mount->mountpoint), printable(mount->type))};
   }
   const std::string what = "the mountpoint " + printable(mountpoint);
   struct stat found {};

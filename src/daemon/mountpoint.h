@@ -2,8 +2,7 @@
 
 #include <string>
 
-#include "base/result.h"
-#include "sandbox/sandbox.h"
+#include "backends/backend.h"
 
 namespace hermitfs {
 

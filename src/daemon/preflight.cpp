@@ -57,6 +57,8 @@ Status refuse_home_folder(const NamedFolder& sent, const MountTable& table) {
                                    printable(sent.path), what)};
 }
 
+}  // namespace
+
 Status check_overlaps(const MountRequest& request) {
   const MountTable table = TRY(MountTable::read());
   const NamedFolder mountpoint{"the mountpoint", request.mountpoint};
@@ -78,8 +80,6 @@ Status check_overlaps(const MountRequest& request) {
   return {};
 }
 
-}  // namespace
-
 Status check_fuse() {
   if (const UniqueFd device(::open("/dev/fuse", O_RDWR | O_CLOEXEC)); !device) {
     const int code = errno;
@@ -91,11 +91,6 @@ Status check_fuse() {
   if (!find_program("fusermount3"))
     return Error{ENOENT, "fusermount3 is missing; install the fuse3 package"};
   return {};
-}
-
-Status check_mount_request(const MountRequest& request) {
-  TRY(check_overlaps(request));
-  return check_fuse();
 }
 
 }  // namespace hermitfs

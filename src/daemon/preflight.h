@@ -4,9 +4,9 @@
 
 namespace hermitfs {
 
-// Refuses, before anything is made, copied or paid for, a mount that this machine cannot serve or
-// whose folders overlap. The mountpoint and the settings must be resolved.
-Status check_mount_request(const MountRequest& request);
+// Refuses, before anything is made, copied or paid for, a mount whose folders overlap. The
+// mountpoint and the settings must be resolved.
+Status check_overlaps(const MountRequest& request);
 
 // Whether this user can make FUSE mounts.
 Status check_fuse();

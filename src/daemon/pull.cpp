@@ -1,4 +1,4 @@
-#include "daemon/pull.h"
+// `hermitfs pull`: a one-way sync from the sandbox into a folder on the host.
 
 #include <fmt/format.h>
 
@@ -7,6 +7,7 @@
 
 #include "base/text.h"
 #include "base/xdg.h"
+#include "daemon/mount_mode.h"
 #include "daemon/sync_progress.h"
 #include "remotesync/sync_peer.h"
 
@@ -60,12 +61,12 @@ Status check_destination(const std::string& path) {
 
 }  // namespace
 
-Result<ctl::SyncResult> pull_workspace(Link& link, const ModeOptions& options,
-                                       const ctl::Pull& request, ProgressSink& caller) {
+Result<ctl::SyncResult> pull_workspace(Link& link, const Sandbox& sandbox, const ctl::Pull& request,
+                                       ProgressSink& caller) {
   // It has a baseline for each destination.
-  const std::string pulls_folder = options.state_folder + "/pulls";
+  const std::string pulls_folder = sandbox.state_folder() + "/pulls";
   TRY(check_destination(request.destination));
-  SyncPeer peer(link, options.sandbox_id, request.destination);
+  SyncPeer peer(link, sandbox.id(), request.destination);
   const Permit open_channel = link.hold();
   TRY(peer.check_apart());
   const std::shared_ptr<PinnedTree> destination = TRY(pin_destination(request, pulls_folder));

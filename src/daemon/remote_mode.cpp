@@ -6,7 +6,6 @@
 
 #include "base/text.h"
 #include "daemon/mount_mode.h"
-#include "daemon/pull.h"
 #include "policy/git_guard.h"
 #include "remotefs/remote_tree.h"
 #include "tree/pinned_tree.h"
@@ -18,7 +17,8 @@ constexpr size_t kMaxLostWritesNamed = 10;
 
 class RemoteMode final : public MountMode {
  public:
-  RemoteMode(Link& link, ModeOptions options) : link_(link), options_(std::move(options)) {}
+  RemoteMode(Link& link, const MountRequest& request, const Sandbox& sandbox)
+      : link_(link), request_(request), sandbox_(sandbox) {}
   ~RemoteMode() override {
     if (tree_) tree_->observe(nullptr);
   }
@@ -27,9 +27,9 @@ class RemoteMode final : public MountMode {
     const std::optional<RootInfo> root = link_.welcome().root;
     if (!root) return Error{ENOENT, "the sandbox's workspace vanished just now"};
     root_path_ = root->path;
-    tree_ = RemoteTree::create(link_, options_.cache_folder);
-    if (!options_.trust_git)
-      git_guard_ = GitGuard::create(*tree_, {root_path_, options_.mountpoint, options_.executable});
+    tree_ = RemoteTree::create(link_, sandbox_.cache_folder());
+    if (!request_.trust_git)
+      git_guard_ = GitGuard::create(*tree_, {root_path_, request_.mountpoint, request_.executable});
     return refuse_mounting_over_root();
   }
 
@@ -37,7 +37,7 @@ class RemoteMode final : public MountMode {
     options.root_path = root_path_;
     options.observed = true;
     Tree& tree = git_guard_ ? static_cast<Tree&>(*git_guard_) : *tree_;
-    mount_ = TRY(Mount::create(tree, std::move(options)));
+    mount_ = TRY(Mount::create(tree, options));
     tree_->observe(&mount_->observer());
     return mount_.get();
   }
@@ -64,7 +64,7 @@ class RemoteMode final : public MountMode {
   Result<ctl::SyncResult> pull(const ctl::Pull& request, ProgressSink& caller) override {
     const Lock lock(pull_mutex_);
     TRY(link_.call(msg::Barrier{}));
-    ctl::SyncResult result = TRY(pull_workspace(link_, options_, request, caller));
+    ctl::SyncResult result = TRY(pull_workspace(link_, sandbox_, request, caller));
     if (report_lost_writes(caller)) result.clean = false;
     return result;
   }
@@ -99,7 +99,7 @@ class RemoteMode final : public MountMode {
   // An SSH host may be this very machine. If its workspace overlaps the mountpoint, the agent would
   // read from the mount that it serves.
   Status refuse_mounting_over_root() {
-    const std::string& mountpoint = options_.mountpoint;
+    const std::string& mountpoint = request_.mountpoint;
     const bool below_root = folder_contains(root_path_, mountpoint);
     if (!below_root && !folder_contains(mountpoint, root_path_)) return {};
     std::string inside = below_root ? mountpoint.substr(root_path_.size()) : "";
@@ -118,7 +118,8 @@ class RemoteMode final : public MountMode {
   }
 
   Link& link_;
-  const ModeOptions options_;
+  const MountRequest& request_;
+  const Sandbox& sandbox_;
   std::string root_path_;  // in the sandbox
   std::unique_ptr<RemoteTree> tree_;
   std::unique_ptr<GitGuard> git_guard_;  // null with --trust-git
@@ -126,12 +127,11 @@ class RemoteMode final : public MountMode {
   Mutex pull_mutex_;  // the agent has one sync session, so pulls take turns
 };
 
-Result<std::unique_ptr<MountMode>> create_remote_mode(Link& link, ModeOptions options) {
-  return std::make_unique<RemoteMode>(link, std::move(options));
-}
-
 }  // namespace
 
-const ModeDescriptor kRemoteMode{.create = create_remote_mode};
+std::unique_ptr<MountMode> create_remote_mode(Link& link, const MountRequest& request,
+                                              const Sandbox& sandbox) {
+  return std::make_unique<RemoteMode>(link, request, sandbox);
+}
 
 }  // namespace hermitfs

@@ -1,8 +1,5 @@
-#include "daemon/status_report.h"
-
-#include <fmt/chrono.h>
-
 #include "base/json.h"
+#include "daemon/daemon.h"
 
 namespace hermitfs {
 namespace {
@@ -25,10 +22,8 @@ nlohmann::json describe_link(const LinkStatus& status) {
 
 nlohmann::json describe_expiry(std::optional<WallTime> expiry) {
   if (!expiry) return nullptr;
-  const auto left =
-      std::chrono::ceil<std::chrono::seconds>(*expiry - std::chrono::system_clock::now());
-  return {{"at", fmt::format("{:%FT%TZ}", fmt::gmtime(expiry->time_since_epoch().count()))},
-          {"seconds_left", std::max<int64_t>(left.count(), 0)}};
+  return {{"at", format_time(*expiry)},
+          {"seconds_left", std::max<int64_t>((*expiry - wall_time_now()).count(), 0)}};
 }
 
 nlohmann::json describe_seed_exclusions(const Sandbox& sandbox) {
@@ -40,34 +35,33 @@ nlohmann::json describe_seed_exclusions(const Sandbox& sandbox) {
 
 }  // namespace
 
-std::string status_report(const StatusSources& sources) {
-  const Settings& settings = sources.sandbox.settings();
-  const std::optional<RootInfo> root = sources.link.welcome().root;
+std::string Daemon::status_report() const {
+  const std::optional<RootInfo> root = link_->welcome().root;
   nlohmann::json report = {
       {"format", kStatusFormat},
       {"version", HERMITFS_VERSION},
-      {"mountpoint", printable(sources.request.mountpoint)},
-      {"source", printable(settings.source())},
-      {"backend", settings.backend->scheme},
-      {"sandbox_id", sources.sandbox.id()},
-      {"mode", name_of(*settings.mode)},
-      {"read_only", *settings.read_only},
-      {"trust_git", sources.request.trust_git},
-      {"workspace", text_or_null(*settings.workspace)},
+      {"mountpoint", printable(request_.mountpoint)},
+      {"source", printable(settings().source())},
+      {"backend", settings().backend->scheme},
+      {"sandbox_id", sandbox_->id()},
+      {"mode", name_of(*settings().mode)},
+      {"read_only", *settings().read_only},
+      {"trust_git", request_.trust_git},
+      {"workspace", text_or_null(*settings().workspace)},
       {"remote_dir", text_or_null(root ? root->path : "")},
       {"pid", ::getpid()},
-      {"log", printable(sources.log_path)},
-      {"commands", sources.commands},
-      {"link", describe_link(sources.link.status())},
-      {"expiry", describe_expiry(sources.sandbox.expiry())},
-      {"not_seeded", describe_seed_exclusions(sources.sandbox)},
+      {"log", printable(log_path())},
+      {"commands", commands_->running()},
+      {"link", describe_link(link_->status())},
+      {"expiry", describe_expiry(sandbox_->expiry())},
+      {"not_seeded", describe_seed_exclusions(*sandbox_)},
       // Both modes have every key, and each fills in its own.
       {"git_refusals", nlohmann::json::array()},
       {"lost_writes", nlohmann::json::array()},
       {"damage", nlohmann::json::array()},
       {"sync", nullptr},
   };
-  sources.mode.add_status(report);
+  mode_->add_status(report);
   return report.dump(2, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 

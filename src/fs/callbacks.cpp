@@ -56,6 +56,13 @@ void answer_status(fuse_req_t request, const Work& work, Folders folders = {}) {
       request, work, [request](Filesystem&, Done) { fuse_reply_err(request, 0); }, folders);
 }
 
+template <class Work>
+void answer_data(fuse_req_t request, const Work& work) {
+  answer(request, work, [request](Filesystem&, const std::string& data) {
+    fuse_reply_buf(request, data.data(), data.size());
+  });
+}
+
 fuse_entry_param entry_of(const NodeInfo& info) {
   return {info.node, 0, info.status, info.attribute_seconds, info.name_seconds};
 }
@@ -148,16 +155,10 @@ void on_mkdir(fuse_req_t request, fuse_ino_t parent, const char* name, mode_t mo
   on_mknod(request, parent, name, S_IFDIR | mode, 0);
 }
 
-void on_unlink(fuse_req_t request, fuse_ino_t parent, const char* name) {
-  answer_status(request,
-                [&](Filesystem& fs) {
-                  return fs.remove({parent, name}, false);
-                },
-                {parent});
-}
-
-void on_rmdir(fuse_req_t request, fuse_ino_t parent, const char* name) {
-  answer_status(request, [&](Filesystem& fs) { return fs.remove({parent, name}, true); }, {parent});
+template <bool kFolder>
+void on_remove(fuse_req_t request, fuse_ino_t parent, const char* name) {
+  const auto remove = [&](Filesystem& fs) { return fs.remove({parent, name}, kFolder); };
+  answer_status(request, remove, {parent});
 }
 
 void on_symlink(fuse_req_t request, const char* target, fuse_ino_t parent, const char* name) {
@@ -214,12 +215,9 @@ void on_create(fuse_req_t request, fuse_ino_t parent, const char* name, mode_t m
 void on_read(fuse_req_t request, fuse_ino_t node, size_t size, off_t offset, fuse_file_info* info) {
   Invalidator& invalidator = filesystem_of(request).invalidator();
   invalidator.begin_read(node);
-  answer(
-      request,
-      [&](Filesystem& fs) { return fs.read(node, *held_by<FileHandle>(info), offset, size); },
-      [&](Filesystem&, const std::string& data) {
-        fuse_reply_buf(request, data.data(), data.size());
-      });
+  answer_data(request, [&](Filesystem& fs) {
+    return fs.read(node, *held_by<FileHandle>(info), offset, size);
+  });
   invalidator.end_read(node);
 }
 
@@ -349,19 +347,14 @@ bool add_item(fuse_req_t request, fuse_ino_t folder, const Filesystem::Item& ite
 template <bool kPlus>
 void on_readdir(fuse_req_t request, fuse_ino_t folder, size_t size, off_t offset,
                 fuse_file_info* info) {
-  answer(
-      request,
-      [&](Filesystem& fs) -> Result<std::string> {
-        FolderItems& items = *held_by<FolderItems>(info);
-        if (offset == 0 || items.empty()) items = TRY(fs.list(folder));
-        std::string page;
-        for (off_t at = offset; at < std::ssize(items); ++at)
-          if (!add_item(request, folder, items[at], at + 1, kPlus, page, size)) break;
-        return page;
-      },
-      [&](Filesystem&, const std::string& page) {
-        fuse_reply_buf(request, page.data(), page.size());
-      });
+  answer_data(request, [&](Filesystem& fs) -> Result<std::string> {
+    FolderItems& items = *held_by<FolderItems>(info);
+    if (offset == 0 || items.empty()) items = TRY(fs.list(folder));
+    std::string page;
+    for (off_t at = offset; at < std::ssize(items); ++at)
+      if (!add_item(request, folder, items[at], at + 1, kPlus, page, size)) break;
+    return page;
+  });
 }
 
 void on_fsyncdir(fuse_req_t request, fuse_ino_t folder, int, fuse_file_info*) {
@@ -394,8 +387,8 @@ fuse_lowlevel_ops filesystem_callbacks() {
       .readlink = on_readlink,
       .mknod = on_mknod,
       .mkdir = on_mkdir,
-      .unlink = on_unlink,
-      .rmdir = on_rmdir,
+      .unlink = on_remove<false>,
+      .rmdir = on_remove<true>,
       .symlink = on_symlink,
       .rename = on_rename,
       .link = on_link,

@@ -17,10 +17,12 @@ void Invalidator::stop() {
   if (thread_.joinable()) thread_.join();
 }
 
-template <class Edit>
-void Invalidator::queue(const Edit& edit) {
+void Invalidator::queue(Notices notices) {
   const Lock lock(mutex_);
-  edit(waiting_);
+  waiting_.names.merge(notices.names);
+  waiting_.subtrees.merge(notices.subtrees);
+  waiting_.attributes.merge(notices.attributes);
+  waiting_.pages.merge(notices.pages);
   ++queued_;
   changed_.notify_all();
 }
@@ -30,29 +32,21 @@ void Invalidator::name_changed(const RelPath& path) {
   const auto parent = nodes_.find(path.parent());
   if (!parent) return;
   const NodeTable::Name name{*parent, std::string(path.name())};
-  const auto node = nodes_.remove(name);
-  if (!node) return;
-  queue([&](Notices& notices) {
-    notices.names.insert(name);
-    notices.subtrees.insert(*node);
-  });
+  if (const auto node = nodes_.remove(name)) queue({.names = {name}, .subtrees = {*node}});
 }
 
 void Invalidator::attributes_changed(const RelPath& path) {
   ++changes_;
-  if (const auto node = nodes_.find(path))
-    queue([&](Notices& notices) { notices.attributes.insert(*node); });
+  if (const auto node = nodes_.find(path)) queue({.attributes = {*node}});
 }
 
 void Invalidator::file_changed(const FileId& id, bool content) {
   ++changes_;
   for (const NodeId node : nodes_.find(id)) {
     if (content) nodes_.invalidate_pages(node);
-    const bool now = content && nodes_.is_open(node);
-    queue([&](Notices& notices) {
-      notices.attributes.insert(node);
-      if (now) notices.pages.insert(node);
-    });
+    Notices notices{.attributes = {node}};
+    if (content && nodes_.is_open(node)) notices.pages = {node};
+    queue(std::move(notices));
   }
 }
 
@@ -63,9 +57,7 @@ void Invalidator::watch_lost(const RelPath& folder) {
   if (const auto node = nodes_.find(folder)) invalidate_subtree(*node);
 }
 
-void Invalidator::invalidate_subtree(NodeId folder) {
-  queue([&](Notices& notices) { notices.subtrees.insert(folder); });
-}
+void Invalidator::invalidate_subtree(NodeId folder) { queue({.subtrees = {folder}}); }
 
 void Invalidator::drop_attributes_now(NodeId node) {
   ++changes_;
@@ -95,7 +87,7 @@ void Invalidator::end_read(NodeId node) {
 void Invalidator::write_back() {
   const std::vector<NodeId> mappable = nodes_.mappable_nodes();
   if (mappable.empty()) return;
-  queue([&](Notices& notices) { notices.pages.insert(mappable.begin(), mappable.end()); });
+  queue({.pages = std::set(mappable.begin(), mappable.end())});
   Lock lock(mutex_);
   await_queue(lock);
 }

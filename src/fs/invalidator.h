@@ -69,8 +69,7 @@ class Invalidator final : public TreeObserver {
     std::set<NodeId> pages;
   };
 
-  template <class Edit>
-  void queue(const Edit& edit);
+  void queue(Notices notices);
   void queue_expiring() REQUIRES(mutex_);
   void await_queue(Lock& lock) REQUIRES(mutex_);
   void run();

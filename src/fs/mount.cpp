@@ -8,7 +8,6 @@
 
 #include "base/text.h"
 #include "fs/callbacks.h"
-#include "fs/filesystem.h"
 
 namespace hermitfs {
 namespace {
@@ -38,79 +37,61 @@ std::string option_text(const MountOptions& options) {
   return std::unique_ptr<char, decltype(&std::free)>(joined, std::free).get();
 }
 
-class FuseMount final : public Mount, private KernelNotifier {
- public:
-  FuseMount(Tree& tree, const MountOptions& options)
-      : filesystem_(tree, *this, options.root_path, options.observed) {}
-  FuseMount(const FuseMount&) = delete;
-  FuseMount& operator=(const FuseMount&) = delete;
-  ~FuseMount() override {
-    filesystem_.invalidator().stop();
-    if (session_ != nullptr) fuse_session_destroy(session_);
-  }
-
-  Status attach(const MountOptions& options) {
-    fuse_set_log_func(log_libfuse);
-    libfuse_error.clear();
-    fuse_args arguments{};
-    for (const std::string& argument : {std::string("hermitfs"), "-o" + option_text(options)})
-      fuse_opt_add_arg(&arguments, argument.c_str());
-    const fuse_lowlevel_ops callbacks = filesystem_callbacks();
-    session_ = fuse_session_new(&arguments, &callbacks, sizeof callbacks, &filesystem_);
-    fuse_opt_free_args(&arguments);
-    if (session_ == nullptr) return Error{EINVAL, "bad mount options: " + libfuse_error};
-    if (fuse_session_mount(session_, options.mountpoint.c_str()) != 0)
-      return Error{EPERM, libfuse_error.empty() ? "fusermount3 refused" : libfuse_error}.within(
-          "cannot mount at " + printable(options.mountpoint));
-    ::fcntl(fuse_session_fd(session_), F_SETFD, FD_CLOEXEC);
-    filesystem_.invalidator().start();
-    return {};
-  }
-
-  Status serve() override {
-    const std::unique_ptr<fuse_loop_config, decltype(&fuse_loop_cfg_destroy)> config(
-        fuse_loop_cfg_create(), fuse_loop_cfg_destroy);
-    fuse_loop_cfg_set_max_threads(config.get(), kMaxThreads);
-    fuse_loop_cfg_set_idle_threads(config.get(), kMaxIdleThreads);
-    const int ended = fuse_session_loop_mt(session_, config.get());
-    if (ended < 0) return os_error("serving the mount", -ended);
-    filesystem_.invalidator().stop();
-    fuse_session_unmount(session_);  // the kernel has let go, so this only tidies up
-    return {};
-  }
-
-  TreeObserver& observer() override { return filesystem_.invalidator(); }
-  void write_back() override { filesystem_.invalidator().write_back(); }
-  void catch_up() override { filesystem_.catch_up(); }
-
- private:
-  int invalidate_inode(NodeId node, bool pages) override {
-    return fuse_lowlevel_notify_inval_inode(session_, node, pages ? 0 : -1, 0);
-  }
-  int invalidate_entry(const NodeTable::Name& entry) override {
-    const auto& [parent, name] = entry;
-    return fuse_lowlevel_notify_inval_entry(session_, parent, name.c_str(), name.size());
-  }
-  int expire_entry(const NodeTable::Name& entry) override {
-    const auto& [parent, name] = entry;
-#if FUSE_MINOR_VERSION < 15
-    return fuse_lowlevel_notify_expire_entry(session_, parent, name.c_str(), name.size(),
-                                             FUSE_LL_EXPIRE_ONLY);
-#else
-    return fuse_lowlevel_notify_expire_entry(session_, parent, name.c_str(), name.size());
-#endif
-  }
-
-  Filesystem filesystem_;
-  fuse_session* session_ = nullptr;
-};
-
 }  // namespace
 
-Result<std::unique_ptr<Mount>> Mount::create(Tree& tree, MountOptions options) {
-  auto mount = std::make_unique<FuseMount>(tree, options);
-  TRY(mount->attach(options));
+Result<std::unique_ptr<Mount>> Mount::create(Tree& tree, const MountOptions& options) {
+  std::unique_ptr<Mount> mount(new Mount(tree, options));
+  fuse_set_log_func(log_libfuse);
+  libfuse_error.clear();
+  fuse_args arguments{};
+  for (const std::string& argument : {std::string("hermitfs"), "-o" + option_text(options)})
+    fuse_opt_add_arg(&arguments, argument.c_str());
+  const fuse_lowlevel_ops callbacks = filesystem_callbacks();
+  mount->session_ = fuse_session_new(&arguments, &callbacks, sizeof callbacks, &mount->filesystem_);
+  fuse_opt_free_args(&arguments);
+  if (mount->session_ == nullptr) return Error{EINVAL, "bad mount options: " + libfuse_error};
+  if (fuse_session_mount(mount->session_, options.mountpoint.c_str()) != 0)
+    return Error{EPERM, libfuse_error.empty() ? "fusermount3 refused" : libfuse_error}.within(
+        "cannot mount at " + printable(options.mountpoint));
+  ::fcntl(fuse_session_fd(mount->session_), F_SETFD, FD_CLOEXEC);
+  mount->filesystem_.invalidator().start();
   return mount;
+}
+
+Mount::~Mount() {
+  filesystem_.invalidator().stop();
+  if (session_ != nullptr) fuse_session_destroy(session_);
+}
+
+Status Mount::serve() {
+  const std::unique_ptr<fuse_loop_config, decltype(&fuse_loop_cfg_destroy)> config(
+      fuse_loop_cfg_create(), fuse_loop_cfg_destroy);
+  fuse_loop_cfg_set_max_threads(config.get(), kMaxThreads);
+  fuse_loop_cfg_set_idle_threads(config.get(), kMaxIdleThreads);
+  const int ended = fuse_session_loop_mt(session_, config.get());
+  if (ended < 0) return os_error("serving the mount", -ended);
+  filesystem_.invalidator().stop();
+  fuse_session_unmount(session_);  // the kernel has let go, so this only tidies up
+  return {};
+}
+
+int Mount::invalidate_inode(NodeId node, bool pages) {
+  return fuse_lowlevel_notify_inval_inode(session_, node, pages ? 0 : -1, 0);
+}
+
+int Mount::invalidate_entry(const NodeTable::Name& entry) {
+  const auto& [parent, name] = entry;
+  return fuse_lowlevel_notify_inval_entry(session_, parent, name.c_str(), name.size());
+}
+
+int Mount::expire_entry(const NodeTable::Name& entry) {
+  const auto& [parent, name] = entry;
+#if FUSE_MINOR_VERSION < 15
+  return fuse_lowlevel_notify_expire_entry(session_, parent, name.c_str(), name.size(),
+                                           FUSE_LL_EXPIRE_ONLY);
+#else
+  return fuse_lowlevel_notify_expire_entry(session_, parent, name.c_str(), name.size());
+#endif
 }
 
 }  // namespace hermitfs

@@ -4,8 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "base/result.h"
-#include "tree/tree.h"
+#include "fs/filesystem.h"
+
+struct fuse_session;
 
 namespace hermitfs {
 
@@ -23,20 +24,31 @@ struct MountOptions {
 
 // A Tree shown through FUSE. It applies the symlink rule; every other rule is the Tree's. It never
 // detaches by itself: if it is destroyed while mounted, the mountpoint answers ENOTCONN.
-class Mount {
+class Mount final : private KernelNotifier {
  public:
   // Calls on the mountpoint wait from now until serve() runs.
-  static Result<std::unique_ptr<Mount>> create(Tree& tree, MountOptions options);
-  virtual ~Mount() = default;
+  static Result<std::unique_ptr<Mount>> create(Tree& tree, const MountOptions& options);
+  ~Mount() override;
 
   // Returns once the kernel has let go of the mount.
-  virtual Status serve() = 0;
-  virtual TreeObserver& observer() = 0;
+  Status serve();
+  TreeObserver& observer() { return filesystem_.invalidator(); }
 
   // Before a command: hands the Tree what was written through shared memory maps.
-  virtual void write_back() = 0;
+  void write_back() { filesystem_.invalidator().write_back(); }
   // After a command: returns once the kernel holds nothing older than what observer() has heard.
-  virtual void catch_up() = 0;
+  void catch_up() { filesystem_.catch_up(); }
+
+ private:
+  Mount(Tree& tree, const MountOptions& options)
+      : filesystem_(tree, *this, options.root_path, options.observed) {}
+
+  int invalidate_inode(NodeId node, bool pages) override;
+  int invalidate_entry(const NodeTable::Name& entry) override;
+  int expire_entry(const NodeTable::Name& entry) override;
+
+  Filesystem filesystem_;
+  fuse_session* session_ = nullptr;
 };
 
 }  // namespace hermitfs

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/maps.h"
 #include "policy/git_checks.h"
 
 namespace hermitfs {
@@ -39,15 +40,14 @@ Result<RelPath> NodeTable::path(NodeId folder) const {
 
 Result<NodeTable::Details> NodeTable::details(NodeId node) const {
   const Lock lock(mutex_);
-  const auto found = nodes_.find(node);
-  if (found == nodes_.end()) return os_error("inode", ESTALE);
-  const Node& known = found->second;
-  Details details{{known.id, known.stamp, known.type, known.permissions}};
-  details.removed = known.removed;
+  const Node* known = find_ptr(nodes_, node);
+  if (known == nullptr) return os_error("inode", ESTALE);
+  Details details{{known->id, known->stamp, known->type, known->permissions}};
+  details.removed = known->removed;
   details.is_open_folder = open_folders_.contains(node);
   if (handles_.contains(node)) details.handles = handles_.at(node);
   if (node == kRootNode) details.paths.emplace_back();
-  for (auto name = known.names.rbegin(); name != known.names.rend(); ++name) {
+  for (auto name = known->names.rbegin(); name != known->names.rend(); ++name) {
     if (auto path = path_of(**name)) details.paths.push_back(std::move(*path));
     if (details.paths.size() == 4) break;  // enough, of a file with thousands of links
   }
@@ -57,8 +57,8 @@ Result<NodeTable::Details> NodeTable::details(NodeId node) const {
 std::vector<NodeTable::Name> NodeTable::names(NodeId node) const {
   const Lock lock(mutex_);
   std::vector<Name> names;
-  if (const auto found = nodes_.find(node); found != nodes_.end())
-    for (const Name* name : found->second.names) names.push_back(*name);
+  if (const Node* found = find_ptr(nodes_, node))
+    for (const Name* name : found->names) names.push_back(*name);
   return names;
 }
 
@@ -211,12 +211,11 @@ void NodeTable::restore_name(NodeId folder, const Name& lost, const std::string&
 
 void NodeTable::record_attributes(NodeId id, const Attr& attr) {
   const Lock lock(mutex_);
-  const auto found = nodes_.find(id);
-  if (found == nodes_.end()) return;
-  Node& node = found->second;
-  node.watched = attr.watched;
-  node.permissions = attr.mode & ALLPERMS;
-  node.pages_valid &= std::exchange(node.stamp, attr.stamp()) == attr.stamp();
+  Node* node = find_ptr(nodes_, id);
+  if (node == nullptr) return;
+  node->watched = attr.watched;
+  node->permissions = attr.mode & ALLPERMS;
+  node->pages_valid &= std::exchange(node->stamp, attr.stamp()) == attr.stamp();
 }
 
 bool NodeTable::is_watched(NodeId node) const {
@@ -269,7 +268,7 @@ void NodeTable::count_open_folder(NodeId id, int change) {
 
 void NodeTable::invalidate_pages(NodeId id) {
   const Lock lock(mutex_);
-  if (const auto node = nodes_.find(id); node != nodes_.end()) node->second.pages_valid = false;
+  if (Node* node = find_ptr(nodes_, id)) node->pages_valid = false;
 }
 
 bool NodeTable::is_open(NodeId id) const {

@@ -2,16 +2,13 @@
 
 #include <vector>
 
+#include "base/maps.h"
+
 namespace hermitfs {
 namespace {
 // A retry ends by timeout, since the kernel does not say when a call is over.
 constexpr auto kRetryLife = 1s;
 }  // namespace
-
-StaleRetries::Retry* StaleRetries::find(pid_t caller) {
-  const auto retry = retries_.find(caller);
-  return retry == retries_.end() ? nullptr : &retry->second;
-}
 
 StaleRetries::Retry& StaleRetries::renew(pid_t caller) {
   if (!std::exchange(sweeping_, true)) sweeper_.post([this] { sweep(); });
@@ -30,12 +27,12 @@ void StaleRetries::begin(pid_t caller, NodeId stale) {
 
 bool StaleRetries::is_retrying(pid_t caller) {
   const Lock lock(mutex_);
-  return find(caller) != nullptr;
+  return retries_.contains(caller);
 }
 
 bool StaleRetries::looked_up(pid_t caller, NodeId node, const RelPath& path) {
   const Lock lock(mutex_);
-  Retry* const retry = find(caller);
+  Retry* const retry = find_ptr(retries_, caller);
   if (retry == nullptr) return false;
   retry->revalidated.insert(node);
   retry->latest = node;
@@ -45,13 +42,13 @@ bool StaleRetries::looked_up(pid_t caller, NodeId node, const RelPath& path) {
 
 bool StaleRetries::is_revalidated(pid_t caller, NodeId node) {
   const Lock lock(mutex_);
-  const Retry* const retry = find(caller);
+  const Retry* const retry = find_ptr(retries_, caller);
   return retry != nullptr && retry->revalidated.contains(node);
 }
 
 std::optional<RelPath> StaleRetries::path_to(pid_t caller, NodeId node) {
   const Lock lock(mutex_);
-  const Retry* const retry = find(caller);
+  const Retry* const retry = find_ptr(retries_, caller);
   if (retry == nullptr || retry->latest != node) return std::nullopt;
   return retry->latest_path;
 }
@@ -77,10 +74,10 @@ void StaleRetries::hold(pid_t caller, Held held) {
 
 std::optional<Attr> StaleRetries::attributes(pid_t caller, NodeId node) {
   const Lock lock(mutex_);
-  const auto retry = retries_.find(caller);
-  if (retry == retries_.end() || retry->second.held.node != node) return std::nullopt;
-  retry->second.asked = true;
-  return retry->second.held.attr;
+  Retry* const retry = find_ptr(retries_, caller);
+  if (retry == nullptr || retry->held.node != node) return std::nullopt;
+  retry->asked = true;
+  return retry->held.attr;
 }
 
 std::unique_ptr<File> StaleRetries::finish(pid_t caller, NodeId node) {

@@ -56,7 +56,6 @@ class StaleRetries {
     RelPath latest_path;
   };
 
-  Retry* find(pid_t caller) REQUIRES(mutex_);
   // Gives the retry its full life, and makes sure that it is swept away after that.
   Retry& renew(pid_t caller) REQUIRES(mutex_);
   void sweep();

@@ -2,6 +2,8 @@
 
 #include <vector>
 
+#include "base/maps.h"
+
 namespace hermitfs {
 namespace {
 
@@ -22,19 +24,18 @@ InodeTable::InodeTable(const Attr& root, TimeSource now) : now_(std::move(now)) 
 std::optional<InodeTable::Number> InodeTable::resolve(const RelPath& path) const {
   Number at = kRoot;
   for (const std::string_view name : path.names()) {
-    const auto folder = folders_.find(at);
-    if (folder == folders_.end()) return std::nullopt;
-    const auto entry = folder->second.entries.find(name);
-    if (entry == folder->second.entries.end()) return std::nullopt;
-    at = entry->second;
+    const Folder* folder = find_ptr(folders_, at);
+    const Number* entry = folder != nullptr ? find_ptr(folder->entries, name) : nullptr;
+    if (entry == nullptr) return std::nullopt;
+    at = *entry;
   }
   return at;
 }
 
 const InodeTable::Folder* InodeTable::listing(const RelPath& path) const {
   const auto number = resolve(path);
-  const auto folder = number ? folders_.find(*number) : folders_.end();
-  return folder != folders_.end() && folder->second.listed ? &folder->second : nullptr;
+  const Folder* folder = number ? find_ptr(folders_, *number) : nullptr;
+  return folder != nullptr && folder->listed ? folder : nullptr;
 }
 
 const Attr* InodeTable::confirmed(const Number& number) const {
@@ -122,7 +123,7 @@ std::optional<Attr> InodeTable::set_entry(const Number& folder, std::string_view
 
 void InodeTable::update(const Attr& attr) {
   if (attr.is_folder() || attr.problem != 0) return;
-  if (const auto inode = inodes_.find(attr.id); inode != inodes_.end()) store(inode->second, attr);
+  if (Inode* inode = find_ptr(inodes_, attr.id)) store(*inode, attr);
 }
 
 Attr InodeTable::update_root(const Attr& attr) {
@@ -180,12 +181,12 @@ void InodeTable::expire_subtree(const RelPath& path, bool lose_watches) {
   const auto top = resolve(path);
   if (!top) return;
   for (std::vector<Number> left{*top}; !left.empty();) {
-    const auto folder = folders_.find(left.back());
+    Folder* folder = find_ptr(folders_, left.back());
     left.pop_back();
-    if (folder == folders_.end()) continue;
-    folder->second.watched &= !lose_watches;
-    folder->second.checked = {};
-    for (const auto& [name, child] : folder->second.entries)
+    if (folder == nullptr) continue;
+    folder->watched &= !lose_watches;
+    folder->checked = {};
+    for (const auto& [name, child] : folder->entries)
       if (child.device == kTableDevice) left.push_back(child);
   }
 }
@@ -201,8 +202,7 @@ void InodeTable::drop_pending_name(const RelPath& path, const FileId& id) {
 
 void InodeTable::add_alias(const FileId& id, const FileId& sandbox_id) {
   // An inode number can come back within one tick of the clock, birth time and all.
-  if (const auto alias = host_ids_.find(sandbox_id); alias != host_ids_.end())
-    forget_alias(FileId(alias->second));
+  if (const FileId* alias = find_ptr(host_ids_, sandbox_id)) forget_alias(FileId(*alias));
   if (id == sandbox_id) return;
   forget_alias(id);
   host_ids_[sandbox_id] = id;
@@ -214,7 +214,7 @@ void InodeTable::forget_alias(const FileId& id) {
 }
 
 std::optional<FileId> InodeTable::sandbox_id(const FileId& id) const {
-  if (const auto alias = sandbox_ids_.find(id); alias != sandbox_ids_.end()) return alias->second;
+  if (const FileId* alias = find_ptr(sandbox_ids_, id)) return *alias;
   return id.device == kProvisionalDevice ? std::nullopt : std::optional(id);
 }
 
@@ -223,8 +223,7 @@ Attr InodeTable::from_agent(Attr attr) const {
   attr.size = std::min<uint64_t>(attr.size, INT64_MAX);
   if (attr.problem != 0 && attr.problem != EACCES && attr.problem != ENOTCONN) attr.problem = EIO;
   if (attr.target.size() > RelPath::kMaxLength) attr.target = {};
-  if (const auto alias = host_ids_.find(attr.id); alias != host_ids_.end() && attr.is_file())
-    attr.id = alias->second;
+  if (const FileId* alias = find_ptr(host_ids_, attr.id); alias && attr.is_file()) attr.id = *alias;
   return attr;
 }
 

@@ -1,5 +1,7 @@
 #include "remotefs/lister.h"
 
+#include "base/maps.h"
+
 namespace hermitfs {
 namespace {
 
@@ -29,9 +31,7 @@ Result<Attr> Lister::look_up(Lock& lock, const RelPath& path) {
   const auto since = Clock::now();
   const RelPath parent = path.parent();
   for (bool relisted = false;; relisted = true) {
-    const auto& creating = inodes_.pending_names();
-    if (const auto name = creating.find(path); name != creating.end())
-      return inodes_.current(name->second);
+    if (const FileId* id = find_ptr(inodes_.pending_names(), path)) return inodes_.current(*id);
     const auto listed = folder(lock, parent);
     if (listed.code() == EACCES) return stat_alone(lock, path);  // it may still be searchable
     const InodeTable::Folder& siblings = *TRY(listed);

@@ -5,6 +5,8 @@
 namespace hermitfs {
 namespace {
 
+constexpr size_t kFirstLead = 1 << 20;
+constexpr size_t kLongestLead = 8 << 20;
 // Each entry that is passed counts as this many bytes, so that a walk that finds no files ends too.
 constexpr size_t kEntryCost = 256;
 constexpr size_t kMaxBatchFiles = 256;

@@ -12,9 +12,6 @@ namespace hermitfs {
 // the reader had to wait for. Its lead grows only as the reader uses what was fetched.
 class Prefetcher {
  public:
-  static constexpr size_t kFirstLead = 1 << 20;
-  static constexpr size_t kLongestLead = 8 << 20;
-
   explicit Prefetcher(RemoteState& state) : state_(state) {}
 
   // These two are called with the state's mutex held.

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/maps.h"
 #include "base/text.h"
 
 namespace hermitfs {
@@ -31,14 +32,9 @@ Error WriteTracker::refuse(const Error& loss, std::string why) {
   return {about_space ? loss.code : EIO, std::move(why)};
 }
 
-const WriteTracker::Record* WriteTracker::find(const FileId& id) const {
-  const auto record = records_.find(id);
-  return record == records_.end() ? nullptr : &record->second;
-}
-
 const WriteTracker::Record* WriteTracker::find_lost_by_name(const RelPath& path) const {
   const auto at = by_path_.find(path);
-  const Record* record = at == by_path_.end() ? nullptr : find(at->second);
+  const Record* record = at == by_path_.end() ? nullptr : find_ptr(records_, at->second);
   return record != nullptr && record->by_name ? record : nullptr;
 }
 
@@ -66,13 +62,12 @@ void WriteTracker::acknowledged(const Attr& after, const std::optional<RelPath>&
 }
 
 void WriteTracker::overwritten(const FileId& id) {
-  if (const auto record = records_.find(id); record != records_.end())
-    record->second.overwritten = true;
+  if (Record* record = find_ptr(records_, id)) record->overwritten = true;
 }
 
 void WriteTracker::wrote_nonzero(const FileId& id, uint64_t offset) {
-  if (const auto record = records_.find(id); record != records_.end() && record->second.unflushed)
-    record->second.unflushed->last_nonzero = offset;
+  if (Record* record = find_ptr(records_, id); record != nullptr && record->unflushed)
+    record->unflushed->last_nonzero = offset;
 }
 
 // If a truncation removes the byte that is checked after a restart, the file counts as overwritten.
@@ -99,10 +94,10 @@ void WriteTracker::forget_old_changes() {
 }
 
 void WriteTracker::flushed(const FileId& id) {
-  const auto record = records_.find(id);
-  if (record == records_.end()) return;
-  record->second.unflushed.reset();
-  record->second.overwritten = false;
+  Record* record = find_ptr(records_, id);
+  if (record == nullptr) return;
+  record->unflushed.reset();
+  record->overwritten = false;
 }
 
 void WriteTracker::lost(const FileId& id, const std::optional<RelPath>& path, const Error& cause) {
@@ -123,20 +118,20 @@ void WriteTracker::lost_by_name(const FileId& id, const RelPath& path, const Err
 }
 
 void WriteTracker::withhold(const Attr& attr, bool withheld) {
-  const auto record = records_.find(attr.id);
-  if (record == records_.end() || !record->second.loss) return;
-  record->second.withheld = withheld;
-  record->second.own_stamp = attr.stamp();
+  Record* record = find_ptr(records_, attr.id);
+  if (record == nullptr || !record->loss) return;
+  record->withheld = withheld;
+  record->own_stamp = attr.stamp();
 }
 
 void WriteTracker::emptied(const FileId& id) {
-  const auto record = records_.find(id);
-  if (record == records_.end()) return;
-  record->second.loss.reset();
-  record->second.withheld = false;
-  record->second.restart = 0;
-  if (record->second.unflushed) record->second.unflushed->last_nonzero.reset();
-  record->second.overwritten = false;
+  Record* record = find_ptr(records_, id);
+  if (record == nullptr) return;
+  record->loss.reset();
+  record->withheld = false;
+  record->restart = 0;
+  if (record->unflushed) record->unflushed->last_nonzero.reset();
+  record->overwritten = false;
   with_loss_.erase(id);
 }
 
@@ -158,8 +153,7 @@ void WriteTracker::seen(const Attr& attr, bool own) {
 }
 
 void WriteTracker::named(const RelPath& path, const FileId& id) {
-  if (const auto record = records_.find(id); record != records_.end())
-    set_path(id, record->second, path);
+  if (Record* record = find_ptr(records_, id)) set_path(id, *record, path);
 }
 
 std::vector<std::pair<RelPath, FileId>> WriteTracker::take_below(const RelPath& top) {
@@ -214,17 +208,17 @@ std::vector<WriteTracker::Written> WriteTracker::connected(const std::string& bo
 }
 
 bool WriteTracker::is_created_by_us(const FileId& id) const {
-  const Record* record = find(id);
+  const Record* record = find_ptr(records_, id);
   return record != nullptr && record->created;
 }
 
 bool WriteTracker::is_last_changed_by_us(const Attr& attr) const {
-  const Record* record = find(attr.id);
+  const Record* record = find_ptr(records_, attr.id);
   return record != nullptr && record->own_stamp == attr.stamp();
 }
 
 std::optional<Error> WriteTracker::loss(const RelPath& path, const FileId& id) const {
-  const Record* record = find(id);
+  const Record* record = find_ptr(records_, id);
   return record != nullptr && record->loss ? record->loss : loss_by_name(path);
 }
 
@@ -236,7 +230,7 @@ std::optional<Error> WriteTracker::loss_by_name(const RelPath& path) const {
 std::optional<Error> WriteTracker::why_withheld(const RelPath& path, const Attr& attr) const {
   if (const Record* named = find_lost_by_name(path); named != nullptr && named->withheld)
     return named->loss;
-  const Record* record = find(attr.id);
+  const Record* record = find_ptr(records_, attr.id);
   // `attr` can be the older of the two, since no event reports a write that failed.
   if (record == nullptr || !record->withheld || attr.ctime_ns > record->own_stamp.ctime_ns)
     return std::nullopt;
@@ -244,7 +238,7 @@ std::optional<Error> WriteTracker::why_withheld(const RelPath& path, const Attr&
 }
 
 std::optional<msg::Unflushed> WriteTracker::unflushed(const FileId& id) const {
-  const Record* record = find(id);
+  const Record* record = find_ptr(records_, id);
   if (record == nullptr || !record->is_file || !record->unflushed) return std::nullopt;
   if (record->overwritten) return msg::Unflushed{record->unflushed->boot_id, UINT64_MAX};
   return record->unflushed;
@@ -253,22 +247,22 @@ std::optional<msg::Unflushed> WriteTracker::unflushed(const FileId& id) const {
 std::vector<LostWrite> WriteTracker::lost_writes() const {
   std::vector<LostWrite> lost;
   for (const FileId& id : with_loss_)
-    if (const Record* record = find(id); record != nullptr && record->loss && record->path)
+    if (const Record* record = find_ptr(records_, id);
+        record != nullptr && record->loss && record->path)
       lost.push_back({*record->path, record->loss->message});
   std::ranges::sort(lost, {}, &LostWrite::path);
   return lost;
 }
 
 uint64_t WriteTracker::restarts_reported(const FileId& id) const {
-  const Record* record = find(id);
+  const Record* record = find_ptr(records_, id);
   return record == nullptr ? 0 : record->restart_reported;
 }
 
 Status WriteTracker::report_restart(const FileId& id, uint64_t& known) {
-  const auto found = records_.find(id);
-  if (found == records_.end() || found->second.restart <= known) return {};
-  Record& record = found->second;
-  known = record.restart_reported = record.restart;
+  Record* record = find_ptr(records_, id);
+  if (record == nullptr || record->restart <= known) return {};
+  known = record->restart_reported = record->restart;
   return restart_error();
 }
 

@@ -102,7 +102,6 @@ class WriteTracker {
     uint64_t restart_reported = 0;
   };
 
-  const Record* find(const FileId& id) const;
   const Record* find_lost_by_name(const RelPath& path) const;
   static void note_size(Record& record, uint64_t size);
   void set_path(const FileId& id, Record& record, const std::optional<RelPath>& path);

@@ -16,6 +16,7 @@
 #include "base/io.h"
 #include "base/text.h"
 #include "base/xdg.h"
+#include "tree/tree_walk.h"
 
 namespace hermitfs {
 namespace {
@@ -35,10 +36,9 @@ struct MarkerState {
 // A mark's file holds the stage's letter, and then the mountpoint.
 Result<std::vector<MarkerState>> markers_of(const SandboxRecord& record) {
   std::vector<MarkerState> marks;
-  std::error_code ignored;
-  for (const auto& file : std::filesystem::directory_iterator(TRY(record.state_path()), ignored)) {
-    if (!file.path().filename().string().starts_with(kMountMarkerPrefix)) continue;
-    const UniqueFd mark(::open(file.path().c_str(), O_RDONLY | O_CLOEXEC));
+  for (const std::filesystem::path& file : list_folder(TRY(record.state_path()))) {
+    if (!file.filename().string().starts_with(kMountMarkerPrefix)) continue;
+    const UniqueFd mark(::open(file.c_str(), O_RDONLY | O_CLOEXEC));
     if (!mark) continue;  // unmounted just now
     const bool held = ::flock(mark.get(), LOCK_SH | LOCK_NB) != 0;
     if (const std::string text = TRY(read_all(mark.get(), PATH_MAX)); !text.empty())
@@ -54,21 +54,29 @@ bool answers_as_fuse(const std::string& mountpoint) {
 
 }  // namespace
 
+Result<UniqueFd> open_locked(const std::string& path, int flags,
+                             const std::function<Status()>& while_busy) {
+  UniqueFd fd(::open(path.c_str(), flags | O_CLOEXEC, 0600));
+  if (!fd) return os_error(printable(path));
+  while (TEMP_FAILURE_RETRY(::flock(fd.get(), while_busy ? LOCK_EX | LOCK_NB : LOCK_EX)) != 0) {
+    if (errno != EWOULDBLOCK || !while_busy) return os_error(printable(path));
+    TRY(while_busy());
+    std::this_thread::sleep_for(10ms);
+  }
+  return fd;
+}
+
 Result<SandboxLock> SandboxLock::take(const std::string& source, const Notify& notify) {
   const std::string path = TRY(state_home("locks")) + "/" + Digest::of(source).hex();
-  UniqueFd fd = TRY(own_fd(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600), path));
-  const Clock::time_point start = Clock::now();
   const std::string rival = "another hermitfs that is making or removing " + printable(source);
-  bool told = false;
-  while (::flock(fd.get(), LOCK_EX | LOCK_NB) != 0) {
-    if (errno != EWOULDBLOCK) return os_error(path);
+  const auto while_busy = [&, start = Clock::now(), told = false]() mutable -> Status {
     TRY(InterruptScope::check());
     if (Clock::now() - start > 15min) return Error{ETIMEDOUT, "gave up waiting for " + rival};
     if (notify && Clock::now() - start > 2s && !std::exchange(told, true))
       notify("waiting for " + rival);
-    std::this_thread::sleep_for(10ms);
-  }
-  return SandboxLock(std::move(fd));
+    return {};
+  };
+  return SandboxLock(TRY(open_locked(path, O_RDWR | O_CREAT, while_busy)));
 }
 
 SandboxLock::~SandboxLock() {

@@ -31,8 +31,8 @@ struct SeedExclusions {
 
 class Sandbox::Preparation {
  public:
-  Preparation(Sandbox& sandbox, Link& link, const Progress& progress)
-      : sandbox_(sandbox), link_(link), progress_(progress) {}
+  Preparation(Sandbox& sandbox, Link& link, ProgressSink& user)
+      : sandbox_(sandbox), link_(link), user_(user) {}
 
   Status run() {
     TRY(backend_.set_home(link_.welcome().home));
@@ -220,8 +220,9 @@ class Sandbox::Preparation {
   }
 
   Result<SeedReport> run_seed(SeedOptions options) {
-    if (progress_)
-      options.progress = [this](const SeedProgress& now) { progress_(now.bytes, now.total_bytes); };
+    options.progress = [this](const SeedProgress& now) {
+      user_.progress({"Seeding", now.bytes, now.total_bytes});
+    };
     SeedReport report = TRY(seed(link_, options));
     const size_t shown = std::min(report.left_out.size(), kMaxExclusionsShown);
     for (size_t i = 0; i < shown; ++i) sandbox_.notify_(report.left_out[i].text());
@@ -242,7 +243,7 @@ class Sandbox::Preparation {
 
   Sandbox& sandbox_;
   Link& link_;
-  const Progress& progress_;
+  ProgressSink& user_;
   Backend& backend_ = *sandbox_.backend_;
   const Settings& settings_ = sandbox_.settings();
   SandboxRecord& record_ = sandbox_.record_;
@@ -251,14 +252,14 @@ class Sandbox::Preparation {
   std::optional<FolderProbe> agent_probe_;
 };
 
-Status Sandbox::prepare(Link& link, const Progress& progress) {
+Status Sandbox::prepare(Link& link, ProgressSink& user) {
   const SandboxLock lock = TRY(SandboxLock::take(record_.source, notify_));
-  if (auto latest = TRY(registry_.find(record_.source)); latest && latest->id == id_)
+  if (auto latest = TRY(registry_.find(record_.source)); latest && latest->id == record_.id)
     record_ = std::move(*latest);
   else
     return Error{ESTALE, printable(record_.source) + " was replaced just now; mount it again"};
   if (settings().backend->traits.shares_machine()) record_.options = options_to_record(settings());
-  return Preparation(*this, link, progress).run();
+  return Preparation(*this, link, user).run();
 }
 
 std::vector<LeftOut> load_seed_exclusions(const std::string& state_folder) {

@@ -6,7 +6,6 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <spdlog/spdlog.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -91,12 +90,8 @@ Result<std::vector<SandboxRecord>> read_records(Database& database,
 
 // The entries of a folder in the state home, in order.
 Result<std::set<std::filesystem::path>> entries_of_state(const char* folder) {
-  std::set<std::filesystem::path> paths;
-  std::error_code absent;
-  for (const auto& entry :
-       std::filesystem::directory_iterator(TRY(state_home_path()) + "/" + folder, absent))
-    paths.insert(entry.path());
-  return paths;
+  const auto paths = list_folder(TRY(state_home_path()) + "/" + folder);
+  return std::set(paths.begin(), paths.end());
 }
 
 std::optional<SandboxRecord> read_copy(const std::filesystem::path& state_folder) {
@@ -276,10 +271,7 @@ Result<std::string> registry_path() { return TRY(state_home()) + "/registry.db";
 
 // SQLite's own locks cover neither the records' copies nor a file that is being set aside.
 Result<UniqueFd> lock_registry(const std::string& registry) {
-  const std::string path = registry + "-lock";
-  UniqueFd lock = TRY(own_fd(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600), path));
-  TRY(check_call(TEMP_FAILURE_RETRY(::flock(lock.get(), LOCK_EX)), path));
-  return lock;
+  return open_locked(registry + "-lock", O_RDWR | O_CREAT);
 }
 
 ino_t inode_number(const std::string& path) {
@@ -365,19 +357,17 @@ Result<std::string> Registry::reserve_archive(const SandboxRecord& record) {
 }
 
 Result<std::vector<SavedWork>> Registry::saved_work() {
-  std::vector<SavedWork> archives;
-  const auto add = [&](const Database::Row& row) {
-    const std::string path(row.bytes(0));
-    if (struct stat file{}; ::stat(path.c_str(), &file) == 0)
-      archives.push_back({std::string(row.bytes(1)), path, time_from_seconds(file.st_mtime)});
-    return Status();
-  };
-  TRY(use([&](Database& database) {
-    archives.clear();
-    return database.query(kSelectArchives, {}, add);
-  }));
-  std::ranges::stable_sort(archives, {}, &SavedWork::time);
-  return archives;
+  return use([](Database& database) -> Result<std::vector<SavedWork>> {
+    std::vector<SavedWork> archives;
+    TRY(database.query(kSelectArchives, {}, [&](const Database::Row& row) {
+      const std::string path(row.bytes(0));
+      if (struct stat file{}; ::stat(path.c_str(), &file) == 0)
+        archives.push_back({std::string(row.bytes(1)), path, time_from_seconds(file.st_mtime)});
+      return Status();
+    }));
+    std::ranges::stable_sort(archives, {}, &SavedWork::time);
+    return archives;
+  });
 }
 
 }  // namespace hermitfs

@@ -52,7 +52,6 @@ Status Sandbox::open(const Settings& asked) {
   TRY(provisioned);
   state_folder_ = TRY(record_.state_folder());
   cache_folder_ = TRY(record_.cache_folder());
-  id_ = record_.id;
   marker_.emplace(TRY(MountMarker::make(record_, mountpoint_)));
   return {};
 }

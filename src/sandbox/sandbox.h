@@ -5,7 +5,7 @@
 //   auto sandbox = TRY(Sandbox::acquire(settings, mountpoint, notify));
 //   Link link(sandbox->link_options());
 //   TRY(link.open());
-//   TRY(sandbox->prepare(link, progress));
+//   TRY(sandbox->prepare(link, user));
 //   ... serve; mark_used() on use, and save_work() at save_time() and at unmount ...
 
 #include <memory>
@@ -14,6 +14,7 @@
 
 #include "backends/backend.h"
 #include "base/mutex.h"
+#include "base/progress_sink.h"
 #include "policy/rules.h"
 #include "sandbox/locks.h"
 #include "sandbox/registry.h"
@@ -23,9 +24,6 @@ namespace hermitfs {
 // Its waits end early in an InterruptScope. After prepare(), any thread may use it.
 class Sandbox {
  public:
-  // Bytes of the seed sent so far, and in all.
-  using Progress = std::function<void(uint64_t done, uint64_t total)>;
-
   // Finds or makes the sandbox, which can take minutes. It counts as mounted at `mountpoint`, an
   // absolute path, until this object or its process ends. It starts no thread. `notify` is called
   // from acquire() and prepare() only.
@@ -33,10 +31,11 @@ class Sandbox {
                                                   const std::string& mountpoint, Notify notify);
   ~Sandbox();
 
+  Backend& backend() { return *backend_; }
   // As given, with the rest taken from the sandbox's record.
   const Settings& settings() const { return backend_->settings(); }
   // Letters, digits and underscores; the same until the sandbox is recreated.
-  const std::string& id() const { return id_; }
+  const std::string& id() const { return record_.id; }
   // This sandbox's own, on the host. They exist, and are removed with it.
   const std::string& state_folder() const { return state_folder_; }
   const std::string& cache_folder() const { return cache_folder_; }
@@ -45,13 +44,7 @@ class Sandbox {
   LinkOptions link_options() { return backend_->link_options(record_, mountpoint_); }
   // Leaves the root existing and pinned: seeded in remote mode, and ready for the first sync in
   // mirror mode. It also sends the agent workspace.
-  Status prepare(Link& link, const Progress& progress);
-
-  // True where the agent may not make terminals, so that `exec --pty` needs open_terminal().
-  bool lends_terminals() const { return settings().backend->traits.provides_terminals; }
-  Result<std::unique_ptr<Terminal>> open_terminal(const CommandSpec& spec) {
-    return backend_->open_terminal(spec);
-  }
+  Status prepare(Link& link, ProgressSink& user);
 
   // kEnding makes `mount`, `recreate` and `prune` wait for this mount instead of failing as busy.
   void set_stage(MountStage stage);
@@ -89,7 +82,6 @@ class Sandbox {
   const std::string mountpoint_;
   const Notify notify_;
   SandboxRecord record_;  // constant once prepare() has returned
-  std::string id_;
   std::string state_folder_;
   std::string cache_folder_;
   std::unique_ptr<Backend> backend_;

@@ -9,6 +9,7 @@
 #include <filesystem>
 #include <map>
 #include <set>
+
 #include "base/atomic_file.h"
 #include "base/blocks.h"
 #include "base/damage.h"
@@ -210,16 +211,13 @@ std::string explain_kept_undo(const std::string& folder) {
 }
 
 Result<std::vector<SavedWork>> list_kept_undo() {
-  namespace fs = std::filesystem;
   std::vector<SavedWork> kept;
-  std::error_code ignored;
-  for (fs::directory_iterator entry(TRY(state_home_path()) + "/saved", ignored), end; entry != end;
-       entry.increment(ignored)) {
-    const fs::path source_file = entry->path() / kSourceFile;
+  for (const std::filesystem::path& store : list_folder(TRY(state_home_path()) + "/saved")) {
+    if (store.extension() != kKeptUndoExtension) continue;
+    const std::string source_file = store / kSourceFile;
     const Result<std::string> source = read_file(source_file, 2 * RelPath::kMaxLength);
-    if (struct stat file{}; entry->path().extension() == kKeptUndoExtension && source &&
-                            ::stat(source_file.c_str(), &file) == 0)
-      kept.push_back({*source, entry->path() / kVersionsFolder, time_from_seconds(file.st_mtime)});
+    if (struct stat file{}; source && ::stat(source_file.c_str(), &file) == 0)
+      kept.push_back({*source, store / kVersionsFolder, time_from_seconds(file.st_mtime)});
   }
   std::ranges::stable_sort(kept, {}, &SavedWork::time);
   return kept;

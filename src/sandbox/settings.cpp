@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <ranges>
 
 #include "backends/backend.h"
 #include "backends/setting_checks.h"
@@ -64,9 +65,8 @@ Result<bool> apply_backend_mount_option(Settings& settings, const std::string& o
 }
 
 std::string source_syntax() {
-  std::vector<std::string_view> forms;
-  for (const BackendDescriptor& backend : backend_descriptors())
-    forms.push_back(backend.source_syntax);
+  const auto forms =
+      std::views::transform(backend_descriptors(), &BackendDescriptor::source_syntax);
   return fmt::format("{} or openclaw://AGENT[/SESSION]", fmt::join(forms, ", "));
 }
 

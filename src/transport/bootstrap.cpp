@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <map>
+#include <ranges>
 
 #include "base/crypto.h"
 #include "base/io.h"
@@ -157,9 +158,7 @@ Result<std::vector<AgentBinary>> find_agent_binaries() {
 }
 
 Error no_agent_for(const std::string& cpu, const std::vector<AgentBinary>& agents) {
-  std::vector<std::string> carried;
-  carried.reserve(agents.size());
-  for (const AgentBinary& agent : agents) carried.push_back(agent.cpu);
+  const auto carried = std::views::transform(agents, &AgentBinary::cpu);
   const bool buildable = cpu == "x86_64" || cpu == "aarch64";
   return {ENOEXEC,
           fmt::format("the sandbox's CPU is '{}', and this hermitfs has an agent only for {}; {}",

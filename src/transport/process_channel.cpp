@@ -18,15 +18,12 @@ constexpr size_t kStderrTailSize = 2000;
 
 class ProcessChannel final : public Channel {
  public:
-  ~ProcessChannel() override {
-    closing_.notify();
-    if (parent_thread_.joinable()) parent_thread_.join();
-  }
+  ~ProcessChannel() override { closing_.notify(); }
 
   Status start(const Program& program) {
     std::promise<Status> started;
     std::future<Status> outcome = started.get_future();
-    parent_thread_ = std::thread(&ProcessChannel::run_child, this, program, std::move(started));
+    parent_thread_ = std::jthread(&ProcessChannel::run_child, this, program, std::move(started));
     return outcome.get();
   }
 
@@ -91,7 +88,7 @@ class ProcessChannel final : public Channel {
   std::promise<void> errors_ended_;
   std::shared_future<void> stderr_closed_ = errors_ended_.get_future();
   EventFd closing_;
-  std::thread parent_thread_;
+  std::jthread parent_thread_;  // last, so that it is joined before the rest goes
 };
 
 }  // namespace

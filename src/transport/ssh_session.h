@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "exec/terminal.h"
 #include "transport/shell_handshake.h"
 #include "transport/ssh_config.h"
 #include "wire/channel.h"
@@ -31,6 +32,8 @@ class SshSession {
   // that the server refuses ends, with the reason as its stderr_tail().
   virtual Result<std::unique_ptr<SshChannel>> open(const std::string& command,
                                                    std::optional<TerminalSize> terminal = {}) = 0;
+  // Prepares to run `spec`, whose folder is below `root`, on a PTY channel of its own.
+  Result<std::unique_ptr<Terminal>> open_terminal(const std::string& root, const CommandSpec& spec);
 };
 
 }  // namespace hermitfs

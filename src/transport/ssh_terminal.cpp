@@ -1,4 +1,4 @@
-#include "transport/ssh_terminal.h"
+// SshSession::open_terminal(): a command on a terminal that the SSH server makes.
 
 #include <fmt/format.h>
 #include <sys/socket.h>
@@ -8,6 +8,7 @@
 #include <random>
 
 #include "base/text.h"
+#include "transport/ssh_session.h"
 
 namespace hermitfs {
 namespace {
@@ -113,14 +114,12 @@ class SshTerminal final : public Terminal {
 
 }  // namespace
 
-Result<std::unique_ptr<Terminal>> open_ssh_terminal(const std::shared_ptr<SshSession>& session,
-                                                    const std::string& root,
-                                                    const CommandSpec& spec) {
+Result<std::unique_ptr<Terminal>> SshSession::open_terminal(const std::string& root,
+                                                            const CommandSpec& spec) {
   std::random_device random;
   const uint64_t nonce = std::uniform_int_distribution<uint64_t>(uint64_t{1} << 63)(random);
   std::string script = terminal_script(root, spec);
-  auto channel =
-      TRY(session->open(status_reporter(script_reader(script.size()), nonce), spec.terminal));
+  auto channel = TRY(open(status_reporter(script_reader(script.size()), nonce), spec.terminal));
   const int pid = leading_number(TRY(ShellHandshake(*channel, {}).await("ready")).detail);
   return std::make_unique<SshTerminal>(std::move(channel), pid, std::move(script), nonce);
 }

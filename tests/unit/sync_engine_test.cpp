@@ -279,8 +279,8 @@ TEST_F(SyncEngine, ALinkThatRestsIsWokenOnlyForTheHostsChanges) {
   LinkOptions options = agent_.link_options(bench_);
   options.linger = 300ms;
   Link link(options);
-  const auto mirror = std::move(
-      *kMirrorMode.create(link, {.workspace = bench_ / "host", .state_folder = bench_ / "state"}));
+  const MountRequest request{.settings = {.workspace = {bench_ / "host"}}};
+  const auto mirror = std::move(*create_mirror_mode(link, request, "", bench_ / "state"));
   struct : ProgressSink {
     void notice(const std::string&) override {}
     void progress(const ProgressUpdate&) override {}

@@ -3,7 +3,6 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <charconv>
 #include <nlohmann/json.hpp>
 
@@ -306,10 +305,11 @@ class CrabboxBackend final : public Backend {
                                       warmed.status)});
   }
 
+  // For a warmup that failed.
   static bool never_allocated(const ProgramResult& warmed, const Result<LeaseStatus>& lease) {
-    if (warmed.status == 0 || (lease && lease->known)) return false;
-    const KnownFailure* error_text = find_known_failure(warmed.err);
-    return (error_text != nullptr && error_text->precedes_allocation) ||
+    if (lease && lease->known) return false;
+    const KnownFailure* known = find_known_failure(warmed.err);
+    return (known != nullptr && known->precedes_allocation) ||
            (warmed.status == kCrabboxRefused && lease);
   }
 
@@ -339,8 +339,7 @@ class CrabboxBackend final : public Backend {
   }
 
   Status refresh_expiry(SandboxRecord& record) const {
-    const LeaseStatus lease = TRY(find_lease(record));
-    adopt_expiry(record, lease);
+    adopt_expiry(record, TRY(find_lease(record)));
     return {};
   }
 

@@ -14,7 +14,7 @@
 #include "base/text.h"
 #include "transport/bootstrap.h"
 #include "transport/cli_output.h"
-#include "transport/ssh_terminal.h"
+#include "transport/ssh_session.h"
 
 namespace hermitfs {
 namespace {
@@ -179,7 +179,7 @@ class OpenShellBackend final : public Backend {
     const std::string root = root_;
     lock.unlock();
     if (!session) return Error{ECONNRESET, "the connection to the sandbox was lost"};
-    return open_ssh_terminal(session, root, spec);
+    return session->open_terminal(root, spec);
   }
 
  private:
