@@ -164,13 +164,12 @@ Result<msg::Block> FileService::read(const msg::Read& request) {
   return read_block(*TRY(file_of(request.handle)), request.index);
 }
 
-Result<msg::Seek::Reply> FileService::seek(const msg::Seek& request) {
-  const auto file = TRY(file_of(request.handle));
-  return msg::Seek::Reply{TRY(file->seek(request.offset, request.whence))};
+Result<uint64_t> FileService::seek(const msg::Seek& request) {
+  return TRY(file_of(request.handle))->seek(request.offset, request.whence);
 }
 
-Result<msg::Prefetch::Reply> FileService::fetch(const msg::Prefetch& request) {
-  msg::Prefetch::Reply reply;
+Result<std::vector<msg::Block>> FileService::fetch(const msg::Prefetch& request) {
+  std::vector<msg::Block> blocks;
   size_t total = 0;
   for (const RelPath& path : request.paths) {
     const auto file = tree_->open(path, {.flags = O_RDONLY});
@@ -179,10 +178,10 @@ Result<msg::Prefetch::Reply> FileService::fetch(const msg::Prefetch& request) {
     auto block = read_block(**file, 0);
     if (!block) continue;
     total += block->data.size();
-    reply.blocks.push_back(std::move(*block));
+    blocks.push_back(std::move(*block));
     if (total > 2 * kPieceSize) break;  // they have grown since the host saw them
   }
-  return reply;
+  return blocks;
 }
 
 Result<msg::Effects> FileService::open(const msg::Open& request) {

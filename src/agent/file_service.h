@@ -34,8 +34,8 @@ class FileService final : public Service {
   Result<Attr> stat(const msg::Stat& request);
   Result<Attr> stat_handle(const msg::StatHandle& request);
   Result<msg::Block> read(const msg::Read& request);
-  Result<msg::Seek::Reply> seek(const msg::Seek& request);
-  Result<msg::Prefetch::Reply> fetch(const msg::Prefetch& request);
+  Result<uint64_t> seek(const msg::Seek& request);
+  Result<std::vector<msg::Block>> fetch(const msg::Prefetch& request);
   Result<msg::Effects> open(const msg::Open& request);
   Result<msg::Effects> file_op(const msg::FileOp& request);
   Result<msg::Effects> path_op(const msg::PathOp& request);

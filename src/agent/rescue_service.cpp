@@ -11,7 +11,8 @@ namespace hermitfs {
 // The diff runs on the worker, and each of its batches waits for a request to answer.
 class RescueService::Rescue final : public sync::Sink {
  public:
-  using Respond = Server::Respond<msg::RescueDeltas>;
+  using Deltas = std::vector<sync::Delta>;
+  using Respond = Server::Respond<Deltas>;
 
   Rescue(uint64_t number, std::shared_ptr<PinnedTree> tree) : id(number), tree_(std::move(tree)) {}
 
@@ -19,7 +20,7 @@ class RescueService::Rescue final : public sync::Sink {
     const InterruptScope scope([this] { return cancelled_.load(); });
     const Status sent = sync::send_diff(*tree_, std::exchange(base, {}), *this);
     const Lock lock(mutex_);
-    ending_ = sent ? Result<msg::RescueDeltas>(msg::RescueDeltas()) : sent.error();
+    ending_ = sent ? Result<Deltas>(Deltas()) : sent.error();
     for (const Respond& respond : std::exchange(requests_, {})) respond(*ending_);
   }
 
@@ -32,13 +33,13 @@ class RescueService::Rescue final : public sync::Sink {
 
   void cancel() { cancelled_ = true; }
 
-  Status apply(std::vector<sync::Delta> deltas) override {
+  Status apply(Deltas deltas) override {
     Lock lock(mutex_);
     TRY(wait_until(asked_, lock, [this]() REQUIRES(mutex_) { return !requests_.empty(); }));
     const Respond respond = std::move(requests_.front());
     requests_.pop_front();
     lock.unlock();
-    respond(msg::RescueDeltas{std::move(deltas)});
+    respond(std::move(deltas));
     return {};
   }
 
@@ -54,7 +55,7 @@ class RescueService::Rescue final : public sync::Sink {
   std::condition_variable asked_;
   std::deque<Respond> requests_ GUARDED_BY(mutex_);
   // Once the diff has ended: the answer to every further request.
-  std::optional<Result<msg::RescueDeltas>> ending_ GUARDED_BY(mutex_);
+  std::optional<Result<Deltas>> ending_ GUARDED_BY(mutex_);
 };
 
 RescueService::RescueService(Agent& agent) {

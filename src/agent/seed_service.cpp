@@ -23,13 +23,13 @@ SeedService::SeedService(Agent& agent) : agent_(agent) {
   });
 }
 
-Result<msg::SeedAnswer> SeedService::begin(const std::string& root, const msg::BeginSeed& request) {
+Result<bool> SeedService::begin(const std::string& root, const msg::BeginSeed& request) {
   end_with({EPROTO, "no seed has begun"});
   SeedStaging::Path agent_folder = request.agent_folder;
   if (const char* home = std::getenv("HOME"); home != nullptr && !agent_folder.empty())
     agent_folder = home / agent_folder;
   staging_ = TRY(SeedStaging::prepare(root, agent_folder, request));
-  return msg::SeedAnswer{staging_ != nullptr};
+  return staging_ != nullptr;
 }
 
 // A stage is no part of the workspace, so writing there need not be fenced against a newer agent.
@@ -39,18 +39,18 @@ Status SeedService::add(msg::SeedDeltas batch) {
   return added ? added : end_with(added.error());
 }
 
-Result<msg::SeedAnswer> SeedService::publish() {
+Result<bool> SeedService::publish() {
   if (!staging_) return ended_;
   if (const Status finished = staging_->finish(); !finished) return end_with(finished.error());
-  msg::SeedAnswer answer;
+  bool accepted = false;
   const Status published = agent_.server().fenced([&]() -> Status {
-    answer.accepted = TRY(staging_->publish());
+    accepted = TRY(staging_->publish());
     return {};
   });
   if (!published) return end_with(published.error().within("cannot publish the seed"));
   staging_->remove_abandoned();
   end_with({EPROTO, "the seed is over"});
-  return answer;
+  return accepted;
 }
 
 Error SeedService::end_with(Error error) {

@@ -14,9 +14,9 @@ class SeedService final : public Service {
   explicit SeedService(Agent& agent);
 
  private:
-  Result<msg::SeedAnswer> begin(const std::string& root, const msg::BeginSeed& request);
+  Result<bool> begin(const std::string& root, const msg::BeginSeed& request);
   Status add(msg::SeedDeltas batch);
-  Result<msg::SeedAnswer> publish();
+  Result<bool> publish();
   Error end_with(Error error);
 
   Agent& agent_;

@@ -1,8 +1,9 @@
 #pragma once
 
 // Records (structs with HERMITFS_FIELDS) as Protocol Buffers. A member is an integer, bool, enum,
-// string, RelPath or record, or an optional or vector of one. Decoding takes hostile bytes: it
-// allocates only for what is really there. Enum values are not checked.
+// string, RelPath or record, or an optional or vector of one. A number, string or vector by itself
+// is encoded as a record with that one member. Decoding takes hostile bytes: it allocates only for
+// what is really there. Enum values are not checked.
 
 #include <optional>
 #include <protozero/pbf_reader.hpp>
@@ -31,6 +32,17 @@ inline constexpr bool kIs<Template<Args...>, Template> = true;
 
 template <class T>
 concept Number = std::is_integral_v<T> || std::is_enum_v<T>;
+
+template <class T>
+auto fields_of(T& record) {
+  using Type = std::remove_const_t<T>;
+  if constexpr (Number<Type> || std::is_same_v<Type, std::string> || kIs<Type, std::vector>)
+    return std::tie(record);
+  else if constexpr (std::is_empty_v<Type>)
+    return std::tuple();
+  else
+    return record.fields();
+}
 
 template <class T>
 void put(protozero::pbf_writer& out, uint32_t tag, const T& value) {
@@ -83,11 +95,9 @@ Status get_record(protozero::pbf_reader in, T& record, size_t& items) {
     const uint32_t wanted = in.tag();
     uint32_t tag = 0;
     Status status;
-    if constexpr (!std::is_empty_v<T>) {
-      std::apply(
-          [&](auto&... field) { ((++tag == wanted && (status = get(in, field, items))), ...); },
-          record.fields());
-    }
+    std::apply(
+        [&](auto&... field) { ((++tag == wanted && (status = get(in, field, items))), ...); },
+        fields_of(record));
     if (!status) return status;
     if (wanted > tag) in.skip();
   }
@@ -97,14 +107,12 @@ Status get_record(protozero::pbf_reader in, T& record, size_t& items) {
 }  // namespace codec_detail
 
 template <class T>
-std::string encode([[maybe_unused]] const T& record) {
+std::string encode(const T& record) {
   std::string bytes;
-  if constexpr (!std::is_empty_v<T>) {
-    protozero::pbf_writer out(bytes);
-    uint32_t tag = 0;
-    std::apply([&](const auto&... field) { (codec_detail::put(out, ++tag, field), ...); },
-               record.fields());
-  }
+  protozero::pbf_writer out(bytes);
+  uint32_t tag = 0;
+  std::apply([&](const auto&... field) { (codec_detail::put(out, ++tag, field), ...); },
+             codec_detail::fields_of(record));
   return bytes;
 }
 

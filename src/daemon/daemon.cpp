@@ -166,11 +166,9 @@ Status Daemon::open_control_socket() {
     return mode_->pull(request, caller);
   });
   control_.handle<ctl::GetStatus>(
-      [this](ctl::GetStatus, ProgressSink&) { return ctl::StatusReport{status_report()}; });
+      [this](ctl::GetStatus, ProgressSink&) { return status_report(); });
   control_.handle<ctl::AwaitShutdown>(
-      [this](ctl::AwaitShutdown, ProgressSink& caller) -> Result<ctl::ExitStatus> {
-        return ctl::ExitStatus{TRY(shutdown_.await(caller))};
-      });
+      [this](ctl::AwaitShutdown, ProgressSink& caller) { return shutdown_.await(caller); });
 
   const MountTable table = TRY(MountTable::read());
   const MountEntry* entry = table.at(request_.mountpoint);
@@ -178,7 +176,7 @@ Status Daemon::open_control_socket() {
   return control_.start(entry->device);
 }
 
-Result<ctl::ExitStatus> Daemon::exec(CommandSpec spec, ControlConnection& caller) {
+Result<int> Daemon::exec(CommandSpec spec, ControlConnection& caller) {
   sandbox_->mark_used();
   spec.environment.insert(spec.environment.begin(), settings().environment->begin(),
                           settings().environment->end());
@@ -192,10 +190,10 @@ Result<ctl::ExitStatus> Daemon::exec(CommandSpec spec, ControlConnection& caller
   };
   const Permit open_channel = link_->hold();
   mount_->write_back();
-  const Result<int> status = mode_->run_command(run, caller);
+  Result<int> status = mode_->run_command(run, caller);
   // The log gets neither the arguments nor the environment, which may hold secrets.
   spdlog::debug("a command ended: {}", status ? std::to_string(*status) : status.error().message);
-  return ctl::ExitStatus{TRY(status)};
+  return status;
 }
 
 Result<int> Daemon::serve() {

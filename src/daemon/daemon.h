@@ -44,7 +44,7 @@ class Daemon {
   Status connect(ProgressSink& user);
   Status mount(MountpointState state);
   Status open_control_socket();
-  Result<ctl::ExitStatus> exec(CommandSpec spec, ControlConnection& caller);
+  Result<int> exec(CommandSpec spec, ControlConnection& caller);
   // The JSON of `status --json`, all of it printable. It never waits for the sandbox.
   std::string status_report() const;
 

@@ -93,10 +93,11 @@ Status Lister::send_list(const RelPath& path, const std::function<void(Status)>&
 }
 
 Result<Attr> Lister::stat_alone(Lock& lock, const RelPath& path) {
-  return client_.call(lock, msg::Stat{path}, [this, path](Result<Attr> attr, bool) -> Result<Attr> {
-    updater_.apply_stat(path, attr);
-    return inodes_.view(inodes_.from_agent(TRY(std::move(attr))), false);
-  });
+  return client_.call(lock, msg::Stat{.path = path},
+                      [this, path](Result<Attr> attr, bool) -> Result<Attr> {
+                        updater_.apply_stat(path, attr);
+                        return inodes_.view(inodes_.from_agent(TRY(std::move(attr))), false);
+                      });
 }
 
 msg::List::Wanted Lister::with_fingerprint(const RelPath& path,
@@ -115,7 +116,8 @@ msg::List::Wanted Lister::with_fingerprint(const RelPath& path,
 msg::List Lister::plan_request(const RelPath& first) const {
   const InodeTable::Folder* folder = inodes_.listing(first);
   const bool checking = folder != nullptr;
-  msg::List request{{checking ? with_fingerprint(first, *folder) : msg::List::Wanted{first}}};
+  msg::List request{
+      .folders = {checking ? with_fingerprint(first, *folder) : msg::List::Wanted{first}}};
   size_t fingerprinted = checking ? folder->entries.size() : 0;
   const auto now = Clock::now();
   RelPath at = first;

@@ -74,7 +74,7 @@ void OpenFiles::hold_open(const OpenFile& file) {
   for (const auto& handle : file.handles) {
     if (connection != 0 && std::exchange(handle->held_on, connection) == connection) continue;
     // A failure shows when the handle is used.
-    std::ignore = client_.send(msg::StatHandle{announce(file, *handle)}, [](auto) {});
+    std::ignore = client_.send(msg::StatHandle{.handle = announce(file, *handle)}, [](auto) {});
   }
 }
 
@@ -86,7 +86,7 @@ void OpenFiles::hold_open(const RelPath& path) {
 void OpenFiles::release(const OpenHandle& handle) {
   // An agent that has ended holds nothing, and none should be started for this.
   if (handle.announced && link_.status().state != LinkStatus::State::kResting)
-    std::ignore = client_.send(msg::Release{handle.number}, [](auto) {});
+    std::ignore = client_.send(msg::Release{.number = handle.number}, [](auto) {});
 }
 
 void OpenFiles::back_up(OpenFile& file) {

@@ -118,7 +118,7 @@ void Prefetcher::fetch(Lock& lock, std::vector<Wanted> batch) {
   if (asked.empty() || !credit) return;
   const auto arrive = [this, asked](Result<msg::Prefetch::Reply> reply) REQUIRES(state_.mutex) {
     if (reply)
-      for (const msg::Block& block : reply->blocks)
+      for (const msg::Block& block : *reply)
         if (asked.contains(state_.inodes.from_agent(block.attr).id))
           state_.updater.apply_block(block, 0, true);
     for (const FileId& id : asked) state_.blocks.set_in_flight(id, 0, false);

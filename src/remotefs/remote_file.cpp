@@ -171,7 +171,8 @@ Status RemoteFile::open_to_write(Lock& lock, const RelPath& path, const Attr& fo
   const std::optional<RelPath> true_path = options.held && other ? other->path : path;
   attach(path, found, state_.files.new_handle(flags & O_ACCMODE));
   from_scratch_ = write_only && (flags & O_TRUNC) != 0;
-  msg::Open request{announce(), flags, found.mode & ACCESSPERMS, by_name};
+  msg::Open request{
+      .handle = announce(), .flags = flags, .mode = found.mode & ACCESSPERMS, .by_name = by_name};
   request.handle.held = options.held;
   file_->path = true_path;
   TRY(send_change(request, outcome_));
@@ -216,7 +217,7 @@ Status RemoteFile::open_latest(Lock& lock, const RelPath& path, bool held) {
                           }
                           return found ? Status() : found.error();
                         };
-  const msg::StatHandle request{{handle.number, handle.access, path, std::nullopt, held}};
+  const msg::StatHandle request{.handle = {handle.number, handle.access, path, std::nullopt, held}};
   return state_.client.call(lock, request, take);
 }
 
@@ -232,7 +233,8 @@ Status RemoteFile::create(Lock& lock, const RelPath& path, const OpenOptions& op
                     .owned = true};
   attach(path, absent, state_.files.new_handle(options.flags & O_ACCMODE));
   from_scratch_ = (options.flags & O_ACCMODE) == O_WRONLY;
-  TRY(send_change(msg::Open{announce(), options.flags, options.mode}, outcome_));
+  TRY(send_change(msg::Open{.handle = announce(), .flags = options.flags, .mode = options.mode},
+                  outcome_));
   apply_optimistically({.atime_ns = AttrChange::kNow, .mtime_ns = AttrChange::kNow});
   if (predictable) state_.inodes.add_pending_name(path, absent.id);
   file_->may_change_id = !predictable;
@@ -278,7 +280,10 @@ Status RemoteFile::send_data(std::optional<uint64_t> offset, std::string_view da
     if (auto earlier = outcome_->report(outcome_->for_write)) return *earlier;
 
     const uint64_t at = offset ? *offset + done : attr().size;
-    msg::FileOp request{announce(), offset ? Kind::kWrite : Kind::kAppend, at, std::string(part)};
+    msg::FileOp request{.handle = announce(),
+                        .kind = offset ? Kind::kWrite : Kind::kAppend,
+                        .offset = at,
+                        .data = std::string(part)};
     TRY(send_change(std::move(request), outcome_, std::move(*credit)));
     file_->last_write = file_->sent;
     const FileId& id = file_->id;
@@ -361,7 +366,7 @@ Status RemoteFile::flush() {
 Status RemoteFile::sync() {
   StateLock lock(state_);
   const uint64_t covered = file_->sent;
-  const Status status = state_.client.call(lock, msg::Fsync{announce()});
+  const Status status = state_.client.call(lock, msg::Fsync{.handle = announce()});
   const FileId id = file_->id;
   const int code = status.code();
   if ((code == EIO || code == ENOSPC || code == EDQUOT) && state_.link.connection() != 0 &&

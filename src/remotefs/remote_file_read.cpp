@@ -21,8 +21,8 @@ Result<Attr> RemoteFile::stat() {
   TRY(state_.client.wait(lock,
                          [this, last = file_->last_write] { return file_->answered >= last; }));
   if (handle_->redirected) {
-    Attr other =
-        state_.inodes.from_agent(TRY(state_.client.call(lock, msg::StatHandle{announce()})));
+    Attr other = state_.inodes.from_agent(
+        TRY(state_.client.call(lock, msg::StatHandle{.handle = announce()})));
     other.id = file_->id;
     other.mode = S_IFREG | (other.mode & ALLPERMS);
     return other;
@@ -57,7 +57,7 @@ Status RemoteFile::refresh_by_handle(Lock& lock) {
     updater.apply_fstat(TRY(std::move(answer)));
     return {};
   };
-  return state_.client.call(lock, msg::StatHandle{announce()}, take);
+  return state_.client.call(lock, msg::StatHandle{.handle = announce()}, take);
 }
 
 bool RemoteFile::restore_backup() {
@@ -78,9 +78,10 @@ Result<uint64_t> RemoteFile::seek(uint64_t offset, int whence) {
   const Attr now = TRY(stat());
   if (now.size >= kSmallestSparseFile && now.blocks < now.size / 512 && offset < now.size) {
     StateLock lock(state_);
-    const auto found = state_.client.call(lock, msg::Seek{announce(), offset, whence});
+    const auto found = state_.client.call(
+        lock, msg::Seek{.handle = announce(), .offset = offset, .whence = whence});
     // A file that the sandbox no longer has is read from the caches, which know of no holes.
-    if (found.code() != ESTALE) return std::clamp<uint64_t>(TRY(found).offset, offset, INT64_MAX);
+    if (found.code() != ESTALE) return std::clamp<uint64_t>(TRY(found), offset, INT64_MAX);
   }
   return File::seek(offset, whence);
 }
@@ -151,7 +152,8 @@ Status RemoteFile::fetch(uint64_t index, Permit credit,
     blocks.set_in_flight(id, index, false);
     if (done) done(std::move(block));
   };
-  TRY(state_.client.send(msg::Read{announce(), index}, arrive, std::move(credit)));
+  TRY(state_.client.send(msg::Read{.handle = announce(), .index = index}, arrive,
+                         std::move(credit)));
   state_.blocks.set_in_flight(file_->id, index, true);
   return {};
 }

@@ -94,8 +94,8 @@ class CachedRemoteTree final : public RemoteTree {
   Status link(const RelPath& existing, const RelPath& path) override {
     return run({.kind = Kind::kLink, .path = path, .from = existing});
   }
-  Status unlink(const RelPath& path) override { return run({Kind::kUnlink, path}); }
-  Status rmdir(const RelPath& path) override { return run({Kind::kRmdir, path}); }
+  Status unlink(const RelPath& path) override { return run({.kind = Kind::kUnlink, .path = path}); }
+  Status rmdir(const RelPath& path) override { return run({.kind = Kind::kRmdir, .path = path}); }
   Status change(const RelPath& path, const AttrChange& change) override {
     return run({.kind = Kind::kChange, .path = path, .change = change});
   }
@@ -219,7 +219,8 @@ class CachedRemoteTree final : public RemoteTree {
         else if (attr && attr->problem == ENODATA)
           state_.writes.lost(written.id, written.path, WriteTracker::restart_error());
       };
-      std::ignore = state_.client.send(msg::Stat{written.path, written.unflushed}, check);
+      const msg::Stat request{.path = written.path, .unflushed = written.unflushed};
+      std::ignore = state_.client.send(request, check);
     }
   }
 

@@ -33,16 +33,16 @@ Result<RescueReport> download_rescue(Link& link, const sync::Manifest& base,
   }
 
   RescueReceiver receiver(options, root->path);
-  for (std::deque<Future<msg::RescueDeltas>> batches;; batches.pop_front()) {
+  for (std::deque<Future<std::vector<sync::Delta>>> batches;; batches.pop_front()) {
     TRY(InterruptScope::check());
     while (batches.empty() || (batches.size() < kMaxRescueBatches && !batches.front().ready())) {
       Permit credit = TRY(link.reserve(kPieceSize));
       batches.push_back(link.start(msg::ReadRescue{.rescue = id},
                                    {std::move(credit), connection, kRescueDeadline}));
     }
-    msg::RescueDeltas batch = TRY(batches.front().take());
-    if (batch.deltas.empty()) return receiver.finish();
-    TRY(receiver.apply(std::move(batch.deltas)));
+    std::vector<sync::Delta> batch = TRY(batches.front().take());
+    if (batch.empty()) return receiver.finish();
+    TRY(receiver.apply(std::move(batch)));
   }
 }
 

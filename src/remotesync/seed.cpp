@@ -108,7 +108,7 @@ class SeedUpload final : sync::Sink {
     const Permit waiting = link_.count_wait();
     const auto published = link_.start(msg::PublishSeed{}, sending_);
     while (!in_flight_.empty()) TRY(await_oldest());
-    if (!TRY(published.take()).accepted) return SeedReport{};
+    if (!TRY(published.take())) return SeedReport{};
     if (!options_.manifest_path.empty()) TRY(store_manifest(options_.manifest_path, manifest_));
 
     report_.seeded = true;
@@ -209,7 +209,7 @@ Result<SeedReport> seed_over(Link& link, uint64_t connection, const SeedOptions&
   const msg::BeginSeed begin{.in_place = options.placement == SeedOptions::Placement::kInPlace,
                              .root_mode = TRY(sources.front().tree->stat({})).mode,
                              .agent_folder = sources.size() > 1 ? options.agent_folder : ""};
-  if (!TRY(link.call(begin, {.connection = connection, .deadline = kSeedDeadline})).accepted)
+  if (!TRY(link.call(begin, {.connection = connection, .deadline = kSeedDeadline})))
     return SeedReport{};
   auto report = SeedUpload(link, connection, options).run(sources);
   // If this does not arrive, the agent's exit or the next seed removes the stage.

@@ -54,7 +54,7 @@ Result<size_t> check_report(sync::Report& report) {
 
 Status check_contents(const sync::ExtentData& contents, const std::vector<uint64_t>& lengths) {
   const bool fits = std::ranges::equal(
-      contents.pieces, lengths,
+      contents, lengths,
       [](const std::string& piece, uint64_t length) { return piece.size() <= length; });
   return fits ? Status() : malformed("other data than was asked for");
 }

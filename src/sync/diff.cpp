@@ -37,7 +37,7 @@ class DiffSender final : public Source {
     for (const Extent& extent : extents) {
       Result<std::string> piece = read_whole(extent.offset, extent.length);
       if (read_error_ = piece.code(); !piece) return ready_future<ExtentData>(piece.error());
-      contents.pieces.push_back(std::move(*piece));
+      contents.push_back(std::move(*piece));
     }
     return ready_future<ExtentData>(std::move(contents));
   }

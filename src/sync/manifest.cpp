@@ -18,11 +18,6 @@ namespace {
 constexpr std::string_view kManifestMagic = "hermitfs seed manifest ";
 constexpr char kManifestFormat = '2';
 
-struct ManifestBatch {
-  Manifest entries;
-  HERMITFS_FIELDS(entries)
-};
-
 std::string checksum_line(std::string_view bytes) {
   return "end " + Digest::of(bytes).hex() + '\n';
 }
@@ -36,8 +31,8 @@ Result<Manifest> take_batches(std::string_view& bytes) {
     if (failure != std::errc() || end == bytes.end() || *end != '\n' ||
         size >= static_cast<size_t>(bytes.end() - end))
       return manifest;
-    ManifestBatch batch = TRY(decode<ManifestBatch>({end + 1, size}));
-    std::ranges::move(batch.entries, std::back_inserter(manifest));
+    Manifest batch = TRY(decode<Manifest>({end + 1, size}));
+    std::ranges::move(batch, std::back_inserter(manifest));
     bytes = {end + 1 + size, bytes.end()};
   }
 }
@@ -53,7 +48,7 @@ Status store_manifest(const std::string& path, const Manifest& manifest) {
   std::string bytes = std::string(kManifestMagic) + kManifestFormat + '\n';
   for (auto first = manifest.begin(); first != manifest.end();) {
     const auto last = std::ranges::next(first, kManifestBatchSize, manifest.end());
-    const std::string record = encode(ManifestBatch{{std::exchange(first, last), last}});
+    const std::string record = encode(Manifest{std::exchange(first, last), last});
     bytes.append(std::to_string(record.size()) + '\n').append(record);
   }
   return write_atomically(path, bytes.append(checksum_line(bytes)), AtomicFile::kDurable);

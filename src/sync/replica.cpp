@@ -83,7 +83,7 @@ Future<ExtentData> Replica::read(std::vector<Extent> extents) {
   for (const Extent& extent : extents) {
     // A piece that is missing fails its file's digest, and the next scan finds out why.
     Result<std::string> piece = read_extent(extent);
-    contents.pieces.push_back(piece ? std::move(*piece) : "");
+    contents.push_back(piece ? std::move(*piece) : "");
   }
   return ready_future<ExtentData>(std::move(contents));
 }

@@ -110,10 +110,7 @@ struct Report {
 };
 
 // One piece for each Extent: shorter than asked, or empty, if the file has changed.
-struct ExtentData {
-  std::vector<std::string> pieces;
-  HERMITFS_FIELDS(pieces)
-};
+using ExtentData = std::vector<std::string>;
 
 // Where a transfer reads.
 class Source {

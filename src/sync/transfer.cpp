@@ -208,8 +208,8 @@ class TransferStream {
     if (batch.contents) {
       ExtentData contents = TRY(batch.contents->take());
       for (size_t index = 0; index < batch.awaiting.size(); ++index) {
-        bytes += contents.pieces[index].size();
-        batch.deltas[batch.awaiting[index]].data = std::move(contents.pieces[index]);
+        bytes += contents[index].size();
+        batch.deltas[batch.awaiting[index]].data = std::move(contents[index]);
       }
     }
     const auto files = std::ranges::count_if(

@@ -42,15 +42,12 @@ inline constexpr size_t kOutputPieceCost = 64;
 namespace msg {
 
 template <Method kNumber>
-struct CommandRequest {
-  static constexpr Method kMethod = kCommandMethods + kNumber;
-  static constexpr Delivery kDelivery = Delivery::kUnrepeated;
-  using Reply = Done;
+struct CommandRequest : ConnectionRequest<kCommandMethods + kNumber> {
+  uint64_t id = 0;  // of the command; the host's choice
 };
 
 // The command starts once every earlier request has taken effect. CommandEnded always follows.
 struct StartCommand : CommandRequest<1> {
-  uint64_t id = 0;  // the host's choice
   CommandSpec spec;
   uint64_t output_credit = 0;
   HERMITFS_FIELDS(id, spec, output_credit)
@@ -59,40 +56,34 @@ struct StartCommand : CommandRequest<1> {
 // The next six do nothing to a command that has ended.
 
 struct CommandInput : CommandRequest<2> {
-  uint64_t id = 0;
   std::string data;  // empty for the end
   HERMITFS_FIELDS(id, data)
 };
 
 struct GrantOutput : CommandRequest<3> {
-  uint64_t id = 0;
   uint64_t credit = 0;
   HERMITFS_FIELDS(id, credit)
 };
 
 // The output's reader on the host has left, so the command's next write fails.
 struct CloseOutput : CommandRequest<4> {
-  uint64_t id = 0;
   OutputStream stream{};
   HERMITFS_FIELDS(id, stream)
 };
 
 // To the command's process group.
 struct SignalCommand : CommandRequest<5> {
-  uint64_t id = 0;
   int number = 0;
   HERMITFS_FIELDS(id, number)
 };
 
 struct ResizeTerminal : CommandRequest<6> {
-  uint64_t id = 0;
   TerminalSize size;
   HERMITFS_FIELDS(id, size)
 };
 
 // Nobody waits for the command any more: SIGTERM, and SIGKILL soon after.
 struct AbandonCommand : CommandRequest<7> {
-  uint64_t id = 0;
   HERMITFS_FIELDS(id)
 };
 
@@ -100,14 +91,12 @@ struct AbandonCommand : CommandRequest<7> {
 // answered once every earlier request has taken effect. SignalCommand and AbandonCommand then apply
 // to it.
 struct AdoptCommand : CommandRequest<11> {
-  uint64_t id = 0;
   int pid = 0;
   HERMITFS_FIELDS(id, pid)
 };
 
 // The adopted command has exited. CommandEnded follows, with no status.
 struct ReleaseCommand : CommandRequest<12> {
-  uint64_t id = 0;
   HERMITFS_FIELDS(id)
 };
 

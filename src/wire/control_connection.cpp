@@ -4,23 +4,14 @@
 
 #include <cstring>
 
+#include "wire/protocol.h"
+
 namespace hermitfs {
 namespace {
 
-struct ControlNotice {
-  static constexpr std::string_view kName = "notice";
-  std::string text;
-  HERMITFS_FIELDS(text)
-};
-
-struct ControlFailure {
-  static constexpr std::string_view kName = "failure";
-  int code = 0;
-  std::string message;
-  HERMITFS_FIELDS(code, message)
-};
-
-constexpr std::string_view kReplyName = "reply";
+constexpr const char* kReplyName = "reply";
+constexpr const char* kFailureName = "failure";
+constexpr const char* kNoticeName = "notice";
 
 // A daemon outlives an upgrade of the program, so each message says which format it is in.
 constexpr uint32_t kControlFormat = 1;
@@ -68,14 +59,16 @@ Result<ControlMessage> ControlConnection::receive() {
 }
 
 // This and the next two ignore a failed send, which only means that the caller has left.
-void ControlConnection::send_reply(const Result<std::string>& encoded_reply) {
-  if (encoded_reply)
-    (void)send_message({std::string(kReplyName), *encoded_reply});
+void ControlConnection::send_reply(const Result<std::string>& reply) {
+  if (reply)
+    (void)send_message({kReplyName, *reply});
   else
-    (void)send(ControlFailure{encoded_reply.code(), encoded_reply.error().message});
+    (void)send_message({kFailureName, encode(msg::Failure{reply.code(), reply.error().message})});
 }
 
-void ControlConnection::notice(const std::string& text) { (void)send(ControlNotice{text}); }
+void ControlConnection::notice(const std::string& text) {
+  (void)send_message({kNoticeName, encode(text)});
+}
 
 void ControlConnection::progress(const ProgressUpdate& update) {
   {
@@ -92,12 +85,12 @@ Result<std::string> ControlConnection::await_encoded_reply(ProgressSink& sink,
   for (;;) {
     ControlMessage message = TRY(receive());
     if (message.name == kReplyName) return std::move(message.payload);
-    if (message.is<ControlFailure>()) {
-      ControlFailure failure = TRY(decode<ControlFailure>(message.payload));
+    if (message.name == kFailureName) {
+      msg::Failure failure = TRY(decode<msg::Failure>(message.payload));
       return Error{failure.code, std::move(failure.message)};
     }
-    if (message.is<ControlNotice>())
-      sink.notice(TRY(decode<ControlNotice>(message.payload)).text);
+    if (message.name == kNoticeName)
+      sink.notice(TRY(decode<std::string>(message.payload)));
     else if (message.is<ProgressUpdate>())
       sink.progress(TRY(decode<ProgressUpdate>(message.payload)));
     else if (on_other)

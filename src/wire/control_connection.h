@@ -49,8 +49,8 @@ class ControlConnection final : public ProgressSink {
   // ECONNRESET once the other end has left.
   Result<ControlMessage> receive();
 
-  // The daemon's last message.
-  void send_reply(const Result<std::string>& encoded_reply);
+  // The daemon's last message. `reply` is encoded already.
+  void send_reply(const Result<std::string>& reply);
   // Receives up to the daemon's reply. Notices and progress go to `sink`, and any other message to
   // `on_other`.
   template <class Reply>

@@ -8,16 +8,11 @@
 
 namespace hermitfs::ctl {
 
-struct ExitStatus {
-  int status = 0;
-  HERMITFS_FIELDS(status)
-};
-
 // Until the reply, the caller may send Input, Signal, Resize and CloseOutput, and receives Output,
 // InputCredit and SignalDelivered. If the caller leaves, its command is ended.
 struct Exec {
   static constexpr std::string_view kName = "exec";
-  using Reply = ExitStatus;
+  using Reply = int;  // the exit status
   CommandSpec spec;
   HERMITFS_FIELDS(spec)
 };
@@ -93,21 +88,16 @@ struct Pull {
   HERMITFS_FIELDS(destination, dry_run, accept_deletes)
 };
 
-struct StatusReport {
-  std::string json;
-  HERMITFS_FIELDS(json)
-};
-
 struct GetStatus {
   static constexpr std::string_view kName = "status";
-  using Reply = StatusReport;
+  using Reply = std::string;  // JSON
 };
 
 // Answered when the daemon has done its last work. It sends a ProgressUpdate as soon as the kernel
 // releases the mount and nothing before, which tells `unmount` whether the mount is still in use.
 struct AwaitShutdown {
   static constexpr std::string_view kName = "await-end";
-  using Reply = ExitStatus;
+  using Reply = int;  // the exit status
 };
 
 }  // namespace hermitfs::ctl

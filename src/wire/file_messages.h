@@ -7,7 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "base/rel_path.h"
+#include "base/codec.h"
+#include "base/digest.h"
 #include "tree/tree.h"
 #include "wire/protocol.h"
 
@@ -15,7 +16,11 @@ namespace hermitfs {
 
 // A folder's fingerprint is the sum of its entries'. Access times and block counts, which change
 // unannounced, are left out.
-uint64_t fingerprint(Entry entry);
+inline uint64_t fingerprint(Entry entry) {
+  entry.attr.atime_ns = 0;
+  entry.attr.blocks = 0;
+  return Digest::of(encode(entry)).low;
+}
 
 // True for a folder, unless it is so large that it is listed only when it is asked for.
 inline bool is_worth_listing_ahead(const Attr& attr) {
@@ -70,11 +75,7 @@ struct Listing {
 
 // Lists the first folder. Then, while a budget lasts, it lists the others, and all below those that
 // the host has no fingerprint for.
-struct List {
-  static constexpr Method kMethod = kFileMethods + 3;
-  static constexpr Delivery kDelivery = Delivery::kRepeatable;
-  using Reply = Done;
-
+struct List : Request<kFileMethods + 3, Delivery::kRepeatable> {
   struct Wanted {
     RelPath folder;
     std::optional<uint64_t> fingerprint;
@@ -94,11 +95,7 @@ struct Unflushed {
   HERMITFS_FIELDS(boot_id, size, last_nonzero)
 };
 
-struct Stat {
-  static constexpr Method kMethod = kFileMethods + 4;
-  static constexpr Delivery kDelivery = Delivery::kRepeatable;
-  using Reply = Attr;
-
+struct Stat : Request<kFileMethods + 4, Delivery::kRepeatable, Attr> {
   RelPath path;
   std::optional<Unflushed> unflushed;  // if set, a file that is not whole has `problem` ENODATA
   HERMITFS_FIELDS(path, unflushed)
@@ -115,11 +112,7 @@ struct Handle {
   HERMITFS_FIELDS(number, access, path, id, held, redirected)
 };
 
-struct StatHandle {
-  static constexpr Method kMethod = kFileMethods + 5;
-  static constexpr Delivery kDelivery = Delivery::kRepeatable;
-  using Reply = Attr;
-
+struct StatHandle : Request<kFileMethods + 5, Delivery::kRepeatable, Attr> {
   Handle handle;
   HERMITFS_FIELDS(handle)
 };
@@ -136,25 +129,14 @@ struct Block {
   size_t size() const { return data.size() + zeros; }
 };
 
-struct Read {
-  static constexpr Method kMethod = kFileMethods + 6;
-  static constexpr Delivery kDelivery = Delivery::kRepeatable;
-  using Reply = Block;
-
+struct Read : Request<kFileMethods + 6, Delivery::kRepeatable, Block> {
   Handle handle;
   uint64_t index = 0;  // in blocks
   HERMITFS_FIELDS(handle, index)
 };
 
 // See File::seek().
-struct Seek {
-  static constexpr Method kMethod = kFileMethods + 13;
-  static constexpr Delivery kDelivery = Delivery::kRepeatable;
-  struct Reply {
-    uint64_t offset = 0;
-    HERMITFS_FIELDS(offset)
-  };
-
+struct Seek : Request<kFileMethods + 13, Delivery::kRepeatable, uint64_t> {
   Handle handle;
   uint64_t offset = 0;
   int whence = 0;
@@ -162,14 +144,7 @@ struct Seek {
 };
 
 // The first block of each file. Any may be left out.
-struct Prefetch {
-  static constexpr Method kMethod = kFileMethods + 7;
-  static constexpr Delivery kDelivery = Delivery::kRepeatable;
-  struct Reply {
-    std::vector<Block> blocks;
-    HERMITFS_FIELDS(blocks)
-  };
-
+struct Prefetch : Request<kFileMethods + 7, Delivery::kRepeatable, std::vector<Block>> {
   std::vector<RelPath> paths;
   HERMITFS_FIELDS(paths)
 };
@@ -192,11 +167,7 @@ struct Effects {
 };
 
 // Opens for writing, perhaps creating or truncating.
-struct Open {
-  static constexpr Method kMethod = kFileMethods + 8;
-  static constexpr Delivery kDelivery = Delivery::kOnce;
-  using Reply = Effects;
-
+struct Open : Request<kFileMethods + 8, Delivery::kOnce, Effects> {
   Handle handle;
   int flags = 0;
   uint32_t mode = 0;
@@ -207,10 +178,7 @@ struct Open {
 };
 
 // One change to an open file.
-struct FileOp {
-  static constexpr Method kMethod = kFileMethods + 9;
-  static constexpr Delivery kDelivery = Delivery::kOnce;
-  using Reply = Effects;
+struct FileOp : Request<kFileMethods + 9, Delivery::kOnce, Effects> {
   enum class Kind { kWrite, kAppend, kChange, kAllocate };
 
   Handle handle;
@@ -224,10 +192,7 @@ struct FileOp {
 };
 
 // One change by path.
-struct PathOp {
-  static constexpr Method kMethod = kFileMethods + 10;
-  static constexpr Delivery kDelivery = Delivery::kOnce;
-  using Reply = Effects;
+struct PathOp : Request<kFileMethods + 10, Delivery::kOnce, Effects> {
   enum class Kind { kMake, kSymlink, kLink, kUnlink, kRmdir, kRename, kChange, kInherit };
 
   Kind kind = Kind::kMake;
@@ -242,21 +207,13 @@ struct PathOp {
 };
 
 // fsync of the file, or else of the folder.
-struct Fsync {
-  static constexpr Method kMethod = kFileMethods + 11;
-  static constexpr Delivery kDelivery = Delivery::kRepeatable;
-  using Reply = Done;
-
+struct Fsync : Request<kFileMethods + 11, Delivery::kRepeatable> {
   std::optional<Handle> handle;
   RelPath folder;
   HERMITFS_FIELDS(handle, folder)
 };
 
-struct Release {
-  static constexpr Method kMethod = kFileMethods + 12;
-  static constexpr Delivery kDelivery = Delivery::kRepeatable;
-  using Reply = Done;
-
+struct Release : Request<kFileMethods + 12, Delivery::kRepeatable> {
   uint64_t number = 0;
   HERMITFS_FIELDS(number)
 };

@@ -117,7 +117,7 @@ msg::Welcome Link::welcome() const {
 }
 
 Result<RootInfo> Link::pin(bool create) {
-  RootInfo root = TRY(call(msg::Pin{create}));
+  RootInfo root = TRY(call(msg::Pin{.create = create}));
   if (!root.attr.is_folder()) return Error{EPROTO, "the sandbox's root is not a folder"};
   const Lock lock(core_->mutex);
   core_->welcome.root = root;

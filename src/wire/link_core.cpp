@@ -98,8 +98,12 @@ Status Link::Core::handshake(const Channel& channel) {
     output_ = channel.write_fd();
     forced_disconnect.reset();
     status.round_trip_time = {};
-    const msg::Hello hello{options.mount_key, incarnation_,     ++status.connections,
-                           options.root,      options.compress, last_serial_};
+    const msg::Hello hello{.mount_key = options.mount_key,
+                           .incarnation = incarnation_,
+                           .connection = ++status.connections,
+                           .root = options.root,
+                           .compress = options.compress,
+                           .last_serial = last_serial_};
     send_internal(msg::Hello::kMethod, encode(hello), [this, welcomed](auto payload) {
       *welcomed = [&]() -> Status { return on_welcome(TRY(decode<msg::Welcome>(TRY(payload)))); }();
       return Status();

@@ -1,5 +1,4 @@
 shared_sources += files(
-  'file_messages.cpp',
   'frame.cpp',
 )
 agent_sources += files(

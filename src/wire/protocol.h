@@ -2,8 +2,8 @@
 
 // What all messages have in common, and those about the connection itself.
 //
-// A request is a record with `kMethod`, `kDelivery` and a `Reply` type. An event, which the agent
-// sends unasked, is a record with `kMethod`. Each service numbers its methods from its base below.
+// A request is a record that derives from msg::Request. An event, which the agent sends unasked, is
+// a record with `kMethod`. Each service numbers its methods from its base below.
 
 #include <cstdint>
 #include <optional>
@@ -47,6 +47,17 @@ struct RootInfo {
 
 namespace msg {
 
+template <Method kNumber, Delivery kHow, class Answer = Done>
+struct Request {
+  static constexpr Method kMethod = kNumber;
+  static constexpr Delivery kDelivery = kHow;
+  using Reply = Answer;
+};
+
+// A request that works on state of one connection, and so is never repeated on another.
+template <Method kNumber, class Answer = Done>
+using ConnectionRequest = Request<kNumber, Delivery::kUnrepeated, Answer>;
+
 struct Welcome {
   std::optional<RootInfo> root;  // absent while there is no such folder
   std::string home;
@@ -58,11 +69,7 @@ struct Welcome {
 };
 
 // The first request on a connection. It fences the earlier agents of the same mount.
-struct Hello {
-  static constexpr Method kMethod = kSessionMethods + 1;
-  static constexpr Delivery kDelivery = Delivery::kUnrepeated;
-  using Reply = Welcome;
-
+struct Hello : ConnectionRequest<kSessionMethods + 1, Welcome> {
   std::string mount_key;
   uint64_t incarnation = 0;  // new with each Link
   uint64_t connection = 0;   // counts up within an incarnation
@@ -73,34 +80,18 @@ struct Hello {
 };
 
 // Pins the root anew, after it was made or replaced.
-struct Pin {
-  static constexpr Method kMethod = kSessionMethods + 2;
-  static constexpr Delivery kDelivery = Delivery::kRepeatable;
-  using Reply = RootInfo;
-
+struct Pin : Request<kSessionMethods + 2, Delivery::kRepeatable, RootInfo> {
   bool create = false;  // with its parents, if it is missing
   HERMITFS_FIELDS(create)
 };
 
-struct Ping {
-  static constexpr Method kMethod = kSessionMethods + 3;
-  static constexpr Delivery kDelivery = Delivery::kUnrepeated;
-  using Reply = Done;
-};
+struct Ping : ConnectionRequest<kSessionMethods + 3> {};
 
 // Answered once every earlier request has taken effect and every change so far has been reported.
-struct Barrier {
-  static constexpr Method kMethod = kSessionMethods + 4;
-  static constexpr Delivery kDelivery = Delivery::kRepeatable;
-  using Reply = Done;
-};
+struct Barrier : Request<kSessionMethods + 4, Delivery::kRepeatable> {};
 
 // Ends the agent, which cannot count on an end of input getting through.
-struct Goodbye {
-  static constexpr Method kMethod = kSessionMethods + 5;
-  static constexpr Delivery kDelivery = Delivery::kUnrepeated;
-  using Reply = Done;
-};
+struct Goodbye : ConnectionRequest<kSessionMethods + 5> {};
 
 // Shows that the agent is alive while it receives or works for long without a reply to send.
 struct Heartbeat {

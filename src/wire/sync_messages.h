@@ -14,14 +14,6 @@
 
 namespace hermitfs::msg {
 
-// A request that works on state of one connection, and so is never repeated on another.
-template <Method kNumber, class Answer>
-struct ConnectionRequest {
-  static constexpr Method kMethod = kNumber;
-  static constexpr Delivery kDelivery = Delivery::kUnrepeated;
-  using Reply = Answer;
-};
-
 struct SyncFacts {
   int64_t clock_ns = 0;
   std::optional<FileId> root;  // absent if it must be pinned anew
@@ -49,7 +41,7 @@ struct SyncOpen : ConnectionRequest<kSyncMethods + 2, SyncOpened> {
   HERMITFS_FIELDS(session, root, rules, assumed, mirrors)
 };
 
-struct SyncClose : ConnectionRequest<kSyncMethods + 3, Done> {};
+struct SyncClose : ConnectionRequest<kSyncMethods + 3> {};
 
 struct SyncScan : ConnectionRequest<kSyncMethods + 4, sync::Report> {
   sync::ScanMode scan_mode = sync::ScanMode::kNone;
@@ -73,19 +65,19 @@ struct SyncChunks : ConnectionRequest<kSyncMethods + 7, sync::Chunks> {
   HERMITFS_FIELDS(query)
 };
 
-struct SyncPrecheck : ConnectionRequest<kSyncMethods + 11, Done> {
+struct SyncPrecheck : ConnectionRequest<kSyncMethods + 11> {
   sync::Delta first;
   HERMITFS_FIELDS(first)
 };
 
 // Later requests are answered while this one waits for the disk.
-struct SyncFlush : ConnectionRequest<kSyncMethods + 12, Done> {
+struct SyncFlush : ConnectionRequest<kSyncMethods + 12> {
   std::vector<RelPath> paths;
   HERMITFS_FIELDS(paths)
 };
 
 // All that the host has for this session is on its way.
-struct SyncCaughtUp : ConnectionRequest<kSyncMethods + 8, Done> {};
+struct SyncCaughtUp : ConnectionRequest<kSyncMethods + 8> {};
 
 // A scan would find changes. It is sent at most once between two scans.
 struct SyncDirty {

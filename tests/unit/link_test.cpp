@@ -190,7 +190,10 @@ class JournalTest : public testing::Test {
   using Trace = Journal::Trace;
 
   Result<std::unique_ptr<Journal>> start(uint64_t connection, uint64_t last_serial) {
-    return Journal::take_over(bench_.root(), {"key", 7, connection, "", false, last_serial});
+    return Journal::take_over(bench_.root(), {.mount_key = "key",
+                                              .incarnation = 7,
+                                              .connection = connection,
+                                              .last_serial = last_serial});
   }
   Result<bool> once(Journal& journal, uint64_t serial, const Status& outcome = {},
                     Trace trace = Trace::kUnclear) {

@@ -113,8 +113,9 @@ TEST_F(LyingAgentTest, WhatNobodyAskedForIsRefused) {
                  "answers no request");
   expect_refused(
       [](ScriptedAgent& agent, uint64_t) {
-        agent.send({Frame::Kind::kRequest, msg::Prefetch::kMethod, 1},
-                   FrameBody::pack(encode(msg::Prefetch{{*RelPath::parse(".env")}}), false));
+        agent.send(
+            {Frame::Kind::kRequest, msg::Prefetch::kMethod, 1},
+            FrameBody::pack(encode(msg::Prefetch{.paths = {*RelPath::parse(".env")}}), false));
       },
       "the agent made a request");
   expect_refused(

@@ -73,7 +73,7 @@ class SyncLiar : public testing::Test {
         agent.emit(msg::SyncUpdates{session_, listing_()});
       agent.reply(request.id, listing_());
     } else if (request.method == msg::SyncRead::kMethod) {
-      agent.reply(request.id, ExtentData{{data_}});
+      agent.reply(request.id, ExtentData{data_});
     } else if (request.method == msg::SyncApply::kMethod) {
       heard_ += request.payload;
       const msg::SyncApply apply = *decode<msg::SyncApply>(request.payload);

@@ -70,7 +70,7 @@ class ExecClient final : public ProgressSink {
     TRY(daemon_.send(ctl::Exec{spec}));
     const std::jthread sender([this](const std::stop_token& stop) { send_until(stop); });
     const auto on_message = [this](const ControlMessage& message) { return handle(message); };
-    return TRY(daemon_.await_reply<ctl::ExitStatus>(*this, on_message)).status;
+    return daemon_.await_reply<ctl::Exec::Reply>(*this, on_message);
   }
 
   // Notices come only once the command has ended.

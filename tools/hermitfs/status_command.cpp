@@ -86,7 +86,7 @@ class StatusCommand final : public Command {
 
   Result<int> run() override {
     Console console;
-    const std::string report = TRY(TRY(find_mount(folder_)).call(ctl::GetStatus{}, console)).json;
+    const std::string report = TRY(TRY(find_mount(folder_)).call(ctl::GetStatus{}, console));
     if (as_json_)
       fmt::print("{}\n", report);
     else

@@ -66,11 +66,11 @@ class UnmountCommand final : public Command {
       console_.notice(kDaemonWasGone);
       return 0;
     }
-    const Result<ctl::ExitStatus> end = daemon.await_reply<ctl::ExitStatus>(console_);
+    Result<int> status = daemon.await_reply<ctl::AwaitShutdown::Reply>(console_);
     console_.clear_bar();
     // So that whatever comes next, such as `recreate`, finds the sandbox free.
     becomes_readable(process.get());
-    return TRY(end).status;
+    return status;
   }
 
   std::string mountpoint_;
