@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "wire/link_core.h"
+#include "base/crypto.h"
 
 namespace hermitfs {
 namespace {
@@ -21,14 +21,15 @@ Permit on_release(std::function<void()> release) {
 
 }  // namespace
 
-Link::Link(LinkOptions options) : core_(std::make_unique<Core>(std::move(options))) {}
+Link::Link(LinkOptions options)
+    : options_(std::move(options)), incarnation_(std::stoull(random_hex(8), nullptr, 16)) {}
 
 Link::~Link() { close(); }
 
 Status Link::open(const std::function<void()>& meanwhile) {
-  core_->thread = std::thread(&Core::run, core_.get());
+  thread_ = std::thread(&Link::run, this);
   if (meanwhile) {
-    const InterruptScope scope([this] { return status().state != Core::State::kConnecting; });
+    const InterruptScope scope([this] { return status().state != State::kConnecting; });
     meanwhile();
   }
   TRY(connect());
@@ -37,12 +38,12 @@ Status Link::open(const std::function<void()>& meanwhile) {
 
 void Link::close() {
   {
-    const Lock lock(core_->mutex);
-    core_->closing = true;
+    const Lock lock(mutex_);
+    closing_ = true;
   }
-  core_->changed.notify_all();
-  core_->wakeup.notify();
-  if (core_->thread.joinable()) core_->thread.join();
+  changed_.notify_all();
+  wakeup_.notify();
+  if (thread_.joinable()) thread_.join();
 }
 
 Status Link::submit(Method method, Delivery delivery, std::string payload, SendOptions options,
@@ -50,140 +51,139 @@ Status Link::submit(Method method, Delivery delivery, std::string payload, SendO
   if (payload.size() > kMaxMessageSize)
     return Error{EMSGSIZE, "a request is larger than the limit of 2 MiB"};
   const size_t min_share = payload.size() / kMaxCountedCompression;
-  FrameBody body = FrameBody::pack(std::move(payload), core_->options.compress);
+  FrameBody body = FrameBody::pack(std::move(payload), options_.compress);
   if (options.bulk) options.credit = TRY(reserve(std::max(body.bytes->size(), min_share)));
-  Core::Request request{method, delivery, std::move(body), std::move(options), std::move(done)};
-  const Lock lock(core_->mutex);
+  Pending request{method, delivery, std::move(body), std::move(options), std::move(done)};
+  const Lock lock(mutex_);
   const uint64_t wanted = request.options.connection;
-  if (wanted != 0 &&
-      (core_->status.state != Core::State::kUp || wanted != core_->status.connections))
+  if (wanted != 0 && (status_.state != State::kUp || wanted != status_.connections))
     return Error{ECONNRESET, "the connection to the sandbox was lost"};
-  TRY(core_->admit());
-  core_->enqueue(std::move(request));
+  TRY(check_admission());
+  requests_.emplace(++last_id_, std::move(request));
+  ++status_.requests;
+  if (!draining_ || wanted != 0) transmit();
   return {};
 }
 
 Status Link::admit() {
-  const Lock lock(core_->mutex);
-  return core_->admit();
+  const Lock lock(mutex_);
+  return check_admission();
 }
 
-Status Link::Core::admit() {
+Status Link::check_admission() {
   TRY(request_connection());
-  if (requests.size() < kMaxUnanswered) return {};
+  if (requests_.size() < kMaxUnanswered) return {};
   return Error{ENOBUFS, "too many requests await the sandbox"};
 }
 
 void Link::subscribe(Method method, std::function<Status(std::string_view)> handler) {
-  const Lock lock(core_->mutex);
-  core_->handlers[method] = std::move(handler);
+  const Lock lock(mutex_);
+  handlers_[method] = std::move(handler);
 }
 
 void Link::on_connected(std::function<void()> listener) {
-  const Lock lock(core_->mutex);
-  core_->connect_listeners.push_back(std::move(listener));
+  const Lock lock(mutex_);
+  connect_listeners_.push_back(std::move(listener));
 }
 
 void Link::on_disconnected(std::function<void()> listener) {
-  const Lock lock(core_->mutex);
-  core_->disconnect_listeners.push_back(std::move(listener));
+  const Lock lock(mutex_);
+  disconnect_listeners_.push_back(std::move(listener));
 }
 
 void Link::reconnect(std::string why) {
-  const Lock lock(core_->mutex);
-  core_->forced_disconnect = Error{ECONNRESET, std::move(why)};
-  core_->wakeup.notify();
+  const Lock lock(mutex_);
+  forced_disconnect_ = Error{ECONNRESET, std::move(why)};
+  wakeup_.notify();
 }
 
 Result<uint64_t> Link::connect() {
-  Lock lock(core_->mutex);
+  Lock lock(mutex_);
   for (;;) {
-    TRY(core_->request_connection());
-    if (core_->status.state == Core::State::kUp) return core_->status.connections;
-    TRY(wait_until(core_->changed, lock, [this]() REQUIRES(core_->mutex) {
-      return core_->status.state != Core::State::kConnecting;
-    }));
+    TRY(request_connection());
+    if (status_.state == State::kUp) return status_.connections;
+    TRY(wait_until(changed_, lock,
+                   [this]() REQUIRES(mutex_) { return status_.state != State::kConnecting; }));
   }
 }
 
 uint64_t Link::connection() const {
-  const Lock lock(core_->mutex);
-  return core_->status.state == Core::State::kUp ? core_->status.connections : 0;
+  const Lock lock(mutex_);
+  return status_.state == State::kUp ? status_.connections : 0;
 }
 
 msg::Welcome Link::welcome() const {
-  const Lock lock(core_->mutex);
-  return core_->welcome;
+  const Lock lock(mutex_);
+  return welcome_;
 }
 
 Result<RootInfo> Link::pin(bool create) {
   RootInfo root = TRY(call(msg::Pin{.create = create}));
   if (!root.attr.is_folder()) return Error{EPROTO, "the sandbox's root is not a folder"};
-  const Lock lock(core_->mutex);
-  core_->welcome.root = root;
+  const Lock lock(mutex_);
+  welcome_.root = root;
   return root;
 }
 
 int64_t Link::remote_clock_ns() const {
-  const Lock lock(core_->mutex);
-  return wall_clock_ns() + core_->clock_offset_ns;
+  const Lock lock(mutex_);
+  return wall_clock_ns() + clock_offset_ns_;
 }
 
 Result<Permit> Link::reserve(size_t bytes) {
-  Lock lock(core_->mutex);
-  auto& queue = core_->window_queue;
-  queue.push_back(&lock);
-  const Status admitted = wait_until(core_->changed, lock, [&]() REQUIRES(core_->mutex) {
-    return queue.front() == &lock && core_->window.fits(bytes + kRequestCost);
+  Lock lock(mutex_);
+  window_queue_.push_back(&lock);
+  const Status admitted = wait_until(changed_, lock, [&]() REQUIRES(mutex_) {
+    return window_queue_.front() == &lock && window_.fits(bytes + kRequestCost);
   });
-  std::erase(queue, &lock);
-  core_->changed.notify_all();
+  std::erase(window_queue_, &lock);
+  changed_.notify_all();
   TRY(admitted);
-  return core_->take_share(bytes + kRequestCost);
+  return take_share(bytes + kRequestCost);
 }
 
 Permit Link::try_reserve(size_t bytes) {
-  const Lock lock(core_->mutex);
-  if (!core_->window_queue.empty() || !core_->window.fits(bytes + kRequestCost)) return nullptr;
-  return core_->take_share(bytes + kRequestCost);
+  const Lock lock(mutex_);
+  if (!window_queue_.empty() || !window_.fits(bytes + kRequestCost)) return nullptr;
+  return take_share(bytes + kRequestCost);
 }
 
-Permit Link::Core::take_share(size_t bytes) {
-  return on_release([this, share = window.take(bytes, Clock::now())] {
-    const Lock lock(mutex);
-    window.give_back(share, Clock::now(), status.round_trip_time);
-    changed.notify_all();
+Permit Link::take_share(size_t bytes) {
+  return on_release([this, share = window_.take(bytes, Clock::now())] {
+    const Lock lock(mutex_);
+    window_.give_back(share, Clock::now(), status_.round_trip_time);
+    changed_.notify_all();
   });
 }
 
 size_t Link::window() const {
-  const Lock lock(core_->mutex);
-  return core_->window.size();
+  const Lock lock(mutex_);
+  return window_.size();
 }
 
 Permit Link::hold() {
-  const Lock lock(core_->mutex);
-  ++core_->holds;
-  core_->draining = false;
-  core_->transmit();
-  return on_release([core = core_.get()] {
-    const Lock lock(core->mutex);
-    --core->holds;
+  const Lock lock(mutex_);
+  ++holds_;
+  draining_ = false;
+  transmit();
+  return on_release([this] {
+    const Lock lock(mutex_);
+    --holds_;
   });
 }
 
 Permit Link::count_wait() {
-  const Lock lock(core_->mutex);
-  if (core_->waiters++ == 0) ++core_->status.round_trips;
-  return on_release([core = core_.get()] {
-    const Lock lock(core->mutex);
-    --core->waiters;
+  const Lock lock(mutex_);
+  if (waiters_++ == 0) ++status_.round_trips;
+  return on_release([this] {
+    const Lock lock(mutex_);
+    --waiters_;
   });
 }
 
 LinkStatus Link::status() const {
-  const Lock lock(core_->mutex);
-  return core_->status;
+  const Lock lock(mutex_);
+  return status_;
 }
 
 }  // namespace hermitfs

@@ -1,14 +1,21 @@
 #pragma once
 
+#include <condition_variable>
+#include <deque>
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
+#include <thread>
+#include <vector>
 
 #include "base/clock.h"
 #include "base/codec.h"
 #include "base/future.h"
+#include "base/io.h"
 #include "wire/channel.h"
-#include "wire/protocol.h"
+#include "wire/frame.h"
+#include "wire/window.h"
 
 namespace hermitfs {
 
@@ -151,13 +158,93 @@ class Link {
 
  private:
   using Completion = std::function<Status(Result<std::string_view>)>;
-  class Core;
+  using State = LinkStatus::State;
+
+  // A request that awaits its reply.
+  struct Pending {
+    Method method = 0;
+    Delivery delivery = Delivery::kUnrepeated;
+    FrameBody body;
+    SendOptions options;
+    Completion done;
+    uint64_t serial = 0;
+    uint64_t sent_on = 0;  // a connection's number; 0 while it waits to be sent
+    Clock::time_point sent_at;
+    uint64_t ends_at = 0;  // the offset of its end in that connection's output
+  };
 
   Status submit(Method method, Delivery delivery, std::string payload, SendOptions options,
                 Completion done);
   void subscribe(Method method, std::function<Status(std::string_view)> handler);
 
-  std::unique_ptr<Core> core_;
+  // Sends, in order, every request that waits.
+  void transmit() REQUIRES(mutex_);
+  // Wakes a resting link. An error if the link is down or closed, so that calls fail at once.
+  Status request_connection() REQUIRES(mutex_);
+  // Likewise, and an error if no more requests may wait.
+  Status check_admission() REQUIRES(mutex_);
+  Permit take_share(size_t bytes) REQUIRES(mutex_);
+  void send_internal(Method method, std::string payload, Completion done) REQUIRES(mutex_);
+  void put_on_wire(uint64_t id, Pending& request) REQUIRES(mutex_);
+  void flush() REQUIRES(mutex_);
+  bool should_rest(Clock::time_point now) REQUIRES(mutex_);
+
+  // These run on the Link's thread, without `mutex_`.
+  void run();
+  Result<std::unique_ptr<Channel>> dial();
+  Status run_connection(Channel& channel);
+  Status handshake(const Channel& channel);
+  Status on_welcome(msg::Welcome new_welcome);
+  Status poll_once(const Channel& channel, Clock::time_point until);
+  Status dispatch(const Frame& frame);
+  Result<Clock::time_point> run_timers();
+  void say_goodbye(const Channel& channel);
+  void end_connection();
+  void back_off(const Error& error);
+  void sleep_until(Clock::time_point until);
+  void check_connect_timeout();
+  void go_down(const Error& error);
+  void fail_requests(const Error& error, const std::function<bool(const Pending&)>& chosen);
+
+  const LinkOptions options_;
+  EventFd wakeup_;
+  std::thread thread_;
+
+  mutable Mutex mutex_;  // never held while a callback runs or a Permit is released
+  std::condition_variable changed_;
+  LinkStatus status_ GUARDED_BY(mutex_);
+  Error failure_ GUARDED_BY(mutex_);  // while kDown
+  bool closing_ GUARDED_BY(mutex_) = false;
+  bool draining_ GUARDED_BY(mutex_) = false;  // new requests wait for the next connection
+  std::optional<Error> forced_disconnect_ GUARDED_BY(mutex_);  // by reconnect()
+  msg::Welcome welcome_ GUARDED_BY(mutex_);
+  int64_t clock_offset_ns_ GUARDED_BY(mutex_) = 0;
+  std::map<uint64_t, Pending> requests_ GUARDED_BY(mutex_);  // by id, so in the order of sending
+  int holds_ GUARDED_BY(mutex_) = 0;
+  int waiters_ GUARDED_BY(mutex_) = 0;
+  Window window_ GUARDED_BY(mutex_);
+  std::deque<const void*> window_queue_ GUARDED_BY(mutex_);  // callers of reserve(), in order
+  std::map<Method, std::function<Status(std::string_view)>> handlers_ GUARDED_BY(mutex_);
+  std::vector<std::function<void()>> connect_listeners_ GUARDED_BY(mutex_);
+  std::vector<std::function<void()>> disconnect_listeners_ GUARDED_BY(mutex_);
+  bool ever_up_ GUARDED_BY(mutex_) = false;
+  int output_ GUARDED_BY(mutex_) = -1;
+  FrameWriter writer_ GUARDED_BY(mutex_);
+  uint64_t last_id_ GUARDED_BY(mutex_) = 0;
+  uint64_t last_transmitted_id_ GUARDED_BY(mutex_) = 0;
+  uint64_t last_serial_ GUARDED_BY(mutex_) = 0;
+  size_t unanswered_ GUARDED_BY(mutex_) = 0;  // on this connection
+  Clock::time_point last_used_ GUARDED_BY(mutex_);
+  Clock::time_point last_sent_ GUARDED_BY(mutex_);
+  Clock::time_point quiet_since_ GUARDED_BY(mutex_);  // since when a reply is due and nothing came
+  Clock::time_point wanted_since_ GUARDED_BY(mutex_);
+
+  // Used by the Link's thread only.
+  const uint64_t incarnation_;
+  FrameReader reader_;
+  Clock::time_point opened_at_;
+  Clock::time_point deadlines_checked_;
+  Clock::duration backoff_{};
 };
 
 }  // namespace hermitfs

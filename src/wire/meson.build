@@ -9,6 +9,6 @@ agent_sources += files(
 host_sources += files(
   'control_connection.cpp',
   'link.cpp',
-  'link_core.cpp',
+  'link_thread.cpp',
   'window.cpp',
 )

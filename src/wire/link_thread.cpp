@@ -1,4 +1,5 @@
-#include "wire/link_core.h"
+// The Link's own thread, which dials and runs one connection after another, and the queue of
+// requests that it shares with the callers in link.cpp.
 
 #include <fcntl.h>
 #include <poll.h>
@@ -8,8 +9,8 @@
 #include <array>
 #include <future>
 
-#include "base/crypto.h"
 #include "base/text.h"
+#include "wire/link.h"
 
 namespace hermitfs {
 namespace {
@@ -28,47 +29,44 @@ Error timed_out(std::string_view what, Clock::duration after) {
 
 }  // namespace
 
-Link::Core::Core(LinkOptions link_options)
-    : options(std::move(link_options)), incarnation_(std::stoull(random_hex(8), nullptr, 16)) {}
-
-void Link::Core::run() {
+void Link::run() {
   for (;;) {
     {
-      Lock lock(mutex);
-      while (!closing && status.state == State::kResting) changed.wait(lock);
-      if (closing) break;
+      Lock lock(mutex_);
+      while (!closing_ && status_.state == State::kResting) changed_.wait(lock);
+      if (closing_) break;
     }
     auto channel = dial();
     const Status ended = channel ? run_connection(**channel) : channel.error();
     if (channel) channel->reset();
     if (ended)
-      sleep_until(Clock::now() + options.rest_gap);
+      sleep_until(Clock::now() + options_.rest_gap);
     else
       back_off(ended.error());
   }
   // If the first connection failed, its error must stay for open() to return.
-  Lock lock(mutex);
-  if (!ever_up_ && !failure.message.empty()) return;
+  Lock lock(mutex_);
+  if (!ever_up_ && !failure_.message.empty()) return;
   lock.unlock();
   go_down(link_closed());
 }
 
-Result<std::unique_ptr<Channel>> Link::Core::dial() {
+Result<std::unique_ptr<Channel>> Link::dial() {
   std::stop_source stop;
-  auto attempt = std::async(std::launch::async, options.dial, stop.get_token());
+  auto attempt = std::async(std::launch::async, options_.dial, stop.get_token());
   const auto started = Clock::now();
   while (attempt.wait_for(50ms) != std::future_status::ready) {
     check_connect_timeout();
     // The first attempt may be asking the user for a passphrase.
-    const Lock lock(mutex);
-    if (closing || (ever_up_ && Clock::now() - started > 4 * options.connect_timeout))
+    const Lock lock(mutex_);
+    if (closing_ || (ever_up_ && Clock::now() - started > 4 * options_.connect_timeout))
       stop.request_stop();
   }
   return attempt.get();
 }
 
 // A success means that the connection was closed on purpose.
-Status Link::Core::run_connection(Channel& channel) {
+Status Link::run_connection(Channel& channel) {
   Status ended = handshake(channel);
   while (ended) {
     const auto next = run_timers();
@@ -85,7 +83,7 @@ Status Link::Core::run_connection(Channel& channel) {
                              : Error{ECONNRESET, ended.error().message + ": " + stderr_tail};
 }
 
-Status Link::Core::handshake(const Channel& channel) {
+Status Link::handshake(const Channel& channel) {
   for (const int fd : {channel.read_fd(), channel.write_fd()}) {
     set_nonblocking(fd);
     ::fcntl(fd, F_SETPIPE_SZ, 2 * kPieceSize);
@@ -94,15 +92,15 @@ Status Link::Core::handshake(const Channel& channel) {
   opened_at_ = Clock::now();
   const auto welcomed = std::make_shared<std::optional<Status>>();
   {
-    const Lock lock(mutex);
+    const Lock lock(mutex_);
     output_ = channel.write_fd();
-    forced_disconnect.reset();
-    status.round_trip_time = {};
-    const msg::Hello hello{.mount_key = options.mount_key,
+    forced_disconnect_.reset();
+    status_.round_trip_time = {};
+    const msg::Hello hello{.mount_key = options_.mount_key,
                            .incarnation = incarnation_,
-                           .connection = ++status.connections,
-                           .root = options.root,
-                           .compress = options.compress,
+                           .connection = ++status_.connections,
+                           .root = options_.root,
+                           .compress = options_.compress,
                            .last_serial = last_serial_};
     send_internal(msg::Hello::kMethod, encode(hello), [this, welcomed](auto payload) {
       *welcomed = [&]() -> Status { return on_welcome(TRY(decode<msg::Welcome>(TRY(payload)))); }();
@@ -110,61 +108,61 @@ Status Link::Core::handshake(const Channel& channel) {
     });
   }
   while (!*welcomed) {
-    if (Clock::now() - opened_at_ > options.silence_timeout)
-      return timed_out("the agent did not answer", options.silence_timeout);
+    if (Clock::now() - opened_at_ > options_.silence_timeout)
+      return timed_out("the agent did not answer", options_.silence_timeout);
     check_connect_timeout();
     TRY(poll_once(channel, Clock::now() + 100ms));
-    const Lock lock(mutex);
-    if (closing) return link_closed();
+    const Lock lock(mutex_);
+    if (closing_) return link_closed();
   }
   return **welcomed;
 }
 
-Status Link::Core::on_welcome(msg::Welcome new_welcome) {
+Status Link::on_welcome(msg::Welcome new_welcome) {
   if (new_welcome.root && !new_welcome.root->attr.is_folder())
     return Error{EPROTO, "the root is not a folder"};
-  Lock lock(mutex);
-  if (welcome.root && (!new_welcome.root || new_welcome.root->attr.id != welcome.root->attr.id)) {
+  Lock lock(mutex_);
+  if (welcome_.root && (!new_welcome.root || new_welcome.root->attr.id != welcome_.root->attr.id)) {
     const Error replaced{ESTALE,
                          "the sandbox's workspace was replaced or removed; unmount it, and "
                          "mount again to use the new one"};
-    if (!options.accept_new_root) return replaced;
+    if (!options_.accept_new_root) return replaced;
     lock.unlock();
-    fail_requests(replaced, [](const Request&) { return true; });
+    fail_requests(replaced, [](const Pending&) { return true; });
     lock.lock();
   }
   constexpr int64_t kSaneClock = INT64_MAX / 2;
-  clock_offset_ns = std::clamp<int64_t>(new_welcome.clock_ns, 0, kSaneClock) - wall_clock_ns() +
-                    std::chrono::nanoseconds(status.round_trip_time).count() / 2;
-  welcome = std::move(new_welcome);
-  status.state = State::kUp;
+  clock_offset_ns_ = std::clamp<int64_t>(new_welcome.clock_ns, 0, kSaneClock) - wall_clock_ns() +
+                     std::chrono::nanoseconds(status_.round_trip_time).count() / 2;
+  welcome_ = std::move(new_welcome);
+  status_.state = State::kUp;
   ever_up_ = true;
   last_used_ = Clock::now();
   transmit();
-  changed.notify_all();
-  spdlog::debug("connection {} is up", status.connections);
-  const std::vector<std::function<void()>> listeners = connect_listeners;
+  changed_.notify_all();
+  spdlog::debug("connection {} is up", status_.connections);
+  const std::vector<std::function<void()>> listeners = connect_listeners_;
   lock.unlock();
   for (const auto& listener : listeners) listener();
   return {};
 }
 
 // Moves bytes both ways, waiting no later than `until`.
-Status Link::Core::poll_once(const Channel& channel, Clock::time_point until) {
-  Lock lock(mutex);
+Status Link::poll_once(const Channel& channel, Clock::time_point until) {
+  Lock lock(mutex_);
   std::array<pollfd, 3> polled = {{{channel.read_fd(), POLLIN, 0},
                                    {writer_.queued() > 0 ? output_ : -1, POLLOUT, 0},
-                                   {wakeup.fd(), POLLIN, 0}}};
+                                   {wakeup_.fd(), POLLIN, 0}}};
   lock.unlock();
   const auto wait = std::chrono::ceil<std::chrono::milliseconds>(until - Clock::now());
   ::poll(polled.data(), polled.size(), std::max(0, static_cast<int>(wait.count())));
-  if (polled[2].revents != 0) wakeup.clear();
+  if (polled[2].revents != 0) wakeup_.clear();
   const size_t received = polled[0].revents != 0 ? TRY(reader_.fill(channel.read_fd())) : 0;
 
   lock.lock();
-  status.bytes_received += received;
+  status_.bytes_received += received;
   if (received > 0) quiet_since_ = Clock::now();
-  if (polled[1].revents != 0) status.bytes_sent += TRY(writer_.flush(output_));
+  if (polled[1].revents != 0) status_.bytes_sent += TRY(writer_.flush(output_));
   lock.unlock();
   while (const std::optional<Frame> frame = TRY(reader_.next()))
     if (const Status handled = dispatch(*frame); !handled)
@@ -172,20 +170,20 @@ Status Link::Core::poll_once(const Channel& channel, Clock::time_point until) {
   return {};
 }
 
-Status Link::Core::dispatch(const Frame& frame) {
-  Lock lock(mutex);
+Status Link::dispatch(const Frame& frame) {
+  Lock lock(mutex_);
   if (frame.kind == Frame::Kind::kEvent) {
     if (frame.method == msg::Heartbeat::kMethod) return {};
-    const auto found = handlers.find(frame.method);
-    if (found == handlers.end()) return Error{EPROTO, "an event is of no known kind"};
+    const auto found = handlers_.find(frame.method);
+    if (found == handlers_.end()) return Error{EPROTO, "an event is of no known kind"};
     const auto handler = found->second;
     lock.unlock();
     return handler(frame.payload);
   }
 
-  const auto found = requests.find(frame.id);
+  const auto found = requests_.find(frame.id);
   if (frame.kind == Frame::Kind::kRequest) return Error{EPROTO, "the agent made a request"};
-  if (found == requests.end() || found->second.sent_on != status.connections)
+  if (found == requests_.end() || found->second.sent_on != status_.connections)
     return Error{EPROTO, "a reply answers no request"};
   // An agent that answered without reading would free the window again and again, and our unsent
   // requests would fill the memory.
@@ -193,11 +191,11 @@ Status Link::Core::dispatch(const Frame& frame) {
     return Error{EPROTO, "a reply came before its request was sent"};
   std::optional<msg::Failure> failed;
   if (frame.kind == Frame::Kind::kFailure) failed = TRY(decode<msg::Failure>(frame.payload));
-  const Request request = std::move(requests.extract(found).mapped());
+  const Pending request = std::move(requests_.extract(found).mapped());
   --unanswered_;
   const Clock::duration took = Clock::now() - request.sent_at;
-  if (status.round_trip_time == Clock::duration() || took < status.round_trip_time)
-    status.round_trip_time = took;
+  if (status_.round_trip_time == Clock::duration() || took < status_.round_trip_time)
+    status_.round_trip_time = took;
   if (request.method != msg::Hello::kMethod) backoff_ = {};
   lock.unlock();
 
@@ -212,49 +210,50 @@ Status Link::Core::dispatch(const Frame& frame) {
 
 // Sends pings and checks deadlines. Returns when to run again, or zero if the connection is to be
 // closed on purpose.
-Result<Clock::time_point> Link::Core::run_timers() {
-  const Lock lock(mutex);
+Result<Clock::time_point> Link::run_timers() {
+  const Lock lock(mutex_);
   const auto now = Clock::now();
-  if (forced_disconnect) return *forced_disconnect;
-  if (closing || should_rest(now)) {
+  if (forced_disconnect_) return *forced_disconnect_;
+  if (closing_ || should_rest(now)) {
     wanted_since_ = now;
-    status.state = requests.empty() ? State::kResting : State::kConnecting;
+    status_.state = requests_.empty() ? State::kResting : State::kConnecting;
     return Clock::time_point();
   }
-  if (unanswered_ > 0 && now - quiet_since_ > options.silence_timeout)
-    return timed_out("the sandbox did not answer", options.silence_timeout);
+  if (unanswered_ > 0 && now - quiet_since_ > options_.silence_timeout)
+    return timed_out("the sandbox did not answer", options_.silence_timeout);
   if (now - deadlines_checked_ > 1s) {
     deadlines_checked_ = now;
-    for (const auto& [id, request] : requests)
+    for (const auto& [id, request] : requests_)
       if (request.sent_on != 0 && now - request.sent_at > request.options.deadline)
         return timed_out("the agent left a request unanswered", request.options.deadline);
   }
   const Clock::duration period =
-      unanswered_ > 0 ? std::min<Clock::duration>(kBusyPingPeriod, options.silence_timeout / 4)
+      unanswered_ > 0 ? std::min<Clock::duration>(kBusyPingPeriod, options_.silence_timeout / 4)
                       : kIdlePingPeriod;
   if (now - last_sent_ >= period)
     send_internal(msg::Ping::kMethod, {}, [](auto) { return Status(); });
-  const bool has_deadlines = unanswered_ > 0 || options.linger != Clock::duration();
+  const bool has_deadlines = unanswered_ > 0 || options_.linger != Clock::duration();
   // A request sent meanwhile does not wake this thread, so it must not sleep for a whole timeout.
   return has_deadlines ? now + 200ms
-                       : std::min(last_sent_ + period, now + options.silence_timeout / 3);
+                       : std::min(last_sent_ + period, now + options_.silence_timeout / 3);
 }
 
-bool Link::Core::should_rest(Clock::time_point now) {
+bool Link::should_rest(Clock::time_point now) {
   const auto past = [now](Clock::time_point since, Clock::duration limit) {
     return limit != Clock::duration() && now - since > limit;
   };
-  if (holds > 0 || (unanswered_ > 0 && requests.rbegin()->second.method != msg::Ping::kMethod))
+  if (holds_ > 0 || (unanswered_ > 0 && requests_.rbegin()->second.method != msg::Ping::kMethod))
     last_used_ = now;
-  draining = holds == 0 && (past(last_used_, options.linger) || past(opened_at_, options.max_open));
-  if (!draining) transmit();
-  return draining && unanswered_ == 0;
+  draining_ =
+      holds_ == 0 && (past(last_used_, options_.linger) || past(opened_at_, options_.max_open));
+  if (!draining_) transmit();
+  return draining_ && unanswered_ == 0;
 }
 
-void Link::Core::say_goodbye(const Channel& channel) {
-  Lock lock(mutex);
+void Link::say_goodbye(const Channel& channel) {
+  Lock lock(mutex_);
   const auto until =
-      Clock::now() + 200ms + std::min<Clock::duration>(2 * status.round_trip_time, 1s);
+      Clock::now() + 200ms + std::min<Clock::duration>(2 * status_.round_trip_time, 1s);
   const auto answered = std::make_shared<bool>();
   send_internal(msg::Goodbye::kMethod, {}, [answered](auto) { return *answered = true, Status(); });
   lock.unlock();
@@ -262,148 +261,140 @@ void Link::Core::say_goodbye(const Channel& channel) {
     if (!poll_once(channel, until)) break;
 }
 
-void Link::Core::end_connection() {
-  Lock lock(mutex);
-  if (status.state == State::kUp) {
-    status.state = State::kConnecting;
+void Link::end_connection() {
+  Lock lock(mutex_);
+  if (status_.state == State::kUp) {
+    status_.state = State::kConnecting;
     wanted_since_ = Clock::now();
   }
   output_ = -1;
   writer_ = {};
   unanswered_ = 0;
   last_transmitted_id_ = 0;
-  draining = false;
-  const std::vector<std::function<void()>> listeners = disconnect_listeners;
+  draining_ = false;
+  const std::vector<std::function<void()>> listeners = disconnect_listeners_;
   lock.unlock();
   for (const auto& listener : listeners) listener();
-  fail_requests({ECONNRESET, "the connection to the sandbox was lost"}, [](const Request& request) {
+  fail_requests({ECONNRESET, "the connection to the sandbox was lost"}, [](const Pending& request) {
     return request.options.connection != 0 ||
            (request.sent_on != 0 && request.delivery == Delivery::kUnrepeated);
   });
   lock.lock();
-  for (auto& [id, request] : requests) request.sent_on = 0;
+  for (auto& [id, request] : requests_) request.sent_on = 0;
 }
 
 // After a failed attempt or a lost connection: decides whether calls go on waiting, and backs off.
-void Link::Core::back_off(const Error& error) {
+void Link::back_off(const Error& error) {
   const Error shown =
       error.code == EPROTO ? error.within("the sandbox's agent was refused") : error;
-  Lock lock(mutex);
-  if (closing) return;
-  if (std::exchange(status.problem, shown.message) != shown.message || error.code == ECONNRESET)
+  Lock lock(mutex_);
+  if (closing_) return;
+  if (std::exchange(status_.problem, shown.message) != shown.message || error.code == ECONNRESET)
     spdlog::warn("{}", shown.message);
   const bool never_up = !ever_up_;
   const bool permanent = error.code == ETIMEDOUT || error.code == EPROTO || error.code == ESTALE;
-  const bool give_up = never_up || permanent || status.state == State::kDown ||
-                       Clock::now() - wanted_since_ > options.silence_timeout;
+  const bool give_up = never_up || permanent || status_.state == State::kDown ||
+                       Clock::now() - wanted_since_ > options_.silence_timeout;
   lock.unlock();
   if (give_up) go_down(shown);
 
   lock.lock();
-  if (never_up) closing = true;
+  if (never_up) closing_ = true;
   // Trying again would wake a paid machine that nobody is using.
-  if (options.linger != Clock::duration() && requests.empty() && holds == 0 &&
-      Clock::now() - last_used_ > options.linger)
-    status.state = State::kResting;
+  if (options_.linger != Clock::duration() && requests_.empty() && holds_ == 0 &&
+      Clock::now() - last_used_ > options_.linger)
+    status_.state = State::kResting;
   lock.unlock();
   if (error.code == EPROTO) backoff_ = kMaxBackoff;
   sleep_until(Clock::now() + backoff_);
   backoff_ = std::clamp<Clock::duration>(2 * backoff_, 10ms, kMaxBackoff);
 }
 
-void Link::Core::sleep_until(Clock::time_point until) {
+void Link::sleep_until(Clock::time_point until) {
   while (Clock::now() < until) {
     check_connect_timeout();
-    Lock lock(mutex);
-    if (changed.wait_until(lock, std::min(until, Clock::now() + 250ms),
-                           [this]() REQUIRES(mutex) { return closing; }))
+    Lock lock(mutex_);
+    if (changed_.wait_until(lock, std::min(until, Clock::now() + 250ms),
+                            [this]() REQUIRES(mutex_) { return closing_; }))
       return;
   }
 }
 
-void Link::Core::check_connect_timeout() {
-  Lock lock(mutex);
-  if (status.state != State::kConnecting || !ever_up_ ||
-      Clock::now() - wanted_since_ < options.connect_timeout)
+void Link::check_connect_timeout() {
+  Lock lock(mutex_);
+  if (status_.state != State::kConnecting || !ever_up_ ||
+      Clock::now() - wanted_since_ < options_.connect_timeout)
     return;
-  Error error = timed_out("the sandbox could not be reached", options.connect_timeout);
-  if (!status.problem.empty()) error.message += " (" + status.problem + ")";
+  Error error = timed_out("the sandbox could not be reached", options_.connect_timeout);
+  if (!status_.problem.empty()) error.message += " (" + status_.problem + ")";
   lock.unlock();
   go_down(error);
 }
 
-void Link::Core::go_down(const Error& error) {
-  Lock lock(mutex);
+void Link::go_down(const Error& error) {
+  Lock lock(mutex_);
   // As a rule EIO, so that nobody takes the link's errno (such as a dial's ENOENT) for their
   // file's.
   const Error shown{error.code == ESTALE || !ever_up_ ? error.code : EIO, error.message};
-  status.state = State::kDown;
-  failure = shown;
-  changed.notify_all();
+  status_.state = State::kDown;
+  failure_ = shown;
+  changed_.notify_all();
   lock.unlock();
-  fail_requests(shown, [](const Request& request) {
+  fail_requests(shown, [](const Pending& request) {
     return request.method != msg::Hello::kMethod || request.sent_on == 0;
   });
 }
 
-void Link::Core::fail_requests(const Error& error,
-                               const std::function<bool(const Request&)>& chosen) {
-  std::vector<Request> failed;
+void Link::fail_requests(const Error& error, const std::function<bool(const Pending&)>& chosen) {
+  std::vector<Pending> failed;
   {
-    const Lock lock(mutex);
-    for (auto request = requests.begin(); request != requests.end();) {
+    const Lock lock(mutex_);
+    for (auto request = requests_.begin(); request != requests_.end();) {
       if (chosen(request->second))
-        failed.push_back(std::move(requests.extract(request++).mapped()));
+        failed.push_back(std::move(requests_.extract(request++).mapped()));
       else
         ++request;
     }
   }
-  for (const Request& request : failed) std::ignore = request.done(error);
+  for (const Pending& request : failed) std::ignore = request.done(error);
 }
 
-Status Link::Core::request_connection() {
+Status Link::request_connection() {
   last_used_ = Clock::now();
-  if (closing && status.state != State::kDown) return link_closed();
-  if (status.state == State::kDown) return failure;
-  if (status.state == State::kResting) {
-    status.state = State::kConnecting;
+  if (closing_ && status_.state != State::kDown) return link_closed();
+  if (status_.state == State::kDown) return failure_;
+  if (status_.state == State::kResting) {
+    status_.state = State::kConnecting;
     wanted_since_ = Clock::now();
-    changed.notify_all();
+    changed_.notify_all();
   }
   return {};
 }
 
-void Link::Core::enqueue(Request request) {
-  const bool urgent = !draining || request.options.connection != 0;
-  requests.emplace(++last_id_, std::move(request));
-  ++status.requests;
-  if (urgent) transmit();
-}
-
-void Link::Core::transmit() {
-  if (status.state != State::kUp) return;
-  const auto first = requests.upper_bound(last_transmitted_id_);
-  if (first == requests.end()) return;
-  for (auto request = first; request != requests.end(); ++request)
+void Link::transmit() {
+  if (status_.state != State::kUp) return;
+  const auto first = requests_.upper_bound(last_transmitted_id_);
+  if (first == requests_.end()) return;
+  for (auto request = first; request != requests_.end(); ++request)
     if (request->second.sent_on == 0) put_on_wire(request->first, request->second);
   last_transmitted_id_ = last_id_;
   flush();
 }
 
 // For Hello, Ping and Goodbye, which skip the queue and do not count as use of the link.
-void Link::Core::send_internal(Method method, std::string payload, Completion done) {
-  Request request{.method = method,
+void Link::send_internal(Method method, std::string payload, Completion done) {
+  Pending request{.method = method,
                   .body = FrameBody::pack(std::move(payload), false),
-                  .options = {.connection = status.connections},
+                  .options = {.connection = status_.connections},
                   .done = std::move(done)};
   ++last_id_;
-  put_on_wire(last_id_, requests.emplace(last_id_, std::move(request)).first->second);
+  put_on_wire(last_id_, requests_.emplace(last_id_, std::move(request)).first->second);
   flush();
 }
 
-void Link::Core::put_on_wire(uint64_t id, Request& request) {
+void Link::put_on_wire(uint64_t id, Pending& request) {
   if (request.delivery == Delivery::kOnce && request.serial == 0) request.serial = ++last_serial_;
-  request.sent_on = status.connections;
+  request.sent_on = status_.connections;
   request.sent_at = last_sent_ = Clock::now();
   if (unanswered_++ == 0) quiet_since_ = last_sent_;
   writer_.push({Frame::Kind::kRequest, request.method, id, request.serial}, request.body);
@@ -411,9 +402,9 @@ void Link::Core::put_on_wire(uint64_t id, Request& request) {
 }
 
 // A failed write is ignored here, since the Link's thread meets it again when it sends the rest.
-void Link::Core::flush() {
-  if (const auto sent = writer_.flush(output_)) status.bytes_sent += *sent;
-  if (writer_.queued() > 0) wakeup.notify();
+void Link::flush() {
+  if (const auto sent = writer_.flush(output_)) status_.bytes_sent += *sent;
+  if (writer_.queued() > 0) wakeup_.notify();
 }
 
 }  // namespace hermitfs
