@@ -15,8 +15,6 @@ namespace hermitfs {
 class ChangeFeed {
  public:
   ChangeFeed(Agent& agent, std::shared_ptr<PinnedTree> tree);
-  ChangeFeed(const ChangeFeed&) = delete;
-  ChangeFeed& operator=(const ChangeFeed&) = delete;
   ~ChangeFeed();
 
   Status list(const msg::List& request);

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 
-#include <charconv>
 #include <cstdio>
 #include <filesystem>
 
@@ -18,9 +17,7 @@ namespace {
 constexpr size_t kLargestReplacement = 256 << 20;
 
 Result<uint64_t> parse_count(std::string_view digits) {
-  uint64_t count = 0;
-  const auto [end, failure] = std::from_chars(digits.begin(), digits.end(), count);
-  if (failure == std::errc() && end == digits.end()) return count;
+  if (const std::optional<uint64_t> count = parse_number(digits)) return *count;
   return Error{EINVAL, "not a number: " + printable(digits.substr(0, 40))};
 }
 

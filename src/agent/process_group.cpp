@@ -1,20 +1,19 @@
 #include "agent/process_group.h"
 
-#include <dirent.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <charconv>
 #include <csignal>
-#include <cstdlib>
 #include <functional>
-#include <memory>
 #include <set>
 #include <thread>
 #include <vector>
 
 #include "base/clock.h"
 #include "base/io.h"
+#include "base/text.h"
+#include "tree/tree_walk.h"
 
 namespace hermitfs {
 namespace {
@@ -51,10 +50,9 @@ std::optional<uint64_t> start_of_process(pid_t pid) {
 // In ascending order.
 std::vector<pid_t> list_tasks(const std::string& folder) {
   std::vector<pid_t> ids;
-  const std::unique_ptr<DIR, int (*)(DIR*)> listing(::opendir(folder.c_str()), ::closedir);
-  while (const dirent* entry = listing ? ::readdir(listing.get()) : nullptr)
-    if (const long id = std::strtol(entry->d_name, nullptr, 10); id > 0)
-      ids.push_back(static_cast<pid_t>(id));
+  for (const std::filesystem::path& path : list_folder(folder))
+    if (const auto id = parse_number(path.filename().native()))
+      ids.push_back(static_cast<pid_t>(*id));
   return ids;
 }
 

@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <sys/file.h>
 
-#include <cstdio>
 #include <cstdlib>
 
 #include "base/io.h"

@@ -18,8 +18,6 @@ class Stage {
   static void remove_abandoned(const std::filesystem::path& folder);
   static bool is_stage_name(std::string_view name);
 
-  Stage(const Stage&) = delete;
-  Stage& operator=(const Stage&) = delete;
   ~Stage();
 
   const std::shared_ptr<PinnedTree>& tree() const { return tree_; }

@@ -20,8 +20,6 @@ class AtomicFile {
 
   // Also removes the temporary files that killed writers left in the same folder.
   static Result<std::unique_ptr<AtomicFile>> create(const std::filesystem::path& path);
-  AtomicFile(const AtomicFile&) = delete;
-  AtomicFile& operator=(const AtomicFile&) = delete;
   ~AtomicFile();
 
   int fd() const { return fd_.get(); }

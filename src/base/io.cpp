@@ -75,9 +75,7 @@ Result<std::string> read_all(int fd, size_t limit) {
 
 Result<std::string> read_file(const std::string& path, size_t limit) {
   const UniqueFd fd = TRY(own_fd(::open(path.c_str(), O_RDONLY | O_CLOEXEC), path));
-  auto data = read_all(fd.get(), limit);
-  if (!data) return data.error().within(path);
-  return data;
+  return read_all(fd.get(), limit).within(path);
 }
 
 Result<std::string> read_boot_id() { return read_file("/proc/sys/kernel/random/boot_id", 64); }

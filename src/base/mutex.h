@@ -21,7 +21,6 @@
 
 #define GUARDED_BY(mutex) THREAD_ANNOTATION(guarded_by(mutex))
 #define REQUIRES(...) THREAD_ANNOTATION(requires_capability(__VA_ARGS__))
-#define EXCLUDES(...) THREAD_ANNOTATION(locks_excluded(__VA_ARGS__))
 
 namespace hermitfs {
 
@@ -36,8 +35,6 @@ class THREAD_ANNOTATION(scoped_lockable) Lock : public std::unique_lock<std::mut
  public:
   explicit Lock(Mutex& mutex) THREAD_ANNOTATION(acquire_capability(mutex))
       : unique_lock(mutex.mutex_) {}
-  Lock(const Lock&) = delete;
-  Lock& operator=(const Lock&) = delete;
   ~Lock() THREAD_ANNOTATION(release_capability()) = default;
 
   void lock() THREAD_ANNOTATION(acquire_capability()) { unique_lock::lock(); }

@@ -8,7 +8,6 @@
 #include <array>
 #include <csignal>
 #include <filesystem>
-#include <memory>
 #include <ranges>
 #include <thread>
 

@@ -40,6 +40,11 @@ class [[nodiscard]] Result {
   const Error& error() const { return std::get<1>(state_); }
   // 0 for a success.
   int code() const { return *this ? 0 : error().code; }
+  T value_or(T otherwise) const { return *this ? **this : otherwise; }
+  // The same result, with `context` in front of an error's message.
+  Result within(std::string_view context) && {
+    return *this ? std::move(*this) : error().within(context);
+  }
 
  private:
   std::variant<T, Error> state_;

@@ -1,6 +1,7 @@
 #include "base/text.h"
 
 #include <cerrno>
+#include <charconv>
 #include <clocale>
 #include <cwchar>
 
@@ -44,6 +45,12 @@ std::string shell_quote(std::string_view text) {
 
 bool folder_contains(const std::string& folder, const std::string& path) {
   return folder == "/" || (path + "/").starts_with(folder + "/");
+}
+
+std::optional<uint64_t> parse_number(std::string_view digits) {
+  uint64_t number = 0;
+  const auto [end, failure] = std::from_chars(digits.begin(), digits.end(), number);
+  return failure == std::errc() && end == digits.end() ? std::optional(number) : std::nullopt;
 }
 
 std::string to_hex(std::string_view bytes) {

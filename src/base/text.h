@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -15,6 +17,9 @@ std::string shell_quote(std::string_view text);
 
 // Whether `path` is `folder` or lies below it, by their names alone.
 bool folder_contains(const std::string& folder, const std::string& path);
+
+// Nothing unless all of `digits` is a decimal number that fits.
+std::optional<uint64_t> parse_number(std::string_view digits);
 
 std::string to_hex(std::string_view bytes);
 

@@ -5,7 +5,7 @@
 #include <set>
 #include <thread>
 
-#include "base/time_source.h"
+#include "base/clock.h"
 #include "fs/node_table.h"
 
 namespace hermitfs {

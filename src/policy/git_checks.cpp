@@ -47,12 +47,9 @@ std::optional<RelPath> follow_git_path(RelPath folder, std::string_view relative
   return folder;
 }
 
-std::optional<RelPath> follow_from_base(std::string_view base, std::string_view absolute) {
-  if (base == "/") base = "";
-  if (!absolute.starts_with(base)) return {};
-  absolute.remove_prefix(base.size());
-  if (!absolute.empty() && !absolute.starts_with('/')) return {};
-  return follow_git_path({}, absolute);
+std::optional<RelPath> follow_from_base(const std::string& base, std::string_view absolute) {
+  if (!folder_contains(base, std::string(absolute))) return {};
+  return follow_git_path({}, absolute.substr(base.size()));
 }
 
 struct GitPointer {

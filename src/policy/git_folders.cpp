@@ -20,9 +20,7 @@ bool has_key_at_or_below(const Map& map, const RelPath& path) {
 }  // namespace
 
 void GitFolders::note_entry(const RelPath& path) {
-  GitShape shape;
-  shape.add_name(path.name());
-  note_shape(path.parent(), shape);
+  note_shape(path.parent(), GitShape::of_name(path.name()));
 }
 
 void GitFolders::note_shape(const RelPath& folder, GitShape shape) {
@@ -75,8 +73,7 @@ void GitFolders::copy(const RelPath& from, const RelPath& to) {
 
 void GitFolders::copy_links(const RelPath& from, const RelPath& to) {
   const auto moved = [&](const RelPath& path) {
-    const auto now = from.contains(path) ? path.moved(from, to) : path;
-    return now ? *now : path;
+    return from.contains(path) ? path.moved(from, to).value_or(path) : path;
   };
   std::vector<std::pair<RelPath, RelPath>> copies;
   Lock lock(mutex_);

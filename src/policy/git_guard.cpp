@@ -5,6 +5,7 @@
 
 #include <cstdio>
 #include <map>
+#include <ranges>
 
 #include "base/mutex.h"
 #include "base/text.h"
@@ -23,10 +24,8 @@ class GitGuardTree final : public GitGuard {
 
   std::vector<GitRefusal> refusals() const override {
     const Lock lock(mutex_);
-    std::vector<GitRefusal> all;
-    all.reserve(refusals_.size());
-    for (const auto& [path, refusal] : refusals_) all.push_back(refusal);
-    return all;
+    const auto all = std::views::values(refusals_);
+    return {all.begin(), all.end()};
   }
 
   Result<Attr> stat(const RelPath& path) override {

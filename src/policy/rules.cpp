@@ -106,22 +106,18 @@ std::optional<RelPath> link_destination(const RelPath& link, std::string_view ta
   return reached ? std::optional(*reached) : std::nullopt;
 }
 
-bool GitShape::is_marker(std::string_view name) {
-  GitShape shape;
-  shape.add_name(name);
-  return !shape.empty();
-}
-
 GitShape GitShape::of(const std::vector<Entry>& entries) {
   GitShape shape;
   for (const Entry& entry : entries) shape.add_name(entry.name);
   return shape;
 }
 
-void GitShape::add_name(std::string_view name) {
-  if (name.size() > 9) return;  // longer than any marker
+GitShape GitShape::of_name(std::string_view name) {
+  GitShape shape;
+  if (name.size() > 9) return shape;  // longer than any marker
   const auto* const found = std::ranges::find(kMarkerNames, fold_case(name));
-  if (found != kMarkerNames.end()) seen_ |= 1 << (found - kMarkerNames.begin());
+  if (found != kMarkerNames.end()) shape.seen_ = 1 << (found - kMarkerNames.begin());
+  return shape;
 }
 
 bool GitShape::is_git() const { return (seen_ & 0b0011) == 0b0011 || (seen_ & 0b1100) == 0b1100; }
@@ -183,10 +179,8 @@ Rules::EntryType Rules::type_of(uint32_t mode) {
 Rules::Rules() : compiled_(std::make_shared<Compiled>()) {}
 
 Result<Rules> Rules::compile(RuleSet source) {
-  auto patterns = IgnorePatterns::parse(source.ignore_text);
-  if (!patterns) return patterns.error().within(".hermitignore");
   auto compiled = std::make_shared<Compiled>();
-  compiled->patterns = std::move(*patterns);
+  compiled->patterns = TRY(IgnorePatterns::parse(source.ignore_text).within(".hermitignore"));
   for (const RelPath& path : source.hook_paths) compiled->hook_paths.emplace_back(path.str());
   for (const RelPath& path : source.protected_paths)
     compiled->protected_paths.emplace_back(path.str());

@@ -85,10 +85,11 @@ std::optional<RelPath> link_destination(const RelPath& link, std::string_view ta
 // `objects` with `refs`, or `HEAD` with `commondir`.
 class GitShape {
  public:
-  static bool is_marker(std::string_view name);
+  static GitShape of_name(std::string_view name);
+  static bool is_marker(std::string_view name) { return !of_name(name).empty(); }
   static GitShape of(const std::vector<Entry>& entries);
 
-  void add_name(std::string_view name);
+  void add_name(std::string_view name) { add(of_name(name)); }
   void add(GitShape other) { seen_ |= other.seen_; }
   bool is_git() const;
   bool empty() const { return seen_ == 0; }

@@ -64,8 +64,7 @@ class RuleSetReader {
     std::error_code ignored;
     const bool linked = std::filesystem::is_symlink(file, ignored);
     if (text.code() == ENOENT && !linked) return {};
-    if (!text) return text.error().within(printable(file.native()));
-    rules_.ignore_text = std::move(*text);
+    rules_.ignore_text = TRY(std::move(text).within(printable(file.native())));
     if (linked) guard(file, rules_.protected_paths);
     return {};
   }

@@ -5,8 +5,8 @@
 #include <string>
 #include <unordered_map>
 
+#include "base/clock.h"
 #include "base/rel_path.h"
-#include "base/time_source.h"
 #include "tree/attr.h"
 
 namespace hermitfs {

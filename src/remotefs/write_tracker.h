@@ -7,7 +7,7 @@
 #include <unordered_set>
 #include <vector>
 
-#include "base/time_source.h"
+#include "base/clock.h"
 #include "wire/file_messages.h"
 
 namespace hermitfs {

@@ -50,8 +50,7 @@ Result<RescueReport> download_rescue(Link& link, const sync::Manifest& base,
 
 Result<RescueReport> rescue(Link& link, const sync::Manifest& base, const RescueOptions& options) {
   const Permit held = link.hold();
-  auto report = download_rescue(link, base, options);
-  return report ? report : report.error().within("cannot save the sandbox's work");
+  return download_rescue(link, base, options).within("cannot save the sandbox's work");
 }
 
 }  // namespace hermitfs

@@ -68,39 +68,30 @@ EntryPointer entry_for(const RescueArchive::Member& member) {
 Result<std::unique_ptr<RescueArchive>> RescueArchive::create(const RescueOptions& options) {
   std::unique_ptr<RescueArchive> self(new RescueArchive(options));
   self->file_ = TRY(AtomicFile::create(options.archive_path));
-  TRY(self->open_compressor());
-  archive* const gnu = self->current_ = self->gnu_ = archive_write_new();
-  TRY(self->check(gnu, archive_write_set_format_gnutar(gnu)));
-  TRY(self->open_tar(gnu));
-  archive* const pax = self->pax_ = archive_write_new();
-  TRY(self->check(pax, archive_write_set_format_pax(pax)));
-  TRY(self->open_tar(pax));
+  archive* const out = self->compressor_ = archive_write_new();
+  TRY(self->check(out, archive_write_add_filter_zstd(out)));
+  TRY(self->open(out, archive_write_set_format_raw));
+  TRY(self->check(out, archive_write_header(out, entry_for({"tar", S_IFREG}).get())));
+  self->current_ = self->gnu_ = archive_write_new();
+  TRY(self->open(self->gnu_, archive_write_set_format_gnutar));
+  self->pax_ = archive_write_new();
+  TRY(self->open(self->pax_, archive_write_set_format_pax));
   return self;
 }
 
-Status RescueArchive::open_compressor() {
-  archive* const out = compressor_ = archive_write_new();
-  TRY(check(out, archive_write_set_format_raw(out)));
-  TRY(check(out, archive_write_add_filter_zstd(out)));
-  TRY(check(out, archive_write_set_bytes_per_block(out, 0)));
-  const auto store = [](archive*, void* owner, const void* data, size_t size) -> la_ssize_t {
-    auto& to = *static_cast<RescueArchive*>(owner);
-    if (to.stored_) to.stored_ = to.store({static_cast<const char*>(data), size});
-    return to.stored_ ? static_cast<la_ssize_t>(size) : -1;
-  };
-  TRY(check(out, archive_write_open(out, this, nullptr, store, nullptr)));
-  return check(out, archive_write_header(out, entry_for({"tar", S_IFREG}).get()));
-}
-
-Status RescueArchive::open_tar(archive* writer) {
+// The compressor's output goes to the file, and that of the other writers to the compressor.
+Status RescueArchive::open(archive* writer, int (*set_format)(archive*)) {
+  TRY(check(writer, set_format(writer)));
   TRY(check(writer, archive_write_set_bytes_per_block(writer, 0)));
-  const auto compress = [](archive*, void* owner, const void* data, size_t size) -> la_ssize_t {
+  const auto pass_on = [](archive* from, void* owner, const void* data, size_t size) -> la_ssize_t {
     auto& to = *static_cast<RescueArchive*>(owner);
-    if (to.stored_)
-      to.stored_ = to.check(to.compressor_, archive_write_data(to.compressor_, data, size));
+    if (!to.stored_) return -1;
+    to.stored_ = from == to.compressor_
+                     ? to.store({static_cast<const char*>(data), size})
+                     : to.check(to.compressor_, archive_write_data(to.compressor_, data, size));
     return to.stored_ ? static_cast<la_ssize_t>(size) : -1;
   };
-  return check(writer, archive_write_open(writer, this, nullptr, compress, nullptr));
+  return check(writer, archive_write_open(writer, this, nullptr, pass_on, nullptr));
 }
 
 RescueArchive::~RescueArchive() {

@@ -27,8 +27,6 @@ class RescueArchive {
   };
 
   static Result<std::unique_ptr<RescueArchive>> create(const RescueOptions& options);
-  RescueArchive(const RescueArchive&) = delete;
-  RescueArchive& operator=(const RescueArchive&) = delete;
   ~RescueArchive();
 
   Status begin(Member member);
@@ -41,8 +39,7 @@ class RescueArchive {
  private:
   explicit RescueArchive(const RescueOptions& options) : options_(options) {}
   Status check(archive* writer, long returned) const;
-  Status open_compressor();
-  Status open_tar(archive* writer);
+  Status open(archive* writer, int (*set_format)(archive*));
   Status store(std::string_view compressed);
 
   const RescueOptions& options_;

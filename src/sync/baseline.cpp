@@ -21,7 +21,7 @@ Status read_entries(Database& database, const char* sql,
 }  // namespace
 
 Result<Baseline> Baseline::open(const std::string& path, SyncState& sync_state) {
-  TRY(check(path));
+  TRY(Database::check(path));
   // A command's turn must not wait for the disk. A power cut may lose the latest transactions.
   Baseline baseline(TRY(Database::open(
       path,

@@ -30,8 +30,6 @@ class Baseline {
 
   // Loads the entries into an empty `sync_state`, which after kDamaged may hold some of them.
   static Result<Baseline> open(const std::string& path, SyncState& sync_state);
-  // Changes nothing. kDamaged if the file is there, and damaged.
-  static Status check(const std::string& path) { return Database::check(path); }
 
   const Header& header() const { return header_; }
   // Stores the unsaved entries. If the identity is new, they replace all the others.

@@ -1,10 +1,7 @@
 #include "sync/digest_cache.h"
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <array>
-#include <cstdio>
 #include <span>
 
 #include "base/atomic_file.h"

@@ -42,8 +42,7 @@ Status flush_paths(PinnedTree& tree, const std::vector<RelPath>& paths,
 }
 
 std::string boot_of(PinnedTree& tree) {
-  const Result<std::string> kernel = read_boot_id();
-  std::string boot = kernel ? *kernel : "unknown";
+  std::string boot = read_boot_id().value_or("unknown");
   const Result<UniqueFd> root = tree.open_fd({}, O_PATH);
   struct statx facts {};
   if (root && ::statx(root->get(), "", AT_EMPTY_PATH, kUniqueMountId, &facts) == 0 &&

@@ -7,8 +7,7 @@
 namespace hermitfs::sync {
 
 FolderLocation FolderLocation::of(const std::string& path) {
-  FolderLocation location;
-  if (auto id = read_boot_id()) location.boot_id = *id;
+  FolderLocation location{.boot_id = read_boot_id().value_or("")};
   for (size_t end = path.size(); end != std::string::npos; end = path.rfind('/', end - 1)) {
     struct stat facts {};
     const bool found = ::stat((path.substr(0, end) + '/').c_str(), &facts) == 0;

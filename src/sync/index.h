@@ -40,8 +40,6 @@ class Index {
 
   // Digests are kept in `cache_path` for the next object.
   Index(std::shared_ptr<PinnedTree> tree, Rules rules, std::string cache_path);
-  Index(const Index&) = delete;
-  Index& operator=(const Index&) = delete;
   ~Index();
 
   PinnedTree& tree() const { return *tree_; }

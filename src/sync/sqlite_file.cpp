@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cstdio>
 
 #include "base/codec.h"
 #include "base/interrupt.h"
@@ -73,8 +72,7 @@ Result<UniqueFd> open_side(PinnedTree& tree, const RelPath& database, std::strin
 
 // Empty for a file that is missing.
 std::string head_of(const Result<UniqueFd>& file) {
-  const Result<std::string> head = file ? read_at(file->get(), 0, kWalHeaderSize) : file.error();
-  return head ? *head : "";
+  return file ? read_at(file->get(), 0, kWalHeaderSize).value_or("") : "";
 }
 
 bool is_wal_header(std::string_view head) {
@@ -100,8 +98,7 @@ Status check_side_files_unused(PinnedTree& tree, const RelPath& database) {
 }  // namespace
 
 bool starts_like_database(int fd) {
-  const Result<std::string> head = read_at(fd, 0, kDatabaseMagic.size());
-  return head && *head == kDatabaseMagic;
+  return read_at(fd, 0, kDatabaseMagic.size()).value_or("") == kDatabaseMagic;
 }
 
 std::optional<RelPath> database_of(const RelPath& path) {

@@ -39,8 +39,6 @@ class TempFile {
                                                        uint32_t mode);
   static Result<std::unique_ptr<TempFile>> symlink_beside(PinnedTree& tree, const RelPath& target,
                                                           const std::string& content);
-  TempFile(const TempFile&) = delete;
-  TempFile& operator=(const TempFile&) = delete;
   ~TempFile();
 
   Status append(std::string_view data);

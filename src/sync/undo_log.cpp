@@ -4,7 +4,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <charconv>
 #include <filesystem>
 #include <ranges>
 
@@ -40,10 +39,7 @@ uint64_t on_disk(uint64_t size) { return (size / kDiskBlock + 1) * kDiskBlock; }
 
 // 0 for a name that is no number.
 uint64_t number_named(const fs::path& path) {
-  const std::string name = path.filename();
-  uint64_t number = 0;
-  const char* const end = name.data() + name.size();
-  return std::from_chars(name.data(), end, number).ptr == end ? number : 0;
+  return parse_number(path.filename().native()).value_or(0);
 }
 
 Status copy_out(int source, uint64_t size, const std::string& path) {
@@ -91,13 +87,10 @@ Status UndoLog::check(const std::string& folder) {
 }
 
 void UndoLog::measure(uint64_t step) {
-  StepInfo& info = steps_[step];
-  total_bytes_ -= info.bytes;
-  info = {.undoable = ::access(log_path(step).c_str(), F_OK) == 0};
+  StepInfo& info = steps_[step] = {.undoable = ::access(log_path(step).c_str(), F_OK) == 0};
   for (const fs::path& name : list_folder(step_folder(step)))
     if (struct stat file{}; ::stat(name.c_str(), &file) == 0)
       info.bytes += on_disk(std::min<uint64_t>(file.st_size, file.st_blocks * 512));
-  total_bytes_ += info.bytes;
 }
 
 Status UndoLog::check_room(uint64_t bytes) const {
@@ -136,7 +129,6 @@ Status UndoLog::keep(PinnedTree& tree, const RelPath& path, const Node& before, 
     entry.file = ++files_;
     entry.kept_as_is = true;
     steps_[current_].bytes += latest_file_bytes_;
-    total_bytes_ += latest_file_bytes_;
   }
   latest_ = entry;
   log_size_before_latest_ = log_size_;
@@ -181,7 +173,6 @@ void UndoLog::cancel() {
   if (latest_.file != 0) {
     ::unlink(file_path(current_, latest_.file).c_str());
     steps_[current_].bytes -= latest_file_bytes_;
-    total_bytes_ -= latest_file_bytes_;
   }
   written_.erase(latest_.path);
   latest_ = {};
@@ -210,9 +201,15 @@ Status UndoLog::begin_step() {
   return {};
 }
 
+uint64_t UndoLog::total_bytes() const {
+  uint64_t total = 0;
+  for (const auto& [step, info] : steps_) total += info.bytes;
+  return total;
+}
+
 void UndoLog::make_room(uint64_t bytes) {
   while (steps_.begin()->first != current_ &&
-         (total_bytes_ + bytes > quota_ || steps_.size() > kMaxSteps))
+         (total_bytes() + bytes > quota_ || steps_.size() > kMaxSteps))
     retire(steps_.begin()->first, {});
 }
 
@@ -227,9 +224,7 @@ Status UndoLog::append(const Entry& entry) {
 }
 
 void UndoLog::set_log_size(uint64_t size) {
-  uint64_t& step_bytes = steps_.at(current_).bytes;
-  step_bytes = step_bytes - log_size_ + size;
-  total_bytes_ = total_bytes_ - log_size_ + size;
+  steps_.at(current_).bytes += size - log_size_;
   log_size_ = size;
 }
 
@@ -277,7 +272,7 @@ Result<std::vector<uint64_t>> UndoLog::latest_steps() {
 Error UndoLog::set_aside(uint64_t step) {
   const std::string aside = damaged_path(step_folder(step));
   if (::rename(step_folder(step).c_str(), aside.c_str()) != 0) return os_error(printable(aside));
-  total_bytes_ -= steps_.extract(step).mapped().bytes;
+  steps_.erase(step);
   return {kDamaged, fmt::format("nothing was undone, since the log of a step is damaged. It is now "
                                 "in {}, beside the earlier contents that it kept, as numbered "
                                 "files. The next undo goes on without that step",
@@ -321,10 +316,9 @@ void UndoLog::retire(uint64_t step, const std::vector<uint64_t>& spared) {
   ::unlink(log_path(step).c_str());
   for (const fs::path& name : list_folder(step_folder(step)))
     if (!std::ranges::binary_search(spared, number_named(name))) ::unlink(name.c_str());
-  measure(step);
-  if (!spared.empty()) return;
+  if (!spared.empty()) return measure(step);
   ::rmdir(step_folder(step).c_str());
-  total_bytes_ -= steps_.extract(step).mapped().bytes;
+  steps_.erase(step);
 }
 
 std::string UndoLog::step_folder(uint64_t step) const {

@@ -97,6 +97,7 @@ class UndoLog {
   std::string log_path(uint64_t step) const { return step_folder(step) + "/log"; }
   void measure(uint64_t step);
   Status begin_step();
+  uint64_t total_bytes() const;
   void make_room(uint64_t bytes);
   Status check_log_room() const;
   Status append(const Entry& entry);
@@ -109,7 +110,6 @@ class UndoLog {
   const std::string folder_;
   const uint64_t quota_;
   std::map<uint64_t, StepInfo> steps_;
-  uint64_t total_bytes_ = 0;
   std::set<std::string> unflushed_;
 
   // The step that changes go into. It has no folder until the first.

@@ -1,6 +1,5 @@
 #include "sync/wipe_guard.h"
 
-#include <algorithm>
 #include <array>
 #include <unordered_set>
 

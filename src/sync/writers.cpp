@@ -3,11 +3,11 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
-#include <unistd.h>
 
 #include <set>
 
 #include "base/clock.h"
+#include "base/text.h"
 #include "sync/content.h"
 #include "tree/tree_walk.h"
 #include "tree/watcher.h"
@@ -24,8 +24,7 @@ constexpr int kProcShare = 4;
 std::set<DeviceAndInode> files_written_by_processes() {
   std::set<DeviceAndInode> files;
   for (const std::filesystem::path& process : list_folder("/proc")) {
-    if (std::isdigit(static_cast<unsigned char>(process.filename().native().front())) == 0)
-      continue;
+    if (!parse_number(process.filename().native())) continue;
     for (const std::filesystem::path& descriptor : list_folder(process / "fd")) {
       struct stat link {};
       struct statx file {};

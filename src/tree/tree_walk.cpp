@@ -107,8 +107,7 @@ Status remove_tree(const std::string& path) {
   if (::lstat(path.c_str(), &found) != 0) return unless_vanished(os_error(printable(path)));
   if (!S_ISDIR(found.st_mode)) return check_call(::unlink(path.c_str()), printable(path));
   if ((found.st_mode & S_IRWXU) != S_IRWXU) ::chmod(path.c_str(), S_IRWXU);
-  const Status removed = remove_folder(path);
-  return removed ? removed : removed.error().within("cannot delete " + printable(path));
+  return remove_folder(path).within("cannot delete " + printable(path));
 }
 
 }  // namespace hermitfs

@@ -207,8 +207,7 @@ bool Watcher::follow(const RelPath& from, const RelPath& to, Hints& hints) {
   // This fails if another folder is at `to` by now, as after an exchange.
   if (!add(to, false)) return false;
   for (auto& [descriptor, path] : files_)
-    if (from.contains(path))
-      if (auto moved = path.moved(from, to)) path = std::move(*moved);
+    if (from.contains(path)) path = path.moved(from, to).value_or(path);
   for (auto hint = hints.paths.lower_bound(from);
        hint != hints.paths.end() && from.contains(hint->first); hint = hints.paths.erase(hint))
     if (const auto path = hint->first.moved(from, to)) hints.paths[*path] = hint->second;

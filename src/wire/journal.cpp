@@ -4,10 +4,10 @@
 #include <sys/file.h>
 
 #include <algorithm>
-#include <filesystem>
 
 #include "base/digest.h"
 #include "base/io.h"
+#include "tree/tree_walk.h"
 
 namespace hermitfs {
 
@@ -54,9 +54,9 @@ void remove_old_journals(const std::string& folder) {
   namespace fs = std::filesystem;
   const auto cutoff = fs::file_time_type::clock::now() - std::chrono::days(365);
   std::error_code ignored;
-  for (fs::directory_iterator entry(folder, ignored), end; entry != end; entry.increment(ignored))
-    if (entry->path().extension() == ".journal" && entry->last_write_time(ignored) < cutoff)
-      fs::remove(entry->path(), ignored);
+  for (const fs::path& path : list_folder(folder))
+    if (path.extension() == ".journal" && fs::last_write_time(path, ignored) < cutoff)
+      fs::remove(path, ignored);
 }
 
 Error superseded() { return {ESTALE, "a newer agent has taken over this mount"}; }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/time_source.h"
+#include "base/clock.h"
 
 namespace hermitfs {
 
