@@ -31,10 +31,7 @@ class Agent {
   Agent(int input, int output, std::string state_folder);
   ~Agent();
 
-  template <class S>
-  void add() {
-    services_.push_back(std::make_unique<S>(*this));
-  }
+  void add(std::unique_ptr<Service> (*make)(Agent&)) { services_.push_back(make(*this)); }
   void run() { server_.run(); }
 
   EventLoop& loop() { return loop_; }

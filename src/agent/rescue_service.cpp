@@ -1,15 +1,16 @@
-#include "agent/rescue_service.h"
-
 #include <deque>
 
+#include "agent/services.h"
 #include "base/mutex.h"
+#include "base/worker.h"
 #include "sync/diff.h"
 #include "wire/seed_messages.h"
 
 namespace hermitfs {
+namespace {
 
 // The diff runs on the worker, and each of its batches waits for a request to answer.
-class RescueService::Rescue final : public sync::Sink {
+class Rescue final : public sync::Sink {
  public:
   using Deltas = std::vector<sync::Delta>;
   using Respond = Server::Respond<Deltas>;
@@ -58,32 +59,46 @@ class RescueService::Rescue final : public sync::Sink {
   std::optional<Result<Deltas>> ending_ GUARDED_BY(mutex_);
 };
 
-RescueService::RescueService(Agent& agent) {
-  Server& server = agent.server();
-  server.handle<msg::BeginRescue>([this, &agent](const msg::BeginRescue& request) -> Status {
+class RescueService final : public Service {
+ public:
+  explicit RescueService(Agent& agent) {
+    Server& server = agent.server();
+    server.handle<msg::BeginRescue>([this, &agent](const msg::BeginRescue& request) -> Status {
+      if (rescue_) rescue_->cancel();
+      rescue_ = std::make_shared<Rescue>(request.rescue, TRY(agent.tree()));
+      return {};
+    });
+    server.handle<msg::ExtendManifest>([this](msg::ExtendManifest request) -> Status {
+      Rescue* const rescue = TRY(find(request.rescue));
+      if (!rescue->started) std::ranges::move(request.entries, std::back_inserter(rescue->base));
+      return {};
+    });
+    server.handle_later<msg::ReadRescue>([this](auto request, auto respond) {
+      if (const auto found = find(request.rescue); !found) return respond(found.error());
+      rescue_->ask(respond);
+      if (!std::exchange(rescue_->started, true))
+        worker_.post([rescue = rescue_] { rescue->run(); });
+    });
+  }
+
+  ~RescueService() override {
     if (rescue_) rescue_->cancel();
-    rescue_ = std::make_shared<Rescue>(request.rescue, TRY(agent.tree()));
-    return {};
-  });
-  server.handle<msg::ExtendManifest>([this](msg::ExtendManifest request) -> Status {
-    Rescue* const rescue = TRY(find(request.rescue));
-    if (!rescue->started) std::ranges::move(request.entries, std::back_inserter(rescue->base));
-    return {};
-  });
-  server.handle_later<msg::ReadRescue>([this](auto request, auto respond) {
-    if (const auto found = find(request.rescue); !found) return respond(found.error());
-    rescue_->ask(respond);
-    if (!std::exchange(rescue_->started, true)) worker_.post([rescue = rescue_] { rescue->run(); });
-  });
-}
+  }
 
-RescueService::~RescueService() {
-  if (rescue_) rescue_->cancel();
-}
+ private:
+  Result<Rescue*> find(uint64_t id) const {
+    if (rescue_ && rescue_->id == id) return rescue_.get();
+    return Error{ECANCELED, "another rescue has begun"};
+  }
 
-Result<RescueService::Rescue*> RescueService::find(uint64_t id) const {
-  if (rescue_ && rescue_->id == id) return rescue_.get();
-  return Error{ECANCELED, "another rescue has begun"};
+  std::shared_ptr<Rescue> rescue_;
+  Worker worker_;
+};
+
+}  // namespace
+
+std::unique_ptr<Service> make_rescue_service(Agent& agent) {
+  return std::make_unique<RescueService>(agent);
 }
 
 }  // namespace hermitfs

@@ -12,6 +12,5 @@ host_sources += files(
   'git_keys.cpp',
   'mirror_policy.cpp',
   'mirror_view.cpp',
-  'snapshot_file.cpp',
   'workspace_rules.cpp',
 )

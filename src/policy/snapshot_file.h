@@ -20,19 +20,45 @@ class SnapshotFile final : public File {
   SnapshotFile(std::unique_ptr<File> real, Loader load)
       : real_(std::move(real)), load_(std::move(load)) {}
 
-  Result<Attr> stat() override;
-  Result<std::string> read(uint64_t offset, size_t size) override;
-  Status write(uint64_t offset, std::string_view data) override;
-  Status append(std::string_view data) override;
-  Result<Attr> change(const AttrChange& change) override;
-  Status allocate(int mode, uint64_t offset, uint64_t length) override;
+  Result<Attr> stat() override {
+    Attr attr = TRY(real_->stat());
+    const Lock lock(mutex_);
+    if (copy_) attr.size = copy_->size();
+    attr.watched = false;  // the kernel must not cache a size that holds for this handle alone
+    return attr;
+  }
+
+  Result<std::string> read(uint64_t offset, size_t size) override {
+    const Lock lock(mutex_);
+    if (!copy_) copy_ = TRY(load_(*real_));
+    return copy_->substr(std::min<uint64_t>(offset, copy_->size()), size);
+  }
+
+  Status write(uint64_t offset, std::string_view data) override {
+    return changing([&] { return real_->write(offset, data); });
+  }
+
+  Status append(std::string_view data) override {
+    return changing([&] { return real_->append(data); });
+  }
+
+  Result<Attr> change(const AttrChange& change) override {
+    if (!change.size) return real_->change(change);
+    return changing([&] { return real_->change(change); });
+  }
+
+  Status allocate(int mode, uint64_t offset, uint64_t length) override {
+    return changing([&] { return real_->allocate(mode, offset, length); });
+  }
+
   Status flush() override { return real_->flush(); }
   Status sync() override { return real_->sync(); }
   bool is_snapshot() const override { return true; }
 
  private:
   // Drops the copy and calls `change`. No read makes a new copy in between.
-  auto changing(const auto& change) {
+  template <class Change>
+  std::invoke_result_t<Change> changing(const Change& change) {
     const Lock lock(mutex_);
     copy_.reset();
     return change();

@@ -34,11 +34,11 @@ class ThreadChannel final : public Channel {
 };
 
 // A channel to a real agent with these services. The agent sets the whole process's umask.
-template <class... Services>
+template <auto... kServices>
 std::unique_ptr<Channel> start_agent(const std::string& state_folder) {
   return std::make_unique<ThreadChannel>([state_folder](int socket) {
     Agent agent(socket, socket, state_folder);
-    (agent.add<Services>(), ...);
+    (agent.add(kServices), ...);
     agent.run();
   });
 }

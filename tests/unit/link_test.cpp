@@ -4,7 +4,7 @@
 
 #include <random>
 
-#include "agent/file_service.h"
+#include "agent/services.h"
 #include "remotefs/remote_tree.h"
 #include "scripted_agent.h"
 #include "wire/window.h"
@@ -31,7 +31,7 @@ class LinkTest : public testing::Test {
   void connect(LinkOptions options = {}) {
     options.root = bench_ / "root";
     options.dial = [this](const std::stop_token&) -> Result<std::unique_ptr<Channel>> {
-      auto channel = start_agent<FileService>(bench_.root());
+      auto channel = start_agent<make_file_service>(bench_.root());
       const std::lock_guard lock(mutex_);
       socket_ = UniqueFd(::dup(channel->read_fd()));
       return channel;

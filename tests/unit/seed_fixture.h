@@ -1,7 +1,6 @@
 #pragma once
 
-#include "agent/rescue_service.h"
-#include "agent/seed_service.h"
+#include "agent/services.h"
 #include "agent_thread.h"
 #include "remotesync/seed.h"
 #include "workbench.h"
@@ -18,7 +17,7 @@ class SeedFixture : public testing::Test {
   Link& link() {
     if (link_) return *link_;
     const auto dial = [this](const std::stop_token&) -> Result<std::unique_ptr<Channel>> {
-      return start_agent<SeedService, RescueService>(bench_.root());
+      return start_agent<make_seed_service, make_rescue_service>(bench_.root());
     };
     link_.emplace(LinkOptions{.dial = dial, .mount_key = "test", .root = bench_ / "box/root"});
     EXPECT_TRUE(link_->open());

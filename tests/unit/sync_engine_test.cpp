@@ -6,7 +6,7 @@
 #include <random>
 #include <set>
 
-#include "agent/sync_service.h"
+#include "agent/services.h"
 #include "agent_thread.h"
 #include "base/xdg.h"
 #include "daemon/mount_mode.h"
@@ -72,7 +72,7 @@ class CuttableAgent {
     const auto dial = [this, &bench](const std::stop_token&) -> Result<std::unique_ptr<Channel>> {
       return std::make_unique<ThreadChannel>([this, &bench](int socket) {
         Agent agent(socket, socket, bench / "agent");
-        agent.add<SyncService>();
+        agent.add(make_sync_service);
         use(socket);
         agent.run();
         use(-1);

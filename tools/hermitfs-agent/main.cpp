@@ -10,13 +10,9 @@
 #include <cstdio>
 
 #include "agent/agent.h"
-#include "agent/command_service.h"
 #include "agent/dead_man_switch.h"
-#include "agent/file_service.h"
 #include "agent/file_tool.h"
-#include "agent/rescue_service.h"
-#include "agent/seed_service.h"
-#include "agent/sync_service.h"
+#include "agent/services.h"
 
 int main(int argc, char** argv) {
   using namespace hermitfs;
@@ -34,11 +30,11 @@ int main(int argc, char** argv) {
   std::signal(SIGCHLD, SIG_DFL);  // if it were ignored, exit statuses would be lost
   raise_open_file_limit();
   Agent agent(STDIN_FILENO, STDOUT_FILENO, argv[1]);
-  agent.add<SeedService>();
-  agent.add<RescueService>();
-  agent.add<FileService>();
-  agent.add<CommandService>();
-  agent.add<SyncService>();
+  agent.add(make_seed_service);
+  agent.add(make_rescue_service);
+  agent.add(make_file_service);
+  agent.add(make_command_service);
+  agent.add(make_sync_service);
   agent.run();
   return 0;
 }

@@ -1,0 +1,26 @@
+#pragma once
+
+// The parts of the agent, for Agent::add().
+
+#include <memory>
+
+#include "agent/agent.h"
+
+namespace hermitfs {
+
+// Runs the host's commands. Those that still run when the agent ends are killed.
+std::unique_ptr<Service> make_command_service(Agent& agent);
+
+// The sandbox's side of RemoteTree. Until its first request it watches and sends nothing.
+std::unique_ptr<Service> make_file_service(Agent& agent);
+
+// Sends how the workspace differs from a manifest, as fast as the host asks for it.
+std::unique_ptr<Service> make_rescue_service(Agent& agent);
+
+// Receives the seed. All of its work is done on one thread, in the order of the requests.
+std::unique_ptr<Service> make_seed_service(Agent& agent);
+
+// The sandbox's side of mirror mode and of `pull`: a sync::Replica, on a thread of its own.
+std::unique_ptr<Service> make_sync_service(Agent& agent);
+
+}  // namespace hermitfs
