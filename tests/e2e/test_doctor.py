@@ -108,6 +108,18 @@ def test_so_is_a_damaged_seed_manifest(rig, mount, damage):
     assert (failed, f"{path} is damaged" in detail, path.read_bytes()) == ("manifest", True, damaged)
 
 
+@pytest.mark.backends("local")
+def test_so_is_a_damaged_undo_log(rig, mirror):
+    at = mirror({"file": "old"})
+    at.shell("echo new > file")
+    assert failures(doctor(rig)) == {}
+    (path,) = rig.state.glob("sandboxes/*/mirror/undo/*/log")
+    damaged = bytes(path.stat().st_size)
+    path.write_bytes(damaged)
+    ((failed, detail),) = failures(doctor(rig)).items()
+    assert (failed, "damaged" in detail, path.read_bytes()) == ("undo", True, damaged)
+
+
 def live(sandbox):
     return [sandbox.source, *sandbox.options, "--live", "--force"]
 

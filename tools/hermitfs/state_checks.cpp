@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "base/xdg.h"
 #include "sync/manifest.h"
+#include "sync/undo_log.h"
 
 namespace hermitfs {
 namespace {
@@ -24,6 +25,10 @@ Result<std::vector<SandboxRecord>> read_checked_registry() {
 
 Status check_baseline(const SandboxRecord& record) {
   return Database::check(TRY(record.state_path()) + "/mirror/baseline.db");
+}
+
+Status check_undo(const SandboxRecord& record) {
+  return sync::UndoLog::check(TRY(record.state_path()) + "/mirror/undo");
 }
 
 Status check_manifest(const SandboxRecord& record) {
@@ -54,6 +59,7 @@ void examine_sandbox_state(const SandboxRecord& record, DoctorReport& report) {
       report.add(name, with_way_out(sound.error().within(printable(record.source)), way_out));
   };
   note("baseline", check_baseline(record), kMountSetsAside);
+  note("undo", check_undo(record), "`undo` gives back what it can, and keeps the rest");
   note("manifest", check_manifest(record),
        "the next save of the sandbox's work sets it aside, and takes every file");
   note("cache", check_content_cache(record), kMountSetsAside);
