@@ -179,18 +179,19 @@ void on_link(fuse_req_t request, fuse_ino_t node, fuse_ino_t parent, const char*
   });
 }
 
-void fill(fuse_file_info& info, const Filesystem::Opened& opened) {
+void fill(fuse_file_info& info, const Filesystem& fs, const Filesystem::Opened& opened) {
   info.fh = reinterpret_cast<uint64_t>(opened.handle);
   info.keep_cache = opened.keep_pages;
   info.direct_io = opened.bypass_pages;
-  info.noflush = !opened.handle->writable;
+  // A reader's close matters only where it drops locks that FileLocks holds.
+  info.noflush = !opened.handle->writable && fs.observed();
 }
 
 void on_open(fuse_req_t request, fuse_ino_t node, fuse_file_info* info) {
   answer(
       request, [&](Filesystem& fs) { return fs.open(node, info->flags, caller_of(request)); },
       [&](Filesystem& fs, const Filesystem::Opened& opened) {
-        fill(*info, opened);
+        fill(*info, fs, opened);
         if (fuse_reply_open(request, info) != 0) fs.release(node, *opened.handle);
       });
 }
@@ -203,7 +204,7 @@ void on_create(fuse_req_t request, fuse_ino_t parent, const char* name, mode_t m
         return fs.create({parent, name}, info->flags, mode);
       },
       [&](Filesystem& fs, const Filesystem::Opened& opened) {
-        fill(*info, opened);
+        fill(*info, fs, opened);
         const fuse_entry_param entry = entry_of(opened.info);
         if (fuse_reply_create(request, &entry, info) == 0) return;
         fs.release(entry.ino, *opened.handle);

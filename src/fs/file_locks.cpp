@@ -55,7 +55,13 @@ Status FileLocks::set(NodeId node, const FileHandle& handle, uint64_t owner, str
       lock.l_start |= kWalIndexLockShift;
       if (lock.l_type != F_UNLCK) TRY(claim_wal_index(node, holder));
     }
-    return check_call(::fcntl(holder.file.get(), F_OFD_SETLK, &lock), "lock");
+    TRY(check_call(::fcntl(holder.file.get(), F_OFD_SETLK, &lock), "lock"));
+    if (holder.writable) return {};
+    std::erase_if(holder.read_locks, [&](const struct flock& earlier) {
+      return earlier.l_start == lock.l_start && earlier.l_len == lock.l_len;
+    });
+    holder.read_locks.push_back(lock);
+    return {};
   });
 }
 
@@ -88,7 +94,10 @@ Result<FileLocks::Holder*> FileLocks::holder_for(NodeId node, const FileHandle& 
   Holder& holder = holders_[node][owner];
   holder.handle = &handle;
   if (holder.file && (holder.writable || !handle.writable)) return &holder;
-  holder.file = TRY(reopen(handle));
+  UniqueFd file = TRY(reopen(handle));
+  for (struct flock& lock : std::exchange(holder.read_locks, {}))
+    TRY(check_call(::fcntl(file.get(), F_OFD_SETLK, &lock), "lock"));
+  holder.file = std::move(file);
   holder.writable = handle.writable;
   return &holder;
 }

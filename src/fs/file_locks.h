@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <vector>
 
 #include "base/unique_fd.h"
 #include "fs/node_table.h"
@@ -40,6 +41,8 @@ class FileLocks {
     UniqueFd file;                       // its own, since OFD locks belong to an open file
     const FileHandle* handle = nullptr;  // that it used last
     bool writable = false;
+    // While it is not: its locks and unlocks so far, to be repeated on a writable `file`.
+    std::vector<struct flock> read_locks;
     std::shared_ptr<UniqueFd> wal_claim;  // see claim_wal_index()
   };
   using Holders = std::map<uint64_t, Holder>;

@@ -63,24 +63,28 @@ void GitFolders::charge(size_t bytes) {
   all_suspect_ |= bytes_left_ == 0 || old_targets_.size() > kMaxRedirections;
 }
 
+// A later rename may shorten a path that is too long to record now, so nothing may be forgotten.
+RelPath GitFolders::moved(const RelPath& path, const RelPath& from, const RelPath& to) {
+  const Result<RelPath> now = from.contains(path) ? path.moved(from, to) : path;
+  all_suspect_ |= !now;
+  return now.value_or(path);
+}
+
 void GitFolders::copy(const RelPath& from, const RelPath& to) {
   const Lock lock(mutex_);
   std::vector<std::pair<RelPath, GitShape>> copies;
   for (auto at = shapes_.lower_bound(from); at != shapes_.end() && from.contains(at->first); ++at)
-    if (auto moved = at->first.moved(from, to)) copies.emplace_back(std::move(*moved), at->second);
+    copies.emplace_back(moved(at->first, from, to), at->second);
   for (const auto& [folder, shape] : copies) record(folder, shape);
 }
 
 void GitFolders::copy_links(const RelPath& from, const RelPath& to) {
-  const auto moved = [&](const RelPath& path) {
-    return from.contains(path) ? path.moved(from, to).value_or(path) : path;
-  };
   std::vector<std::pair<RelPath, RelPath>> copies;
   Lock lock(mutex_);
-  for (const RelPath& target : std::set(old_targets_)) old_targets_.insert(moved(target));
+  for (const RelPath& target : std::set(old_targets_)) old_targets_.insert(moved(target, from, to));
   charge(0);
   for (auto at = links_.lower_bound(from); at != links_.end() && from.contains(at->first); ++at)
-    copies.emplace_back(moved(at->first), moved(at->second));
+    copies.emplace_back(moved(at->first, from, to), moved(at->second, from, to));
   lock.unlock();
   for (const auto& [path, destination] : copies) note_destination(path, destination);
 }

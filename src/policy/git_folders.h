@@ -43,6 +43,7 @@ class GitFolders {
   bool seen_as_git(const RelPath& folder) const;
   void record(const RelPath& folder, GitShape shape) REQUIRES(mutex_);
   void charge(size_t bytes) REQUIRES(mutex_);
+  RelPath moved(const RelPath& path, const RelPath& from, const RelPath& to) REQUIRES(mutex_);
   bool may_lead_to_git(const RelPath& target) const REQUIRES(mutex_);
 
   Tree& tree_;

@@ -46,12 +46,14 @@ Result<std::string> save_and_remove(Registry& registry, const LockedRecord& lock
     record.state = record.state == kPending ? kRemovingPending : kRemoving;
     TRY(locked.store());
   }
-  if (const Status removed = backend->remove(locked); !removed)
-    return Error{EIO,
-                 fmt::format("{} could not be removed: {}. It stays on record; retry with {}. {}",
-                             source, removed.error().message, recreate_command(record.source),
-                             advice_to_forget(record.source))};
-  return saved;
+  const Status removed = backend->remove(locked);
+  if (removed) return saved;
+  const std::string archive =
+      saved->empty() ? "" : " Its work is saved in " + printable(*saved) + '.';
+  return Error{
+      EIO, fmt::format("{} could not be removed: {}.{} It stays on record; retry with {}. {}",
+                       source, removed.error().message, archive, recreate_command(record.source),
+                       advice_to_forget(record.source))};
 }
 
 }  // namespace

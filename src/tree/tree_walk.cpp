@@ -25,7 +25,11 @@ Result<bool> delete_reachable(PinnedTree& tree) {
       TRY(unless_vanished(tree.unlink(path)));
       continue;
     }
-    if (attr.id.device != 0) return Error{EXDEV, printable(path.str()) + " is another filesystem"};
+    // Only rmdir tells a bind mount of the same filesystem.
+    const Status removed = tree.rmdir(path);
+    if (removed) continue;
+    if (attr.id.device != 0 || removed.code() == EBUSY)
+      return Error{EBUSY, printable(path.str()) + " is a mount point; unmount it first"};
     TRY(grant_owner_access(tree, path, attr));
     if (path.str().size() < RelPath::kMaxLength - RelPath::kMaxName) {
       TRY(unless_vanished(walk.enter(path)));

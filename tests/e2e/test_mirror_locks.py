@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import os
 import sqlite3
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -18,9 +19,9 @@ def folders(at, places):
     return [at.path if place == "mount" else at.workspace for place in places.split()]
 
 
-def can_lock(path, call):
+def can_lock(path, call, extent=""):
     """Asks from another process."""
-    script = f"import fcntl, sys; fcntl.{call}(open(sys.argv[1], 'r+'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+    script = f"import fcntl, sys; fcntl.{call}(open(sys.argv[1], 'r+'), fcntl.LOCK_EX | fcntl.LOCK_NB, {extent})"
     done = run(sys.executable, "-c", script, path, check=False)
     assert done.returncode == 0 or "BlockingIOError" in done.stderr
     return done.returncode == 0
@@ -35,6 +36,23 @@ def test_a_lock_keeps_others_out_until_it_is_dropped_or_closed(mirror, places, c
             getattr(fcntl, call)(file, operation)
             assert can_lock(second / "file", call) == (operation == fcntl.LOCK_UN)
     assert can_lock(second / "file", call)
+
+
+def test_a_read_lock_outlasts_a_write_lock_through_another_descriptor(mirror):
+    at = mirror({"file": "text"})
+    with open(at / "file") as reader, open(at / "file", "r+") as writer:
+        fcntl.lockf(reader, fcntl.LOCK_SH, 20, 0)
+        fcntl.lockf(reader, fcntl.LOCK_UN, 10, 10)
+        fcntl.lockf(writer, fcntl.LOCK_EX, 10, 50)
+        assert [can_lock(at / "file", "lockf", f"10, {start}") for start in (0, 10, 50)] == [False, True, False]
+
+
+def test_a_reader_s_close_drops_its_lock_though_the_file_stays_open(mirror):
+    at = mirror({"file": "text"})
+    with open(at / "file") as reader:
+        fcntl.lockf(reader, fcntl.LOCK_SH)
+        os.close(os.dup(reader.fileno()))
+        assert can_lock(at / "file", "lockf")
 
 
 def test_a_lock_is_free_as_soon_as_its_holder_has_ended(mirror):

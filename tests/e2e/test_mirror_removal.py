@@ -163,3 +163,19 @@ def test_a_mirror_s_work_and_undo_outlive_its_lease(rig, sandbox, mount, mirror)
     (kept,) = rig.state.glob("saved/*.undo/files")
     assert str(archive) in said and str(kept) in said
     assert list(contents(kept).values()) == [b"first"]
+
+
+@pytest.mark.backends("local")
+def test_a_removal_stops_at_a_bind_mount_and_names_the_saved_work(rig, mirror, sandbox):
+    mirror({"file": "text"}).unmount()
+    outside = populate(rig.folder(), {"precious": "the host's"})
+    (sandbox.root / "bound").mkdir()
+    rig.run("mount", "--bind", outside, sandbox.root / "bound")
+    try:
+        refused = rig.hermitfs("recreate", sandbox.source, "--force", check=False)
+    finally:
+        rig.run("umount", sandbox.root / "bound")
+    (archive,) = rig.state.glob("saved/*.tar.zst")
+    assert refused.returncode == 1 and "is a mount point" in refused.stderr and str(archive) in refused.stderr
+    assert contents(outside) == {"precious": b"the host's"}
+    rig.hermitfs("recreate", sandbox.source, "--force")

@@ -164,6 +164,17 @@ TEST_F(GitGuardTest, WhatItHasSeenFollowsAFolderThatTheSandboxRenames) {
   EXPECT_EQ(read("b/plain/config"), "refused");
 }
 
+TEST_F(GitGuardTest, ARenameThatMakesARepositorysPathTooLongDoesNotHideIt) {
+  std::string below;
+  while (below.size() < 3900) below += '/' + std::string(100, 'd');
+  GitFolders folders(*sandbox_);
+  for (const char* marker : {"/objects", "/refs"}) folders.note_entry(rel("a" + below + marker));
+  const RelPath long_name = rel(std::string(250, 'b'));
+  folders.copy(rel("a"), long_name);
+  folders.copy(long_name, rel("c"));
+  EXPECT_NE(folders.locate(rel("c" + below + "/config")), GitFolders::Location::kOutside);
+}
+
 TEST_F(GitGuardTest, AnOrdinaryLinkMayChangeWithoutSuspicion) {
   make_bare("bare");
   ASSERT_TRUE(guard_->list(rel("bare")));
