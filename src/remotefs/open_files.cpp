@@ -100,7 +100,8 @@ void OpenFiles::back_up(OpenFile& file) {
 
 bool OpenFiles::restore_backup(OpenFile& file) {
   if (!file.backup || file.unanswered() > 0 || blocks_.has(file.id, 0)) return false;
-  auto [attr, data] = *std::exchange(file.backup, std::nullopt);
+  // It stays, since the answer to another handle of the file can drop the cached copy again.
+  auto [attr, data] = *file.backup;
   inodes_.pending(file.id) = attr;
   blocks_.drop(file.id);
   blocks_.put(file.id, {attr.stamp(), false}, 0, {std::move(data)});

@@ -47,6 +47,7 @@ Result<bool> RemoteFile::refresh(Lock& lock) {
   const bool whole_here = whole_on_disk_ || state_.blocks.has_all(file_->id, attr().size);
   if (!status && (status.code() != ESTALE || handle_->access != O_RDONLY || !whole_here))
     return outcome_->root_cause(status.error(), *handle_);
+  if (!status) handle_->announced = false;  // so that the cached copy is backed up before it goes
   file_->checked = Clock::now();
   return false;
 }

@@ -66,7 +66,8 @@ Result<Manifest> load_manifest(const std::string& path) {
 
   std::string_view rest = std::string_view(*bytes).substr(header_size);
   Result<Manifest> manifest = take_batches(rest);
-  const std::string ending = format == '1' ? "" : checksum_line({bytes->data(), rest.data()});
+  const std::string_view covered = std::string_view(*bytes).substr(0, bytes->size() - rest.size());
+  const std::string ending = format == '1' ? "" : checksum_line(covered);
   if (!manifest || rest != ending || !std::ranges::is_sorted(*manifest, {}, &ManifestEntry::path))
     return damaged;
   return manifest;

@@ -114,6 +114,7 @@ def test_the_agent_workspace_goes_beside_a_folder_that_the_mount_made(rig, mode)
     assert at.shell("cat ../box.agent/notes").stdout == "text"
 
 
+@pytest.mark.plain_build
 def test_a_live_trial_removes_its_own_folder(rig):
     disk = rig.folder()
     trial = report(rig, "doctor", SOURCE, "--via", bubblewrap(disk), "--live", "--force")

@@ -9,7 +9,7 @@ import pytest
 from rig import contents, wait_until
 from rig.mirroring import both_sides, drafts, start
 
-pytestmark = pytest.mark.backends("ssh")
+pytestmark = [pytest.mark.backends("ssh"), pytest.mark.plain_build]
 GIB = 1 << 30
 
 

@@ -10,6 +10,8 @@ from rig import CommandFailed, contents, populate, wait_until
 from rig.registry import listed, rewrite_as_first_release
 from rig.sandboxes import openshell
 
+pytestmark = pytest.mark.plain_build
+
 IMAGE = "registry.invalid/image:1"
 
 

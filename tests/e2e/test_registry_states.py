@@ -9,6 +9,7 @@ import pytest
 from rig import CommandFailed, populate
 from rig.registry import listed
 
+pytestmark = pytest.mark.plain_build
 STATES = ["pending", "ready", "removing", "removing-pending"]
 
 
