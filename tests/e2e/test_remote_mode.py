@@ -201,7 +201,8 @@ def test_a_full_disk_reaches_the_writer(rig, mount, sandbox):
     rig.run("mount", "-t", "tmpfs", "-o", "size=1m", "small", sandbox.root)
     at = mount()
     (at / "kept").write_text("text")
-    assert outcome((at / "large").write_bytes, os.urandom(2 << 20)) == "ENOSPC"
+    # More than the window, so that `write` itself gets the error and the file stays readable.
+    assert outcome((at / "large").write_bytes, os.urandom(16 << 20)) == "ENOSPC"
     wait_until(lambda: (at / "large").read_bytes() == (sandbox.root / "large").read_bytes())
     (at / "large").unlink()
     (at / "small").write_text("fits")
