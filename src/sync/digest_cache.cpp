@@ -51,7 +51,10 @@ Status DigestCache::save(const std::string& path, const std::string& boot) {
   // The last slot says when it was saved.
   slots_.push_back({Digest::of(boot), {.low = static_cast<uint64_t>(wall_clock_ns())}});
   const std::string_view body = bytes_of(slots_);
-  return write_atomically(path, cache_header(body).append(body), AtomicFile::kVolatile);
+  const auto file = TRY(AtomicFile::create(path));
+  TRY(write_all(file->fd(), cache_header(body)));
+  TRY(write_all(file->fd(), body));
+  return file->publish(AtomicFile::kVolatile);
 }
 
 void DigestCache::add(const FileId& id, const Stamp& stamp, const Digest& digest) {

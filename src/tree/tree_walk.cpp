@@ -81,9 +81,6 @@ Result<std::optional<TreeWalk::Item>> TreeWalk::next() {
     RelPath path = TRY(level.folder.child(level.rest.back().name));
     const uint32_t type = level.rest.back().type;
     level.rest.pop_back();
-    // A huge folder's names give their memory back while the caller's records of them grow.
-    if (level.rest.size() > 1024 && level.rest.size() < level.rest.capacity() / 2)
-      level.rest.shrink_to_fit();
     Result<Attr> attr = tree_.stat(path);
     if (has_vanished(attr.code())) continue;
     if (!attr) {
