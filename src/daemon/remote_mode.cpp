@@ -88,6 +88,8 @@ class RemoteMode final : public MountMode {
  private:
   // Names the first few files that lack a write. True if there is any.
   bool report_lost_writes(ProgressSink& user) {
+    // A request that waited for a reconnect is answered ahead of these.
+    std::ignore = tree_->await_restart_checks();
     const std::vector<LostWrite> lost = tree_->lost_writes();
     for (size_t i = 0; i < lost.size() && i < kMaxLostWritesNamed; ++i) user.notice(lost[i].text());
     if (lost.size() > kMaxLostWritesNamed)

@@ -38,6 +38,11 @@ class CachedRemoteTree final : public RemoteTree {
     return state_.writes.lost_writes();
   }
 
+  Status await_restart_checks() override {
+    StateLock lock(state_);
+    return state_.client.wait(lock, [this] { return restart_checks_ == 0; });
+  }
+
   std::vector<std::string> damage() override { return state_.disk.damage(); }
 
   void observe(TreeObserver* observer) override {
@@ -213,6 +218,7 @@ class CachedRemoteTree final : public RemoteTree {
       }
       if (++checked > kMaxCheckedAfterRestart) continue;
       const auto check = [this, written](Result<Attr> attr) REQUIRES(state_.mutex) {
+        --restart_checks_;
         if (!state_.writes.tracks(written.id)) return;
         if (attr ? state_.inodes.from_agent(*attr).id != written.id : is_gone(attr.code()))
           state_.writes.lost_by_name(written.id, written.path, WriteTracker::restart_error());
@@ -220,11 +226,12 @@ class CachedRemoteTree final : public RemoteTree {
           state_.writes.lost(written.id, written.path, WriteTracker::restart_error());
       };
       const msg::Stat request{.path = written.path, .unflushed = written.unflushed};
-      std::ignore = state_.client.send(request, check);
+      if (state_.client.send(request, check)) ++restart_checks_;
     }
   }
 
   RemoteState state_;
+  size_t restart_checks_ = 0;  // that are unanswered; guarded by the state's mutex
   Prefetcher prefetcher_{state_};
 };
 

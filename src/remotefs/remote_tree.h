@@ -19,6 +19,8 @@ class RemoteTree : public Tree {
 
   // The files that lack a write, until they are emptied, replaced or removed.
   virtual std::vector<LostWrite> lost_writes() = 0;
+  // Returns once lost_writes() covers what the sandbox's latest restart took.
+  virtual Status await_restart_checks() = 0;
   // A sentence for each damaged cache that was set aside.
   virtual std::vector<std::string> damage() = 0;
 

@@ -189,6 +189,18 @@ def test_a_write_after_a_restart_is_not_blamed_for_an_earlier_loss(machine, at):
     assert ((machine.sandbox.root / "log").read_text(), lost(at)) == ("later", ["log"])
 
 
+def test_a_sync_that_waited_for_a_restart_reports_its_losses(machine, at):
+    for number in range(100):
+        (at / f"file{number}").write_text("gone")
+    machine.power_off()
+    requests = at.link()["requests"]
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        waiting = pool.submit(at.sync, check=False)
+        wait_until(lambda: at.link()["requests"] > requests)
+        machine.power_on()
+        assert waiting.result().returncode == 1
+
+
 def test_an_fsync_after_a_mere_reconnect_succeeds(machine, at):
     with open(at / "held", "wb", buffering=0) as file:
         file.write(b"kept")
