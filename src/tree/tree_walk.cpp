@@ -1,5 +1,7 @@
 #include "tree/tree_walk.h"
 
+#include <dirent.h>
+
 #include <algorithm>
 #include <ranges>
 
@@ -57,16 +59,18 @@ Status TreeWalk::enter(const RelPath& folder) {
   const size_t room = RelPath::kMaxLength - folder.str().size();
   bool fits = true;
   TRY(tree_.for_each_name(folder, [&](int, Entry entry) {
-    if (entry.name.size() < room)
-      level.rest.push_back({std::move(entry.name), entry.attr.mode});
-    else
-      fits = false;
+    fits &= entry.name.size() < room;
+    if (entry.name.size() >= room) return Status();
+    level.names += static_cast<char>(IFTODT(entry.attr.mode));
+    level.rest.push_back(level.names.size());
+    level.names.append(entry.name).push_back('\0');
     return Status();
   }));
-  std::vector<Name>& names = level.rest;
-  std::ranges::sort(names, std::greater(), &Name::name);
+  const auto name_at = [&](size_t start) { return level.name_at(start); };
+  std::vector<size_t>& rest = level.rest;
+  std::ranges::sort(rest, std::greater(), name_at);
   // A name that is replaced during the listing can come twice.
-  names.erase(std::ranges::unique(names, {}, &Name::name).begin(), names.end());
+  rest.erase(std::ranges::unique(rest, {}, name_at).begin(), rest.end());
   levels_.push_back(std::move(level));
   return fits ? Status() : os_error("list", ENAMETOOLONG);
 }
@@ -78,8 +82,8 @@ Result<std::optional<TreeWalk::Item>> TreeWalk::next() {
       leave();
       continue;
     }
-    RelPath path = TRY(level.folder.child(level.rest.back().name));
-    const uint32_t type = level.rest.back().type;
+    RelPath path = TRY(level.folder.child(level.name_at(level.rest.back())));
+    const uint32_t type = DTTOIF(level.names[level.rest.back() - 1]);
     level.rest.pop_back();
     Result<Attr> attr = tree_.stat(path);
     if (has_vanished(attr.code())) continue;

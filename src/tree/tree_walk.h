@@ -30,13 +30,14 @@ class TreeWalk {
   Result<std::optional<Item>> next();
 
  private:
-  struct Name {
-    std::string name;
-    uint32_t type = 0;  // from readdir, for an entry that cannot be stat-ed
-  };
   struct Level {
     RelPath folder;
-    std::vector<Name> rest;  // in reverse order
+    // In one string, which keeps a huge folder small: each entry's d_type, its name and a NUL. The
+    // type is for an entry that cannot be stat-ed.
+    std::string names;
+    std::vector<size_t> rest;  // where the names start, the next one last
+
+    std::string_view name_at(size_t start) const { return &names[start]; }
   };
 
   PinnedTree& tree_;
