@@ -58,6 +58,8 @@ Status DigestCache::save(const std::string& path, const std::string& boot) {
 }
 
 void DigestCache::add(const FileId& id, const Stamp& stamp, const Digest& digest) {
+  // Untouched capacity costs no memory, while the buffers that doubling leaves behind do.
+  if (slots_.size() == slots_.capacity()) slots_.reserve(8 * std::max<size_t>(slots_.size(), 1));
   slots_.push_back({cache_key(id, stamp), digest});
 }
 

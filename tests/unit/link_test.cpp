@@ -116,6 +116,8 @@ TEST_F(LinkTest, RestsWhenIdleAndTrustsNothingAfterwards) {
   EXPECT_EQ(link_->status().state, LinkStatus::State::kResting);
 
   bench_.write("root/old", "new");
+  // The state changes a moment before the tree hears of it. With no agent, only that ends the wait.
+  for (int tries = 0; tries < 500 && read("old") != "new"; ++tries) ::usleep(10'000);
   EXPECT_EQ(read("old"), "new");
   EXPECT_GT(link_->status().connections, connections);
 }
