@@ -22,11 +22,6 @@ def gateway(sandbox):
     return sandbox.provider
 
 
-def change_sandbox(gateway, **values):
-    with gateway.change() as state:
-        state["sandbox"].update(values)
-
-
 def test_every_flag_reaches_the_cli(rig, sandbox, gateway, mount):
     policy = populate(rig.folder(), {"policy.yaml": "version: 1"}) / "policy.yaml"
     flags = f"--gateway g --openshell-workspace w --from base:1 --policy {policy} --gpu --no-auto-providers"
@@ -62,11 +57,11 @@ def test_an_outage_creates_nothing(gateway, mount, outage, message):
 
 def test_a_sandbox_is_awaited_started_or_explained(gateway, mount):
     mount().unmount()
-    change_sandbox(gateway, phase="Provisioning", next=["Provisioning", "Stopping", "Stopped"])
+    gateway.change_sandbox(phase="Provisioning", next=["Provisioning", "Stopping", "Stopped"])
     mount().unmount()
     assert len(gateway.calls("start")) == 1
 
-    change_sandbox(gateway, phase="Provisioning")
+    gateway.change_sandbox(phase="Provisioning")
     # That second bounds each call too, and a busy machine may spend it on one.
     with pytest.raises(CommandFailed, match="still Provisioning after 1s|did not finish within 1 s"):
         mount("--timeout", "1")
@@ -75,12 +70,12 @@ def test_a_sandbox_is_awaited_started_or_explained(gateway, mount):
 
 def test_a_mount_starts_its_stopped_sandbox_but_never_makes_another(sandbox, gateway, mount):
     at = mount()
-    change_sandbox(gateway, phase="Stopped")
+    gateway.change_sandbox(phase="Stopped")
     sandbox.relay.cut()
     (at / "a").write_text("text")
     assert (sandbox.root / "a").read_text() == "text"
 
-    change_sandbox(gateway, name="other")
+    gateway.change_sandbox(name="other")
     sandbox.relay.cut()
     with pytest.raises(OSError, match="Stale"):
         (at / "b").write_text("text")
@@ -179,7 +174,7 @@ def test_a_refused_creation_leaves_no_claim_on_the_name(rig, sandbox, gateway, m
 
 def test_a_namesake_is_not_removed(rig, sandbox, gateway, mount):
     mount().unmount()
-    change_sandbox(gateway, id="someone-else")
+    gateway.change_sandbox(id="someone-else")
     rig.hermitfs("recreate", sandbox.source)
     assert gateway.machines() == ["someone-else"]
 

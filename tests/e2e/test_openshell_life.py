@@ -25,11 +25,6 @@ def gateway(sandbox):
     return sandbox.provider
 
 
-def change_sandbox(gateway, **values):
-    with gateway.change() as state:
-        state["sandbox"].update(values)
-
-
 def images_asked_for(gateway):
     calls = [call["argv"] for call in gateway.calls("create", "--name")]
     return [argv[argv.index("--from") + 1] if "--from" in argv else None for argv in calls]
@@ -56,12 +51,12 @@ def test_a_bare_name_is_answered_with_what_to_write(rig, gateway, mount):
 def test_a_whole_life_on_the_early_release(rig, sandbox, gateway, mount):
     gateway.set(version=gateway.OLD)
     leave_work(mount)
-    change_sandbox(gateway, phase="Stopped")
+    gateway.change_sandbox(phase="Stopped")
     at = mount("--from", "openclaw")
     assert at.shell("cat work").stdout == "text"
     at.unmount()
 
-    change_sandbox(gateway, phase="Error")
+    gateway.change_sandbox(phase="Error")
     with pytest.raises(CommandFailed, match="0.0.x cannot end.*hermitfs recreate"):
         mount()
     with pytest.raises(CommandFailed, match="--discard"):
@@ -84,7 +79,7 @@ def test_a_namesake_of_a_failed_creation_is_not_deleted(gateway, mount):
     gateway.set(missing=[IMAGE])
     with pytest.raises(CommandFailed):
         mount("--from", IMAGE)
-    change_sandbox(gateway, id="someone-else")
+    gateway.change_sandbox(id="someone-else")
     with pytest.raises(CommandFailed, match="did not start again"):
         mount()
     assert gateway.machines() == ["someone-else"]
@@ -96,7 +91,7 @@ def test_a_record_of_the_first_release_keeps_working(rig, sandbox, gateway, moun
     changes = {"state": 0} if fate == "failed" else {}
     rewrite_as_first_release(rig, {"from": "openclaw", "remote-dir": "/sandbox"}, **changes)
     if fate == "failed":
-        change_sandbox(gateway, phase="Error", **{"from": "openclaw"})
+        gateway.change_sandbox(phase="Error", **{"from": "openclaw"})
     elif fate == "deleted":
         rig.run(gateway.program, "sandbox", "delete", sandbox.source.removeprefix("openshell://"))
         gateway.set(sandbox=None)
@@ -117,7 +112,7 @@ def interrupt_a_pull(rig, sandbox, *flags):
 
 def test_an_interrupted_pull_is_awaited_beyond_the_timeout(rig, sandbox, gateway, mount):
     interrupt_a_pull(rig, sandbox, "--from", IMAGE)
-    change_sandbox(gateway, next=["Provisioning"] * 7 + ["Ready"])  # the pauses between these add up to 7 s
+    gateway.change_sandbox(next=["Provisioning"] * 7 + ["Ready"])  # the pauses between these add up to 7 s
     mount("--timeout", "4")
     assert images_asked_for(gateway) == [IMAGE]
 
@@ -142,7 +137,7 @@ def test_a_sandbox_is_revived_with_its_files(sandbox, gateway, mount, condition,
     at = mount()
     (at / "work").write_text("text")
     gateway.set(fail=failures)
-    change_sandbox(gateway, **condition)
+    gateway.change_sandbox(**condition)
     sandbox.relay.cut()
     wait_until(lambda: at.link()["connections"] == 2)
     assert (at.shell("cat work").stdout, revivals(gateway)) == ("text", steps)
@@ -150,20 +145,20 @@ def test_a_sandbox_is_revived_with_its_files(sandbox, gateway, mount, condition,
 
 def test_discard_is_never_advised_for_work_that_a_restart_brings_back(rig, sandbox, gateway, mount):
     leave_work(mount)
-    change_sandbox(gateway, phase="Error", broken=True)
+    gateway.change_sandbox(phase="Error", broken=True)
     for attempt in (mount, lambda: rig.hermitfs("recreate", sandbox.source)):
         with pytest.raises(CommandFailed, match="did not start again.*keeps its files") as failure:
             attempt()
         assert "--discard" not in str(failure.value)
 
-    change_sandbox(gateway, broken=False)
+    gateway.change_sandbox(broken=False)
     (removed,) = json.loads(rig.hermitfs("recreate", sandbox.source, "--json").stdout)["sandboxes"]
     assert "work" in rig.run("tar", "-tf", removed["saved_work"]).stdout
 
 
 def test_discard_is_advised_once_the_container_is_gone(gateway, mount):
     mount().unmount()
-    change_sandbox(gateway, phase="Error", lost=True)
+    gateway.change_sandbox(phase="Error", lost=True)
     with pytest.raises(CommandFailed, match="its container is gone.*hermitfs recreate .* --discard"):
         mount()
 

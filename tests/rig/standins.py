@@ -59,6 +59,10 @@ class OpenShell(StandIn):
     def key_exchanges(self) -> int:
         return (self.folder / "server-log").read_text().count("Completed key exchange")
 
+    def change_sandbox(self, **values: Any) -> None:
+        with self.change() as state:
+            state["sandbox"].update(values)
+
 
 class Crabbox(StandIn):
     def __init__(self, rig: Rig, rtt_ms: float = 0, mbit: float = 0) -> None:
