@@ -190,7 +190,8 @@ Result<int> Daemon::exec(CommandSpec spec, ControlConnection& caller) {
   };
   const Permit open_channel = link_->hold();
   mount_->write_back();
-  Result<int> status = mode_->run_command(run, caller);
+  const std::vector<std::string> words = spec.argv;  // `run` gives the spec away
+  Result<int> status = mode_->run_command(words, run, caller);
   // The log gets neither the arguments nor the environment, which may hold secrets.
   spdlog::debug("a command ended: {}", status ? std::to_string(*status) : status.error().message);
   return status;

@@ -63,12 +63,19 @@ class MirrorMode final : public MountMode {
     return mount_.get();
   }
 
-  Result<int> run_command(const RunCommand& run, ProgressSink& caller) override {
+  Result<int> run_command(const std::vector<std::string>& /*words*/, const RunCommand& run,
+                          ProgressSink& caller) override {
     const Result<CommandStart> start = before_command();
     const Result<int> status = start ? run_and_sync(*start, run, caller) : start.error();
     mount_->catch_up();
     return status;
   }
+
+  Result<uint64_t> before_job(ProgressSink& /*caller*/) override {
+    return TRY(before_command()).connection;
+  }
+
+  void job_ended(std::vector<std::string> /*words*/, std::optional<int> /*status*/) override {}
 
   Result<ctl::SyncResult> sync(const ctl::Sync& request, ProgressSink& caller) override {
     const Notices notices = TRY(sync_both_ways(

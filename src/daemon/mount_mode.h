@@ -3,6 +3,9 @@
 #include <functional>
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <string>
+#include <vector>
 
 #include "daemon/mount_request.h"
 #include "fs/mount.h"
@@ -31,7 +34,15 @@ class MountMode {
 
   // Calls `run` between two barriers: the command sees every earlier write to the mount, and the
   // mount then shows every change of the command's. The barriers add no round trip.
-  virtual Result<int> run_command(const RunCommand& run, ProgressSink& caller) = 0;
+  // Its changes become a step of the history, which keeps its `words` and never its environment.
+  virtual Result<int> run_command(const std::vector<std::string>& words, const RunCommand& run,
+                                  ProgressSink& caller) = 0;
+  // For a command that nobody waits for: the first barrier alone. Returns the connection on which
+  // to start it.
+  virtual Result<uint64_t> before_job(ProgressSink& caller) = 0;
+  // Such a command has ended, and the changes that are in no step yet become its step. `status` is
+  // absent if it is unknown. It never waits, so the link's thread may call it.
+  virtual void job_ended(std::vector<std::string> words, std::optional<int> status) = 0;
   virtual Result<ctl::SyncResult> sync(const ctl::Sync& request, ProgressSink& caller) = 0;
   virtual Result<ctl::SyncResult> undo(ProgressSink& caller) = 0;
   virtual Result<ctl::SyncResult> pull(const ctl::Pull& request, ProgressSink& caller) = 0;

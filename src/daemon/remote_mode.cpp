@@ -43,13 +43,18 @@ class RemoteMode final : public MountMode {
   }
 
   // The agent orders the command after earlier requests, and reports its changes before its end.
-  Result<int> run_command(const RunCommand& run, ProgressSink& caller) override {
+  Result<int> run_command(const std::vector<std::string>& /*words*/, const RunCommand& run,
+                          ProgressSink& caller) override {
     const Result<uint64_t> connection = link_.connect();
     const Result<int> status = connection ? run(*connection) : connection.error();
     if (connection) mount_->catch_up();
     report_lost_writes(caller);
     return status;
   }
+
+  Result<uint64_t> before_job(ProgressSink& /*caller*/) override { return link_.connect(); }
+
+  void job_ended(std::vector<std::string> /*words*/, std::optional<int> /*status*/) override {}
 
   Result<ctl::SyncResult> sync(const ctl::Sync& /*request*/, ProgressSink& caller) override {
     TRY(link_.call(msg::Barrier{}));
