@@ -7,6 +7,8 @@ cli_sources = files(
   'hermitfs/doctor_report.cpp',
   'hermitfs/exec_client.cpp',
   'hermitfs/exec_command.cpp',
+  'hermitfs/forward_client.cpp',
+  'hermitfs/forward_command.cpp',
   'hermitfs/list_commands.cpp',
   'hermitfs/live_trial.cpp',
   'hermitfs/main.cpp',

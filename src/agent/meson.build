@@ -7,6 +7,7 @@ agent_sources += files(
   'dead_man_switch.cpp',
   'file_service.cpp',
   'file_tool.cpp',
+  'forward_service.cpp',
   'process_group.cpp',
   'rescue_service.cpp',
   'running_command.cpp',

@@ -14,6 +14,9 @@ std::unique_ptr<Service> make_command_service(Agent& agent);
 // The sandbox's side of RemoteTree. Until its first request it watches and sends nothing.
 std::unique_ptr<Service> make_file_service(Agent& agent);
 
+// Connects the host's forwarded connections to ports on the sandbox's loopback.
+std::unique_ptr<Service> make_forward_service(Agent& agent);
+
 // Sends how the workspace differs from a manifest, as fast as the host asks for it.
 std::unique_ptr<Service> make_rescue_service(Agent& agent);
 

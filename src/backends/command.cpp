@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <set>
 
+#include "backends/command_words.h"
 #include "backends/setting_checks.h"
 #include "backends/shell_backend.h"
 #include "base/text.h"
@@ -16,32 +17,6 @@ namespace {
 struct CommandSettings {
   Settings::Text via;
 };
-
-// Splits at blanks, and honours quotes and backslashes as a POSIX shell does. No other character is
-// special, so nothing is expanded.
-Result<std::vector<std::string>> split_via(const Settings::Text& via) {
-  std::vector<std::string> words;
-  bool in_word = false;
-  char quote = '\0';
-  for (size_t i = 0; i < via->size(); ++i) {
-    const char c = (*via)[i];
-    const bool escapes = c == '\\' && quote != '\'' && i + 1 < via->size() &&
-                         (!quote || via->find_first_of("\"\\$`\n", i + 1) == i + 1);
-    if (escapes && (*via)[++i] == '\n') continue;
-    if (!quote && (c == ' ' || c == '\t' || c == '\n')) {
-      in_word = false;
-      continue;
-    }
-    if (!std::exchange(in_word, true)) words.emplace_back();
-    if (quote ? c == quote : (c == '\'' || c == '"'))
-      quote = quote ? '\0' : c;
-    else
-      words.back() += (*via)[i];
-  }
-  if (quote) return invalid_setting(via, "has a quote that is not closed");
-  if (words.empty() || words.front().empty()) return invalid_setting(via, "names no program");
-  return words;
-}
 
 // As in `docker exec -i box bash -l`: the last word that is not a flag is a shell.
 bool ends_in_shell(const std::vector<std::string>& words) {
@@ -73,7 +48,7 @@ class CommandBackend final : public ShellBackend {
       return Error{EINVAL, fmt::format("{} needs --via, the command that runs a shell in it, such "
                                        "as --via 'docker exec -i {}'",
                                        settings().source(), *settings().name)};
-    std::vector<std::string> argv = TRY(split_via(via));
+    std::vector<std::string> argv = TRY(split_command(via));
     const std::optional<std::string> program = find_program(argv[0]);
     if (!program)
       return Error{ENOENT, fmt::format("cannot find the program {}; install it, or give another "
@@ -104,11 +79,10 @@ Status resolve_command(Settings& settings) {
 
   Settings::Text& via = settings.section<CommandSettings>().via;
   if (via->empty()) return {};
-  std::vector<std::string> words = TRY(split_via(via));
+  std::vector<std::string> words = TRY(split_command(via));
   if (words[0].starts_with('/') || words[0].find('/') == std::string::npos) return {};
   make_absolute(words[0]);
-  std::ranges::transform(words, words.begin(), shell_quote);
-  via.value = fmt::format("{}", fmt::join(words, " "));
+  via.value = join_command(words);
   return {};
 }
 

@@ -1,6 +1,7 @@
 host_sources += files(
   'backend.cpp',
   'command.cpp',
+  'command_words.cpp',
   'crabbox/cli.cpp',
   'crabbox/crabbox.cpp',
   'local.cpp',

@@ -110,6 +110,7 @@ Status Daemon::connect(ProgressSink& user) {
   options.mount_key = TRY(state_folder_->claim_key());
   link_ = std::make_unique<Link>(std::move(options));
   commands_ = std::make_unique<Commands>(*link_);
+  forwards_ = std::make_unique<Forwards>(*link_);
   if (*settings().mode == Mode::kMirror)
     mode_ = TRY(create_mirror_mode(*link_, request_, sandbox_->id(), sandbox_->state_folder()));
   else
@@ -164,6 +165,9 @@ Status Daemon::open_control_socket() {
   control_.handle<ctl::Pull>([this](const ctl::Pull& request, ProgressSink& caller) {
     mount_->write_back();
     return mode_->pull(request, caller);
+  });
+  control_.handle<ctl::Forward>([this](const ctl::Forward& request, ControlConnection& caller) {
+    return forwards_->serve(request, caller);
   });
   control_.handle<ctl::GetStatus>(
       [this](ctl::GetStatus, ProgressSink&) { return status_report(); });

@@ -12,6 +12,7 @@
 #include "daemon/shutdown_status.h"
 #include "daemon/signals.h"
 #include "exec/commands.h"
+#include "exec/forwards.h"
 #include "sandbox/sandbox.h"
 
 namespace hermitfs {
@@ -60,6 +61,7 @@ class Daemon {
   std::unique_ptr<Sandbox> sandbox_;
   std::unique_ptr<Link> link_;
   std::unique_ptr<Commands> commands_;
+  std::unique_ptr<Forwards> forwards_;
   std::unique_ptr<MountMode> mode_;
   Mount* mount_ = nullptr;  // mode_ owns it
   ShutdownStatus shutdown_;

@@ -20,6 +20,16 @@ nlohmann::json describe_link(const LinkStatus& status) {
   };
 }
 
+nlohmann::json describe_forwards(const Forwards& forwards) {
+  nlohmann::json ports = nlohmann::json::array();
+  for (const std::shared_ptr<ForwardedPort>& port : forwards.ports())
+    ports.push_back({{"local_port", port->numbers().local},
+                     {"sandbox_port", port->numbers().remote},
+                     {"connections", port->connections()},
+                     {"problem", port->problem()}});
+  return ports;
+}
+
 nlohmann::json describe_expiry(std::optional<WallTime> expiry) {
   if (!expiry) return nullptr;
   return {{"at", format_time(*expiry)},
@@ -52,6 +62,7 @@ std::string Daemon::status_report() const {
       {"pid", ::getpid()},
       {"log", printable(log_path())},
       {"commands", commands_->running()},
+      {"forwards", describe_forwards(*forwards_)},
       {"link", describe_link(link_->status())},
       {"expiry", describe_expiry(sandbox_->expiry())},
       {"not_seeded", describe_seed_exclusions(*sandbox_)},

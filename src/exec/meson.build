@@ -1,5 +1,7 @@
 host_sources += files(
   'command_relay.cpp',
   'commands.cpp',
+  'forwards.cpp',
   'terminal_relay.cpp',
+  'tunnel.cpp',
 )

@@ -124,7 +124,7 @@ Status Link::on_welcome(msg::Welcome new_welcome) {
   Lock lock(mutex_);
   if (welcome_.root && (!new_welcome.root || new_welcome.root->attr.id != welcome_.root->attr.id)) {
     const Error replaced{ESTALE,
-                         "the sandbox's workspace was replaced or removed; unmount it, and "
+                         "the remote folder was replaced or removed; unmount it, and "
                          "mount again to use the new one"};
     if (!options_.accept_new_root) return replaced;
     lock.unlock();

@@ -1,8 +1,10 @@
 shared_sources += files(
+  'event_loop.cpp',
   'frame.cpp',
+  'loopback.cpp',
+  'socket_mux.cpp',
 )
 agent_sources += files(
-  'event_loop.cpp',
   'journal.cpp',
   'server.cpp',
 )

@@ -88,7 +88,7 @@ def test_the_agent_is_picked_by_the_sandboxs_cpu(rig):
 def test_quickstart_mounts_and_its_advice_works(rig, own_folder):
     arguments = [populate(rig.folder("a b"), {"LICENSE": "TODO"})] * own_folder
     output = rig.run(REPOSITORY / "tools/quickstart", *arguments, env={"TMPDIR": str(rig.root)}).stdout
-    at = Path(re.search("mounted at (.*)", output.rpartition("The sandbox's workspace")[2])[1])
+    at = Path(re.search("mounted at (.*)", output.rpartition("The remote folder")[2])[1])
     assert (at / "LICENSE").read_text() == ([*arguments, REPOSITORY][0] / "LICENSE").read_text()
     advice = [
         line for line in output.partition("Try:")[2].splitlines() if line.startswith("  ") and "--pty" not in line

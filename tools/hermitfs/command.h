@@ -43,20 +43,33 @@ class Arguments {
 
   void operand(const std::string& name, std::optional<std::string>& value, const std::string& help);
   void required_operand(const std::string& name, std::string& value, const std::string& help);
+  // One or more.
+  void operands(const std::string& name, std::vector<std::string>& values, const std::string& help);
   // The optional DIR of the commands that work on a mount. Its default is the current folder.
   void folder_operand(std::string& folder);
   // All that follows "--", untouched.
   void trailing(std::vector<std::string>& words, const std::string& help);
+  // Likewise for a command to run. If one is given without "--", the error shows where that
+  // belongs.
+  void trailing_command(std::vector<std::string>& words, const std::string& help);
 
+  // The help starts with these.
+  struct Example {
+    std::string words;  // those after "hermitfs"
+    std::string effect;
+  };
+  void examples(const std::vector<Example>& list);
   // In the help, the options that are declared next stand under this.
   void heading(const std::string& title);
 
   // Null unless trailing() was called.
   std::vector<std::string>* trailing_words() const { return trailing_words_; }
+  bool takes_command() const { return takes_command_; }
 
  private:
   CLI::App& app_;
   std::vector<std::string>* trailing_words_ = nullptr;
+  bool takes_command_ = false;
 };
 
 class Command {

@@ -2,12 +2,16 @@
 
 #include "command_line.h"
 
+#include <fmt/core.h>
+
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
 #include <algorithm>
+#include <filesystem>
 #include <system_error>
 
+#include "backends/command_words.h"
 #include "base/text.h"
 #include "console.h"
 #include "transport/bootstrap.h"
@@ -15,7 +19,8 @@
 namespace hermitfs {
 namespace {
 
-constexpr const char* kDescription = "Mounts a remote sandbox's workspace as a local folder.";
+constexpr const char* kDescription =
+    "Mounts a sandbox's files as a local folder, and runs commands there.";
 
 std::string version_text() {
   std::string cpus;
@@ -54,6 +59,21 @@ std::optional<int> parse_words(CLI::App& app, std::vector<std::string> words, in
   }
 }
 
+// In words that lack "--", the first that is neither an option, its value, nor a folder for DIR.
+size_t start_of_command(const CLI::App& app, const std::vector<std::string>& words) {
+  bool has_folder = false;
+  for (size_t i = 0; i < words.size(); ++i) {
+    if (words[i].starts_with('-')) {
+      const CLI::Option* option = app.get_option_no_throw(words[i]);
+      if (option && option->get_items_expected_min() > 0) ++i;
+    } else if (std::error_code ignored; std::exchange(has_folder, true) ||
+                                        !std::filesystem::is_directory(words[i], ignored)) {
+      return i;
+    }
+  }
+  return words.size();
+}
+
 // EPIPE gets no message: the reader has left on purpose, as `head` does.
 Result<int> stdout_failed(const Command& command, int code) {
   if (code == EPIPE) return command.failure_status();
@@ -82,6 +102,13 @@ int run_entry(const CommandEntry& entry, std::vector<std::string> words) {
   if (arguments.trailing_words() && dashes != words.end()) {
     arguments.trailing_words()->assign(dashes + 1, words.end());
     words.erase(dashes, words.end());
+  } else if (arguments.takes_command()) {
+    if (const size_t start = start_of_command(app, words); start < words.size()) {
+      words.insert(words.begin() + static_cast<ptrdiff_t>(start), "--");
+      return complain_of_usage(fmt::format("'--' is missing before the command. Write: {} {}",
+                                           app.get_name(), join_command(words)),
+                               app.get_name(), command->usage_status());
+    }
   }
   if (const auto status = parse_words(app, std::move(words), command->usage_status()))
     return *status;
@@ -156,6 +183,11 @@ void Arguments::required_operand(const std::string& name, std::string& value,
   required_option(name, "", value, help);
 }
 
+void Arguments::operands(const std::string& name, std::vector<std::string>& values,
+                         const std::string& help) {
+  app_.add_option(name, values, help)->required()->option_text("...");
+}
+
 void Arguments::folder_operand(std::string& folder) {
   folder = ".";
   const auto store = [&folder](const std::string& text) { folder = text; };
@@ -165,6 +197,18 @@ void Arguments::folder_operand(std::string& folder) {
 void Arguments::trailing(std::vector<std::string>& words, const std::string& help) {
   trailing_words_ = &words;
   app_.footer(help);
+}
+
+void Arguments::trailing_command(std::vector<std::string>& words, const std::string& help) {
+  trailing(words, help);
+  takes_command_ = true;
+}
+
+void Arguments::examples(const std::vector<Example>& list) {
+  std::string text = "Examples:\n";
+  for (const Example& example : list)
+    text += fmt::format("  # {}\n  hermitfs {}\n", example.effect, example.words);
+  app_.description(app_.get_description() + "\n\n" + text);
 }
 
 void Arguments::heading(const std::string& title) { app_.option_defaults()->group(title); }

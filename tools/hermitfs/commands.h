@@ -9,6 +9,7 @@ namespace hermitfs {
 // Each in the file of its name
 std::unique_ptr<Command> make_mount_command();
 std::unique_ptr<Command> make_exec_command();
+std::unique_ptr<Command> make_forward_command();
 std::unique_ptr<Command> make_status_command();
 std::unique_ptr<Command> make_unmount_command();
 

@@ -3,6 +3,7 @@
 #include "commands.h"
 #include "daemon/mount_client.h"
 #include "exec_client.h"
+#include "forward_client.h"
 
 namespace hermitfs {
 namespace {
@@ -14,16 +15,21 @@ class ExecCommand final : public Command {
     arguments.flag("-t,--pty", terminal_, "Give the command a terminal");
     arguments.option("-e,--env", "NAME[=VALUE]", variables_,
                      "Set a variable; a bare NAME passes on its value from here");
-    arguments.trailing(argv_,
-                       "The command comes last: hermitfs exec [DIR] -- COMMAND [ARG]...\n"
-                       "It runs in DIR. The exit status is its own, or 125 if hermitfs fails.");
+    arguments.option("--forward", "[LOCAL:]PORT", ports_,
+                     "Make a port of the sandbox reachable on localhost while the command runs");
+    arguments.trailing_command(
+        argv_,
+        "The command comes last: hermitfs exec [DIR] -- COMMAND [ARG]...\n"
+        "It runs in DIR. The exit status is its own, or 125 if hermitfs fails.");
   }
 
   Result<int> run() override {
     if (argv_.empty()) return usage_error("a command must follow '--'");
     CommandSpec spec{std::move(argv_), TRY(environment())};
+    const std::vector<PortPair> ports = TRY(parse_port_pairs(ports_));
     const MountClient mount = TRY(find_mount(folder_));
     spec.folder = mount.folder;
+    const std::unique_ptr<ForwardClient> forward = TRY(forward_beside_command(mount, ports));
     return run_exec_client(*TRY(mount.connect()), std::move(spec), terminal_);
   }
 
@@ -52,6 +58,7 @@ class ExecCommand final : public Command {
   std::string folder_;
   bool terminal_ = false;
   std::vector<std::string> variables_;
+  std::vector<std::string> ports_;
   std::vector<std::string> argv_;
 };
 

@@ -15,14 +15,15 @@ int main(int argc, char** argv) {
 
   const std::vector<CommandEntry> commands = {
       // A mount
-      {"mount", make_mount_command, "Show a sandbox's workspace as a local folder"},
+      {"mount", make_mount_command, "Show a sandbox's folder on this machine"},
       {"exec", make_exec_command, "Run a command in a mount's sandbox"},
+      {"forward", make_forward_command, "Make a port of the sandbox reachable on localhost"},
       {"status", make_status_command, "Show how a mount is doing"},
       {"unmount", make_unmount_command, "Unmount, and wait for the last sync"},
 
       // Its files
       {"sync", make_sync_command, "Return once the host and the sandbox agree"},
-      {"pull", make_pull_command, "Copy what is new in the sandbox's workspace to a folder"},
+      {"pull", make_pull_command, "Copy what is new in the remote folder to this machine"},
       {"undo", make_undo_command, "Give back what the last command or sync changed on the host"},
 
       // Sandboxes

@@ -49,8 +49,18 @@ Result<int> run_daemon(MountRequest request) {
 class MountCommand final : public Command {
  public:
   void declare(Arguments& arguments) override {
+    arguments.examples({
+        {"mount me@box:/srv/work ~/work", "A folder of an SSH server"},
+        {"mount local://dev ~/work --workspace ~/project",
+         "A sandbox on this machine, with a copy of a project"},
+        {"mount me@box:work ~/work --workspace ~/project --mode mirror",
+         "Keep a project in sync with the sandbox, both ways"},
+        {"mount openshell://dev ~/work", "An OpenShell sandbox"},
+        {"mount crabbox://dev ~/work --provider daytona --class small --ttl 4h", "A Crabbox lease"},
+        {"mount command://dev ~/work --via 'docker exec -i dev' --remote-dir /app", "A container"},
+    });
     arguments.operand("SOURCE", first_, source_syntax() + "; the first is the default");
-    arguments.operand("MOUNTPOINT", second_, "The folder to show the workspace in");
+    arguments.operand("MOUNTPOINT", second_, "Where the remote folder is to appear");
     arguments.flag("-f,--foreground", request_.foreground, "Stay in front until the unmount");
     arguments.flag("--trust-git", request_.trust_git,
                    "Serve git configuration that could run programs on this machine");

@@ -5,6 +5,7 @@
 namespace hermitfs {
 
 void SettingsFlags::declare(Arguments& arguments) {
+  arguments.heading("For every backend");
   for (const Option& option : common_options()) declare(arguments, option);
   for (const BackendDescriptor& backend : backend_descriptors()) {
     arguments.heading("For " + std::string(backend.scheme));

@@ -5,6 +5,7 @@
 #include "commands.h"
 #include "console.h"
 #include "daemon/mount_client.h"
+#include "forward_client.h"
 #include "sandbox/settings.h"
 #include "wire/control_messages.h"
 
@@ -34,6 +35,16 @@ void print_link(const json& link) {
       "Traffic",
       fmt::format("{} sent, {} received, {} requests", format_size(link.at("bytes_sent")),
                   format_size(link.at("bytes_received")), link.at("requests").get<uint64_t>()));
+}
+
+void print_forwards(std::string_view label, const json& forwards) {
+  for (const json& forward : forwards) {
+    const PortPair numbers{forward.at("local_port"), forward.at("sandbox_port")};
+    print_status_row(std::exchange(label, ""), fmt::format("{}, {} open", describe_forward(numbers),
+                                                           forward.at("connections").dump()));
+    if (const std::string problem = text_at(forward, "problem"); !problem.empty())
+      print_status_row("", "last problem: " + problem);
+  }
 }
 
 void print_paths(std::string_view label, const json& paths) {
@@ -67,6 +78,7 @@ void print_status(const json& status) {
                      fmt::format("{} ({} left)", text_at(expiry, "at"), format_duration(left)));
   }
   print_status_row("Commands", status.at("commands").dump() + " running");
+  print_forwards("Forwards", status.value("forwards", json::array()));
   if (!status.at("sync").is_null()) print_sync(status.at("sync"));
   // A daemon of an earlier release reports neither.
   print_paths("Lost writes", status.value("lost_writes", json::array()));

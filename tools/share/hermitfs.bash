@@ -40,7 +40,7 @@ _hermitfs_operand() {
       _hermitfs_offer < <(_hermitfs_mountpoints)
       ;;
     mount | explain | recreate | doctor)
-      _hermitfs_offer < <("$program" mount --help | grep -oE '[a-z]+://')
+      _hermitfs_offer < <("$program" mount --help | grep '^  SOURCE' | grep -oE '[a-z]+://')
       ((${#COMPREPLY[@]})) && compopt -o nospace 2>/dev/null
       [[ $1 == mount ]] && compopt -o plusdirs 2>/dev/null
       ;;

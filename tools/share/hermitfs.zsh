@@ -40,7 +40,7 @@ for line in ${(f)help}; do
   done
 done
 
-local -a schemes=(${(f)"$($program mount --help | grep -oE '[a-z]+://')"})
+local -a schemes=(${(f)"$($program mount --help | grep '^  SOURCE' | grep -oE '[a-z]+://')"})
 local sources='sources:source:compadd -S "" -a schemes'
 case $command in
   unmount)
