@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from bench import openclaw
+from bench import forwarding, openclaw
 from bench.results import Result, Setting
 from bench.trial import CHANNELS, MIB, PATIENCE, Trial, expect, median, write_noise
 from rig import contents, populate, wait_until
@@ -158,9 +158,9 @@ class Race:
         return [*CHANNELS, *self.peers, "disk"] if self.remote_mode else ["hermitfs", *self.peers]
 
     def target(self, setting: Setting) -> float:
-        """On another link or with less data, hermitfs must only be no slower."""
+        """On another link or with less data, hermitfs need not be faster."""
         if (setting.rtt_ms, setting.mbit, setting.size) != (20, 1000, 1) or setting.files < 1000:
-            return 1
+            return min(1, self.lead)
         return 40 if self.run is mirror_turn and setting.files >= 100_000 else self.lead
 
 
@@ -179,6 +179,9 @@ RACES = {
         Race(big_read, MOUNTS, 1.2, lambda _: 1),
         Race(big_write, MOUNTS, 1, lambda _: 2),  # cp creates exclusively
         Race(command, ["ssh"], 1.7, lambda _: 1),
+        Race(forwarding.forward_connect, ["ssh"], 1, lambda _: 1, remote_mode=False),
+        Race(forwarding.forward_download, ["ssh"], 0.9, lambda _: 1, remote_mode=False),
+        Race(forwarding.forward_file_call, ["ssh"], 0.9, lambda _: 1, remote_mode=False),
         Race(seed, SYNCS, 1, lambda _: 1, remote_mode=False),
         Race(mirror_turn, SYNCS, 8, lambda _: 1, remote_mode=False),
         Race(openclaw.openclaw_read, [openclaw.BUILT_IN], 30, lambda _: 0, remote_mode=False),
