@@ -12,4 +12,5 @@ host_sources += files(
   'setting_checks.cpp',
   'shell_backend.cpp',
   'ssh.cpp',
+  'ssh_command.cpp',
 )

@@ -60,7 +60,7 @@ Result<std::unique_ptr<Channel>> ShellBackend::dial(const SandboxRecord& /*recor
                                                     const Attempt& attempt) {
   const Program program = TRY(shell_program(attempt.first));
   auto shell = TRY(open_process_channel(program));
-  const Deadline deadline{attempt.stop, program.may_prompt ? 10min : 1min};
+  const Deadline deadline{attempt.stop, program.may_prompt ? 10min : 1min, shell_start_limit()};
   TRY(explained(start_agent(*shell, *settings().remote_dir, deadline)));
   return shell;
 }

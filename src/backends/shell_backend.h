@@ -21,6 +21,8 @@ class ShellBackend : public Backend {
   virtual Result<Program> shell_program(bool may_prompt) const = 0;
   // For a program that ended too early, having printed `output`.
   virtual Error explain_exit(const std::string& output) const = 0;
+  // For Deadline::shell_start.
+  virtual Clock::duration shell_start_limit() const { return {}; }
 
   Status explained(Status status) const;
   Result<std::unique_ptr<Channel>> dial(const SandboxRecord& record,

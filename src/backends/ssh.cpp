@@ -11,9 +11,11 @@
 
 #include "backends/setting_checks.h"
 #include "backends/shell_backend.h"
+#include "backends/ssh_command.h"
 #include "base/text.h"
 #include "transport/cli_output.h"
 #include "transport/shell_handshake.h"
+#include "wire/login_gate.h"
 
 namespace hermitfs {
 namespace {
@@ -21,14 +23,13 @@ namespace {
 // Settings::name is [user@]host.
 struct SshSettings {
   Settings::Text port;
-  Settings::Text command{"ssh"};  // one executable, without arguments
+  Settings::Text command{"ssh"};  // perhaps with arguments
   Settings::Text config;          // for -F
   Settings::List options;         // KEY=VALUE, each for -o
   Settings::List environment;     // names of variables that ssh may see, besides the harmless ones
 };
 
-// ssh keeps the first value that it is given, so these come first. A shared connection would bring
-// along whatever its master forwards.
+// Neither the user's configuration nor a flag can change these.
 constexpr std::array kForcedSshOptions{
     "ForwardAgent=no",
     "ForwardX11=no",
@@ -36,7 +37,6 @@ constexpr std::array kForcedSshOptions{
     "Tunnel=no",
     "GSSAPIDelegateCredentials=no",
     "ControlMaster=no",
-    "ControlPath=none",
     "PermitLocalCommand=no",
     "RemoteCommand=none",
     "RequestTTY=no",
@@ -45,6 +45,8 @@ constexpr std::array kForcedSshOptions{
     "ForkAfterAuthentication=no",
     "EscapeChar=none",
 };
+
+constexpr const char* kShellWithoutSshAgent = "exec env -u SSH_AUTH_SOCK /bin/sh";
 
 // No option can take back a SendEnv of the user's configuration, so ssh gets only variables that
 // it, an askpass or a ProxyCommand needs, and that hold no secret.
@@ -96,29 +98,47 @@ class SshBackend final : public ShellBackend {
   using ShellBackend::ShellBackend;
 
   Result<std::string> check() override {
-    const ProgramResult answer = TRY(run_program({{*ssh().command, "-V"}}, {.timeout = 10s}));
+    std::vector<std::string> argv = TRY(ssh_command_words(ssh().command));
+    argv.emplace_back("-V");
+    const ProgramResult answer = TRY(run_program({std::move(argv)}, {.timeout = 10s}));
     return one_line(answer.err + answer.out);
   }
 
-  Result<std::string> version() override { return program_version(*ssh().command, "-V"); }
+  Result<std::string> version() override { return check(); }
 
  private:
   const SshSettings& ssh() const { return settings().section<SshSettings>(); }
 
+  // Whether --ssh-command or an option has this, which is in lower case.
+  bool asks_for(std::string_view text) const {
+    const std::string all = fmt::format("{} {}", *ssh().command, fmt::join(*ssh().options, " "));
+    return to_lower(all).find(text) != std::string::npos;
+  }
+
   Result<Program> shell_program(bool may_prompt) const override {
-    Program program{.argv = {*ssh().command, "-T"},
+    Program program{.argv = TRY(ssh_command_words(ssh().command)),
                     .environment = ssh_environment(*ssh().environment, may_prompt),
                     .folder = "/",
                     .may_prompt = may_prompt && UniqueFd(::open("/dev/tty", O_RDWR | O_CLOEXEC))};
-    for (const char* option : kForcedSshOptions) add_flag(program.argv, "-o", option);
-    if (!may_prompt) add_flag(program.argv, "-o", "BatchMode=yes");
+    std::vector<std::string> forced(kForcedSshOptions.begin(), kForcedSshOptions.end());
+    if (!may_prompt) forced.emplace_back("BatchMode=yes");
+    force_ssh_options(program.argv, forced);
+    program.argv.emplace_back("-T");
     add_flag(program.argv, "-F", *ssh().config);
     add_flag(program.argv, "-p", *ssh().port);
     for (const std::string& option : *ssh().options) add_flag(program.argv, "-o", option);
     add_flag(program.argv, "-o", "ConnectTimeout=15");
-    program.argv.insert(program.argv.end(), {"--", *settings().name, kRemoteShell});
+    // A shared connection keeps whatever its master forwards, so one that only the configuration
+    // file names is not used. If its master forwards ssh-agent, sshd tells later sessions too.
+    add_flag(program.argv, "-o", "ControlPath=none");
+    const bool shared = asks_for("controlpath") || ssh().command->find(" -S") != std::string::npos;
+    program.argv.insert(program.argv.end(),
+                        {"--", *settings().name, shared ? kShellWithoutSshAgent : kRemoteShell});
     return program;
   }
+
+  // ssh leaves its input unread until the login is done.
+  Clock::duration shell_start_limit() const override { return 15s; }
 
   Error explain_exit(const std::string& output) const override {
     const std::string target = printable(*settings().name);
@@ -133,11 +153,13 @@ class SshBackend final : public ShellBackend {
       return {EACCES, fmt::format("the host key of {0} is unknown. Run `ssh {0}` once, check the "
                                   "key and accept it (ssh: {1})",
                                   target, output)};
-    if (says("Permission denied ("))
-      return {EACCES, fmt::format("{} refused the login; check the user and the key (ssh: {})",
-                                  target, output)};
+    if (says("Permission denied (") || says("Too many authentication failures"))
+      return {asks_for("batchmode=yes") ? kUnattendedLoginRefused : kLoginRefused,
+              fmt::format("{} refused the login; check the user and the key (ssh: {})", target,
+                          output)};
     return {EHOSTUNREACH,
-            fmt::format("cannot connect to {0} ({1}); check that `ssh {0}` works", target, output)};
+            fmt::format("cannot connect to {0} ({1}); check that `ssh {0} true` works", target,
+                        output)};
   }
 };
 
@@ -205,6 +227,7 @@ bool is_ssh_keyword(std::string_view keyword) {
                                                     "compression",
                                                     "connectionattempts",
                                                     "connecttimeout",
+                                                    "controlpath",
                                                     "globalknownhostsfile",
                                                     "gssapiauthentication",
                                                     "hostkeyalgorithms",
@@ -245,7 +268,7 @@ std::string ssh_file_value(std::string path) {
   return path.find(' ') == std::string::npos ? path : fmt::format("\"{}\"", path);
 }
 
-// As sshfs takes them: port=N, IdentityFile=PATH, ssh_command=PATH, ...
+// As sshfs takes them: port=N, IdentityFile=PATH, ssh_command=COMMAND, ...
 Result<bool> apply_ssh_option(Settings& settings, const std::string& option) {
   const size_t equals = option.find('=');
   if (equals == std::string::npos) return false;
@@ -299,7 +322,10 @@ Status resolve_ssh(Settings& settings) {
     ssh.port.value = std::to_string(port);
   }
   if (*ssh.config != "none") make_absolute(ssh.config.value);
-  make_program_absolute(ssh.command.value);
+  TRY(resolve_ssh_command(ssh.command));
+  for (std::string& option : ssh.options.value)
+    if (const std::string_view key = "controlpath="; to_lower(option).starts_with(key))
+      option = option.substr(0, key.size()) + ssh_file_value(option.substr(key.size()));
   normalize_remote_path(settings.remote_dir.value);
   return {};
 }
@@ -315,9 +341,9 @@ BackendDescriptor describe_ssh() {
       .options = {{"ssh-config", "FILE", &SshSettings::config, kConnection,
                    "The configuration file for ssh", 'F'},
                   {"ssh-option", "KEY=VALUE", &SshSettings::options, kConnection,
-                   "An option for ssh, as in its configuration file"},
+                   "An option for ssh, such as ControlPath=SOCKET for a shared connection"},
                   {"ssh-command", "PROGRAM", &SshSettings::command, kConnection,
-                   "The program to run in place of ssh"},
+                   "What to run in place of ssh, with arguments if need be: 'ssh -J gate'"},
                   {"ssh-env", "NAME", &SshSettings::environment, kConnection,
                    "One more environment variable that ssh and its ProxyCommand may see"},
                   {"port", "PORT", &SshSettings::port, kAlias, "The SSH host's port", 'p'}},

@@ -16,6 +16,7 @@
 #include "base/text.h"
 #include "daemon/log.h"
 #include "daemon/preflight.h"
+#include "daemon/relogin.h"
 #include "exec/relay.h"
 
 namespace hermitfs {
@@ -106,7 +107,8 @@ Status Daemon::start(ProgressSink& user) {
 
 Status Daemon::connect(ProgressSink& user) {
   LinkOptions options = sandbox_->link_options();
-  options.dial = keeping_users_umask(std::move(options.dial));
+  login_gate_.emplace(keeping_users_umask(std::move(options.dial)));
+  options.dial = [this](const std::stop_token& stop) { return login_gate_->dial(stop); };
   options.mount_key = TRY(state_folder_->claim_key());
   link_ = std::make_unique<Link>(std::move(options));
   commands_ = std::make_unique<Commands>(*link_);
@@ -168,6 +170,9 @@ Status Daemon::open_control_socket() {
   });
   control_.handle<ctl::Forward>([this](const ctl::Forward& request, ControlConnection& caller) {
     return forwards_->serve(request, caller);
+  });
+  control_.handle<ctl::LendChannel>([this](const auto& request, ControlConnection& caller) {
+    return borrow_channel(request, caller, *login_gate_, *link_);
   });
   control_.handle<ctl::GetStatus>(
       [this](ctl::GetStatus, ProgressSink&) { return status_report(); });

@@ -14,6 +14,7 @@
 #include "exec/commands.h"
 #include "exec/forwards.h"
 #include "sandbox/sandbox.h"
+#include "wire/login_gate.h"
 
 namespace hermitfs {
 
@@ -59,6 +60,7 @@ class Daemon {
   // Each of these uses those above it.
   std::optional<MountStateFolder> state_folder_;
   std::unique_ptr<Sandbox> sandbox_;
+  std::optional<LoginGate> login_gate_;
   std::unique_ptr<Link> link_;
   std::unique_ptr<Commands> commands_;
   std::unique_ptr<Forwards> forwards_;

@@ -9,6 +9,7 @@ host_sources += files(
   'mount_state_folder.cpp',
   'mountpoint.cpp',
   'preflight.cpp',
+  'relogin.cpp',
   'pull.cpp',
   'remote_mode.cpp',
   'shutdown_status.cpp',

@@ -6,11 +6,12 @@ namespace {
 
 constexpr int kStatusFormat = 1;
 
-nlohmann::json describe_link(const LinkStatus& status) {
+nlohmann::json describe_link(const LinkStatus& status, bool needs_login) {
   constexpr std::array kStates = {"up", "connecting", "resting", "down"};
   return {
       {"state", kStates.at(static_cast<size_t>(status.state))},
       {"problem", status.problem},
+      {"needs_login", needs_login},
       {"connections", status.connections},
       {"requests", status.requests},
       {"round_trips", status.round_trips},
@@ -63,7 +64,7 @@ std::string Daemon::status_report() const {
       {"log", printable(log_path())},
       {"commands", commands_->running()},
       {"forwards", describe_forwards(*forwards_)},
-      {"link", describe_link(link_->status())},
+      {"link", describe_link(link_->status(), login_gate_->needs_login())},
       {"expiry", describe_expiry(sandbox_->expiry())},
       {"not_seeded", describe_seed_exclusions(*sandbox_)},
       // Both modes have every key, and each fills in its own.

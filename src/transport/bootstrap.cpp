@@ -157,6 +157,13 @@ Result<std::vector<AgentBinary>> find_agent_binaries() {
   return agents;
 }
 
+Result<std::string> agents_fingerprint() {
+  const std::vector<AgentBinary> agents = TRY(find_agent_binaries());
+  std::string sums;
+  for (const AgentBinary& agent : agents) sums += TRY(file_of(agent))->sum;
+  return sums;
+}
+
 Error no_agent_for(const std::string& cpu, const std::vector<AgentBinary>& agents) {
   const auto carried = std::views::transform(agents, &AgentBinary::cpu);
   const bool buildable = cpu == "x86_64" || cpu == "aarch64";

@@ -18,6 +18,9 @@ struct AgentBinary {
 // an error.
 Result<std::vector<AgentBinary>> find_agent_binaries();
 
+// Equal for two programs only if they would start the same agents.
+Result<std::string> agents_fingerprint();
+
 // The error for a sandbox whose CPU none of `agents` suits.
 Error no_agent_for(const std::string& cpu, const std::vector<AgentBinary>& agents);
 

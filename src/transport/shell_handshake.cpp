@@ -1,7 +1,11 @@
 #include "transport/shell_handshake.h"
 
 #include <fmt/format.h>
+#include <linux/sockios.h>
 #include <poll.h>
+#include <sys/ioctl.h>
+
+#include <optional>
 
 #include "base/interrupt.h"
 #include "base/io.h"
@@ -34,7 +38,32 @@ ShellHandshake::ShellHandshake(Channel& channel, Deadline deadline)
 
 // The braces make the shell read all of it before it runs any.
 Status ShellHandshake::send_script(std::string_view script) {
-  return send(fmt::format("{{ {}\n{}\nexit; }}\n", kDefineSay, script));
+  const bool timed = deadline_.shell_start != Clock::duration();
+  TRY(send(fmt::format("{{ {}\n{}{}\nexit; }}\n", kDefineSay, timed ? "say shell\n" : "", script)));
+  return timed ? await_shell_start() : Status();
+}
+
+// fish, for one, runs nothing before the end of its input. So where a startup file replaces the
+// login shell with it, no answer ever comes.
+Status ShellHandshake::await_shell_start() {
+  std::optional<Clock::time_point> script_read_at;
+  const auto overdue = [&] {
+    if (int unread = 0;
+        !script_read_at && ::ioctl(channel_.write_fd(), SIOCOUTQ, &unread) == 0 && unread == 0)
+      script_read_at = Clock::now();
+    return script_read_at && Clock::now() - *script_read_at > deadline_.shell_start;
+  };
+  const InterruptScope scope(overdue);
+  const Result<ScriptMessage> greeting = await("shell");
+  if (greeting) return {};
+  if (greeting.code() != EINTR || !overdue()) return greeting.error();
+  return Error{
+      ETIMEDOUT,
+      fmt::format("the login succeeded, but no shell answered within {} s. A startup file "
+                  "in the sandbox, such as ~/.bashrc, probably starts another shell (`exec "
+                  "fish`) or waits for input. Let it do that in interactive shells only: "
+                  "[[ $- == *i* ]] && exec fish",
+                  deadline_.shell_start / 1s)};
 }
 
 Status ShellHandshake::send(std::string_view bytes) {

@@ -26,6 +26,8 @@ inline constexpr int kShellClosed = ECONNABORTED;
 struct Deadline {
   std::stop_token stop;
   Clock::duration limit = 60s;  // for each step; an upload goes on for as long as it moves
+  // If not zero, how soon the shell must answer once the channel's program has read the script.
+  Clock::duration shell_start{};
 
   // Until poll() reports something. The errors are ETIMEDOUT and EINTR.
   Status wait_for(int fd, short events, Clock::time_point until) const;
@@ -53,6 +55,7 @@ class ShellHandshake {
   const std::string& last_output() const { return last_output_; }
 
  private:
+  Status await_shell_start();
   Result<std::string> read_line(Clock::time_point until);
   Error ended();
 

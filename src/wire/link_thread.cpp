@@ -11,6 +11,7 @@
 
 #include "base/text.h"
 #include "wire/link.h"
+#include "wire/login_gate.h"
 
 namespace hermitfs {
 namespace {
@@ -292,7 +293,8 @@ void Link::back_off(const Error& error) {
   if (std::exchange(status_.problem, shown.message) != shown.message || error.code == ECONNRESET)
     spdlog::warn("{}", shown.message);
   const bool never_up = !ever_up_;
-  const bool permanent = error.code == ETIMEDOUT || error.code == EPROTO || error.code == ESTALE;
+  const bool permanent = error.code == ETIMEDOUT || error.code == EPROTO || error.code == ESTALE ||
+                         error.code == kLoginRefused;
   const bool give_up = never_up || permanent || status_.state == State::kDown ||
                        Clock::now() - wanted_since_ > options_.silence_timeout;
   lock.unlock();
@@ -306,6 +308,7 @@ void Link::back_off(const Error& error) {
     status_.state = State::kResting;
   lock.unlock();
   if (error.code == EPROTO) backoff_ = kMaxBackoff;
+  if (error.code == kLoginRefused) backoff_ = {};  // the LoginGate does the waiting
   sleep_until(Clock::now() + backoff_);
   backoff_ = std::clamp<Clock::duration>(2 * backoff_, 10ms, kMaxBackoff);
 }

@@ -12,5 +12,6 @@ host_sources += files(
   'control_connection.cpp',
   'link.cpp',
   'link_thread.cpp',
+  'login_gate.cpp',
   'window.cpp',
 )

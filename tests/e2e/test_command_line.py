@@ -134,7 +134,7 @@ def test_status_for_people_and_programs(rig):
     expected = {"source": "local://box", "mode": "remote", "mountpoint": str(at), "remote_dir": "/sandbox"}
     assert expected.items() <= status.items()
     assert set(status["link"]) == {
-        *("state", "problem", "connections", "requests"),
+        *("state", "problem", "needs_login", "connections", "requests"),
         *("round_trips", "bytes_sent", "bytes_received", "round_trip_ms"),
     }
     assert [refusal["key"] for refusal in status["git_refusals"]] == ["core.fsmonitor"]

@@ -1,13 +1,17 @@
+#include <poll.h>
 #include <spdlog/spdlog.h>
 
+#include <array>
 #include <csignal>
 #include <cstdlib>
 
 #include "background.h"
+#include "base/interrupt.h"
 #include "commands.h"
 #include "console.h"
 #include "daemon/daemon.h"
 #include "daemon/log.h"
+#include "daemon/relogin.h"
 #include "settings_flags.h"
 
 namespace hermitfs {
@@ -24,8 +28,23 @@ bool looks_like_source(const std::string& word) {
   return word.find(':') < word.find('/') && !resolve_mountpoint(word);
 }
 
+// This process goes into the background even with -f, since it is not the mount's daemon.
+Result<int> log_in_again(Relogin& relogin) {
+  TRY(check_call(::chdir("/"), "/"));
+  Background background = TRY(Background::enter());
+  const SignalQueue signals = TRY(SignalQueue::open({SIGHUP, SIGINT, SIGTERM}));
+  const InterruptScope scope([&] { return signals.pending(); });
+  Console console;
+  TRY(relogin.log_in(console));
+  console.notice("logged in again; the mount goes on with the options that it had");
+  if (const Status released = background.release(relogin.log_path()); !released)
+    spdlog::warn("{}", released.error().message);
+  std::array<pollfd, 2> events{{{relogin.returned_fd(), POLLIN, 0}, {signals.fd(), POLLIN, 0}}};
+  TEMP_FAILURE_RETRY(::poll(events.data(), events.size(), -1));
+  return 0;
+}
+
 Result<int> run_daemon(MountRequest request) {
-  Daemon::set_up_process();
   std::optional<Background> background;
   if (!request.foreground) background.emplace(TRY(Background::enter()));
 
@@ -79,6 +98,10 @@ class MountCommand final : public Command {
     if (parsed.code() == EINVAL) return usage_error(parsed.error().message);
     TRY(parsed);
     request_.mountpoint = TRY(resolve_mountpoint(second_ ? *second_ : *first_));
+    Daemon::set_up_process();
+    Console console;
+    if (const std::unique_ptr<Relogin> relogin = Relogin::find(request_, console))
+      return log_in_again(*relogin);
     return run_daemon(std::move(request_));
   }
 

@@ -27,6 +27,9 @@ void print_link(const json& link) {
   if (state == "up")
     print_status_row(
         "Link", fmt::format("up, {:.1f} ms a round trip", link.at("round_trip_ms").get<double>()));
+  else if (link.value("needs_login", false))
+    print_status_row("Link",
+                     "down, and needs a login: run the same `hermitfs mount` command again");
   else
     print_status_row("Link", state == "resting" ? "resting; the next use opens it" : state);
   if (const std::string problem = text_at(link, "problem"); !problem.empty())
