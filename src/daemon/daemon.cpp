@@ -114,7 +114,7 @@ Status Daemon::connect(ProgressSink& user) {
   commands_ = std::make_unique<Commands>(*link_);
   forwards_ = std::make_unique<Forwards>(*link_);
   if (*settings().mode == Mode::kMirror)
-    mode_ = TRY(create_mirror_mode(*link_, request_, sandbox_->id(), sandbox_->state_folder()));
+    mode_ = TRY(create_mirror_mode(*link_, request_, *sandbox_));
   else
     mode_ = create_remote_mode(*link_, request_, *sandbox_);
 

@@ -13,7 +13,7 @@
 #include "base/xdg.h"
 #include "daemon/mount_mode.h"
 #include "daemon/sync_progress.h"
-#include "policy/mirror_view.h"
+#include "overlay/mirror_mount.h"
 #include "remotesync/sync_peer.h"
 
 namespace hermitfs {
@@ -29,12 +29,13 @@ constexpr size_t kMaxPathsInStatus = 1000;
 
 class MirrorMode final : public MountMode {
  public:
-  MirrorMode(Link& link, const MountRequest& request, const std::string& sandbox_id,
+  MirrorMode(Link& link, const MountRequest& request, const Sandbox& sandbox,
              sync::EngineOptions options)
       : link_(link),
-        root_path_(*request.settings.workspace),
+        request_(request),
+        sandbox_(sandbox),
         options_(std::move(options)),
-        peer_(link, sandbox_id, options_.host->root_path()) {
+        peer_(link, sandbox.id(), options_.host->root_path()) {
     options_.should_pause = [this] { return callers_waiting_ > 0; };
     peer_.mirror([this] { wakeup_.notify(); });
   }
@@ -51,23 +52,20 @@ class MirrorMode final : public MountMode {
     // kBarrier is deep enough, since a new index scans everything anyway.
     const Notices notices = TRY(sync_both_ways(
         {.scan_mode = sync::ScanMode::kBarrier, .progress = show_sync_progress(user)}));
+    TRY(open_view());
     background_ = std::jthread([this](const std::stop_token& stop) { sync_in_background(stop); });
     show_notices(notices, user);
-    view_ = TRY(make_mirror_view(options_.host, link_.welcome().root_is_home()));
     return {};
   }
 
-  Result<Mount*> mount(MountOptions options) override {
-    options.root_path = root_path_;
-    mount_ = TRY(Mount::create(*view_, options));
-    return mount_.get();
-  }
+  Result<Mount*> mount(MountOptions options) override { return view_->mount(std::move(options)); }
 
   Result<int> run_command(const std::vector<std::string>& /*words*/, const RunCommand& run,
                           ProgressSink& caller) override {
     const Result<CommandStart> start = before_command();
     const Result<int> status = start ? run_and_sync(*start, run, caller) : start.error();
-    mount_->catch_up();
+    view_->catch_up();
+    report_lost_writes(view_->sandbox(), caller);
     return status;
   }
 
@@ -78,9 +76,13 @@ class MirrorMode final : public MountMode {
   void job_ended(std::vector<std::string> /*words*/, std::optional<int> /*status*/) override {}
 
   Result<ctl::SyncResult> sync(const ctl::Sync& request, ProgressSink& caller) override {
+    TRY(view_->before_barrier());
     const Notices notices = TRY(sync_both_ways(
         {.accept_deletes = request.accept_deletes, .progress = show_sync_progress(caller)}));
-    return show_notices(notices, caller);
+    view_->catch_up();
+    ctl::SyncResult result = show_notices(notices, caller);
+    if (report_lost_writes(view_->sandbox(), caller)) result.clean = false;
+    return result;
   }
 
   Result<ctl::SyncResult> undo(ProgressSink& caller) override {
@@ -109,6 +111,7 @@ class MirrorMode final : public MountMode {
       return list;
     };
     using enum sync::Problem::Topic;
+    add_file_status(view_->sandbox(), view_->git_guard(), report);
     const Lock lock(mutex_);
     report["sync"] = {{"pending", engine_->pending()}, {"undo_steps", engine_->undo_depth()},
                       {"problem", last_error_},        {"conflicts", paths(kConflict)},
@@ -119,13 +122,16 @@ class MirrorMode final : public MountMode {
   // The last sync, which also flushes both disks.
   Result<bool> finish(ProgressSink& user) override {
     background_ = {};
+    const Status handed_over = view_->before_barrier();
     const Result<Notices> notices = sync_both_ways({.progress = show_sync_progress(user)});
     Permit engine;
     const Status flushed =
         notices ? run_pass(engine, [this] { return engine_->finish(); }) : notices.error();
     if (!flushed) return flushed.error().within("the last sync failed; mount again to finish it");
     engine.reset();
-    return show_notices(*notices, user).clean;
+    const bool clean = show_notices(*notices, user).clean;
+    TRY(handed_over);
+    return !report_lost_writes(view_->sandbox(), user) && clean;
   }
 
  private:
@@ -147,8 +153,22 @@ class MirrorMode final : public MountMode {
     return {};
   }
 
+  Status open_view() {
+    const auto while_sync_waits = [this](const std::function<Status()>& work) -> Status {
+      Permit engine;
+      TRY(run_pass(engine, [this] { return engine_->push_and_wait(); }));
+      return work();
+    };
+    view_ = TRY(MirrorMount::create(
+        link_, *engine_,
+        {options_.host, sandbox_.state_folder(), sandbox_.cache_folder(), request_.mountpoint,
+         request_.trust_git, request_.executable, while_sync_waits}));
+    return {};
+  }
+
   // Returns once the host's changes are on their way, so that a command sent next will see them.
   Result<CommandStart> before_command() {
+    TRY(view_->before_barrier());
     Permit engine;
     TRY(record_outcome(run_pass(engine, [this] { return engine_->push(); })));
     return CommandStart{peer_.connection(), engine_->undo_log().cut(), engine_->mark(),
@@ -294,13 +314,13 @@ class MirrorMode final : public MountMode {
   }
 
   Link& link_;
-  const std::string root_path_;
+  const MountRequest& request_;
+  const Sandbox& sandbox_;
   sync::EngineOptions options_;
   EventFd wakeup_;  // wakes the background thread
   SyncPeer peer_;
   std::unique_ptr<sync::Engine> engine_;  // from start() on; see take_engine()
-  std::unique_ptr<Tree> view_;
-  std::unique_ptr<Mount> mount_;
+  std::unique_ptr<MirrorMount> view_;
 
   mutable Mutex mutex_;  // never held during a pass
   std::condition_variable engine_freed_;
@@ -314,17 +334,16 @@ class MirrorMode final : public MountMode {
 }  // namespace
 
 Result<std::unique_ptr<MountMode>> create_mirror_mode(Link& link, const MountRequest& request,
-                                                      const std::string& sandbox_id,
-                                                      const std::string& state_folder) {
+                                                      const Sandbox& sandbox) {
   // The engine runs on whichever thread calls it. With an arena for each thread, one pass could not
   // reuse what the last one freed, which costs a quarter more memory. No thread has started yet.
   ::mallopt(M_ARENA_MAX, 1);
   sync::EngineOptions options{.host = TRY(PinnedTree::pin(*request.settings.workspace)),
-                              .state_folder = state_folder + "/mirror",
+                              .state_folder = sandbox.state_folder() + "/mirror",
                               .read_only = *request.settings.read_only,
                               .undo_quota = request.undo_quota};
   TRY(make_private_folder(options.state_folder));
-  return std::make_unique<MirrorMode>(link, request, sandbox_id, std::move(options));
+  return std::make_unique<MirrorMode>(link, request, sandbox, std::move(options));
 }
 
 }  // namespace hermitfs

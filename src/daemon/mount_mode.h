@@ -15,6 +15,9 @@
 
 namespace hermitfs {
 
+class GitGuard;
+class RemoteTree;
+
 // All that differs between remote and mirror mode. The Daemon calls warm_up(), start() and mount()
 // in this order; then the requests, from any thread; and finish() last. Waits end early in an
 // InterruptScope.
@@ -58,8 +61,12 @@ class MountMode {
 std::unique_ptr<MountMode> create_remote_mode(Link& link, const MountRequest& request,
                                               const Sandbox& sandbox);
 Result<std::unique_ptr<MountMode>> create_mirror_mode(Link& link, const MountRequest& request,
-                                                      const std::string& sandbox_id,
-                                                      const std::string& state_folder);
+                                                      const Sandbox& sandbox);
+
+// For both modes, about the files that the mount keeps in the sandbox. The first names a few that
+// lack a write, and is true if there is any. The second fills in their keys of `status --json`.
+bool report_lost_writes(RemoteTree& tree, ProgressSink& user);
+void add_file_status(RemoteTree& tree, const GitGuard* git_guard, nlohmann::json& report);
 
 // Remote mode's pull(). It brings the destination up to date with the sandbox's workspace, under
 // the destination's rules, and lists the changes ("add src/main.c"). It replaces and deletes only

@@ -48,7 +48,7 @@ class RemoteMode final : public MountMode {
     const Result<uint64_t> connection = link_.connect();
     const Result<int> status = connection ? run(*connection) : connection.error();
     if (connection) mount_->catch_up();
-    report_lost_writes(caller);
+    report_lost_writes(*tree_, caller);
     return status;
   }
 
@@ -59,7 +59,7 @@ class RemoteMode final : public MountMode {
   Result<ctl::SyncResult> sync(const ctl::Sync& /*request*/, ProgressSink& caller) override {
     TRY(link_.call(msg::Barrier{}));
     mount_->catch_up();
-    return ctl::SyncResult{.clean = !report_lost_writes(caller)};
+    return ctl::SyncResult{.clean = !report_lost_writes(*tree_, caller)};
   }
 
   Result<ctl::SyncResult> undo(ProgressSink& /*caller*/) override {
@@ -70,39 +70,20 @@ class RemoteMode final : public MountMode {
     const Lock lock(pull_mutex_);
     TRY(link_.call(msg::Barrier{}));
     ctl::SyncResult result = TRY(pull_workspace(link_, sandbox_, request, caller));
-    if (report_lost_writes(caller)) result.clean = false;
+    if (report_lost_writes(*tree_, caller)) result.clean = false;
     return result;
   }
 
   void add_status(nlohmann::json& report) const override {
-    report["damage"] = tree_->damage();
-    for (const LostWrite& lost : tree_->lost_writes())
-      report["lost_writes"].push_back(
-          {{"path", printable(lost.path.str())}, {"reason", lost.reason}});
-    if (!git_guard_) return;
-    for (const GitRefusal& refusal : git_guard_->refusals())
-      report["git_refusals"].push_back(
-          {{"path", printable(refusal.path.str())}, {"key", refusal.key}, {"reason", refusal.why}});
+    add_file_status(*tree_, git_guard_.get(), report);
   }
 
   Result<bool> finish(ProgressSink& user) override {
     for (const std::string& text : tree_->damage()) user.notice(text);
-    return !report_lost_writes(user);
+    return !report_lost_writes(*tree_, user);
   }
 
  private:
-  // Names the first few files that lack a write. True if there is any.
-  bool report_lost_writes(ProgressSink& user) {
-    // A request that waited for a reconnect is answered ahead of these.
-    std::ignore = tree_->await_restart_checks();
-    const std::vector<LostWrite> lost = tree_->lost_writes();
-    for (size_t i = 0; i < lost.size() && i < kMaxLostWritesNamed; ++i) user.notice(lost[i].text());
-    if (lost.size() > kMaxLostWritesNamed)
-      user.notice(fmt::format("{} files in all have lost a write; the mount's log names each",
-                              lost.size()));
-    return !lost.empty();
-  }
-
   // An SSH host may be this very machine. If its workspace overlaps the mountpoint, the agent would
   // read from the mount that it serves.
   Status refuse_mounting_over_root() {
@@ -135,6 +116,28 @@ class RemoteMode final : public MountMode {
 };
 
 }  // namespace
+
+bool report_lost_writes(RemoteTree& tree, ProgressSink& user) {
+  // A request that waited for a reconnect is answered ahead of these.
+  std::ignore = tree.await_restart_checks();
+  const std::vector<LostWrite> lost = tree.lost_writes();
+  for (size_t i = 0; i < lost.size() && i < kMaxLostWritesNamed; ++i) user.notice(lost[i].text());
+  if (lost.size() > kMaxLostWritesNamed)
+    user.notice(
+        fmt::format("{} files in all have lost a write; the mount's log names each", lost.size()));
+  return !lost.empty();
+}
+
+void add_file_status(RemoteTree& tree, const GitGuard* git_guard, nlohmann::json& report) {
+  report["damage"] = tree.damage();
+  for (const LostWrite& lost : tree.lost_writes())
+    report["lost_writes"].push_back(
+        {{"path", printable(lost.path.str())}, {"reason", lost.reason}});
+  if (git_guard == nullptr) return;
+  for (const GitRefusal& refusal : git_guard->refusals())
+    report["git_refusals"].push_back(
+        {{"path", printable(refusal.path.str())}, {"key", refusal.key}, {"reason", refusal.why}});
+}
 
 std::unique_ptr<MountMode> create_remote_mode(Link& link, const MountRequest& request,
                                               const Sandbox& sandbox) {

@@ -268,6 +268,7 @@ Status Engine::scan_and_open(ScanMode scan_mode) {
 
 void Engine::set_rules(Rules rules) {
   rules_ = std::move(rules);
+  must_tell_all_ = true;
   peer_.close();
   dispatcher_.clear_failures();
   host_.index().set_rules(rules_);

@@ -82,6 +82,10 @@ class Engine {
   uint64_t mark() const { return large_updates_; }
   // `listener` is called with each change to the host, just before it is tried.
   void on_pull(std::function<void(const Change&)> listener) { on_pull_ = std::move(listener); }
+  // `listener` is told of every row at once, again after a change of rules, and of each row that
+  // has changed when a plan has considered it. `held` says that its change may not come down.
+  using RowListener = std::function<void(const Rules& rules, const Row& row, bool held)>;
+  void on_planned(RowListener listener);
 
   // These three are thread-safe.
   Problems& problems() { return problems_; }
@@ -124,6 +128,7 @@ class Engine {
   std::optional<Problem> veto(const Change& change, const Barrier& barrier) const;
   Result<Next> execute(Plan plan, Pass pass, const Barrier& barrier, bool last_round);
   Status apply_to_host(std::vector<Change> changes, const OnProgress& progress);
+  void tell_listener(const Plan& plan);
   Status report_unfinished();
   bool may_remove(const Rows& removals, bool accepted);
 
@@ -144,6 +149,8 @@ class Engine {
   PlanRecorder recorder_;
   std::optional<Checkpointer> checkpointer_;  // whenever there is a baseline
   std::function<void(const Change&)> on_pull_;
+  RowListener on_planned_;
+  bool must_tell_all_ = false;  // on_planned_ knows the rows by other rules
 
   std::string identity_;  // of the pair of roots that the baseline belongs to
   Both<std::string> boots_;

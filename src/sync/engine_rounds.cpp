@@ -31,6 +31,7 @@ Status Engine::run_rounds(Pass pass, const Barrier& barrier) {
     const bool leaves_some = std::ranges::any_of(plan.vetoes, [](const auto& entry) {
       return entry.second.topic == Problem::Topic::kOnItsWay;
     });
+    tell_listener(plan);
     recorder_.record(plan, planning);
     dispatcher_.prune_failures();
     // A seed's new paths depend on nothing that is unsaved, and the agent should not wait for it.
@@ -41,6 +42,29 @@ Status Engine::run_rounds(Pass pass, const Barrier& barrier) {
     if (pass == Pass::kBackground || next == Next::kNothing) return save();
     if (pass == Pass::kPush && next == Next::kOutcomes) return {};
     if (next != Next::kRestOfPlan && ++round == kMaxRounds) return report_unfinished();
+  }
+}
+
+void Engine::on_planned(RowListener listener) {
+  on_planned_ = std::move(listener);
+  must_tell_all_ = true;
+  tell_listener(reconcile(sync_state_, plan_options(Pass::kBackground, {})));
+}
+
+void Engine::tell_listener(const Plan& plan) {
+  if (!on_planned_) return;
+  const auto tell = [&](const Row& row) {
+    const auto veto = plan.vetoes.find(row.first);
+    on_planned_(rules_, row,
+                veto != plan.vetoes.end() && veto->second.topic == Problem::Topic::kHeld);
+  };
+  if (std::exchange(must_tell_all_, false)) {
+    for (const Row& row : sync_state_.rows()) tell(row);
+  } else if (plan.partial) {  // the other rows stay dirty, for a later part
+    for (const Rows* rows : {&plan.no_change, &plan.kept_folders, &plan.left_alone})
+      for (const Row* row : *rows) tell(*row);
+  } else {
+    for (const Row* row : sync_state_.dirty()) tell(*row);
   }
 }
 

@@ -1,0 +1,3 @@
+host_sources += files(
+  'mirror_mount.cpp',
+)
