@@ -107,7 +107,7 @@ endif
 
 host_libraries = [
   dependency('fmt'),
-  dependency('fuse3', version: '>=3.12'),
+  dependency('fuse3', version: '>=3.14'),
   libarchive,
   dependency('libcrypto'),
   dependency('libcurl', version: '>=7.85').partial_dependency(compile_args: true), # loaded on first use

@@ -71,6 +71,11 @@ Status modify_file(File& file, const msg::FileOp& request) {
   return Error{EPROTO, "an unknown change to a file"};
 }
 
+// Whether it would fail if it were made a second time.
+bool is_unrepeatable(const AttrChange& change) {
+  return change.xattr && (!change.xattr->value || change.xattr->flags != 0);
+}
+
 class FileService final : public Service {
  public:
   explicit FileService(Agent& agent) : agent_(agent) {
@@ -78,6 +83,7 @@ class FileService final : public Service {
     server.handle<msg::List>(in_order(&FileService::list));
     server.handle<msg::Stat>(in_order(&FileService::stat));
     server.handle<msg::StatHandle>(in_order(&FileService::stat_handle));
+    server.handle<msg::GetXattrs>(in_order(&FileService::xattrs));
     server.handle<msg::Read>(in_order(&FileService::read));
     server.handle<msg::Seek>(in_order(&FileService::seek));
     server.handle<msg::Prefetch>(in_order(&FileService::fetch));
@@ -90,12 +96,12 @@ class FileService final : public Service {
           const bool exclusive = (request.flags & O_EXCL) != 0 && request.handle.path;
           return exclusive ? trace_of_making(*request.handle.path) : Trace::kNotApplied;
         });
-    server.handle<msg::FileOp>(in_order(&FileService::file_op),
-                               in_order(&FileService::reopen<msg::FileOp>),
-                               [](const msg::FileOp& request) {
-                                 const bool appends = request.kind == msg::FileOp::Kind::kAppend;
-                                 return appends ? Trace::kUnclear : Trace::kNotApplied;
-                               });
+    server.handle<msg::FileOp>(
+        in_order(&FileService::file_op), in_order(&FileService::reopen<msg::FileOp>),
+        [](const msg::FileOp& request) {
+          const bool appends = request.kind == msg::FileOp::Kind::kAppend;
+          return appends || is_unrepeatable(request.change) ? Trace::kUnclear : Trace::kNotApplied;
+        });
     server.handle<msg::PathOp>(in_order(&FileService::path_op), nullptr,
                                [this](const msg::PathOp& request) { return trace_of(request); });
   }
@@ -126,7 +132,8 @@ class FileService final : public Service {
 
   Status catch_up() {
     if (!feed_) {
-      tree_ = TRY(agent_.tree());
+      const auto shared = TRY(agent_.tree());
+      tree_ = TRY(shared->with_xattr_digests());
       feed_.emplace(agent_, tree_);
     }
     feed_->report();
@@ -146,6 +153,11 @@ class FileService final : public Service {
 
   Result<Attr> stat_handle(const msg::StatHandle& request) {
     return TRY(file_of(request.handle))->stat();
+  }
+
+  Result<Xattrs> xattrs(const msg::GetXattrs& request) {
+    if (!request.handle) return tree_->xattrs(request.path);
+    return TRY(file_of(*request.handle))->xattrs();
   }
 
   Result<msg::Block> read(const msg::Read& request) {
@@ -277,6 +289,7 @@ class FileService final : public Service {
 
   Trace trace_of(const msg::PathOp& request) {
     using enum msg::PathOp::Kind;
+    if (is_unrepeatable(request.change)) return Trace::kUnclear;
     if (request.kind == kChange || request.kind == kInherit) return Trace::kNotApplied;
     if (request.kind == kMake || request.kind == kSymlink || request.kind == kLink)
       return trace_of_making(request.path);
@@ -329,7 +342,7 @@ class FileService final : public Service {
       case kChange:
         return tree_->change(path, request.change);
       case kInherit:
-        tree_->inherit(path, request.from.value_or(path));
+        tree_->inherit(path, request.from.value_or(path), request.mode != 0);
         return {};
     }
     return Error{EPROTO, "an unknown change to a name"};

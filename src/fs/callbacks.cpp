@@ -6,8 +6,11 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "fs/caller.h"
 #include "fs/filesystem.h"
+#include "tree/xattrs.h"
 
 namespace hermitfs {
 namespace {
@@ -129,14 +132,74 @@ Result<AttrChange> change_of(const struct stat& wanted, int which) {
   return change;
 }
 
+// Before a change to a file's content, through which root alone keeps its set-id bits.
+Status before_write(fuse_req_t request, fuse_ino_t node, FileHandle* handle) {
+  if (fuse_req_ctx(request)->uid == 0) return {};
+  return filesystem_of(request).clear_set_id(node, handle, caller_of(request));
+}
+
 void on_setattr(fuse_req_t request, fuse_ino_t node, struct stat* wanted, int which,
                 fuse_file_info* info) {
   answer_attr(request, [&](Filesystem& fs) -> Result<NodeInfo> {
     const AttrChange change = TRY(change_of(*wanted, which));
     FileHandle* handle = info != nullptr && change.size ? held_by<FileHandle>(info) : nullptr;
+    if (change.size) TRY(before_write(request, node, handle));
+    if ((which & (FUSE_SET_ATTR_UID | FUSE_SET_ATTR_GID)) != 0)
+      TRY(fs.clear_set_id(node, nullptr, caller_of(request)));
     if (change.fields() == AttrChange().fields()) return fs.stat(node, nullptr, caller_of(request));
     return fs.change(node, handle, change, caller_of(request));
   });
+}
+
+// With a `size` of 0, the caller asks only how much there is.
+template <class Work>
+void answer_xattr(fuse_req_t request, size_t size, const Work& work) {
+  answer(request, work, [&](Filesystem&, const std::string& data) {
+    if (size == 0)
+      fuse_reply_xattr(request, data.size());
+    else if (size < data.size())
+      fuse_reply_err(request, ERANGE);
+    else
+      fuse_reply_buf(request, data.data(), data.size());
+  });
+}
+
+// `ls -l` stops asking for ACLs and labels after one EOPNOTSUPP, but not after ENODATA.
+void on_getxattr(fuse_req_t request, fuse_ino_t node, const char* name, size_t size) {
+  if (!is_user_xattr(name)) return void(fuse_reply_err(request, EOPNOTSUPP));
+  answer_xattr(request, size, [&](Filesystem& fs) -> Result<std::string> {
+    Xattrs xattrs = TRY(fs.xattrs(node, caller_of(request)));
+    const auto found = std::ranges::find(xattrs, std::string_view(name), &Xattr::name);
+    const int problem = found == xattrs.end() ? ENODATA : found->problem;
+    if (problem != 0) return os_error("getxattr", problem);
+    return std::move(found->value);
+  });
+}
+
+void on_listxattr(fuse_req_t request, fuse_ino_t node, size_t size) {
+  answer_xattr(request, size, [&](Filesystem& fs) -> Result<std::string> {
+    std::string names;
+    for (const Xattr& xattr : TRY(fs.xattrs(node, caller_of(request))))
+      names.append(xattr.name).push_back('\0');
+    return names;
+  });
+}
+
+void answer_xattr_change(fuse_req_t request, fuse_ino_t node, const XattrChange& change) {
+  answer_status(request, [&](Filesystem& fs) -> Status {
+    if (!is_user_xattr(change.name)) return os_error("setxattr", EOPNOTSUPP);
+    TRY(fs.change(node, nullptr, {.xattr = change}, caller_of(request)));
+    return {};
+  });
+}
+
+void on_setxattr(fuse_req_t request, fuse_ino_t node, const char* name, const char* value,
+                 size_t size, int flags) {
+  answer_xattr_change(request, node, {name, std::string(value, size), flags});
+}
+
+void on_removexattr(fuse_req_t request, fuse_ino_t node, const char* name) {
+  answer_xattr_change(request, node, {name});
 }
 
 void on_readlink(fuse_req_t request, fuse_ino_t node) {
@@ -201,7 +264,7 @@ void on_create(fuse_req_t request, fuse_ino_t parent, const char* name, mode_t m
   answer(
       request,
       [&](Filesystem& fs) {
-        return fs.create({parent, name}, info->flags, mode);
+        return fs.create({parent, name}, info->flags, mode, caller_of(request));
       },
       [&](Filesystem& fs, const Filesystem::Opened& opened) {
         fill(*info, fs, opened);
@@ -222,23 +285,25 @@ void on_read(fuse_req_t request, fuse_ino_t node, size_t size, off_t offset, fus
   invalidator.end_read(node);
 }
 
-void on_write(fuse_req_t request, fuse_ino_t, const char* data, size_t size, off_t offset,
+void on_write(fuse_req_t request, fuse_ino_t node, const char* data, size_t size, off_t offset,
               fuse_file_info* info) {
   FileHandle& handle = *held_by<FileHandle>(info);
   handle.awaits_close = true;
   const bool appends = (info->flags & O_APPEND) != 0 && info->writepage == 0;
   answer(
       request,
-      [&](Filesystem&) {
+      [&](Filesystem&) -> Status {
+        TRY(before_write(request, node, &handle));
         return appends ? handle.file->append({data, size})
                        : handle.file->write(offset, {data, size});
       },
       [&](Filesystem&, Done) { fuse_reply_write(request, size); });
 }
 
-void on_fallocate(fuse_req_t request, fuse_ino_t, int mode, off_t offset, off_t length,
+void on_fallocate(fuse_req_t request, fuse_ino_t node, int mode, off_t offset, off_t length,
                   fuse_file_info* info) {
-  answer_status(request, [&](Filesystem&) {
+  answer_status(request, [&](Filesystem&) -> Status {
+    TRY(before_write(request, node, held_by<FileHandle>(info)));
     return held_by<FileHandle>(info)->file->allocate(mode, offset, length);
   });
 }
@@ -377,7 +442,6 @@ void on_statfs(fuse_req_t request, fuse_ino_t) {
 
 }  // namespace
 
-// Extended attributes are left out on purpose: the kernel then stops asking for them.
 fuse_lowlevel_ops filesystem_callbacks() {
   return {
       .init = on_init,
@@ -404,6 +468,10 @@ fuse_lowlevel_ops filesystem_callbacks() {
       .releasedir = on_releasedir,
       .fsyncdir = on_fsyncdir,
       .statfs = on_statfs,
+      .setxattr = on_setxattr,
+      .getxattr = on_getxattr,
+      .listxattr = on_listxattr,
+      .removexattr = on_removexattr,
       .create = on_create,
       .getlk = on_getlk,
       .setlk = on_setlk,

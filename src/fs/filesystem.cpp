@@ -74,38 +74,6 @@ Result<Filesystem::Pinned> Filesystem::pin(NodeId node, std::initializer_list<Na
   return pinned;
 }
 
-// A process may be working in the folder. It is followed only within its parent: the kernel learns
-// of the new name at a time of its own, and until then would follow ".." from the old depth.
-Status Filesystem::follow_renames(NodeId folder) {
-  if (folder == kRootNode) return {};
-  const Name last = TRY(nodes_.last_name(folder));
-  TRY(follow_renames(last.parent));
-  const std::string name = TRY(find_name(folder, last));
-  if (name == last.name && nodes_.path(folder)) return {};
-
-  const Pinned pinned = TRY(pin(0, {last, {last.parent, name}}, true));
-  const RelPath& from = pinned.path(0);
-  const RelPath& to = pinned.path(1);
-  if (nodes_.find(to) == folder) return {};  // another thread was first
-  if (nodes_.find(from) == folder) invalidator_.name_changed(from);
-  TRY(tree_.follow_rename(from, to));
-  invalidator_.name_changed(to);
-  nodes_.restore_name(folder, last, name);
-  return {};
-}
-
-// Inode numbers are reused, so only a birth time shows that another name is of the same folder.
-Result<std::string> Filesystem::find_name(NodeId folder, const Name& last) {
-  const Pinned pinned = TRY(pin(folder, {last}));
-  const FileId& id = pinned.node.id;
-  if (const auto attr = tree_.stat(pinned.path());
-      attr && attr->is_same(id, S_IFDIR) && nodes_.find(pinned.path()) == folder)
-    return last.name;
-  for (const Entry& entry : TRY(tree_.list(pinned.path().parent())))
-    if (entry.attr.is_folder() && entry.attr.id == id && id.birth_ns != 0) return entry.name;
-  return os_error("folder", ENOENT);
-}
-
 template <class Work>
 auto Filesystem::in_open_folder(NodeId folder, const Work& work) {
   const auto attempt = [&]() -> decltype(work(RelPath())) {
@@ -258,56 +226,6 @@ Status Filesystem::remove(const Name& name, bool folder) {
   return {};
 }
 
-Status Filesystem::rename(const Name& from, const Name& to, unsigned flags) {
-  const bool exchange = (flags & RENAME_EXCHANGE) != 0;
-  // The kernel keeps other renames away from these two names, but not from the folders above.
-  Pinned pinned = TRY(pin(0, {from, to}));
-  const Attr moving = TRY(tree_.stat(pinned.path(0)));
-  const auto replaced = tree_.stat(pinned.path(1));
-  if (moving.is_folder() || (exchange && replaced && replaced->is_folder())) {
-    pinned.pass.reset();
-    pinned = TRY(pin(0, {from, to}, true));
-  }
-  const RelPath& source = pinned.path(0);
-  const RelPath& target = pinned.path(1);
-  if (!exchange && saves_.is_new(moving.id)) {
-    if (!replaced) {
-      inherit_from_backup(source, moving.id, target);
-    } else if (flags == 0 && replaced->is_file()) {
-      tree_.inherit(source, target);
-      saves_.has_inherited(moving.id);
-    }
-  }
-  TRY(tree_.rename(source, target, flags));
-  if (!exchange && moving.is_file()) saves_.renamed(source, target, moving.id);
-  if (!exchange) nodes_.remove(to, replaced ? std::optional(*replaced) : std::nullopt);
-  for (const NodeId folder : nodes_.exchange(from, to)) invalidator_.invalidate_subtree(folder);
-  check_after_rename(target);
-  if (exchange) check_after_rename(source);
-  return {};
-}
-
-void Filesystem::inherit_from_backup(const RelPath& heir, const FileId& id, const RelPath& place) {
-  const auto backup = saves_.take_backup(place);
-  if (!backup) return;
-  if (const auto attr = tree_.stat(backup->path); !attr || attr->id != backup->id) return;
-  tree_.inherit(heir, backup->path);
-  saves_.has_inherited(id);
-}
-
-// The kernel carries all it knows over to the new name, while watches may not follow, and a change
-// that was reported during the rename found no node there.
-void Filesystem::check_after_rename(const RelPath& path) {
-  const auto node = observed_ ? nodes_.find(path) : std::nullopt;
-  if (!node) return;
-  const auto details = nodes_.details(*node);
-  const auto attr = tree_.stat(path);
-  if (!details || !attr || !attr->is_same(details->id, details->type))
-    invalidator_.name_changed(path);
-  else if (!attr->is_file())
-    invalidator_.watch_lost(path);
-}
-
 Result<Filesystem::NodeInfo> Filesystem::stat(NodeId node, FileHandle* handle, pid_t caller) {
   const uint64_t changes = invalidator_.changes();
   if (node == kRootNode) return describe(node, {}, TRY(tree_.stat({})), changes);  // never waits
@@ -358,6 +276,7 @@ Result<Filesystem::NodeInfo> Filesystem::change(NodeId node, FileHandle* handle,
   const uint64_t changes = invalidator_.changes();
   const Pinned pinned = TRY(pin(node));
   const NodeTable::Details& details = pinned.node;
+  if (change.xattr) saves_.changed_xattrs(details.id);
   // The kernel names the handle only for ftruncate(), and not for fchmod() or futimens().
   if (handle != nullptr) handle->awaits_close = true;
   for (const auto& open : details.handles)
@@ -378,6 +297,36 @@ Result<Filesystem::NodeInfo> Filesystem::change(NodeId node, FileHandle* handle,
   const Attr attr = TRY(file.change(change));
   TRY(file.flush());
   return describe(node, {}, attr, changes);
+}
+
+Status Filesystem::clear_set_id(NodeId node, FileHandle* handle, pid_t caller) {
+  // Without the group's right to execute, its bit marks mandatory locking instead.
+  const auto privileges = [](uint32_t mode) -> uint32_t {
+    return S_ISREG(mode) ? mode & (S_ISUID | ((mode & S_IXGRP) != 0 ? S_ISGID : 0)) : 0;
+  };
+  if (privileges(nodes_.mode(node)) == 0) return {};
+  const uint32_t mode = TRY(stat(node, handle, caller)).status.st_mode;
+  if (privileges(mode) == 0) return {};
+  const auto changed = change(node, handle, {.mode = mode & ALLPERMS & ~privileges(mode)}, caller);
+  // A writer who is not the owner may not change the mode, and then the write itself clears them.
+  if (!changed && changed.code() != EPERM) return changed.error();
+  invalidator_.drop_attributes_now(node);
+  return {};
+}
+
+Result<Xattrs> Filesystem::xattrs(NodeId node, pid_t caller) {
+  const Pinned pinned = TRY(pin(node));
+  const NodeTable::Details& details = pinned.node;
+  if (details.type != S_IFREG && details.type != S_IFDIR) return Xattrs();
+  saves_.read_xattrs(details.id, caller);
+  // A stat by name would wait for the answers to its writes.
+  for (const auto& open : details.handles)
+    if (open->awaits_close) return open->file->xattrs();
+  const auto found =
+      details.handles.empty() ? locate_for(caller, node, details) : locate(node, details);
+  if (found) return tree_.xattrs(found->path);
+  if (found.code() != ESTALE || details.handles.empty()) return found.error();
+  return details.handles.back()->file->xattrs();
 }
 
 Result<std::string> Filesystem::read_link(NodeId node, pid_t caller) {
@@ -404,7 +353,8 @@ Status Filesystem::sync_folder(NodeId folder) {
   return in_open_folder(folder, [&](const RelPath& path) { return tree_.sync_folder(path); });
 }
 
-Result<Filesystem::Opened> Filesystem::create(const Name& name, int flags, uint32_t mode) {
+Result<Filesystem::Opened> Filesystem::create(const Name& name, int flags, uint32_t mode,
+                                              pid_t caller) {
   const uint64_t changes = invalidator_.changes();
   const Pinned pinned = TRY(pin(0, {name}));
   const RelPath& path = pinned.path();
@@ -412,7 +362,7 @@ Result<Filesystem::Opened> Filesystem::create(const Name& name, int flags, uint3
   if (file.code() == ELOOP) return os_error("open", ESTALE);  // a symlink now: look again
   if (!file) return file.error();
   const Attr attr = TRY((*file)->stat());
-  saves_.created(attr.id);
+  saves_.created(attr.id, caller);
   inherit_from_backup(path, attr.id, path);
   const NodeId node = nodes_.enter(name, attr);
   Opened opened = finish_open(node, std::move(*file), flags | O_CREAT, attr);

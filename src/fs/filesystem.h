@@ -61,7 +61,7 @@ class Filesystem {
   Result<NodeInfo> make(const Name& name, uint32_t mode);
   Result<NodeInfo> symlink(const Name& name, const std::string& target);
   Result<NodeInfo> link(NodeId node, const Name& name, pid_t caller);
-  Result<Opened> create(const Name& name, int flags, uint32_t mode);
+  Result<Opened> create(const Name& name, int flags, uint32_t mode, pid_t caller);
   void forget(NodeId node, uint64_t lookups) { nodes_.forget(node, lookups); }
 
   Status remove(const Name& name, bool folder);
@@ -69,6 +69,11 @@ class Filesystem {
   // `handle` may be null.
   Result<NodeInfo> stat(NodeId node, FileHandle* handle, pid_t caller = 0);
   Result<NodeInfo> change(NodeId node, FileHandle* handle, const AttrChange& change, pid_t caller);
+  // Before a file changes its owner, or someone other than root changes its content. The kernel
+  // leaves this to us: see claim_set_id_handling().
+  Status clear_set_id(NodeId node, FileHandle* handle, pid_t caller);
+  // Those in `user.`; change() sets and removes them.
+  Result<Xattrs> xattrs(NodeId node, pid_t caller);
   Result<std::string> read_link(NodeId node, pid_t caller);
   void open_folder(NodeId folder) { nodes_.count_open_folder(folder, 1); }
   void release_folder(NodeId folder) { nodes_.count_open_folder(folder, -1); }

@@ -8,6 +8,7 @@
 
 #include "base/text.h"
 #include "fs/callbacks.h"
+#include "fs/set_id_flag.h"
 
 namespace hermitfs {
 namespace {
@@ -54,6 +55,7 @@ Result<std::unique_ptr<Mount>> Mount::create(Tree& tree, const MountOptions& opt
     return Error{EPERM, libfuse_error.empty() ? "fusermount3 refused" : libfuse_error}.within(
         "cannot mount at " + printable(options.mountpoint));
   ::fcntl(fuse_session_fd(mount->session_), F_SETFD, FD_CLOEXEC);
+  TRY(claim_set_id_handling(mount->session_));
   mount->filesystem_.invalidator().start();
   return mount;
 }

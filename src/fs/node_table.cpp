@@ -218,6 +218,12 @@ void NodeTable::record_attributes(NodeId id, const Attr& attr) {
   node->pages_valid &= std::exchange(node->stamp, attr.stamp()) == attr.stamp();
 }
 
+uint32_t NodeTable::mode(NodeId id) const {
+  const Lock lock(mutex_);
+  const Node* node = find_ptr(nodes_, id);
+  return node == nullptr ? 0 : node->type | node->permissions;
+}
+
 bool NodeTable::is_watched(NodeId node) const {
   const Lock lock(mutex_);
   const auto found = nodes_.find(node);

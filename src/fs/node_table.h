@@ -86,7 +86,9 @@ class NodeTable {
 
   // Records the attributes that the kernel is given.
   void record_attributes(NodeId node, const Attr& attr);
-  // Whether those were watched.
+  // The type and permissions among those; 0 for an unknown node.
+  uint32_t mode(NodeId node) const;
+  // Whether they were watched.
   bool is_watched(NodeId node) const;
   // Marks `top` and all below it as not watched. Returns the nodes that were watched or are open.
   std::vector<NodeId> end_watches(NodeId top);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/maps.h"
+
 namespace hermitfs {
 namespace {
 
@@ -18,9 +20,9 @@ bool is_backup_name(const RelPath& original, const RelPath& path) {
 
 }  // namespace
 
-void SaveDetector::created(const FileId& id) {
+void SaveDetector::created(const FileId& id, pid_t creator) {
   const Lock lock(mutex_);
-  new_.insert(id);
+  new_[id] = {creator};
   created_.push_back(id);
   if (created_.size() <= kMaxNewFiles) return;
   new_.erase(created_.front());
@@ -35,6 +37,22 @@ bool SaveDetector::is_new(const FileId& id) {
 void SaveDetector::has_inherited(const FileId& id) {
   const Lock lock(mutex_);
   new_.erase(id);
+}
+
+void SaveDetector::changed_xattrs(const FileId& id) {
+  const Lock lock(mutex_);
+  if (NewFile* file = find_ptr(new_, id)) file->has_own_xattrs = true;
+}
+
+void SaveDetector::read_xattrs(const FileId& id, pid_t reader) {
+  const Lock lock(mutex_);
+  if (NewFile* file = find_ptr(new_, id)) file->has_own_xattrs |= file->creator == reader;
+}
+
+bool SaveDetector::has_own_xattrs(const FileId& id) {
+  const Lock lock(mutex_);
+  const NewFile* file = find_ptr(new_, id);
+  return file != nullptr && file->has_own_xattrs;
 }
 
 void SaveDetector::renamed(const RelPath& from, const RelPath& to, const FileId& id) {

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <deque>
 #include <optional>
-#include <unordered_set>
+#include <unordered_map>
 
 #include "base/mutex.h"
 #include "base/rel_path.h"
@@ -23,17 +25,30 @@ class SaveDetector {
     FileId id;
   };
 
-  void created(const FileId& id);
+  // `creator` is the thread that asked.
+  void created(const FileId& id, pid_t creator);
   // True from created() until has_inherited().
   bool is_new(const FileId& id);
   void has_inherited(const FileId& id);
+
+  // A program that sees to a new file's extended attributes, as `rsync -X` does, must get just
+  // those that it set, even none. It shows that by changing them, or by reading them as the
+  // creator.
+  void changed_xattrs(const FileId& id);
+  void read_xattrs(const FileId& id, pid_t reader);
+  bool has_own_xattrs(const FileId& id);
 
   void renamed(const RelPath& from, const RelPath& to, const FileId& id);
   std::optional<Backup> take_backup(const RelPath& original);
 
  private:
+  struct NewFile {
+    pid_t creator = 0;
+    bool has_own_xattrs = false;
+  };
+
   Mutex mutex_;
-  std::unordered_set<FileId> new_ GUARDED_BY(mutex_);
+  std::unordered_map<FileId, NewFile> new_ GUARDED_BY(mutex_);
   std::deque<FileId> created_ GUARDED_BY(mutex_);  // the oldest first
   std::deque<Backup> backups_ GUARDED_BY(mutex_);  // the latest first
 };

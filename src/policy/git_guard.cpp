@@ -107,11 +107,13 @@ class GitGuardTree final : public GitGuard {
   Status change(const RelPath& path, const AttrChange& change) override {
     return inner_.change(path, change);
   }
-  void inherit(const RelPath& heir, const RelPath& predecessor) override {
-    inner_.inherit(heir, predecessor);
+  Result<Xattrs> xattrs(const RelPath& path) override { return inner_.xattrs(path); }
+  void inherit(const RelPath& heir, const RelPath& predecessor, bool user_xattrs) override {
+    inner_.inherit(heir, predecessor, user_xattrs);
   }
   Status sync_folder(const RelPath& folder) override { return inner_.sync_folder(folder); }
   Result<Space> space() override { return inner_.space(); }
+  EventSource* events() override { return inner_.events(); }
 
  private:
   using Location = GitFolders::Location;

@@ -10,6 +10,7 @@
 #include "base/mutex.h"
 #include "policy/mirror_policy.h"
 #include "policy/workspace_rules.h"
+#include "tree/workspace_events.h"
 
 namespace hermitfs {
 namespace {
@@ -26,6 +27,7 @@ class MirrorReadHandle final : public File {
   }
 
   Result<Attr> stat() override { return real_->stat(); }
+  Result<Xattrs> xattrs() override { return real_->xattrs(); }
   Result<std::string> read(uint64_t offset, size_t size) override {
     return real_->read(offset, size);
   }
@@ -116,11 +118,16 @@ class MirrorView final : public Tree {
     return workspace_->change(path, change);
   }
 
-  void inherit(const RelPath& heir, const RelPath& predecessor) override {
+  Result<Xattrs> xattrs(const RelPath& path) override {
+    TRY(stat(path));
+    return workspace_->xattrs(path);
+  }
+
+  void inherit(const RelPath& heir, const RelPath& predecessor, bool user_xattrs) override {
     const Lock lock(change_mutex_);
     const auto policy = write_policy();
     if (policy && policy->may_change(heir) && policy->shows(predecessor, S_IFREG))
-      workspace_->inherit(heir, predecessor);
+      workspace_->inherit(heir, predecessor, user_xattrs);
   }
 
   Status sync_folder(const RelPath& folder) override {
@@ -129,6 +136,7 @@ class MirrorView final : public Tree {
   }
 
   Result<Space> space() override { return workspace_->space(); }
+  EventSource* events() override { return events_.get(); }
 
  private:
   Result<MirrorPolicy> read_policy() { return policy_for(rules_.current_for_reading()); }
@@ -159,6 +167,11 @@ class MirrorView final : public Tree {
   // Held from a check to its change, so that two calls cannot each pass and together build a
   // repository. Sync and the host's own programs change the workspace without it.
   Mutex change_mutex_;
+  const std::unique_ptr<EventSource> events_ =
+      make_workspace_events(workspace_, [this](const RelPath& path, bool is_folder) {
+        const auto policy = read_policy();
+        return policy && policy->shows(path, is_folder ? S_IFDIR : S_IFREG);
+      });
 };
 
 }  // namespace

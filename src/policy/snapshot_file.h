@@ -51,6 +51,7 @@ class SnapshotFile final : public File {
     return changing([&] { return real_->allocate(mode, offset, length); });
   }
 
+  Result<Xattrs> xattrs() override { return real_->xattrs(); }
   Status flush() override { return real_->flush(); }
   Status sync() override { return real_->sync(); }
   bool is_snapshot() const override { return true; }

@@ -52,6 +52,7 @@ Attr InodeTable::view(const Attr& confirmed, bool watched) const {
   const auto pending = pending_.find(confirmed.id);
   const bool overlaid = pending != pending_.end() && confirmed.is_file() && confirmed.problem == 0;
   Attr attr = overlaid ? pending->second : confirmed;
+  attr.xattr_digest = confirmed.xattr_digest;  // a change to them is never laid over
   attr.watched = watched && !overlaid && !is_hard_linked(attr) && attr.problem == 0;
   return attr;
 }

@@ -301,7 +301,8 @@ Result<Attr> RemoteFile::change(const AttrChange& change) {
   if (file_->unanswered() >= kMaxUnanswered / 4) TRY(await_changes(lock, *outcome_));
   const msg::FileOp request{
       .handle = announce(), .kind = msg::FileOp::Kind::kChange, .change = change};
-  if (attr().owned && handle_->access != O_RDONLY) {
+  // The sandbox's filesystem may have no extended attributes, which must not fail the close.
+  if (attr().owned && handle_->access != O_RDONLY && !change.xattr) {
     TRY(send_change(request, outcome_));
     apply_optimistically(change);
   } else {

@@ -25,6 +25,7 @@ class RemoteFile final : public File {
   Status write(uint64_t offset, std::string_view data) override { return send_data(offset, data); }
   Status append(std::string_view data) override { return send_data(std::nullopt, data); }
   Result<Attr> change(const AttrChange& change) override;
+  Result<Xattrs> xattrs() override;
   Status allocate(int mode, uint64_t offset, uint64_t length) override;
   Result<uint64_t> seek(uint64_t offset, int whence) override;
   Status flush() override;

@@ -31,6 +31,17 @@ Result<Attr> RemoteFile::stat() {
   return state_.inodes.view(attr(), watched);
 }
 
+Result<Xattrs> RemoteFile::xattrs() {
+  StateLock lock(state_);
+  if (!handle_->redirected) {
+    TRY(refresh(lock));
+    // The confirmed ones are current, since a change to them is never left pending.
+    const uint64_t digest = state_.inodes.confirmed(file_->id)->xattr_digest;
+    if (const Xattrs* known = state_.xattrs.find(digest)) return *known;
+  }
+  return state_.xattrs.fetch(lock, {.handle = announce()});
+}
+
 // Makes sure that what the caches have of this file is fresh. True if it is watched.
 Result<bool> RemoteFile::refresh(Lock& lock) {
   if (file_->unanswered() > 0) return false;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "remotefs/lister.h"
+#include "remotefs/xattr_cache.h"
 
 namespace hermitfs {
 
@@ -20,6 +21,7 @@ struct RemoteState {
   OpenFiles files GUARDED_BY(mutex){link, client, inodes, blocks};
   CacheUpdater updater GUARDED_BY(mutex){link, inodes, blocks, disk, files, writes};
   Lister lister GUARDED_BY(mutex){client, inodes, updater};
+  XattrCache xattrs GUARDED_BY(mutex){client};
 
   // Nothing for a file whose creation is unanswered.
   std::optional<DiskCache::Key> disk_key(const Attr& attr, uint64_t index) const REQUIRES(mutex) {

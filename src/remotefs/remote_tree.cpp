@@ -120,11 +120,21 @@ class CachedRemoteTree final : public RemoteTree {
                                                             : moved;
   }
 
+  Result<Xattrs> xattrs(const RelPath& path) override {
+    StateLock lock(state_);
+    // The root's attributes are believed at any age, so they are checked by listing it.
+    if (path.is_root()) TRY(state_.lister.folder(lock, path));
+    const Attr attr = TRY(state_.lister.look_up(lock, path));
+    if (const Xattrs* known = state_.xattrs.find(attr.xattr_digest)) return *known;
+    return state_.xattrs.fetch(lock, {.path = path});
+  }
+
   // It costs no round trip: the agent takes requests in order, and the rename or close that follows
   // waits.
-  void inherit(const RelPath& heir, const RelPath& predecessor) override {
+  void inherit(const RelPath& heir, const RelPath& predecessor, bool user_xattrs) override {
     const StateLock lock(state_);
-    const msg::PathOp request{.kind = Kind::kInherit, .path = heir, .from = predecessor};
+    const msg::PathOp request{
+        .kind = Kind::kInherit, .path = heir, .from = predecessor, .mode = user_xattrs ? 1U : 0U};
     const auto apply = [this](Result<msg::Effects> effects) REQUIRES(state_.mutex) {
       if (effects) state_.updater.apply(std::move(*effects));
     };

@@ -8,12 +8,6 @@
 #include "base/text.h"
 
 namespace hermitfs {
-namespace {
-
-// Ten times what Linux takes, by default, to write a change to the disk unasked.
-constexpr auto kWritebackTime = 5min;
-
-}  // namespace
 
 std::string LostWrite::text() const {
   return "a write to " + printable(path.str()) + " was lost (" + reason +

@@ -99,7 +99,7 @@ Result<HashResult> hash_file(PinnedTree& tree, const RelPath& path, const Attr& 
   const Content content = TRY(Content::open(tree, path));
   if (content.is_database()) return hash_database(tree, path);
   HashResult hashed{.size = attr.size, .mtime_ns = attr.mtime_ns};
-  const bool is_recent = attr.ctime_ns > wall_clock_ns() - DigestCache::kWritebackTime.count();
+  const bool is_recent = attr.ctime_ns > wall_clock_ns() - kWritebackTime.count();
   hashed.had_writer = (is_recent || !earlier.absent()) && has_writer(content.fd());
   if (attr.size < kLargeFile || !earlier.is_file() || earlier.size > attr.size) {
     hashed.digest = TRY(digest_file(content.fd(), attr.size));

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <chrono>
 #include <optional>
 #include <string>
 #include <vector>
@@ -15,10 +14,6 @@ namespace hermitfs::sync {
 // that has settled may be put in.
 class DigestCache {
  public:
-  // The kernel may take this long to write a file back. Until then a crash can leave the file with
-  // its new stamp and old content, and a write through a memory map need not move the stamp.
-  static constexpr std::chrono::nanoseconds kWritebackTime = std::chrono::minutes(5);
-
   // Empty if the file is missing, damaged or in another format. For `boot`, see boot_of().
   static DigestCache load(const std::string& path, const std::string& boot);
   // The object must not be used afterwards.

@@ -2,16 +2,23 @@
 
 #include <sys/stat.h>
 
+#include <chrono>
 #include <compare>
 #include <cstdint>
 #include <ctime>
 #include <functional>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "base/fields.h"
 
 namespace hermitfs {
+
+// Ten times what Linux takes, by default, to write a change to the disk unasked. Until then a crash
+// can undo the change, or leave a file with its new stamp and old content, and a write through a
+// memory map need not move the stamp.
+inline constexpr std::chrono::nanoseconds kWritebackTime = std::chrono::minutes(5);
 
 // Which file this is. Inode numbers are reused, and the birth time tells the uses apart.
 struct FileId {
@@ -48,8 +55,10 @@ struct Attr {
   // In a listing, the errno of an entry that could not be stat-ed, such as a dead mount. It is
   // there, but only its inode number and type are known.
   int problem = 0;
+  // Of its `user.` extended attributes; 0 for none. See PinnedTree::with_xattr_digests().
+  uint64_t xattr_digest = 0;
   HERMITFS_FIELDS(id, mode, links, size, blocks, atime_ns, mtime_ns, ctime_ns, owned, target,
-                  problem)
+                  problem, xattr_digest)
 
   // The Tree tells its observer when any of this changes, so the kernel may keep it.
   bool watched = false;
@@ -72,6 +81,24 @@ struct Entry {
   HERMITFS_FIELDS(name, attr)
 };
 
+// An extended attribute.
+struct Xattr {
+  std::string name;
+  std::string value;
+  int problem = 0;  // the errno, if the value cannot be read
+  HERMITFS_FIELDS(name, value, problem)
+  bool operator==(const Xattr&) const = default;
+};
+using Xattrs = std::vector<Xattr>;  // sorted by name
+
+struct XattrChange {
+  std::string name;
+  std::optional<std::string> value;  // absent to remove it
+  int flags = 0;                     // as for setxattr(2)
+  HERMITFS_FIELDS(name, value, flags)
+  bool operator==(const XattrChange&) const = default;
+};
+
 // What to set; the rest stays.
 struct AttrChange {
   static constexpr int64_t kNow = INT64_MIN;  // by the clock of the file's own machine
@@ -80,7 +107,8 @@ struct AttrChange {
   std::optional<uint64_t> size;
   std::optional<int64_t> atime_ns;
   std::optional<int64_t> mtime_ns;
-  HERMITFS_FIELDS(mode, size, atime_ns, mtime_ns)
+  std::optional<XattrChange> xattr;
+  HERMITFS_FIELDS(mode, size, atime_ns, mtime_ns, xattr)
 };
 
 // As statfs reports it.

@@ -5,10 +5,11 @@
 #include <sys/uio.h>
 
 #include "base/io.h"
+#include "tree/xattrs.h"
 
 namespace hermitfs {
 
-Result<Attr> read_attr(int fd, const std::string& name, uint64_t root_device) {
+Result<Attr> read_attr(int fd, const std::string& name, uint64_t root_device, bool xattr_digest) {
   static const uid_t kUser = ::geteuid();
   struct statx found {};
   TRY(check_call(::statx(fd, name.c_str(), AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH | AT_NO_AUTOMOUNT,
@@ -33,6 +34,8 @@ Result<Attr> read_attr(int fd, const std::string& name, uint64_t root_device) {
     const ssize_t size = ::readlinkat(fd, name.c_str(), target.data(), target.size());
     if (size > 0) attr.target.assign(target.data(), size);
   }
+  if (xattr_digest && (attr.is_file() || attr.is_folder()))
+    attr.xattr_digest = probe_xattrs(fd, name);
   return attr;
 }
 
@@ -44,7 +47,9 @@ std::array<timespec, 2> times_of(const AttrChange& change) {
   return {time(change.atime_ns), time(change.mtime_ns)};
 }
 
-Result<Attr> DiskFile::stat() { return read_attr(fd_.get(), "", root_device_); }
+Result<Attr> DiskFile::stat() { return read_attr(fd_.get(), "", root_device_, xattr_digests_); }
+
+Result<Xattrs> DiskFile::xattrs() { return read_xattrs(fd_.get()); }
 
 Result<std::string> DiskFile::read(uint64_t offset, size_t size) {
   return read_at(fd_.get(), offset, size);
@@ -69,6 +74,7 @@ Status DiskFile::append(std::string_view data) {
 Result<Attr> DiskFile::change(const AttrChange& change) {
   if (change.size)
     TRY(check_call(::ftruncate(fd_.get(), static_cast<off_t>(*change.size)), "truncate"));
+  if (change.xattr) TRY(change_xattr(fd_.get(), *change.xattr));
   if (change.mode) TRY(check_call(::fchmod(fd_.get(), *change.mode & ALLPERMS), "chmod"));
   TRY(check_call(::futimens(fd_.get(), times_of(change).data()), "set times"));
   return stat();

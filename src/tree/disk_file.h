@@ -9,7 +9,8 @@
 namespace hermitfs {
 
 // The attributes of `name` in the folder `fd`, or of `fd` itself if `name` is empty.
-Result<Attr> read_attr(int fd, const std::string& name, uint64_t root_device);
+Result<Attr> read_attr(int fd, const std::string& name, uint64_t root_device,
+                       bool xattr_digest = false);
 
 // For utimensat(2).
 std::array<timespec, 2> times_of(const AttrChange& change);
@@ -17,13 +18,15 @@ std::array<timespec, 2> times_of(const AttrChange& change);
 // What PinnedTree::open() returns.
 class DiskFile final : public File {
  public:
-  DiskFile(UniqueFd fd, uint64_t root_device) : fd_(std::move(fd)), root_device_(root_device) {}
+  DiskFile(UniqueFd fd, uint64_t root_device, bool xattr_digests)
+      : fd_(std::move(fd)), root_device_(root_device), xattr_digests_(xattr_digests) {}
 
   Result<Attr> stat() override;
   Result<std::string> read(uint64_t offset, size_t size) override;
   Status write(uint64_t offset, std::string_view data) override;
   Status append(std::string_view data) override;
   Result<Attr> change(const AttrChange& change) override;
+  Result<Xattrs> xattrs() override;
   Status allocate(int mode, uint64_t offset, uint64_t length) override;
   Result<uint64_t> seek(uint64_t offset, int whence) override;
   Status flush() override { return {}; }
@@ -36,6 +39,7 @@ class DiskFile final : public File {
  private:
   UniqueFd fd_;
   uint64_t root_device_;
+  bool xattr_digests_;
   std::shared_ptr<const UniqueFd> hold_;
 };
 

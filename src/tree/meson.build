@@ -5,4 +5,6 @@ shared_sources += files(
   'pinned_tree.cpp',
   'tree_walk.cpp',
   'watcher.cpp',
+  'xattrs.cpp',
 )
+host_sources += files('workspace_events.cpp')

@@ -13,6 +13,7 @@
 #include <tuple>
 
 #include "base/io.h"
+#include "tree/xattrs.h"
 
 namespace hermitfs {
 namespace {
@@ -26,14 +27,15 @@ bool is_never_inherited(std::string_view attribute) {
 }
 
 // The paths are in /proc, because the xattr calls that take a descriptor refuse an O_PATH one.
-void copy_extended_attributes(const std::string& from, const std::string& to, mode_t mode) {
+void copy_extended_attributes(const std::string& from, const std::string& to, mode_t mode,
+                              bool user_xattrs) {
   if (::listxattr(from.c_str(), nullptr, 0) <= 0) return;
   std::string names(XATTR_LIST_MAX, '\0');
   names.resize(std::max<ssize_t>(0, ::listxattr(from.c_str(), names.data(), names.size())));
   std::string value(XATTR_SIZE_MAX, '\0');
   for (size_t at = 0; at < names.size(); at = names.find('\0', at) + 1) {
     const char* name = &names[at];
-    if (is_never_inherited(name)) continue;
+    if (is_never_inherited(name) || (!user_xattrs && is_user_xattr(name))) continue;
     const ssize_t size = ::getxattr(from.c_str(), name, value.data(), value.size());
     if (size < 0) continue;
     // Setting a `user.` attribute needs write permission, and setting an ACL changes the mode.
@@ -46,12 +48,13 @@ void copy_extended_attributes(const std::string& from, const std::string& to, mo
 
 }  // namespace
 
-void inherit_ownership(int from_fd, int to_fd) {
+void inherit_ownership(int from_fd, int to_fd, bool user_xattrs) {
   struct stat from {};
   struct stat to {};
   if (::fstat(from_fd, &from) != 0 || ::fstat(to_fd, &to) != 0) return;
   if (S_ISREG(from.st_mode) && S_ISREG(to.st_mode))
-    copy_extended_attributes(proc_path(from_fd), proc_path(to_fd), to.st_mode & ALLPERMS);
+    copy_extended_attributes(proc_path(from_fd), proc_path(to_fd), to.st_mode & ALLPERMS,
+                             user_xattrs);
   if (from.st_uid == to.st_uid && from.st_gid == to.st_gid) return;
   // Only root may give a file away, but its owner may choose among their own groups.
   if (::fchownat(to_fd, "", from.st_uid, from.st_gid, AT_EMPTY_PATH) != 0 &&

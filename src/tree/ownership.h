@@ -8,6 +8,8 @@ namespace hermitfs {
 // New content never inherits privileges: file capabilities are left out, and the kernel clears the
 // set-user-ID and set-group-ID bits when the owner or group changes. So set the mode before this
 // call. The permission bits stay as they are.
-void inherit_ownership(int from_fd, int to_fd);
+//
+// Without `user_xattrs`, the attributes in `user.` are left out.
+void inherit_ownership(int from_fd, int to_fd, bool user_xattrs = true);
 
 }  // namespace hermitfs

@@ -16,6 +16,7 @@
 #include "base/text.h"
 #include "tree/disk_file.h"
 #include "tree/ownership.h"
+#include "tree/xattrs.h"
 
 namespace hermitfs {
 namespace {
@@ -87,6 +88,18 @@ Result<std::shared_ptr<PinnedTree>> PinnedTree::pin(const std::string& root, Res
   return tree;
 }
 
+Result<std::shared_ptr<PinnedTree>> PinnedTree::with_xattr_digests() const {
+  std::shared_ptr<PinnedTree> tree(new PinnedTree);
+  tree->root_ = TRY(own_fd(::fcntl(root_.get(), F_DUPFD_CLOEXEC, 3), printable(root_path_)));
+  tree->root_path_ = root_path_;
+  tree->root_id_ = root_id_;
+  tree->root_device_ = root_device_;
+  tree->on_overlay_ = on_overlay_;
+  tree->xattr_digests_ = true;
+  tree->resolver_ = resolver_;
+  return tree;
+}
+
 // The open descriptor keeps the inode number from being reused, so that number is proof enough.
 Status PinnedTree::check_root() const {
   struct stat status {};
@@ -141,7 +154,7 @@ Result<std::shared_ptr<UniqueFd>> PinnedTree::open_parent(const RelPath& path) c
 }
 
 Result<Attr> PinnedTree::stat_fd(int fd, const std::string& name) const {
-  return read_attr(fd, name, root_device_);
+  return read_attr(fd, name, root_device_, xattr_digests_);
 }
 
 Result<Attr> PinnedTree::stat(const RelPath& path) {
@@ -224,7 +237,7 @@ Result<std::unique_ptr<File>> PinnedTree::open_held(const FileId& id, int flags)
   if (!held) return os_error("open", ESTALE);
   const int fd =
       ::open(proc_path(held->get()).c_str(), (flags & (O_ACCMODE | O_TRUNC)) | O_CLOEXEC);
-  return std::make_unique<DiskFile>(TRY(own_fd(fd, "open")), root_device_);
+  return std::make_unique<DiskFile>(TRY(own_fd(fd, "open")), root_device_, xattr_digests_);
 }
 
 Result<std::unique_ptr<DiskFile>> PinnedTree::open_by_name(const RelPath& path,
@@ -249,7 +262,7 @@ Result<std::unique_ptr<DiskFile>> PinnedTree::open_by_name(const RelPath& path,
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
     fd = try_open();
   }
-  auto file = std::make_unique<DiskFile>(TRY(std::move(fd)), root_device_);
+  auto file = std::make_unique<DiskFile>(TRY(std::move(fd)), root_device_, xattr_digests_);
   const Attr attr = TRY(file->stat());
   if (!may_copy_up) TRY(check_identity(attr));
   if (!attr.is_file()) return error_at(path, attr.is_folder() ? EISDIR : EINVAL);
@@ -302,6 +315,10 @@ Status PinnedTree::rename(const RelPath& from, const RelPath& to, unsigned flags
 
 Status PinnedTree::change(const RelPath& path, const AttrChange& change) {
   if (change.size) TRY(TRY(open(path, {.flags = O_WRONLY}))->change({.size = change.size}));
+  if (change.xattr) {
+    const UniqueFd fd = TRY(open_fd(path, O_PATH));
+    TRY(change_xattr(fd.get(), *change.xattr));
+  }
   const auto parent = TRY(open_parent(path));
   const std::string name = leaf(path);
   if (change.mode &&
@@ -316,7 +333,12 @@ Status PinnedTree::change(const RelPath& path, const AttrChange& change) {
       ::utimensat(parent->get(), name.c_str(), times_of(change).data(), AT_SYMLINK_NOFOLLOW), path);
 }
 
-void PinnedTree::inherit(const RelPath& heir, const RelPath& predecessor) {
+Result<Xattrs> PinnedTree::xattrs(const RelPath& path) {
+  const UniqueFd fd = TRY(open_fd(path, O_PATH));
+  return read_xattrs(fd.get());
+}
+
+void PinnedTree::inherit(const RelPath& heir, const RelPath& predecessor, bool user_xattrs) {
   const auto from = open_fd(predecessor, O_PATH);
   const auto to = open_fd(heir, O_PATH);
   struct stat old {};
@@ -325,7 +347,7 @@ void PinnedTree::inherit(const RelPath& heir, const RelPath& predecessor) {
   // A new file with another owner or a second name may be someone else's, so it is left as it is.
   if (S_ISREG(old.st_mode) && S_ISREG(fresh.st_mode) && fresh.st_nlink == 1 &&
       fresh.st_uid == ::geteuid())
-    inherit_ownership(from->get(), to->get());
+    inherit_ownership(from->get(), to->get(), user_xattrs);
 }
 
 Status PinnedTree::sync_folder(const RelPath& folder) {

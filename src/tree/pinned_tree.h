@@ -46,6 +46,10 @@ class PinnedTree final : public Tree {
   static Result<std::shared_ptr<PinnedTree>> pin(const std::string& root,
                                                  Resolver resolver = Resolver::kOpenat2);
 
+  // The same root, for a user that needs Attr::xattr_digest. That costs each stat one more system
+  // call, so other trees leave it 0.
+  Result<std::shared_ptr<PinnedTree>> with_xattr_digests() const;
+
   // After realpath.
   const std::string& root_path() const { return root_path_; }
   const FileId& root_id() const { return root_id_; }
@@ -61,7 +65,8 @@ class PinnedTree final : public Tree {
   Status rmdir(const RelPath& path) override;
   Status rename(const RelPath& from, const RelPath& to, unsigned flags) override;
   Status change(const RelPath& path, const AttrChange& change) override;
-  void inherit(const RelPath& heir, const RelPath& predecessor) override;
+  Result<Xattrs> xattrs(const RelPath& path) override;
+  void inherit(const RelPath& heir, const RelPath& predecessor, bool user_xattrs) override;
   Status sync_folder(const RelPath& folder) override;
   Result<Space> space() override;
 
@@ -90,6 +95,7 @@ class PinnedTree final : public Tree {
   FileId root_id_;
   uint64_t root_device_ = 0;
   bool on_overlay_ = false;
+  bool xattr_digests_ = false;
   Resolver resolver_ = Resolver::kWalk;
 
   Mutex held_mutex_;

@@ -14,6 +14,8 @@
 
 namespace hermitfs {
 
+class EventSource;
+
 // An open regular file. It goes on working after a rename or an unlink. Changes may be pipelined:
 // each is seen by later calls at once, but is stored, or has failed, only when flush() returns.
 class File {
@@ -26,6 +28,8 @@ class File {
   virtual Status write(uint64_t offset, std::string_view data) = 0;
   virtual Status append(std::string_view data) = 0;
   virtual Result<Attr> change(const AttrChange& change) = 0;
+  // The extended attributes in `user.`; change() sets and removes them.
+  virtual Result<Xattrs> xattrs() = 0;
   // As fallocate(2).
   virtual Status allocate(int mode, uint64_t offset, uint64_t length) = 0;
   // As lseek(2) with SEEK_DATA or SEEK_HOLE. Where holes cannot be told, all is data.
@@ -79,14 +83,19 @@ class Tree {
   // `flags` as for renameat2(2).
   virtual Status rename(const RelPath& from, const RelPath& to, unsigned flags) = 0;
   virtual Status change(const RelPath& path, const AttrChange& change) = 0;
+  // As File::xattrs().
+  virtual Result<Xattrs> xattrs(const RelPath& path) = 0;
   // Gives `heir`, a new file of ours, the owner and extended attributes of `predecessor`, as far as
   // that is allowed (see inherit_ownership()). It takes effect before any later call.
-  virtual void inherit(const RelPath& heir, const RelPath& predecessor) = 0;
+  virtual void inherit(const RelPath& heir, const RelPath& predecessor, bool user_xattrs) = 0;
   virtual Status sync_folder(const RelPath& folder) = 0;
   virtual Result<Space> space() = 0;
   // Someone else has renamed a folder, and the caller means to go on using it under its new name.
   // A Tree that keeps records by path brings them along, or refuses.
   virtual Status follow_rename(const RelPath& /*from*/, const RelPath& /*to*/) { return {}; }
+  // For programs that watch a mount of this Tree; null if it reports nothing. It lives as long as
+  // the Tree.
+  virtual EventSource* events() { return nullptr; }
 };
 
 // Hears of changes that were not made through the Tree. The calls must not block, nor call back.

@@ -11,6 +11,7 @@
 #include <array>
 #include <cstring>
 #include <filesystem>
+#include <tuple>
 
 #include "base/io.h"
 
@@ -46,6 +47,55 @@ std::vector<InotifyEvent> parse_events(const std::string& bytes) {
   }
   return events;
 }
+
+// Turns inotify's events into PathEvents. Between two changes of names, each is kept only once.
+class PathEventList {
+ public:
+  // `path` is that of the event's entry.
+  void add(const InotifyEvent& event, RelPath path) {
+    using enum PathEvent::Kind;
+    const bool is_folder = (event.mask & IN_ISDIR) != 0;
+    if ((event.mask & kNameEvents) != 0)
+      seen_.clear();
+    else if (!seen_.emplace(event.descriptor, event.mask, event.name).second)
+      return;
+    const auto push = [&](PathEvent::Kind kind) {
+      list_.push_back({kind, std::move(path), is_folder});
+    };
+    switch (event.mask & ~IN_ISDIR) {
+      case IN_CREATE:
+        return push(kCreated);
+      case IN_DELETE:
+        return push(kRemoved);
+      case IN_MOVED_FROM:
+        moves_[event.cookie] = list_.size();
+        return push(kMovedOut);
+      case IN_MOVED_TO:
+        if (const auto move = moves_.extract(event.cookie)) {
+          PathEvent& first_half = list_[move.mapped()];
+          first_half.kind = kMovedIn;
+          first_half.from = std::exchange(first_half.path, std::move(path));
+          return;
+        }
+        return push(kMovedIn);
+      case IN_MODIFY:
+        return push(is_folder ? kTouched : kWritten);
+      case IN_CLOSE_WRITE:
+        return push(kClosed);
+      case IN_ATTRIB:
+        return push(kTouched);
+      default:
+        return;
+    }
+  }
+
+  std::vector<PathEvent> take() { return std::move(list_); }
+
+ private:
+  std::vector<PathEvent> list_;
+  std::map<uint32_t, size_t> moves_;  // the places of unpaired ones, by cookie
+  std::set<std::tuple<int, uint32_t, std::string_view>> seen_;
+};
 
 }  // namespace
 
@@ -127,12 +177,19 @@ void Watcher::watch_links(const RelPath& path) {
   }
 }
 
+void Watcher::keep_only(const std::set<RelPath>& folders) {
+  std::vector<RelPath> unwanted;
+  for (const auto& [path, descriptor] : descriptors_)
+    if (!folders.contains(path)) unwanted.push_back(path);
+  for (const RelPath& path : unwanted) drop_below(path);
+}
+
 int Watcher::backlog() const {
   int queued = 0;
   return inotify_ && ::ioctl(fd(), FIONREAD, &queued) == 0 ? queued : 0;
 }
 
-Watcher::Hints Watcher::take(bool follow_moves) {
+Watcher::Hints Watcher::take(bool follow_moves, bool with_events) {
   Hints hints;
   // Only what is queued now, so that a busy writer cannot keep us here.
   std::string bytes(backlog(), '\0');
@@ -144,13 +201,19 @@ Watcher::Hints Watcher::take(bool follow_moves) {
     if (folder == folders_.end() || !folder->second.entries) return Error{ENOENT, {}};
     return folder->second.path.child(event.name);
   };
+  PathEventList path_events;
+  const auto add_event = [&](const InotifyEvent& event) {
+    if (!with_events || event.name.empty()) return;
+    if (Result<RelPath> path = entry_of(event)) path_events.add(event, std::move(*path));
+  };
   for (size_t at = 0; at < events.size(); ++at) {
     const InotifyEvent& event = events[at];
+    add_event(event);
     if (follow_moves && event.mask == (IN_MOVED_FROM | IN_ISDIR) && at + 1 < events.size() &&
         events[at + 1].cookie == event.cookie) {
       const Result<RelPath> from = entry_of(event);
       if (const auto to = entry_of(events[at + 1]); from && to && follow(*from, *to, hints)) {
-        ++at;
+        add_event(events[++at]);
         continue;
       }
     }
@@ -161,6 +224,7 @@ Watcher::Hints Watcher::take(bool follow_moves) {
     root_watched_ = false;
     return {.lost = true};
   }
+  hints.events = path_events.take();
   return hints;
 }
 

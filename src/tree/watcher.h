@@ -2,11 +2,13 @@
 
 #include <map>
 #include <memory>
+#include <set>
 #include <unordered_map>
 #include <vector>
 
 #include "base/rel_path.h"
 #include "base/unique_fd.h"
+#include "tree/events.h"
 #include "tree/pinned_tree.h"
 
 namespace hermitfs {
@@ -30,7 +32,8 @@ class Watcher {
 
   struct Hints {
     std::map<RelPath, Hint> paths;
-    std::vector<Move> moves;  // of folders whose watches have followed them, in order
+    std::vector<Move> moves;        // of folders whose watches have followed them, in order
+    std::vector<PathEvent> events;  // of watched folders' entries, if take() is asked for them
     // Events were lost, or the root is gone. All watches were dropped, and any path may differ.
     bool lost = false;
   };
@@ -49,10 +52,15 @@ class Watcher {
   bool watch_times(const RelPath& folder);
   // Gives a hint for `path` when that file gains a hard link. Only the latest 4096 are watched.
   void watch_links(const RelPath& path);
+  bool watches_entries(const RelPath& folder) const;
+  // How many folders are watched.
+  size_t size() const { return folders_.size(); }
+  // Drops every other folder's watch. `folders` includes those above them.
+  void keep_only(const std::set<RelPath>& folders);
 
   // All that happened since the last call. It does not block. With `follow_moves`, a folder that is
   // moved between two watched folders keeps its watches where that is sure to be right.
-  Hints take(bool follow_moves = false);
+  Hints take(bool follow_moves = false, bool with_events = false);
   // The size in bytes of the events that await take().
   int backlog() const;
 
@@ -63,7 +71,6 @@ class Watcher {
   };
 
   bool watch_root();
-  bool watches_entries(const RelPath& folder) const;
   Status add(const RelPath& folder, bool entries);
   void record(int descriptor, uint32_t mask, std::string_view name, Hints& hints);
   // If it returns false, the caller must drop the watches below both paths.

@@ -9,6 +9,7 @@
 
 #include "base/codec.h"
 #include "base/digest.h"
+#include "tree/events.h"
 #include "tree/tree.h"
 #include "wire/protocol.h"
 
@@ -47,6 +48,20 @@ struct Changes {
   bool barrier = false;  // what is not watched may have changed too
   std::optional<Space> space;
   HERMITFS_FIELDS(changes, lost, barrier, space)
+};
+
+// For programs that watch the mount: what others did, in order. It follows the Changes for them.
+struct Events {
+  static constexpr Method kMethod = kFileMethods + 17;
+
+  std::vector<PathEvent> events;
+  HERMITFS_FIELDS(events)
+};
+
+// Watches the entries of folders, without listing them. The reply is false if some cannot be.
+struct Watch : Request<kFileMethods + 16, Delivery::kUnrepeated, bool> {
+  std::vector<RelPath> folders;
+  HERMITFS_FIELDS(folders)
 };
 
 // Someone else has moved a folder, and the watches at and below it have followed. Changes comes
@@ -115,6 +130,13 @@ struct Handle {
 struct StatHandle : Request<kFileMethods + 5, Delivery::kRepeatable, Attr> {
   Handle handle;
   HERMITFS_FIELDS(handle)
+};
+
+// Of the open file, or else of the path.
+struct GetXattrs : Request<kFileMethods + 15, Delivery::kRepeatable, Xattrs> {
+  std::optional<Handle> handle;
+  RelPath path;
+  HERMITFS_FIELDS(handle, path)
 };
 
 // Up to kPieceSize bytes of a file.
@@ -198,7 +220,7 @@ struct PathOp : Request<kFileMethods + 10, Delivery::kOnce, Effects> {
   Kind kind = Kind::kMake;
   RelPath path;
   std::optional<RelPath> from;  // of a link or a rename, or the predecessor to inherit from
-  uint32_t mode = 0;            // or a rename's flags
+  uint32_t mode = 0;  // or a rename's flags, or 1 to inherit the attributes in `user.` too
   std::string target;
   AttrChange change;
   // Of a rename's source. The rename fails if a restart has cost the file some of these bytes.

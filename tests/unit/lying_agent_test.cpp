@@ -162,6 +162,26 @@ TEST_F(LyingAgentTest, AFloodOfEventsIsNotKept) {
   EXPECT_TRUE(tree_->list({})->empty());
 }
 
+TEST_F(LyingAgentTest, ExtendedAttributesStayInTheirNamespaceAndLimits) {
+  Xattrs too_many;
+  for (char name = 'a'; name <= 'z'; ++name)
+    too_many.push_back({std::string("user.") + name, std::string(60'000, 'x')});
+  const Xattrs honest = {{"user.a", "1"}};
+  for (const Xattrs& answer :
+       {honest, too_many, Xattrs{{"security.capability", "x"}},
+        Xattrs{{std::string("user.a\0trusted.b", 16)}}, Xattrs{{"user." + std::string(251, 'x')}},
+        Xattrs{{"user.a", std::string(65537, 'x')}}, Xattrs{{"user.a"}, {"user.a"}},
+        Xattrs{{"user.a", "", ENOSYS}}}) {
+    connect([answer](ScriptedAgent& agent, const Frame& request) {
+      Attr file = kSomeFile;
+      file.xattr_digest = 1;
+      if (request.method == msg::List::kMethod) listing_of({{"f", file}})(agent, request.id);
+      if (request.method == msg::GetXattrs::kMethod) agent.reply(request.id, answer);
+    });
+    EXPECT_EQ(tree_->xattrs(*RelPath::parse("f")).code(), answer == honest ? 0 : EIO);
+  }
+}
+
 TEST_F(LyingAgentTest, ItsTextCannotSteerATerminal) {
   connect([](ScriptedAgent& agent, const Frame& request) {
     agent.send({.kind = Frame::Kind::kFailure, .id = request.id},
