@@ -71,7 +71,7 @@ class ForwardService final : public Service, private SocketMux::Owner {
   void send(Segment segment) override {
     agent_.server().emit(msg::AgentSegment{std::move(segment)});
   }
-  size_t window() const override { return window_; }
+  size_t window() override { return window_; }
   void closed(uint64_t id) override { take_connecting(id); }
 
   Agent& agent_;

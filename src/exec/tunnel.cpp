@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
@@ -145,16 +146,31 @@ Status Tunnel::deliver(size_t size, std::function<Status()> apply) {
   return {};
 }
 
+size_t Tunnel::window() {
+  return download_window_.size(link_.window(), link_.status(), Clock::now());
+}
+
 // Segments that pace a download skip the queue, so that an upload does not hold them up.
 void Tunnel::send(Segment segment) {
-  using enum Segment::Kind;
-  const bool paces = segment.kind == kCredit || segment.kind == kPause || segment.kind == kResume;
+  const Segment::Kind kind = segment.kind;
   const size_t size = segment.data.size();
   msg::HostSegment request{.segment = std::move(segment), .window = link_.window()};
-  if (paces)
+  if (kind == Segment::Kind::kCredit)
+    send_credit(request);
+  else if (kind == Segment::Kind::kPause || kind == Segment::Kind::kResume)
     transmit(request, connection_);
   else
     send_in_order(std::move(request), size);
+}
+
+// Credit stands for data that has just arrived, so both windows measure the download by it. A grant
+// of many pieces only widens the window, and stands for none.
+void Tunnel::send_credit(const msg::HostSegment& request) {
+  const size_t bytes = std::min<size_t>(request.segment.credit, 2 * kPieceSize);
+  transmit(request, connection_, link_.try_reserve(bytes),
+           [this, share = download_window_.granted(bytes, Clock::now())] {
+             download_window_.answered(share, link_.status(), Clock::now());
+           });
 }
 
 template <class Request>
@@ -164,23 +180,23 @@ void Tunnel::send_in_order(Request request, size_t size) {
     return abandon(connection_, {EPROTO, "the sandbox's agent does not take the data it asks for"});
   outbox_size_ += cost;
   sender_.post([this, request = std::move(request), connection = connection_, size, cost] {
-    transmit(request, connection, size);
+    const bool is_data = size > 0 && connection == link_.connection();
+    transmit(request, connection, is_data ? link_.reserve(size).value_or(nullptr) : nullptr);
     outbox_size_ -= cost;
   });
 }
 
 template <class Request>
-void Tunnel::transmit(const Request& request, uint64_t connection, size_t bulk_size) {
-  if (connection == abandoned_ || connection != link_.connection()) return;
-  SendOptions options{.connection = connection};
-  if (bulk_size > 0) options.credit = link_.reserve(bulk_size).value_or(nullptr);
-  // Reserving a share for credit lets the window measure a download, and grow to fit the link.
-  if constexpr (std::is_same_v<Request, msg::HostSegment>)
-    if (request.segment.credit > 0) options.credit = link_.try_reserve(request.segment.credit);
-  const auto done = [this, connection](const Status& outcome) {
-    if (!outcome) abandon(connection, outcome.error());
+void Tunnel::transmit(const Request& request, uint64_t connection, Permit share,
+                      std::function<void()> on_reply) {
+  if (connection == abandoned_) return;
+  const auto done = [this, connection, on_reply = std::move(on_reply)](const Status& reply) {
+    if (!reply) return abandon(connection, reply.error());
+    if (on_reply) on_reply();
   };
-  done(link_.send(request, done, std::move(options)));
+  const Status sent =
+      link_.send(request, done, {.credit = std::move(share), .connection = connection});
+  if (!sent) abandon(connection, sent.error());
 }
 
 // A stream with a segment missing must not go on, and the two ends no longer agree on the credit.

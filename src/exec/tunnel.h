@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "base/worker.h"
+#include "exec/download_window.h"
 #include "wire/link.h"
 #include "wire/socket_mux.h"
 
@@ -59,9 +60,10 @@ class Tunnel final : private SocketMux::Owner {
 
   // On the Link's thread. Has the loop's thread call `apply`, unless the link's connection changes.
   Status deliver(size_t size, std::function<Status()> apply);
-  // From any thread. `bulk_size` is the room that the request must first find in the window.
+  // From any thread. `share` of the link's window is given back with the reply.
   template <class Request>
-  void transmit(const Request& request, uint64_t connection, size_t bulk_size = 0);
+  void transmit(const Request& request, uint64_t connection, Permit share = nullptr,
+                std::function<void()> on_reply = nullptr);
   // From any thread. Drops the link's connection, after which no segment may follow on it.
   void abandon(uint64_t connection, const Error& why);
 
@@ -71,8 +73,9 @@ class Tunnel final : private SocketMux::Owner {
   void drop_stale_connections();
   template <class Request>
   void send_in_order(Request request, size_t size);
+  void send_credit(const msg::HostSegment& request);
   void send(Segment segment) override;
-  size_t window() const override { return link_.window(); }
+  size_t window() override;
   void closed(uint64_t id) override { clients_.erase(id); }
 
   Link& link_;
@@ -81,6 +84,7 @@ class Tunnel final : private SocketMux::Owner {
   // Bytes on their way from the Link's thread to the loop's, and from there through `sender_`.
   std::atomic<size_t> inbox_size_ = 0;
   std::atomic<size_t> outbox_size_ = 0;
+  DownloadWindow download_window_;
   EventLoop loop_;
 
   // Used by the loop's thread only.

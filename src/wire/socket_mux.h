@@ -35,8 +35,8 @@ class SocketMux {
    public:
     virtual ~Owner() = default;
     virtual void send(Segment segment) = 0;
-    // The link's window.
-    virtual size_t window() const = 0;
+    // How much data the other end should have in transit.
+    virtual size_t window() = 0;
     // The connection has ended, in whatever way.
     virtual void closed(uint64_t id) = 0;
   };

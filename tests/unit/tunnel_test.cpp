@@ -4,6 +4,7 @@
 #include <poll.h>
 
 #include <atomic>
+#include <deque>
 #include <future>
 
 #include "scripted_agent.h"
@@ -128,6 +129,44 @@ TEST_F(LyingTunnelTest, CreditThatIsNeverUsedUpDoesNotFillTheHost) {
   while (sent < 256 << 20 && write_all(client_.get(), piece)) sent += piece.size();
   EXPECT_LT(sent, 64 << 20);
   expect_reset_because("does not take the data");
+}
+
+// An endless download on a simulated link. Returns its rate as a share of the link's, and how long
+// a reply had to queue at worst, in round trips.
+std::pair<double, double> simulate_download(double bytes_per_second, bool with_file_calls) {
+  using Seconds = std::chrono::duration<double>;
+  constexpr int kPieces = 2000;
+  const auto piece_time =
+      std::chrono::duration_cast<Clock::duration>(Seconds(kPieceSize / bytes_per_second));
+  LinkStatus link{.round_trip_time = 40ms};
+  const auto link_window = static_cast<size_t>(2 * 0.04 * bytes_per_second);
+  DownloadWindow window;
+  std::deque<std::pair<Clock::time_point, Window::Share>> under_way;
+  Clock::time_point now;
+  Clock::time_point wire_free;
+  Clock::duration longest_queue{};
+  for (int done = 0; done < kPieces; ++done) {
+    if (with_file_calls) ++link.round_trips;
+    while ((under_way.size() + 1) * kPieceSize <= window.size(link_window, link, now)) {
+      wire_free = std::max(wire_free, now) + piece_time;
+      under_way.emplace_back(wire_free + link.round_trip_time, window.granted(kPieceSize, now));
+    }
+    if (done > 100) longest_queue = std::max(longest_queue, wire_free - now);
+    now = under_way.front().first;
+    window.answered(under_way.front().second, link, now);
+    under_way.pop_front();
+  }
+  return {Seconds(kPieces * piece_time) / now.time_since_epoch(),
+          Seconds(longest_queue) / link.round_trip_time};
+}
+
+TEST(DownloadWindow, FillsTheLinkAndGivesWayToFileCalls) {
+  for (const double bytes_per_second : {12.5e6, 25e6}) {
+    EXPECT_GT(simulate_download(bytes_per_second, false).first, 0.95) << bytes_per_second;
+    const auto [rate, queue] = simulate_download(bytes_per_second, true);
+    EXPECT_GT(rate, 0.7) << bytes_per_second;
+    EXPECT_LT(queue, 0.4) << bytes_per_second;
+  }
 }
 
 }  // namespace

@@ -54,15 +54,20 @@ def fetch(port: int, size: int, enough: threading.Event | None = None) -> None:
                 return
 
 
+def timed_fetch(trial: Trial, port: int, size: int) -> Result:
+    """Without round trips, since the link counts only those that its own callers wait for."""
+    return Result(trial.timed(fetch, port, size).seconds)
+
+
 def forward_connect(trial: Trial) -> Result:
     """A new connection, a request and a short response."""
     port, _ = open_forward(trial)
-    return median(trial.timed(fetch, port, 1000) for _ in range(15))
+    return median(timed_fetch(trial, port, 1000) for _ in range(15))
 
 
 def forward_download(trial: Trial) -> Result:
     port, _ = open_forward(trial)
-    return trial.timed(fetch, port, trial.sized(256 * MIB))
+    return timed_fetch(trial, port, trial.sized(256 * MIB))
 
 
 def forward_file_call(trial: Trial) -> Result:
