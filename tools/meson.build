@@ -9,6 +9,7 @@ cli_sources = files(
   'hermitfs/exec_command.cpp',
   'hermitfs/forward_client.cpp',
   'hermitfs/forward_command.cpp',
+  'hermitfs/job_commands.cpp',
   'hermitfs/list_commands.cpp',
   'hermitfs/live_trial.cpp',
   'hermitfs/main.cpp',

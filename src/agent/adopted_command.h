@@ -4,34 +4,33 @@
 #include <memory>
 #include <vector>
 
-#include "agent/agent.h"
-#include "agent/dead_man_switch.h"
 #include "agent/process_group.h"
+#include "agent/supervised_command.h"
+#include "wire/event_loop.h"
 
 namespace hermitfs {
 
-// A command that the provider runs on a terminal of its own making. The agent only signals it, and
-// ends it when it would end one of its own. All of it runs on the loop's thread.
-class AdoptedCommand : public std::enable_shared_from_this<AdoptedCommand> {
+// A command that the provider runs on a terminal of its own making. The supervisor only signals it,
+// and ends it when it would end a child of its own.
+class AdoptedCommand final : public SupervisedCommand {
  public:
-  // `on_finished` runs once the host has been told of the command's end.
-  AdoptedCommand(Agent& agent, uint64_t id, std::function<void()> on_finished);
+  // `on_end` runs once it has a status, which is always 0.
+  static Result<std::unique_ptr<AdoptedCommand>> adopt(EventLoop& loop, pid_t pid,
+                                                       std::function<void()> on_end);
 
-  // After a failure the host has been told that the command ended.
-  void adopt(pid_t pid, Watchdog& watchdog);
-  void signal(int number);
-  void abandon();
-  void release();
+  std::optional<int> status() const override;
+  void signal(int number) override;
+  void terminate(Clock::duration time_to_clean_up) override;
+  void note_exit() override;
 
  private:
-  Status attach_groups(pid_t pid, Watchdog& watchdog);
+  AdoptedCommand(EventLoop& loop, std::function<void()> on_end)
+      : loop_(loop), on_end_(std::move(on_end)) {}
 
-  Agent& agent_;
-  const uint64_t id_;
-  std::function<void()> on_finished_;
+  EventLoop& loop_;
+  const std::function<void()> on_end_;
   std::vector<ForeignGroup> groups_;  // empty after the end
-  std::vector<DeadManSwitch> dead_man_switches_;
-  bool abandoned_ = false;
+  bool terminating_ = false;
 };
 
 }  // namespace hermitfs

@@ -32,6 +32,7 @@ Agent::~Agent() {
 
 Result<msg::Welcome> Agent::on_hello(const msg::Hello& hello) {
   TRY(server_.begin(hello, state_folder_));
+  for (const auto& service : services_) service->greeted(hello);
   msg::Welcome welcome{.home = sandbox_home(), .clock_ns = wall_clock_ns()};
   if (auto boot_id = read_boot_id()) welcome.boot_id = std::move(*boot_id);
   root_path_ = hello.root.starts_with('/') ? hello.root : welcome.home + '/' + hello.root;

@@ -17,6 +17,8 @@ class Service {
  public:
   virtual ~Service() = default;
 
+  // The host's first request has come, and the earlier agents are fenced.
+  virtual void greeted(const msg::Hello& /*hello*/) {}
   // The root was pinned, or pinned anew.
   virtual void root_changed() {}
   // Calls `done`, now or later and from any thread, once all requests so far have taken effect.

@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <sys/ioctl.h>
 #include <sys/prctl.h>
-#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <termios.h>
@@ -11,7 +10,6 @@
 #include <csignal>
 #include <cstdlib>
 #include <map>
-#include <thread>
 
 #include "agent/process_group.h"
 #include "base/io.h"
@@ -80,16 +78,15 @@ void restore_default_signals() {
   ::sigprocmask(SIG_SETMASK, &none, nullptr);
 }
 
-// Runs in the fork of a threaded process, so it must not allocate. It returns only on failure.
+// It returns only on failure.
 void exec_in_child(const CommandProcess::WorkingContext& context, const Stdio& stdio, bool terminal,
-                   const DeadManSwitch& dead_man_switch, char** argv, char** environment) {
-  dead_man_switch.attach_in_child(::setsid());
+                   const Pipe& lifeline, char** argv, char** environment) {
+  lifeline.signal_on_close(-::setsid(), SIGKILL);
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (::fchdir(context.folder) != 0) return;
   for (int target = 0; target < 3; ++target)
     if (::dup2(stdio[target].get(), target) < 0) return;
   if (terminal && ::ioctl(STDIN_FILENO, TIOCSCTTY, 0) != 0) return;
-  ::umask(context.umask);
   restore_default_signals();
   restore_open_file_limit();
   environ = environment;  // the program is looked up in the command's own PATH
@@ -106,7 +103,6 @@ int reap_command(pid_t pid) {
 
 Result<std::unique_ptr<CommandProcess>> CommandProcess::start(const CommandSpec& spec,
                                                               const WorkingContext& context,
-                                                              Watchdog& watchdog,
                                                               Streams& streams) {
   if (spec.argv.empty()) return Error{EINVAL, "the command is empty"};
   const std::vector<std::string> environment = command_environment(spec, context.folder_path);
@@ -114,20 +110,19 @@ Result<std::unique_ptr<CommandProcess>> CommandProcess::start(const CommandSpec&
   std::vector<char*> envp = c_string_list(environment);
   const Stdio stdio =
       TRY(spec.terminal ? connect_terminal(*spec.terminal, streams) : connect_pipes(streams));
-  DeadManSwitch dead_man_switch = TRY(DeadManSwitch::open(watchdog));
-  std::unique_ptr<CommandProcess> process(new CommandProcess(std::move(dead_man_switch)));
+  std::unique_ptr<CommandProcess> process(new CommandProcess);
+  process->lifeline_ = TRY(Pipe::open());
   Pipe report = TRY(Pipe::open());
 
   process->pid_ = ::fork();
   TRY(check_call(process->pid_, "fork"));
   if (process->pid_ == 0) {
-    exec_in_child(context, stdio, spec.terminal.has_value(), process->dead_man_switch_, argv.data(),
+    exec_in_child(context, stdio, spec.terminal.has_value(), process->lifeline_, argv.data(),
                   envp.data());
     const int failure = errno;
     ::_exit(::write(report.write.get(), &failure, sizeof failure) < 0 ? kCommandFailed : 1);
   }
 
-  process->dead_man_switch_.attach(process->pid_);
   report.write = {};
   if (int failure = 0;
       TEMP_FAILURE_RETRY(::read(report.read.get(), &failure, sizeof failure)) > 0) {
@@ -138,31 +133,18 @@ Result<std::unique_ptr<CommandProcess>> CommandProcess::start(const CommandSpec&
   set_nonblocking(streams.input.get());
   for (const UniqueFd& output : streams.outputs)
     if (output) set_nonblocking(output.get());
-  TRY(process->watch_for_exit());
   return process;
 }
 
-// A thread does this on any kernel; pidfd_open is missing from old ones and from some sandboxes.
-Status CommandProcess::watch_for_exit() {
-  Pipe ends = TRY(Pipe::open());
-  exit_ = std::move(ends.read);
-  try {
-    std::thread([pid = pid_, held_until_exit = std::move(ends.write)] {
-      siginfo_t info{};
-      TEMP_FAILURE_RETRY(::waitid(P_PID, pid, &info, WEXITED | WNOWAIT));
-    }).detach();
-  } catch (const std::system_error& error) {
-    signal_group(SIGKILL);
-    release();
-    return os_error("no thread in the sandbox", error.code().value());
-  }
-  return {};
+bool CommandProcess::has_exited() const {
+  siginfo_t info{};
+  return ::waitid(P_PID, pid_, &info, WEXITED | WNOWAIT | WNOHANG) != 0 || info.si_pid != 0;
 }
 
 void CommandProcess::signal_group(int number) const { signal_process_group(pid_, number); }
 
 int CommandProcess::release() {
-  dead_man_switch_.release();
+  lifeline_.disarm();
   return reap_command(std::exchange(pid_, 0));
 }
 

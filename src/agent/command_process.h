@@ -5,7 +5,7 @@
 #include <array>
 #include <memory>
 
-#include "agent/dead_man_switch.h"
+#include "base/process.h"
 #include "base/result.h"
 #include "base/unique_fd.h"
 #include "wire/command_messages.h"
@@ -16,16 +16,15 @@ namespace hermitfs {
 inline constexpr std::string_view kAgentCommand = "hermitfs-agent";
 
 // A command's process, as the leader of a session of its own. Until release(), its whole process
-// group is killed when the agent ends, however it ends.
+// group is killed if the supervisor dies. Where a policy denies that, only the leader is.
 class CommandProcess {
  public:
   struct WorkingContext {
     int folder = -1;
     std::string folder_path;  // for $PWD
-    mode_t umask = 0;
   };
 
-  // The agent's ends, non-blocking. A terminal is both `input` and the first of `outputs`.
+  // The supervisor's ends, non-blocking. A terminal is both `input` and the first of `outputs`.
   struct Streams {
     UniqueFd input;
     std::array<UniqueFd, 2> outputs;  // by OutputStream
@@ -34,23 +33,19 @@ class CommandProcess {
   // ENOENT if there is no such program. The program kAgentCommand is the agent's own.
   static Result<std::unique_ptr<CommandProcess>> start(const CommandSpec& spec,
                                                        const WorkingContext& context,
-                                                       Watchdog& watchdog, Streams& streams);
+                                                       Streams& streams);
 
-  // Hangs up once the process has exited.
-  int exit_fd() const { return exit_.get(); }
+  bool has_exited() const;
   void signal_group(int number) const;
   // After the exit: returns the status, and lets what the command left in the background live on.
   int release();
 
  private:
-  explicit CommandProcess(DeadManSwitch dead_man_switch)
-      : dead_man_switch_(std::move(dead_man_switch)) {}
-  Status watch_for_exit();
+  CommandProcess() = default;
 
   // It stays a zombie until release(), so its number cannot come to name another group.
   pid_t pid_ = 0;
-  DeadManSwitch dead_man_switch_;
-  UniqueFd exit_;
+  Pipe lifeline_;
 };
 
 Status set_terminal_size(int terminal, TerminalSize size);

@@ -8,7 +8,7 @@
 
 namespace hermitfs {
 
-// Runs the host's commands. Those that still run when the agent ends are killed.
+// Runs the host's commands. They outlive the agent. Add it before any thread is started.
 std::unique_ptr<Service> make_command_service(Agent& agent);
 
 // The sandbox's side of RemoteTree. Until its first request it watches and sends nothing.

@@ -71,6 +71,9 @@ class Backend {
   // The Link must not outlive this object.
   LinkOptions link_options(const SandboxRecord& record, const std::string& purpose);
 
+  // Before a job is started, for a sandbox that would otherwise end with its mounts.
+  virtual Status keep_for_jobs() { return {}; }
+
   // Only with BackendTraits::provides_terminals. It uses the Link's present connection.
   virtual Result<std::unique_ptr<Terminal>> open_terminal(const CommandSpec& /*spec*/) {
     return Error{ENOTSUP, "this backend leaves terminals to the agent"};

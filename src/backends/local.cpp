@@ -9,15 +9,17 @@
 #include <filesystem>
 
 #include "backends/backend.h"
+#include "backends/local_session.h"
 #include "backends/setting_checks.h"
 #include "base/digest.h"
 #include "base/io.h"
+#include "base/mutex.h"
 #include "base/xdg.h"
 #include "transport/bootstrap.h"
 #include "transport/cli_output.h"
-#include "transport/process_channel.h"
 #include "transport/shell_handshake.h"
 #include "tree/tree_walk.h"
+#include "wire/init_messages.h"
 
 namespace hermitfs {
 namespace {
@@ -84,7 +86,7 @@ Result<Program> bwrap_program(const Words& mounts, const Words& command, bool ne
     return Error{ENOENT,
                  "the local backend needs bubblewrap (bwrap), and never runs without it; install "
                  "the bubblewrap package"};
-  Words argv{*bwrap,       "--unshare-all", "--unshare-user", "--die-with-parent",
+  Words argv{*bwrap,       "--unshare-all", "--unshare-user", "--as-pid-1",
              "--cap-drop", "ALL",           "--hostname",     "sandbox"};
   share_system_folders(argv);
   TRY(hide_private_folders(argv));
@@ -145,6 +147,21 @@ Result<Words> make_sandbox_mounts(const std::string& top) {
   return mounts;
 }
 
+// Mounts share a running sandbox only if it is the one that they would start: with the same
+// network, the same build of the agent, and folders that were not replaced since.
+Result<std::string> sandbox_key(const std::string& top, bool net) {
+  struct stat file {};
+  const std::string agent = TRY(native_agent());
+  TRY(check_call(::stat(agent.c_str(), &file), agent));
+  std::string facts = fmt::format("{} {} {}", net, file.st_ino, file.st_mtime);
+  for (const LocalFolder& place : kLocalFolders) {
+    const std::string path = fmt::format("{}/{}", top, place.host_name);
+    TRY(check_call(::stat(path.c_str(), &file), path));
+    facts += fmt::format(" {}:{}", file.st_dev, file.st_ino);
+  }
+  return Digest::of(facts).hex();
+}
+
 class LocalBackend final : public Backend {
  public:
   using Backend::Backend;
@@ -170,9 +187,15 @@ class LocalBackend final : public Backend {
     return Error{kMachineGone, fmt::format("the folder of {} was deleted", record.source)};
   }
 
-  // The sandbox's processes ended with its last channel, so only files are left.
   Status remove(const LockedRecord& /*reservation*/) override {
-    return remove_tree(TRY(top_folder()));
+    const std::string top = TRY(top_folder());
+    TRY(LocalSession::end_all(top));
+    return remove_tree(top);
+  }
+
+  Status keep_for_jobs() override {
+    const std::shared_ptr<LocalSession> current = session();
+    return current ? current->keep_for_jobs() : Error{ENOTCONN, "the sandbox is not running"};
   }
 
   std::string agent_folder(const std::string& /*home*/) const override { return "/agent"; }
@@ -183,18 +206,40 @@ class LocalBackend final : public Backend {
     return TRY(state_home_path()) + "/local/" + *settings().name;
   }
 
+  std::shared_ptr<LocalSession> session() {
+    const Lock lock(mutex_);
+    return session_;
+  }
+
+  Result<std::shared_ptr<LocalSession>> open_session(const Deadline& deadline) {
+    const std::string top = TRY(top_folder());
+    const bool net = *settings().section<LocalSettings>().net;
+    const Words mounts = TRY(make_sandbox_mounts(top));
+    const std::string key = TRY(sandbox_key(top, net));
+    std::shared_ptr<LocalSession> current = session();
+    if (current && current->serves(key)) return current;
+    const Program program =
+        TRY(bwrap_program(mounts, {kLocalAgentPath, kInitFlag, "/run/hermitfs"}, net));
+    auto opened = LocalSession::open(top, key, program, deadline);
+    if (opened.code() == kShellClosed) return confinement_failure(opened.error().message);
+    if (!opened) return opened.error();
+    const Lock lock(mutex_);
+    return session_ = std::move(*opened);
+  }
+
   Result<std::unique_ptr<Channel>> dial(const SandboxRecord& /*record*/,
                                         const Attempt& attempt) override {
-    const Words mounts = TRY(make_sandbox_mounts(TRY(top_folder())));
-    auto channel = TRY(open_process_channel(TRY(bwrap_program(
-        mounts, {kLocalAgentPath, "/run/hermitfs"}, *settings().section<LocalSettings>().net))));
-    const Result<ScriptMessage> started = ShellHandshake(*channel, {attempt.stop}).await("agent");
-    if (started.code() == kShellClosed) return confinement_failure(started.error().message);
-    if (!started) return started.error();
+    const std::shared_ptr<LocalSession> running = TRY(open_session({attempt.stop}));
+    std::unique_ptr<Channel> channel = TRY(running->start_agent());
+    TRY(ShellHandshake(*channel, {attempt.stop}).await("agent").within("the agent did not start"));
     return channel;
   }
 
   void adjust_link(LinkOptions& options) const override { options.compress = false; }
+
+  Mutex mutex_;
+  // It outlasts each connection, so that commands outlive their agent.
+  std::shared_ptr<LocalSession> session_ GUARDED_BY(mutex_);
 };
 
 std::string name_from_path(const std::string& folder) {

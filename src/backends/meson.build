@@ -5,6 +5,7 @@ host_sources += files(
   'crabbox/cli.cpp',
   'crabbox/crabbox.cpp',
   'local.cpp',
+  'local_session.cpp',
   'openshell/descriptor.cpp',
   'openshell/openshell.cpp',
   'options.cpp',

@@ -105,6 +105,8 @@ const std::vector<Option>& common_options() {
       {"read-only", "", &Settings::read_only, kPerMount, "Refuse every change through the mount"},
       {"attach-only", "", &Settings::attach_only, kPerMount,
        "Use a sandbox that someone else made: never create, seed or remove it"},
+      {"grace", "DURATION", &Settings::grace, kPerMount,
+       "End a command, but not a job, after this long without a connection (1h)"},
       {"prune-idle", "DURATION", &Settings::prune_idle, kSticky,
        "Let prune remove it after this long unused (24h; 0 for never)"},
       {"prune-age", "DURATION", &Settings::prune_age, kSticky,

@@ -56,6 +56,7 @@ struct Settings {
   Setting<bool> read_only;
   Setting<bool> attach_only;  // someone else made the sandbox: never create, seed or remove it
   List environment;           // NAME=VALUE for every `exec`; never stored, and shown by name only
+  Duration grace{std::chrono::hours(1)};        // how long a command outlives the connection
   Duration prune_idle{std::chrono::hours(24)};  // zero for never
   Duration prune_age{std::chrono::days(7)};     // likewise
 

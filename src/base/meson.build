@@ -8,6 +8,7 @@ shared_sources += files(
   'rel_path.cpp',
   'result.cpp',
   'text.cpp',
+  'unix_socket.cpp',
   'worker.cpp',
 )
 host_sources += files(

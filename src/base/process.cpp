@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <spawn.h>
+#include <sys/signalfd.h>
 #include <sys/wait.h>
 
 #include <array>
@@ -126,6 +127,24 @@ std::optional<int> Process::wait(Clock::duration timeout) {
 // Until the child is reaped, its number cannot belong to another process.
 void Process::signal(int number) const {
   if (!status_) ::kill(leads_group_ ? -pid_ : pid_, number);
+}
+
+pid_t Process::detach() {
+  status_ = 0;
+  return pid_;
+}
+
+Result<UniqueFd> open_signal_fd(const std::vector<int>& numbers) {
+  sigset_t signals;
+  ::sigemptyset(&signals);
+  for (const int number : numbers) ::sigaddset(&signals, number);
+  ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  return own_fd(::signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK), "signalfd");
+}
+
+int take_signal(int signal_fd) {
+  signalfd_siginfo info{};
+  return ::read(signal_fd, &info, sizeof info) > 0 ? static_cast<int>(info.ssi_signo) : 0;
 }
 
 void Pipe::signal_on_close(pid_t target, int signal) const {

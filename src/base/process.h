@@ -42,6 +42,9 @@ class Process {
   // Signals the child, and its whole process group if it leads one.
   void signal(int number) const;
 
+  // Lets the child outlive this object. Returns its number, for whoever reaps it.
+  pid_t detach();
+
   pid_t pid() const { return pid_; }
 
  private:
@@ -65,6 +68,11 @@ struct Pipe {
   UniqueFd read;
   UniqueFd write;
 };
+
+// Blocks these signals for good, and returns a non-blocking descriptor that receives them.
+Result<UniqueFd> open_signal_fd(const std::vector<int>& numbers);
+// The number of the next signal on such a descriptor, or 0.
+int take_signal(int signal_fd);
 
 struct RunOptions {
   Clock::duration timeout = 60s;

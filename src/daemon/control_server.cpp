@@ -25,7 +25,6 @@ bool is_own_user(const ControlConnection& connection) {
 
 Status ControlServer::start(const std::string& device) {
   listener_ = TRY(socket_file_.listen(device));
-  set_nonblocking(listener_.get());
   accept_thread_ = std::thread(&ControlServer::accept_loop, this);
   return {};
 }

@@ -17,7 +17,6 @@
 #include "daemon/log.h"
 #include "daemon/preflight.h"
 #include "daemon/relogin.h"
-#include "exec/relay.h"
 
 namespace hermitfs {
 namespace {
@@ -153,9 +152,7 @@ Status Daemon::mount(MountpointState state) {
 
 // A request that acts on files starts with write_back(), to include writes through memory maps.
 Status Daemon::open_control_socket() {
-  control_.handle<ctl::Exec>([this](ctl::Exec request, ControlConnection& caller) {
-    return exec(std::move(request.spec), caller);
-  });
+  runner_.emplace(*sandbox_, *link_, *commands_, *mode_, *mount_, control_);
   control_.handle<ctl::Sync>([this](const ctl::Sync& request, ProgressSink& caller) {
     mount_->write_back();
     return mode_->sync(request, caller);
@@ -185,27 +182,6 @@ Status Daemon::open_control_socket() {
   return control_.start(entry->device);
 }
 
-Result<int> Daemon::exec(CommandSpec spec, ControlConnection& caller) {
-  sandbox_->mark_used();
-  spec.environment.insert(spec.environment.begin(), settings().environment->begin(),
-                          settings().environment->end());
-  const auto run = [&](uint64_t connection) -> Result<int> {
-    // A caller that gave up while the sandbox was awaited must not have its command run after all.
-    if (caller.peer_left()) return Error{EINTR, "interrupted"};
-    if (!spec.terminal || !settings().backend->traits.provides_terminals)
-      return relay_command(*commands_, std::move(spec), connection, caller);
-    const std::unique_ptr<Terminal> terminal = TRY(sandbox_->backend().open_terminal(spec));
-    return relay_terminal(*commands_, *terminal, connection, caller);
-  };
-  const Permit open_channel = link_->hold();
-  mount_->write_back();
-  const std::vector<std::string> words = spec.argv;  // `run` gives the spec away
-  Result<int> status = mode_->run_command(words, run, caller);
-  // The log gets neither the arguments nor the environment, which may hold secrets.
-  spdlog::debug("a command ended: {}", status ? std::to_string(*status) : status.error().message);
-  return status;
-}
-
 Result<int> Daemon::serve() {
   const InterruptScope scope([this] { return signals_.pending(); });
   await_unmount_or_signal();
@@ -220,7 +196,7 @@ Result<int> Daemon::serve() {
         ::strsignal(signals_.take()), printable(request_.mountpoint));
   }
 
-  commands_->shut_down({ESHUTDOWN, "the mount has ended, and the command with it"});
+  commands_->shut_down({ESHUTDOWN, "the mount has ended"});
   Result<int> outcome = do_last_work();
   if (!fuse_thread_.joinable() && !fuse_status_) outcome = fuse_status_.error();
   link_->close();

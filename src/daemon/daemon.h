@@ -4,6 +4,7 @@
 #include <optional>
 #include <thread>
 
+#include "daemon/command_runner.h"
 #include "daemon/control_server.h"
 #include "daemon/mount_mode.h"
 #include "daemon/mount_request.h"
@@ -46,7 +47,6 @@ class Daemon {
   Status connect(ProgressSink& user);
   Status mount(MountpointState state);
   Status open_control_socket();
-  Result<int> exec(CommandSpec spec, ControlConnection& caller);
   // The JSON of `status --json`, all of it printable. It never waits for the sandbox.
   std::string status_report() const;
 
@@ -66,6 +66,7 @@ class Daemon {
   std::unique_ptr<Forwards> forwards_;
   std::unique_ptr<MountMode> mode_;
   Mount* mount_ = nullptr;  // mode_ owns it
+  std::optional<CommandRunner> runner_;
   ShutdownStatus shutdown_;
   ControlServer control_;
 

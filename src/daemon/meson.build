@@ -1,4 +1,5 @@
 host_sources += files(
+  'command_runner.cpp',
   'control_server.cpp',
   'control_socket.cpp',
   'daemon.cpp',

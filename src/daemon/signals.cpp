@@ -1,30 +1,24 @@
 #include "daemon/signals.h"
 
 #include <poll.h>
-#include <sys/signalfd.h>
 
 #include <csignal>
 
 #include "base/io.h"
+#include "base/process.h"
 
 namespace hermitfs {
 
 Result<SignalQueue> SignalQueue::open(const std::vector<int>& numbers) {
-  sigset_t signals;
-  ::sigemptyset(&signals);
-  for (const int number : numbers) ::sigaddset(&signals, number);
+  std::vector<int> wanted = numbers;
   if (struct sigaction hangup{};
       ::sigaction(SIGHUP, nullptr, &hangup) == 0 && hangup.sa_handler == SIG_IGN)
-    ::sigdelset(&signals, SIGHUP);
-  ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-  return SignalQueue(TRY(own_fd(::signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK), "signalfd")));
+    std::erase(wanted, SIGHUP);
+  return SignalQueue(TRY(open_signal_fd(wanted)));
 }
 
 bool SignalQueue::pending() const { return poll_fd(fd(), POLLIN); }
 
-int SignalQueue::take() const {
-  signalfd_siginfo info{};
-  return ::read(fd(), &info, sizeof info) > 0 ? static_cast<int>(info.ssi_signo) : 0;
-}
+int SignalQueue::take() const { return take_signal(fd()); }
 
 }  // namespace hermitfs

@@ -1,8 +1,10 @@
 #pragma once
 
-// The daemon's half of `hermitfs exec`: it relays input, output and signals between the caller's
-// control connection and a command in the sandbox. Both functions return the command's exit status.
-// `connection` is the link's connection to start it on, and the link must be held meanwhile.
+// The daemon's half of `exec` and `attach`: it relays input, output and signals between the
+// caller's control connection and a command in the sandbox.
+
+#include <functional>
+#include <thread>
 
 #include "exec/commands.h"
 #include "exec/terminal.h"
@@ -10,13 +12,25 @@
 
 namespace hermitfs {
 
-// The agent starts the command, on pipes or on a terminal of its own.
-Result<int> relay_command(Commands& commands, CommandSpec spec, uint64_t connection,
-                          ControlConnection& caller);
+// For a command on pipes, or on a terminal that its supervisor made.
+class CommandRelay {
+ public:
+  // Passes on the caller's requests until it leaves or this is destroyed, and then runs `on_done`.
+  CommandRelay(RemoteCommand& command, ControlConnection& caller, std::function<void()> on_done);
 
-// The command waits on a terminal that the provider made. The agent adopts it, so that it is
-// signalled and cut off like the agent's own commands.
+  // Passes on the command's events, and returns its exit status. After kCommandNeverArrived it may
+  // be called again.
+  Result<int> run();
+
+ private:
+  RemoteCommand& command_;
+  ControlConnection& caller_;
+  std::jthread requests_;
+};
+
+// For a command that waits on a terminal that the provider made. A supervisor adopts it on
+// `connection`, so that it is signalled and ended like any other. Returns its exit status.
 Result<int> relay_terminal(Commands& commands, Terminal& terminal, uint64_t connection,
-                           ControlConnection& caller);
+                           Clock::duration grace, ControlConnection& caller);
 
 }  // namespace hermitfs

@@ -9,7 +9,7 @@
 namespace hermitfs {
 
 // A command on a terminal that the provider made, for a sandbox whose policy keeps the agent from
-// making one. It waits for start(), so that the agent can adopt it first.
+// making one. It waits for start(), so that a supervisor can adopt it first.
 class Terminal {
  public:
   virtual ~Terminal() = default;
@@ -25,6 +25,8 @@ class Terminal {
   virtual void resize(TerminalSize size) = 0;
   // Once read() has given all that the command wrote. Its children may keep the terminal open.
   virtual std::optional<int> exit_status() const = 0;
+  // False if its connection has gone silent. It waits for a round trip. Any thread.
+  virtual bool answers() = 0;
 };
 
 }  // namespace hermitfs

@@ -6,6 +6,7 @@
 #include <csignal>
 #include <thread>
 
+#include "base/interrupt.h"
 #include "base/io.h"
 #include "exec/relay.h"
 
@@ -14,6 +15,12 @@ namespace {
 
 constexpr int kTerminalPollMs = 200;
 
+Error terminal_lost() {
+  return {ECONNRESET,
+          "the sandbox's terminal was lost with its connection, and the command with it; without "
+          "--pty, a command outlives a connection"};
+}
+
 // Keys and the screen go over the provider's channel. Signals and the end go through the agent.
 class TerminalRelay {
  public:
@@ -21,29 +28,40 @@ class TerminalRelay {
       : terminal_(terminal), command_(command), caller_(caller) {}
 
   Result<int> run() {
-    std::jthread listener([this] {
+    std::jthread listener([this](const std::stop_token& stop) {
+      const InterruptScope scope([&] { return stop.stop_requested(); });
       agent_status_ = listen_to_agent();
       agent_done_ = true;
       wakeup_.notify();
     });
     const Status served = serve();
     if (!terminal_.exit_status()) end_command();
-    command_.release();
+    const std::optional<int> status = terminal_.exit_status();
+    exited_ = status.has_value();
+    if (status)
+      command_.note_exit();
+    else
+      listener.request_stop();
     listener.join();
-    TRY(agent_status_);
+    if (status || agent_status_.code() != EINTR) TRY(agent_status_);
     TRY(served);
-    if (const std::optional<int> status = terminal_.exit_status()) return *status;
-    return Error{ECONNRESET, "the sandbox's terminal was lost, and the command with it"};
+    return status ? Result<int>(*status) : terminal_lost();
   }
 
  private:
-  // Each event before the end confirms a signal. The caller counts confirmations, so it must not
-  // get the one for the SIGHUP that handle_request() sends.
+  // The caller counts the signals that are confirmed, so it must not hear of the SIGHUP that
+  // handle_request() sends.
   Status listen_to_agent() {
     for (;;) {
       const RemoteCommand::Event event = TRY(command_.next());
       if (std::holds_alternative<msg::CommandEnded>(event)) return {};
-      if (!hangup_unconfirmed_.exchange(false)) (void)caller_.send(ctl::SignalDelivered{});
+      if (const auto* connection = std::get_if<RemoteCommand::ConnectionChanged>(&event)) {
+        if (!connection->lost && !exited_ && !terminal_.answers()) return terminal_lost();
+        (void)caller_.send(ctl::ConnectionChanged{connection->lost});
+      } else if (std::holds_alternative<RemoteCommand::SignalDelivered>(event) &&
+                 !hangup_unconfirmed_.exchange(false)) {
+        (void)caller_.send(ctl::SignalDelivered{});
+      }
     }
   }
 
@@ -64,7 +82,7 @@ class TerminalRelay {
 
   // The channel stays open while the command cleans up, since closing it may kill the command.
   void end_command() {
-    command_.abandon();
+    command_.terminate();
     while (!agent_done_ && !terminal_.exit_status() && terminal_.read()) {
       std::array<pollfd, 2> watched{{{terminal_.fd(), POLLIN, 0}, {wakeup_.fd(), POLLIN, 0}}};
       ::poll(watched.data(), watched.size(), -1);
@@ -114,6 +132,7 @@ class TerminalRelay {
 
   Status agent_status_;  // written by the listener thread, and read after the join
   std::atomic<bool> agent_done_ = false;
+  std::atomic<bool> exited_ = false;
   std::atomic<bool> hangup_unconfirmed_ = false;
   EventFd wakeup_;
 };
@@ -121,16 +140,21 @@ class TerminalRelay {
 }  // namespace
 
 Result<int> relay_terminal(Commands& commands, Terminal& terminal, uint64_t connection,
-                           ControlConnection& caller) {
-  const std::shared_ptr<RemoteCommand> command = TRY(commands.adopt(terminal.pid(), connection));
-  const Result<RemoteCommand::Event> answer = command->next();
-  if (!answer) {
-    command->abandon();
-    return answer.error();
-  }
-  if (const auto* ended = std::get_if<msg::CommandEnded>(&*answer))
-    return Error{EIO, ended->problem};
-  return TerminalRelay(terminal, *command, caller).run();
+                           Clock::duration grace, ControlConnection& caller) {
+  const std::shared_ptr<RemoteCommand> command =
+      TRY(commands.add({.adopted_pid = terminal.pid(), .grace = grace}));
+  Result<int> status = [&]() -> Result<int> {
+    TRY(command->start(connection));
+    const RemoteCommand::Event answer = TRY(command->next());
+    if (const auto* ended = std::get_if<msg::CommandEnded>(&answer))
+      return Error{EIO, ended->problem};
+    // Nothing has run yet, so the caller can try again with a new terminal.
+    if (!std::holds_alternative<RemoteCommand::Started>(answer))
+      return Error{kCommandNeverArrived, "the connection to the sandbox was lost"};
+    return TerminalRelay(terminal, *command, caller).run();
+  }();
+  command->terminate();
+  return status;
 }
 
 }  // namespace hermitfs

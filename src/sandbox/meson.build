@@ -1,4 +1,5 @@
 host_sources += files(
+  'job_ledger.cpp',
   'locks.cpp',
   'openclaw.cpp',
   'openclaw_scope.cpp',
@@ -6,6 +7,7 @@ host_sources += files(
   'recorded_settings.cpp',
   'registry.cpp',
   'removal.cpp',
+  'running_jobs.cpp',
   'sandbox.cpp',
   'saved_work.cpp',
   'settings.cpp',

@@ -5,10 +5,29 @@
 #include "base/text.h"
 #include "sandbox/locks.h"
 #include "sandbox/recorded_settings.h"
+#include "sandbox/running_jobs.h"
 #include "sandbox/saved_work.h"
 
 namespace hermitfs {
 namespace {
+
+// Before the work is saved, so that the archive has all that they wrote.
+Status end_jobs_before_removal(const SandboxRecord& record, const RemovalOptions& options) {
+  const auto jobs = RunningJobs::find(record, options.reach_with);
+  if (jobs && (*jobs)->empty()) return {};
+  const std::string source = printable(record.source);
+  const std::string situation =
+      jobs ? fmt::format("{} is running {}", source, (*jobs)->describe())
+           : fmt::format("{} may be running a job, and cannot be asked ({})", source,
+                         jobs.error().message);
+  if (!options.end_jobs)
+    return Error{EBUSY, fmt::format("{}. To end that too, run {}", situation,
+                                    recreate_command(record.source, "--force"))};
+  options.notify(situation + (jobs ? "; ending that" : ""));
+  if (const Status ended = jobs ? (*jobs)->end() : Status(); !ended)
+    options.notify("a job may not have ended: " + ended.error().message);
+  return {};
+}
 
 Result<std::string> save_before_removal(Backend& backend, Registry& registry,
                                         const SandboxRecord& record, const Notify& notify) {
@@ -29,6 +48,8 @@ Result<std::string> save_and_remove(Registry& registry, const LockedRecord& lock
   SandboxRecord& record = locked.record;
   const auto backend = Backend::create(TRY(settings_to_reach(record, options.reach_with)));
   const std::string source = printable(record.source);
+
+  TRY(end_jobs_before_removal(record, options));
 
   // A retry saves nothing: what is left may be half deleted, and would replace a whole archive.
   Result<std::string> saved = std::string();

@@ -11,8 +11,9 @@
 namespace hermitfs {
 
 struct RemovalOptions {
-  bool discard = false;  // save nothing
-  bool forget = false;   // drop the record, and neither ask nor change the sandbox
+  bool discard = false;   // save nothing
+  bool forget = false;    // drop the record, and neither ask nor change the sandbox
+  bool end_jobs = false;  // otherwise a sandbox in which a job runs is refused
   // Asked once the sandbox's lock is held, since it may have been used meanwhile.
   std::function<bool(const SandboxRecord&)> still_wanted;
   Notify notify;

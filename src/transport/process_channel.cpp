@@ -1,7 +1,6 @@
 #include "transport/process_channel.h"
 
 #include <poll.h>
-#include <sys/socket.h>
 
 #include <array>
 #include <csignal>
@@ -97,12 +96,6 @@ Result<std::unique_ptr<Channel>> open_process_channel(const Program& program) {
   auto channel = std::make_unique<ProcessChannel>();
   TRY(channel->start(program));
   return channel;
-}
-
-Result<SocketPair> SocketPair::open() {
-  std::array<int, 2> ends{};
-  TRY(check_call(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()), "socketpair"));
-  return SocketPair{UniqueFd(ends[0]), UniqueFd(ends[1])};
 }
 
 void StderrTail::add(std::string_view bytes) {

@@ -6,6 +6,7 @@
 
 #include "base/mutex.h"
 #include "base/process.h"
+#include "base/unix_socket.h"
 #include "wire/channel.h"
 
 namespace hermitfs {
@@ -13,12 +14,6 @@ namespace hermitfs {
 // Runs `program` with sockets as its stdin and stdout. It is started from a thread that lasts as
 // long as the channel, because PR_SET_PDEATHSIG fires when the parent *thread* ends.
 Result<std::unique_ptr<Channel>> open_process_channel(const Program& program);
-
-struct SocketPair {
-  static Result<SocketPair> open();
-  UniqueFd near;
-  UniqueFd far;
-};
 
 // The end of what a program wrote to stderr, however much that was. For any thread.
 class StderrTail {

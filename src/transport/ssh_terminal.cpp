@@ -1,6 +1,7 @@
 // SshSession::open_terminal(): a command on a terminal that the SSH server makes.
 
 #include <fmt/format.h>
+#include <poll.h>
 #include <sys/socket.h>
 
 #include <array>
@@ -14,6 +15,7 @@ namespace hermitfs {
 namespace {
 
 constexpr size_t kStatusDigits = 3;
+constexpr auto kProbeTimeout = 15s;
 
 // A signal that the SSH server or a profile ignores would stay ignored in the command, and no shell
 // can undo that. The env of coreutils 8.31 or later can; with another, this expands to nothing.
@@ -59,8 +61,10 @@ std::string terminal_script(const std::string& root, const CommandSpec& spec) {
 
 class SshTerminal final : public Terminal {
  public:
-  SshTerminal(std::unique_ptr<SshChannel> channel, int pid, std::string script, uint64_t nonce)
-      : channel_(std::move(channel)),
+  SshTerminal(SshSession& session, std::unique_ptr<SshChannel> channel, int pid, std::string script,
+              uint64_t nonce)
+      : session_(session),
+        channel_(std::move(channel)),
         pid_(pid),
         script_(std::move(script)),
         marker_(fmt::format("\001{}", nonce)) {}
@@ -89,6 +93,12 @@ class SshTerminal final : public Terminal {
   void resize(TerminalSize size) override { channel_->resize(size); }
   std::optional<int> exit_status() const override { return status_; }
 
+  // A connection that has ended answers too, and read() then tells the rest.
+  bool answers() override {
+    const auto probe = session_.open("exit");
+    return !probe || Deadline().wait_for((*probe)->read_fd(), POLLIN, Clock::now() + kProbeTimeout);
+  }
+
  private:
   // Returns `text` without the marker and the status. An end that may begin them is held back.
   std::string take_status(std::string text) {
@@ -104,6 +114,7 @@ class SshTerminal final : public Terminal {
     return text.erase(start);
   }
 
+  SshSession& session_;  // channel_ keeps it alive
   const std::unique_ptr<SshChannel> channel_;
   const int pid_;
   const std::string script_;
@@ -121,7 +132,7 @@ Result<std::unique_ptr<Terminal>> SshSession::open_terminal(const std::string& r
   std::string script = terminal_script(root, spec);
   auto channel = TRY(open(status_reporter(script_reader(script.size()), nonce), spec.terminal));
   const int pid = leading_number(TRY(ShellHandshake(*channel, {}).await("ready")).detail);
-  return std::make_unique<SshTerminal>(std::move(channel), pid, std::move(script), nonce);
+  return std::make_unique<SshTerminal>(*this, std::move(channel), pid, std::move(script), nonce);
 }
 
 }  // namespace hermitfs

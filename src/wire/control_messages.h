@@ -9,12 +9,48 @@
 namespace hermitfs::ctl {
 
 // Until the reply, the caller may send Input, Signal, Resize and CloseOutput, and receives Output,
-// InputCredit and SignalDelivered. If the caller leaves, its command is ended.
+// InputCredit, SignalDelivered and ConnectionChanged. If the caller leaves, its command is ended.
 struct Exec {
   static constexpr std::string_view kName = "exec";
   using Reply = int;  // the exit status
   CommandSpec spec;
+  std::optional<uint64_t> grace_ms;  // in place of the mount's
+  HERMITFS_FIELDS(spec, grace_ms)
+};
+
+struct DetachResult {
+  JobId job = 0;   // 0 if it could not start
+  int status = 0;  // in that case, as for Exec
+  HERMITFS_FIELDS(job, status)
+};
+
+// Answered once the job runs.
+struct Detach {
+  static constexpr std::string_view kName = "detach";
+  using Reply = DetachResult;
+  CommandSpec spec;
   HERMITFS_FIELDS(spec)
+};
+
+struct ListJobs {
+  static constexpr std::string_view kName = "jobs";
+  using Reply = std::vector<JobInfo>;
+};
+
+// As Exec, and the caller may receive OutputMissed too. If it leaves, the job goes on.
+struct Attach {
+  static constexpr std::string_view kName = "attach";
+  using Reply = int;  // the exit status
+  JobId job = 0;
+  HERMITFS_FIELDS(job)
+};
+
+// Answered once the job has ended.
+struct Kill {
+  static constexpr std::string_view kName = "kill";
+  using Reply = int;  // the exit status
+  JobId job = 0;
+  HERMITFS_FIELDS(job)
 };
 
 // Within kFirstInputCredit and what InputCredit adds to it.
@@ -58,6 +94,20 @@ struct InputCredit {
 // One for each Signal that reached the sandbox while the command ran.
 struct SignalDelivered {
   static constexpr std::string_view kName = "signal-delivered";
+};
+
+// The command waits for a connection to the sandbox, or has one again.
+struct ConnectionChanged {
+  static constexpr std::string_view kName = "connection-changed";
+  bool lost = false;
+  HERMITFS_FIELDS(lost)
+};
+
+// This much of a job's output is no longer kept.
+struct OutputMissed {
+  static constexpr std::string_view kName = "output-missed";
+  uint64_t bytes = 0;
+  HERMITFS_FIELDS(bytes)
 };
 
 struct SyncResult {

@@ -12,12 +12,13 @@
 namespace hermitfs {
 
 struct Journal::Header {
-  static constexpr uint64_t kFormat = 1;
+  static constexpr uint64_t kFormat = 2;
   uint64_t format = 0;
   uint64_t boot = 0;
   uint64_t incarnation = 0;
   uint64_t connection = 0;
-  uint64_t first_serial = 0;  // nothing is known of those before it
+  uint64_t first_serial = 0;      // nothing is known of those before it
+  uint64_t first_connection = 0;  // likewise
 };
 
 struct Journal::Slot {
@@ -81,7 +82,7 @@ Result<std::unique_ptr<Journal>> Journal::take_over(const std::string& folder,
   const uint64_t boot = boot_identity();
   if (header.format != Header::kFormat || header.boot != boot ||
       header.incarnation != hello.incarnation) {
-    header = {Header::kFormat, boot, hello.incarnation, 0, hello.last_serial + 1};
+    header = {Header::kFormat, boot, hello.incarnation, 0, hello.last_serial + 1, hello.connection};
     std::ignore = ::ftruncate(fd, sizeof header);
     // So that requests are still recorded once the disk is full.
     ::fallocate(fd, 0, 0, Slot::offset(kMaxUnanswered - 1) + static_cast<off_t>(sizeof(Slot)));
@@ -142,6 +143,16 @@ void Journal::record(const Slot& slot) {
   Header header = read_header();
   header.first_serial = slot.serial + 1;
   put_struct(fd_, 0, header);
+}
+
+bool Journal::remembers(uint64_t connection) const {
+  return on_disk_ && connection >= read_header().first_connection;
+}
+
+void Journal::forget_connections() {
+  Header header = read_header();
+  header.first_connection = hello_.connection + 1;
+  if (on_disk_) put_struct(fd_, 0, header);
 }
 
 void Journal::remove() {

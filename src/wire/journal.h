@@ -31,6 +31,11 @@ class Journal {
   Result<bool> once(uint64_t serial, const std::function<Status()>& apply,
                     const std::function<Trace()>& probe);
 
+  // Whether the files beside this one have seen all that the agent of that connection did. They
+  // have not after a restart of the machine, or once forget_connections() was called since.
+  bool remembers(uint64_t connection) const;
+  void forget_connections();
+
   // Deletes the file. Call it once the host has had every reply.
   void remove();
 

@@ -76,12 +76,19 @@ class Server {
   // It never waits: the host's requests or credit must bound what a service sends.
   template <class Event>
   void emit(const Event& event) {
-    send({.kind = Frame::Kind::kEvent, .method = Event::kMethod}, encode(event));
+    emit_encoded(Event::kMethod, encode(event));
+  }
+  void emit_encoded(Method method, std::string payload) {
+    send({.kind = Frame::Kind::kEvent, .method = method}, std::move(payload));
   }
 
   // Runs `change` unless a newer agent has taken over, and delays a takeover meanwhile. Every
   // change to the workspace outside a Delivery::kOnce handler goes through here. Any thread.
   Status fenced(const std::function<Status()>& change) { return journal_->fenced(change); }
+
+  // From the loop's thread, after begin().
+  Journal& journal() { return *journal_; }
+  Clock::duration host_silence() const { return Clock::now() - last_received_; }
 
   // True while over 1 MiB of output waits for the host to read it.
   bool congested() const;

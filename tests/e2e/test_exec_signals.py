@@ -4,15 +4,13 @@ import fcntl
 import os
 import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 
 import pytest
 
 from rig import populate, wait_until
-from rig.commands import kill_agents, running, sleeper, start
-from rig.ssh import AGENT
+from rig.commands import running, sleeper, start
 from rig.syscalls import outcome
 
 PIPE = subprocess.PIPE
@@ -62,39 +60,29 @@ def test_a_command_that_a_signal_ends_gives_128_and_its_number(at, options):
 
 
 def check_cut_off(at, cause, *options):
-    rig, sandbox, child = at.rig, at.sandbox, sleeper()
+    rig, child = at.rig, sleeper()
     script = f"trap '' TERM HUP; echo run >> runs; ({child} & wait) & echo; wait"
     client = start(at, script, *options, stderr=PIPE)
     wait_until(lambda: running(rig, child))
     if cause == "client":
         client.kill()
-    elif cause == "cut":
-        sandbox.relay.cut()
     elif cause == "unmount":
         at.unmount()
-    elif cause == "agent":
-        kill_agents(rig)
     else:
         os.kill(at.status()["pid"], signal.SIGKILL)
     assert client.wait(20) == (-signal.SIGKILL if cause == "client" else 125)
     assert cause == "client" or client.stderr.read().count(b"hermitfs: ") == 1
     wait_until(lambda: not running(rig, child))
-    if cause in ("client", "cut", "agent"):
+    if cause == "client":
         assert at.shell("cat runs").stdout == "run\n"
 
 
 @pytest.mark.concurrent
 @pipes_and_terminal
-@pytest.mark.parametrize("cause", ["client", "agent", "daemon", "unmount"])
+@pytest.mark.parametrize("cause", ["client", "daemon", "unmount"])
 def test_a_command_that_is_cut_off_is_ended_with_its_children(at, cause, options):
-    check_cut_off(at, cause, *options)
-
-
-@pytest.mark.concurrent
-@over_a_link
-@pipes_and_terminal
-def test_a_command_ends_with_its_link(at, options):
-    check_cut_off(at, "cut", *options)
+    # The sandbox cannot tell a killed daemon from a cut.
+    check_cut_off(at, cause, *options, *["--grace", "0"] * (cause == "daemon"))
 
 
 @over_a_link
@@ -195,54 +183,12 @@ def is_stopped(pid):
     return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].startswith("T")
 
 
-@pytest.mark.parametrize("cause", ["client", "agent"])
-def test_a_child_that_keeps_changing_its_pid_is_killed(rig, sandbox, at, cause):
+def test_a_child_that_keeps_changing_its_pid_is_killed(sandbox, at):
     populate(sandbox.root, {"hop": "[ -e hop ] && { sh hop & }"})
     client = start(at, f"trap '' TERM; exec 9>held; flock 9; sh hop; echo; exec {sleeper()}")
-    client.kill() if cause == "client" else kill_agents(rig)
+    client.kill()
     with (sandbox.root / "held").open() as held:  # each generation inherits the lock
         try:
             wait_until(lambda: outcome(fcntl.flock, held, fcntl.LOCK_EX | fcntl.LOCK_NB) is None)
         finally:
             (sandbox.root / "hop").unlink()
-
-
-@pytest.mark.backends("openshell")
-def test_a_killed_watchdog_is_replaced_and_spares_what_was_released(rig, at):
-    child, left_behind, watchdog = sleeper(), sleeper(), "/proc/self/exe --watchdog"
-    start(at, f"{child} & echo; wait")
-    at.shell(f"{left_behind} >/dev/null 2>&1 &")
-    (first,) = running(rig, watchdog)
-    os.kill(first, signal.SIGKILL)
-    wait_until(lambda: set(running(rig, watchdog)) - {first})
-    at.shell(f"{left_behind} >/dev/null 2>&1 &")
-    kill_agents(rig)
-    wait_until(lambda: not running(rig, child) and not running(rig, watchdog))
-    assert len(running(rig, left_behind)) == 2
-
-
-REUSE_A_PID = """
-import fcntl, struct, subprocess, sys, termios, time
-def leader():
-    return subprocess.Popen(["sleep", "600"], start_new_session=True)
-gone, guarded = leader(), leader()
-watchdog = subprocess.Popen([sys.argv[1], "--watchdog"], stdin=subprocess.PIPE, bufsize=0)
-watchdog.stdin.write(struct.pack("ii", gone.pid, guarded.pid))
-while any(fcntl.ioctl(watchdog.stdin, termios.FIONREAD, bytes(4))):
-    time.sleep(0.01)
-gone.kill()
-gone.wait()
-time.sleep(0.02)  # the kernel counts a process's start in hundredths
-with open("/proc/sys/kernel/ns_last_pid", "w") as last:
-    last.write(str(gone.pid - 1))
-heir = leader()
-watchdog.communicate()
-heir.terminate()
-print(heir.pid == gone.pid, heir.wait(), guarded.wait())
-"""
-
-
-@pytest.mark.plain_build
-def test_the_watchdog_spares_a_group_that_reuses_a_number(rig):
-    own_pids = ["unshare", "--map-root-user", "--pid", "--kill-child", "--mount-proc"]
-    assert rig.run(*own_pids, sys.executable, "-c", REUSE_A_PID, AGENT).stdout == "True -15 -9\n"

@@ -42,7 +42,7 @@ def test_commands_are_signalled_and_ended_on_the_old_release_too(rig, gateway, m
         client = start(at, f"{child} & echo; wait", *options)
         client.terminate()
         assert client.wait(20) == 128 + signal.SIGTERM
-    clients = [start(at, f"trap '' HUP; {child} & echo; wait", *options) for options in ([], ["--pty"])]
+    clients = [start(at, f"trap '' HUP; {child} & echo; wait", "--grace=0", *options) for options in ([], ["--pty"])]
     kill_agents(rig)
     assert [client.wait(20) for client in clients] == [125, 125]
     wait_until(lambda: not running(rig, child))

@@ -2,13 +2,18 @@
 
 import contextlib
 import os
+import select
 import signal
 import subprocess
 import uuid
+from pathlib import Path
 from typing import Any
 
 from rig.host import Rig
 from rig.mount import Mount
+
+# A script that waits for a file named "go".
+AWAIT_GO = "until [ -e go ]; do sleep 0.02; done"
 
 
 def start(at: Mount, script: str, *options: str, **popen: Any) -> subprocess.Popen[bytes]:
@@ -26,6 +31,24 @@ def sleeper() -> str:
 
 def running(rig: Rig, command: str) -> list[int]:
     return [pid for pid, argv in rig.processes().items() if argv == command.split()]
+
+
+def read_until(terminal: int, expected: bytes) -> None:
+    seen = b""
+    while expected not in seen:
+        assert select.select([terminal], [], [], 20)[0], seen
+        seen += os.read(terminal, 4096)
+
+
+def supervisors(rig: Rig) -> list[int]:
+    """Without the process that forks them, which has the same name and no signalfd."""
+
+    def has_signalfd(pid: int) -> bool:
+        with contextlib.suppress(OSError):
+            return any("signalfd" in os.readlink(fd) for fd in Path(f"/proc/{pid}/fd").iterdir())
+        return False
+
+    return [pid for pid, argv in rig.processes().items() if argv[:1] == ["hermitfs-supervisor"] and has_signalfd(pid)]
 
 
 def kill_agents(rig: Rig) -> None:

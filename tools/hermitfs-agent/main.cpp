@@ -1,6 +1,6 @@
 // The program that hermitfs runs in a sandbox. It speaks on stdin and stdout.
 // usage: hermitfs-agent STATE_FOLDER
-// With --watchdog or --files it is a helper instead: see agent/dead_man_switch.h and
+// With --init or --files it is a helper instead: see agent/sandbox_init.h and
 // agent/file_tool.h.
 
 #include <sys/stat.h>
@@ -10,14 +10,15 @@
 #include <cstdio>
 
 #include "agent/agent.h"
-#include "agent/dead_man_switch.h"
 #include "agent/file_tool.h"
+#include "agent/sandbox_init.h"
 #include "agent/services.h"
+#include "wire/init_messages.h"
 
 int main(int argc, char** argv) {
   using namespace hermitfs;
   const std::string_view first = argc > 1 ? argv[1] : "";
-  if (first == kWatchdogFlag) run_watchdog();
+  if (first == kInitFlag && argc == 3) return run_sandbox_init(argv[0], argv[2]);
   if (first == kFileToolFlag) return run_file_tool({argv + 2, argv + argc});
   if (argc != 2) {
     std::fputs("hermitfs-agent " HERMITFS_VERSION ": hermitfs starts this program itself\n",

@@ -13,6 +13,11 @@ std::unique_ptr<Command> make_forward_command();
 std::unique_ptr<Command> make_status_command();
 std::unique_ptr<Command> make_unmount_command();
 
+// job_commands.cpp
+std::unique_ptr<Command> make_jobs_command();
+std::unique_ptr<Command> make_attach_command();
+std::unique_ptr<Command> make_kill_command();
+
 // sync_commands.cpp
 std::unique_ptr<Command> make_sync_command();
 std::unique_ptr<Command> make_pull_command();

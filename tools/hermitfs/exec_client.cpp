@@ -1,8 +1,11 @@
 #include "exec_client.h"
 
 #include <fcntl.h>
+#include <fmt/core.h>
 #include <poll.h>
 #include <sys/ioctl.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
 #include <termios.h>
 
 #include <array>
@@ -19,14 +22,23 @@ namespace hermitfs {
 namespace {
 
 // A terminating signal is given this long to reach the command. If it cannot, because the link is
-// frozen or our output is stuck, it ends this process instead, and thereby the command.
+// down or our output is stuck, it ends this process instead. The daemon still delivers it, and then
+// ends the command.
 constexpr auto kSignalTimeout = 900ms;
 
-TerminalSize own_terminal_size() {
-  for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO})
-    if (winsize size{}; ::ioctl(fd, TIOCGWINSZ, &size) == 0 && size.ws_row > 0)
-      return {size.ws_row, size.ws_col};
-  return {};
+constexpr char kInterruptKey = '\x03';  // Ctrl-C
+constexpr char kDetachKey = '\x1c';     // Ctrl-backslash
+
+bool input_is_dev_null() {
+  struct stat input {};
+  return ::fstat(STDIN_FILENO, &input) == 0 && S_ISCHR(input.st_mode) &&
+         input.st_rdev == makedev(1, 3);
+}
+
+// With SIGTTIN blocked, a process in the background finds its terminal's input at an end, and is
+// not stopped for reading what its command may never ask for.
+Result<SignalQueue> take_over_signals() {
+  return SignalQueue::open({SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH, SIGTTIN});
 }
 
 // If stdin is our terminal, opens it again as non-blocking. A pager later in the pipeline may take
@@ -50,6 +62,7 @@ class RawMode {
     ::cfmakeraw(&modes);
     ::tcsetattr(STDIN_FILENO, TCSANOW, &modes);
   }
+  bool enabled() const { return saved_.has_value(); }
   void restore() const {
     if (saved_) ::tcsetattr(STDIN_FILENO, TCSANOW, &*saved_);
   }
@@ -65,12 +78,22 @@ class ExecClient final : public ProgressSink {
   ExecClient(ControlConnection& daemon, SignalQueue signals)
       : daemon_(daemon), signals_(std::move(signals)) {}
 
-  Result<int> run(const CommandSpec& spec) {
-    if (spec.terminal) raw_mode_.enable();
-    TRY(daemon_.send(ctl::Exec{spec}));
-    const std::jthread sender([this](const std::stop_token& stop) { send_until(stop); });
-    const auto on_message = [this](const ControlMessage& message) { return handle(message); };
-    return daemon_.await_reply<ctl::Exec::Reply>(*this, on_message);
+  Result<int> exec(const ctl::Exec& request) {
+    if (request.spec.terminal) raw_mode_.enable();
+    TRY(daemon_.send(request));
+    return relay();
+  }
+
+  Result<int> attach(const JobInfo& job) {
+    job_ = job.id;
+    input_open_ = job.terminal && job.state == JobInfo::State::kRunning;
+    if (input_open_) raw_mode_.enable();
+    TRY(daemon_.send(ctl::Attach{job.id}));
+    if (raw_mode_.enabled()) {
+      remark("attached; Ctrl-\\ leaves the job running");
+      TRY(daemon_.send(ctl::Resize{own_terminal_size()}));
+    }
+    return relay();
   }
 
   // Notices come only once the command has ended.
@@ -81,6 +104,33 @@ class ExecClient final : public ProgressSink {
   void progress(const ProgressUpdate&) override {}
 
  private:
+  Result<int> relay() {
+    const std::jthread sender([this](const std::stop_token& stop) { send_until(stop); });
+    const auto on_message = [this](const ControlMessage& message) { return handle(message); };
+    return daemon_.await_reply<int>(*this, on_message);
+  }
+
+  // A line on stderr while the command runs, when the terminal may be raw.
+  void remark(const std::string& text) {
+    const bool raw = raw_mode_.enabled() && ::isatty(STDERR_FILENO) != 0;
+    (void)write_all(STDERR_FILENO, fmt::format("{0}hermitfs: {1}{0}\n", raw ? "\r" : "", text));
+  }
+
+  // Only a person is told. A program that reads stderr gets the command's bytes and no others.
+  void tell_of_connection(bool lost) {
+    if (connection_lost_.exchange(lost) == lost || ::isatty(STDERR_FILENO) == 0) return;
+    remark(
+        lost ? "the connection is lost; waiting for it while the command goes on (Ctrl-C gives up)"
+             : "the connection is back");
+  }
+
+  [[noreturn]] void leave(int status) {
+    raw_mode_.restore();
+    if (job_ != 0 && raw_mode_.enabled())
+      print_error(fmt::format("left job {} running", format_job_id(job_)));
+    std::_Exit(status);
+  }
+
   Status handle(const ControlMessage& message) {
     if (message.is<ctl::Output>()) {
       TRY(write_output(TRY(decode<ctl::Output>(message.payload))));
@@ -89,6 +139,11 @@ class ExecClient final : public ProgressSink {
       wakeup_.notify();
     } else if (message.is<ctl::SignalDelivered>()) {
       ++signals_delivered_;
+    } else if (message.is<ctl::ConnectionChanged>()) {
+      tell_of_connection(TRY(decode<ctl::ConnectionChanged>(message.payload)).lost);
+    } else if (message.is<ctl::OutputMissed>()) {
+      const uint64_t bytes = TRY(decode<ctl::OutputMissed>(message.payload)).bytes;
+      remark(format_size(bytes) + " of the job's output is no longer kept");
     }
     return {};
   }
@@ -96,6 +151,7 @@ class ExecClient final : public ProgressSink {
   Status write_output(const ctl::Output& output) {
     const int fd = output.stream == OutputStream::kStdout ? STDOUT_FILENO : STDERR_FILENO;
     const Status written = write_all(fd, output.data);
+    if (written.code() == EPIPE && job_ != 0) leave(128 + SIGPIPE);
     // As in a local pipeline, it is the command that finds its reader gone.
     if (written.code() == EPIPE)
       return (void)daemon_.send(ctl::CloseOutput{output.stream}), Status();
@@ -133,13 +189,27 @@ class ExecClient final : public ProgressSink {
     if (got < 0 && (errno == EAGAIN || errno == EINTR)) return;
     input_open_ = got > 0;
     std::string data(buffer.data(), input_open_ ? got : 0);
+    // A job's input stays open for the next `attach`.
+    if (job_ != 0 && data.empty()) return;
+    const int leaving_key = find_leaving_key(data);
+    if (leaving_key >= 0) data.resize(data.find(static_cast<char>(leaving_key)));
     input_credit_ -= data.size();
-    (void)daemon_.send(ctl::Input{std::move(data)});
+    if (leaving_key < 0 || !data.empty()) (void)daemon_.send(ctl::Input{std::move(data)});
+    if (leaving_key == kDetachKey) leave(0);
+    if (leaving_key == kInterruptKey) send_signal(SIGINT);
+  }
+
+  // A raw terminal turns no key into a signal, so this looks for the way out. -1 if there is none.
+  int find_leaving_key(const std::string& keys) const {
+    if (!raw_mode_.enabled()) return -1;
+    if (job_ != 0 && keys.find(kDetachKey) != keys.npos) return kDetachKey;
+    return connection_lost_ && keys.find(kInterruptKey) != keys.npos ? kInterruptKey : -1;
   }
 
   void send_signal(int number) {
     if (number == SIGWINCH) return (void)daemon_.send(ctl::Resize{own_terminal_size()});
     if (number == 0 || number == SIGTTIN) return;
+    if (job_ != 0) leave(128 + number);
     (void)daemon_.send(ctl::Signal{number});
     ++signals_sent_;
     if (number != SIGUSR1 && number != SIGUSR2 && !awaited_signal_)
@@ -149,8 +219,7 @@ class ExecClient final : public ProgressSink {
   void check_awaited_signal() {
     if (awaited_signal_ && signals_delivered_ >= awaited_signal_->serial) awaited_signal_.reset();
     if (!awaited_signal_ || Clock::now() < awaited_signal_->deadline) return;
-    raw_mode_.restore();
-    std::_Exit(128 + awaited_signal_->number);
+    leave(128 + awaited_signal_->number);
   }
 
   struct AwaitedSignal {
@@ -162,7 +231,9 @@ class ExecClient final : public ProgressSink {
   ControlConnection& daemon_;
   Console console_;
   RawMode raw_mode_;
+  JobId job_ = 0;  // for `attach`
   EventFd wakeup_;
+  std::atomic<bool> connection_lost_ = false;
   std::atomic<size_t> input_credit_ = kFirstInputCredit;
   std::atomic<uint64_t> signals_delivered_ = 0;
 
@@ -176,13 +247,22 @@ class ExecClient final : public ProgressSink {
 
 }  // namespace
 
-Result<int> run_exec_client(ControlConnection& daemon, CommandSpec spec, bool terminal) {
-  // With SIGTTIN blocked, a job in the background finds its terminal's input at an end, and is not
-  // stopped for reading what its command may never ask for.
-  ExecClient client(daemon, TRY(SignalQueue::open({SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1,
-                                                   SIGUSR2, SIGWINCH, SIGTTIN})));
-  if (terminal) spec.terminal = own_terminal_size();
-  return client.run(spec);
+TerminalSize own_terminal_size() {
+  for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO})
+    if (winsize size{}; ::ioctl(fd, TIOCGWINSZ, &size) == 0 && size.ws_row > 0)
+      return {size.ws_row, size.ws_col};
+  return {};
+}
+
+Result<int> run_exec_client(ControlConnection& daemon, ctl::Exec request, bool terminal) {
+  ExecClient client(daemon, TRY(take_over_signals()));
+  if (terminal) request.spec.terminal = own_terminal_size();
+  request.spec.has_input = terminal || !input_is_dev_null();
+  return client.exec(request);
+}
+
+Result<int> run_attach_client(ControlConnection& daemon, const JobInfo& job) {
+  return ExecClient(daemon, TRY(take_over_signals())).attach(job);
 }
 
 }  // namespace hermitfs

@@ -1,6 +1,10 @@
+#include <fmt/core.h>
+
 #include <cstdlib>
 
+#include "backends/options.h"
 #include "commands.h"
+#include "console.h"
 #include "daemon/mount_client.h"
 #include "exec_client.h"
 #include "forward_client.h"
@@ -13,6 +17,10 @@ class ExecCommand final : public Command {
   void declare(Arguments& arguments) override {
     arguments.folder_operand(folder_);
     arguments.flag("-t,--pty", terminal_, "Give the command a terminal");
+    arguments.flag("-d,--detach", detach_,
+                   "Start it as a job, which outlives the mount, and print the job's id");
+    arguments.option("--grace", "DURATION", grace_,
+                     "End it after this long without a connection (default: as the mount says)");
     arguments.option("-e,--env", "NAME[=VALUE]", variables_,
                      "Set a variable; a bare NAME passes on its value from here");
     arguments.option("--forward", "[LOCAL:]PORT", ports_,
@@ -25,12 +33,18 @@ class ExecCommand final : public Command {
 
   Result<int> run() override {
     if (argv_.empty()) return usage_error("a command must follow '--'");
-    CommandSpec spec{std::move(argv_), TRY(environment())};
+    if (detach_ && grace_) return usage_error("--grace does not apply to a job, which goes on");
+    if (detach_ && !ports_.empty())
+      return usage_error(
+          "--forward lasts only while exec waits; start the job, then run `hermitfs forward`");
+    ctl::Exec request{{std::move(argv_), TRY(environment())}};
+    request.grace_ms = TRY(grace_ms());
     const std::vector<PortPair> ports = TRY(parse_port_pairs(ports_));
     const MountClient mount = TRY(find_mount(folder_));
-    spec.folder = mount.folder;
+    request.spec.folder = mount.folder;
+    if (detach_) return detach(mount, std::move(request.spec));
     const std::unique_ptr<ForwardClient> forward = TRY(forward_beside_command(mount, ports));
-    return run_exec_client(*TRY(mount.connect()), std::move(spec), terminal_);
+    return run_exec_client(*TRY(mount.connect()), std::move(request), terminal_);
   }
 
   // Any other status could be mistaken for the command's own.
@@ -38,6 +52,24 @@ class ExecCommand final : public Command {
   int usage_status() const override { return kCommandFailed; }
 
  private:
+  Result<int> detach(const MountClient& mount, CommandSpec spec) const {
+    // A job's terminal takes keys from `attach`. Any other job has no input.
+    spec.has_input = terminal_;
+    if (terminal_) spec.terminal = own_terminal_size();
+    Console console;
+    const ctl::DetachResult result = TRY(mount.call(ctl::Detach{std::move(spec)}, console));
+    if (result.job != 0) fmt::print("{}\n", format_job_id(result.job));
+    return result.status;
+  }
+
+  Result<std::optional<uint64_t>> grace_ms() const {
+    if (!grace_) return std::nullopt;
+    std::chrono::milliseconds grace{};
+    if (const Status parsed = parse_value(grace, *grace_); !parsed)
+      return usage_error("--grace: " + parsed.error().message);
+    return static_cast<uint64_t>(grace.count());
+  }
+
   Result<std::vector<std::string>> environment() const {
     std::vector<std::string> entries;
     if (terminal_) {
@@ -57,6 +89,8 @@ class ExecCommand final : public Command {
 
   std::string folder_;
   bool terminal_ = false;
+  bool detach_ = false;
+  std::optional<std::string> grace_;
   std::vector<std::string> variables_;
   std::vector<std::string> ports_;
   std::vector<std::string> argv_;

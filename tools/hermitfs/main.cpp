@@ -21,6 +21,11 @@ int main(int argc, char** argv) {
       {"status", make_status_command, "Show how a mount is doing"},
       {"unmount", make_unmount_command, "Unmount, and wait for the last sync"},
 
+      // Its jobs
+      {"jobs", make_jobs_command, "List the commands that exec --detach started"},
+      {"attach", make_attach_command, "Show a job's output, and wait for its exit status"},
+      {"kill", make_kill_command, "End a job"},
+
       // Its files
       {"sync", make_sync_command, "Return once the host and the sandbox agree"},
       {"pull", make_pull_command, "Copy what is new in the remote folder to this machine"},

@@ -11,6 +11,7 @@
 #include "sandbox/locks.h"
 #include "sandbox/recorded_settings.h"
 #include "sandbox/removal.h"
+#include "sandbox/running_jobs.h"
 #include "sandbox/saved_work.h"
 #include "sandbox_report.h"
 
@@ -45,6 +46,19 @@ class RemovingCommand : public Command {
   void announce(const std::string& source, const std::string& reason) {
     say("Would prune", source, reason);
     note(source, "due", reason);
+  }
+
+  // True, having said why, if a job runs there or may do so.
+  bool keep_for_jobs(const SandboxRecord& record) {
+    const auto jobs = RunningJobs::find(record, options_.reach_with);
+    if (jobs && (*jobs)->empty()) return false;
+    const std::string reason =
+        jobs ? "it is running " + (*jobs)->describe()
+             : fmt::format("it may be running a job, and cannot be asked ({})",
+                           jobs.error().message);
+    say("Kept", record.source, reason);
+    note(record.source, "kept", reason);
+    return true;
   }
 
   int finish() {
@@ -93,7 +107,7 @@ class RecreateCommand final : public RemovingCommand {
  public:
   void declare(Arguments& arguments) override {
     arguments.flag("--all", all_, "Every sandbox on record");
-    arguments.flag("--force", force_, "Do not ask first");
+    arguments.flag("--force", force_, "Do not ask first, and end the jobs that run there");
     arguments.flag("--forget", options().forget,
                    "Only drop the record, and leave the sandbox as it is");
     declare_common(arguments);
@@ -105,6 +119,7 @@ class RecreateCommand final : public RemovingCommand {
     if (options().forget && options().discard)
       return usage_error("--forget leaves the sandbox as it is, so it cannot go with --discard");
     Registry registry = TRY(Registry::open());
+    options().end_jobs = force_;
     const std::vector<std::string> sources = TRY(choose(registry));
     if (!sources.empty() && !confirm(sources)) return Error{ECANCELED, "nothing was removed"};
     for (const std::string& source : sources) remove(registry, source, "");
@@ -158,15 +173,15 @@ class PruneCommand final : public RemovingCommand {
     Registry registry = TRY(Registry::open());
     options().still_wanted = [this](const SandboxRecord& record) {
       const Result<std::string> reason = why_prune(record, options().notify);
-      return reason && !reason->empty();
+      return reason && !reason->empty() && !keep_for_jobs(record);
     };
     for (const SandboxRecord& record : TRY(registry.all())) {
       const std::string reason = TRY(why_prune(record, options().notify));
       if (reason.empty()) continue;
-      if (dry_run_)
-        announce(record.source, reason);
-      else
+      if (!dry_run_)
         remove(registry, record.source, reason);
+      else if (!keep_for_jobs(record))
+        announce(record.source, reason);
     }
     return finish();
   }
