@@ -1,6 +1,5 @@
 #include "agent/sandbox_init.h"
 
-#include <fcntl.h>
 #include <poll.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
@@ -32,23 +31,20 @@ class SandboxInit {
   Status run() {
     children_ = TRY(open_signal_fd({SIGCHLD}));
     loop_.watch(children_.get(), POLLIN, [this] { reap(); });
-    loop_.watch(kInitListener, POLLIN, [this] { accept_host(); });
-    // The host has connected before it started this process.
-    accept_host();
-    check_jobs();
+    add_host(UniqueFd(kInitFirstHost));
     loop_.run();
     // Exiting would kill them too, but only after the host's connections had closed.
-    ::close(kInitListener);
+    listener_ = {};
     ::kill(-1, SIGKILL);
     while (::wait(nullptr) > 0) continue;
     return {};
   }
 
  private:
-  void accept_host() {
-    UniqueFd socket(::accept4(kInitListener, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+  void add_host(UniqueFd socket) {
     if (!socket) return;
     const int fd = socket.get();
+    set_nonblocking(fd);
     (void)send_descriptors(fd, kInitGreeting);
     hosts_[fd] = std::move(socket);
     loop_.watch(fd, POLLIN, [this, fd] { serve(fd); });
@@ -63,11 +59,20 @@ class SandboxInit {
       hosts_.erase(host);
     } else if (request->byte == kInitStartAgent && request->descriptors.size() == 1) {
       start_agent(std::move(request->descriptors.front()));
-    } else if (request->byte == kInitKeepJobs) {
-      may_keep_jobs_ = true;
+    } else if (request->byte == kInitKeepJobs && request->descriptors.size() == 1) {
+      keep_jobs(std::move(request->descriptors.front()));
     } else if (request->byte == kInitEnd) {
       loop_.stop();
     }
+  }
+
+  void keep_jobs(UniqueFd listener) {
+    if (listener_) return;
+    listener_ = std::move(listener);
+    loop_.watch(listener_.get(), POLLIN, [this] {
+      add_host(UniqueFd(::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC)));
+    });
+    check_jobs();
   }
 
   // After a failure the socket closes, which the host reports.
@@ -92,7 +97,7 @@ class SandboxInit {
 
   // The sandbox can forge a job's record, so only the host's word lets it outlast its mounts.
   bool keeps_a_job() const {
-    return may_keep_jobs_ &&
+    return listener_ &&
            std::ranges::any_of(
                CommandRecord::list(command_records_folder(state_folder_), kJobRecordPrefix),
                &CommandRecord::is_supervised);
@@ -109,7 +114,7 @@ class SandboxInit {
   UniqueFd children_;
   std::map<int, UniqueFd> hosts_;
   std::map<pid_t, UniqueFd> agents_;  // with a copy of each one's socket
-  bool may_keep_jobs_ = false;
+  UniqueFd listener_;                 // once the host has started a job
 };
 
 }  // namespace

@@ -147,7 +147,7 @@ Result<Words> make_sandbox_mounts(const std::string& top) {
   return mounts;
 }
 
-// Mounts share a running sandbox only if it is the one that they would start: with the same
+// A mount joins a running sandbox only if it is the one that it would start: with the same
 // network, the same build of the agent, and folders that were not replaced since.
 Result<std::string> sandbox_key(const std::string& top, bool net) {
   struct stat file {};

@@ -1,12 +1,12 @@
 #include "backends/local_session.h"
 
-#include <fcntl.h>
 #include <poll.h>
-#include <sys/file.h>
 #include <sys/socket.h>
 
 #include <array>
+#include <vector>
 
+#include "base/crypto.h"
 #include "base/io.h"
 #include "base/unix_socket.h"
 #include "transport/cli_output.h"
@@ -16,7 +16,7 @@
 namespace hermitfs {
 namespace {
 
-constexpr std::string_view kInitSocketPrefix = "init-";
+constexpr const char* kInitSocketPrefix = "init-";
 constexpr int kAgentExitMs = 50;
 constexpr int kSandboxExitMs = 5000;
 
@@ -24,6 +24,19 @@ constexpr int kSandboxExitMs = 5000;
 void hang_up(const UniqueFd& socket, int timeout_ms) {
   ::shutdown(socket.get(), SHUT_WR);
   poll_fd(socket.get(), 0, timeout_ms);
+}
+
+// To each kept sandbox whose key starts with `key`. The sockets of those that have ended are
+// removed.
+std::vector<UniqueFd> connect_to_kept(const std::string& folder, const std::string& key) {
+  std::vector<UniqueFd> sockets;
+  for (const std::filesystem::path& path : list_folder(folder)) {
+    if (!path.filename().native().starts_with(kInitSocketPrefix + key)) continue;
+    Result<UniqueFd> socket = connect_to(path);
+    if (socket) sockets.push_back(std::move(*socket));
+    if (socket.code() == ECONNREFUSED) ::unlink(path.c_str());
+  }
+  return sockets;
 }
 
 class LocalAgentChannel final : public Channel {
@@ -45,34 +58,31 @@ Result<std::unique_ptr<LocalSession>> LocalSession::open(const std::string& fold
                                                          const std::string& key,
                                                          const Program& program,
                                                          const Deadline& deadline) {
-  // So that two mounts at once start one sandbox.
-  const UniqueFd lock =
-      TRY(own_fd(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC), folder));
-  TRY(check_call(TEMP_FAILURE_RETRY(::flock(lock.get(), LOCK_EX)), folder));
-  const std::string path = folder + "/" + std::string(kInitSocketPrefix) + key;
-  std::unique_ptr<LocalSession> session(new LocalSession(key));
-  const Status joined = session->join(path, deadline);
-  if (joined.code() == ENOENT || joined.code() == ECONNREFUSED || joined.code() == ECONNRESET)
-    TRY(session->start(path, program, deadline));
-  else
-    TRY(joined);
+  std::unique_ptr<LocalSession> session(new LocalSession(folder, key));
+  for (UniqueFd& socket : connect_to_kept(folder, key)) {
+    const Status joined = session->join(std::move(socket), deadline);
+    if (joined) return session;
+    if (joined.code() != ECONNRESET) return joined.error();  // else it has ended just now
+  }
+  TRY(session->start(program, deadline));
   return session;
 }
 
-Status LocalSession::join(const std::string& path, const Deadline& deadline) {
-  socket_ = TRY(connect_to(path));
-  return await_greeting(deadline);
+Status LocalSession::join(UniqueFd socket, const Deadline& deadline) {
+  socket_ = std::move(socket);
+  TRY(await_greeting(deadline));
+  const Lock lock(mutex_);
+  kept_ = true;
+  return {};
 }
 
-Status LocalSession::start(const std::string& path, const Program& program,
-                           const Deadline& deadline) {
-  ::unlink(path.c_str());
-  UniqueFd listener = TRY(listen_at(path));
-  socket_ = TRY(connect_to(path));
+Status LocalSession::start(const Program& program, const Deadline& deadline) {
+  SocketPair ends = TRY(SocketPair::open());
+  socket_ = std::move(ends.near);
   Pipe errors = TRY(Pipe::open());
-  static_assert(kInitListener == 3);
-  Process process = TRY(Process::start(program, {-1, -1, errors.write.get(), listener.get()}));
-  listener = {};
+  static_assert(kInitFirstHost == 3);
+  Process process = TRY(Process::start(program, {-1, -1, errors.write.get(), ends.far.get()}));
+  ends.far = {};
   const Status greeted = await_greeting(deadline);
   if (greeted) process_.emplace(std::move(process));
   if (greeted.code() != ECONNRESET) return greeted;
@@ -91,13 +101,9 @@ Status LocalSession::await_greeting(const Deadline& deadline) const {
 }
 
 Status LocalSession::end_all(const std::string& folder) {
-  for (const std::filesystem::path& path : list_folder(folder)) {
-    if (!path.filename().native().starts_with(kInitSocketPrefix)) continue;
-    const Result<UniqueFd> socket = connect_to(path);
-    if (socket && send_descriptors(socket->get(), kInitEnd) &&
-        !poll_fd(socket->get(), 0, kSandboxExitMs))
+  for (const UniqueFd& socket : connect_to_kept(folder, ""))
+    if (send_descriptors(socket.get(), kInitEnd) && !poll_fd(socket.get(), 0, kSandboxExitMs))
       return Error{EBUSY, "the sandbox's processes do not end"};
-  }
   return {};
 }
 
@@ -105,6 +111,7 @@ LocalSession::~LocalSession() {
   if (!socket_) return;
   hang_up(socket_, kSandboxExitMs);
   if (process_ && !process_->wait(0s)) process_->detach();
+  connect_to_kept(folder_, key_);  // removes the socket, if the sandbox has ended
 }
 
 bool LocalSession::serves(const std::string& key) const {
@@ -118,8 +125,16 @@ Result<std::unique_ptr<Channel>> LocalSession::start_agent() const {
   return std::make_unique<LocalAgentChannel>(std::move(ends.near));
 }
 
-Status LocalSession::keep_for_jobs() const {
-  return send_descriptors(socket_.get(), kInitKeepJobs).within("the sandbox has ended");
+// Two mounts may each have started a sandbox under one key, hence the random part of the name.
+Status LocalSession::keep_for_jobs() {
+  const Lock lock(mutex_);
+  if (kept_) return {};
+  const UniqueFd listener =
+      TRY(listen_at(folder_ + "/" + kInitSocketPrefix + key_ + random_hex(4)));
+  TRY(send_descriptors(socket_.get(), kInitKeepJobs, {listener.get()})
+          .within("the sandbox has ended"));
+  kept_ = true;
+  return {};
 }
 
 }  // namespace hermitfs

@@ -8,14 +8,15 @@ namespace hermitfs {
 
 // The argument with which the agent's program is that process. The agent's state folder follows.
 inline constexpr const char* kInitFlag = "--init";
-// Its listening socket, whose file is out of the sandbox's sight.
-inline constexpr int kInitListener = 3;
+// Its connection to the host process that started it.
+inline constexpr int kInitFirstHost = 3;
 
 // To the host, on each new connection. The sandbox lives while that stays open.
 inline constexpr char kInitGreeting = '!';
 // Starts an agent on the socket that comes with it. The agent is killed when that closes.
 inline constexpr char kInitStartAgent = 'a';
-// From now on the sandbox also lives while a job runs in it.
+// From now on the sandbox also lives while a job runs in it. Later mounts join it through the
+// listening socket that comes with this, whose file is out of the sandbox's sight.
 inline constexpr char kInitKeepJobs = 'j';
 // Ends the sandbox. The connection closes once all its processes are gone.
 inline constexpr char kInitEnd = 'q';

@@ -90,6 +90,19 @@ def test_a_start_that_was_lost_on_the_way_runs_once(rig, sandbox, mount, mode):
 
 
 @over_ssh
+def test_a_start_is_not_repeated_where_its_record_may_be_gone(rig, sandbox, mount):
+    at = mount()
+    sandbox.relay.freeze()
+    client = rig.start(rig.binary, "exec", at.path, "--", "touch", "ran", stderr=PIPE)
+    wait_until(lambda: at.status()["commands"] == 1)
+    for journal in sandbox.server.home.rglob("*.journal"):  # as when a restart empties /tmp
+        journal.unlink()
+    sandbox.relay.cut()
+    sandbox.relay.thaw()
+    assert (client.wait(20), b"not run again" in client.stderr.read(), (at / "ran").exists()) == (125, True, False)
+
+
+@over_ssh
 def test_signals_and_a_killed_exec_reach_the_command_when_the_link_is_back(rig, sandbox, mount):
     at, child = mount(), sleeper()
     interrupted = start(at, "trap 'sleep 0.1; touch interrupted; exit' INT; echo; while :; do sleep 0.05; done")

@@ -66,6 +66,22 @@ def test_a_local_sandbox_lives_as_long_as_its_jobs_and_their_changes_come_home(r
     wait_until(lambda: not rig.processes())
     at = Mount(rig, sandbox, mode="mirror", workspace=at.workspace)
     assert ((at.workspace / "made").read_text(), jobs(at)) == ("done\n", [(job, "exited", 0)])
+    assert not list(rig.state.rglob("init-*"))
+
+
+@pytest.mark.backends("local")
+def test_a_job_s_sandbox_lends_no_network_to_a_mount_without_one(rig, mount):
+    def network(at):
+        return at.exec("readlink", "/proc/self/ns/net").stdout
+
+    at = mount("--net")
+    job, hosts = detach(at, f"exec {sleeper()}"), network(at)
+    at.unmount()
+    at = mount()
+    assert (network(at) != hosts, jobs(at)) == (True, [(job, "running", None)])
+    rig.hermitfs("kill", at.path, job)
+    at.unmount()
+    wait_until(lambda: not rig.processes())
 
 
 @pytest.mark.backends("local")
