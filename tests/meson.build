@@ -4,6 +4,7 @@ unit_sources = files(
   'unit/codec_test.cpp',
   'unit/command_record_test.cpp',
   'unit/commands_test.cpp',
+  'unit/events_test.cpp',
   'unit/mount_request_test.cpp',
   'unit/mount_table_test.cpp',
   'unit/inode_table_test.cpp',

@@ -98,6 +98,7 @@ Status ChangeFeed::list(const msg::List& request) {
 }
 
 Result<size_t> ChangeFeed::list_one(const msg::List::Wanted& wanted, std::vector<RelPath>& found) {
+  const PinnedTree::Burst burst(*tree_);
   const RelPath& folder = wanted.folder;
   msg::Listing page{.folder = folder, .watched = watcher_->watch(folder)};
   page.attr = TRY(tree_->stat(folder));
@@ -133,6 +134,14 @@ Result<size_t> ChangeFeed::list_one(const msg::List::Wanted& wanted, std::vector
   note_read();
   agent_.server().emit(page);
   return count;
+}
+
+bool ChangeFeed::watch(const msg::Watch& request) {
+  bool all = true;
+  for (const RelPath& folder : request.folders)
+    if (!watcher_->watches_entries(folder) && !watcher_->watch(folder) && tree_->stat(folder))
+      all = false;
+  return all;
 }
 
 std::optional<msg::Listing> ChangeFeed::list_empty(const RelPath& folder) {
@@ -171,7 +180,12 @@ std::vector<msg::Change> ChangeFeed::stat_hints(Watcher::Hints hints) {
   return changes;
 }
 
-void ChangeFeed::send(std::vector<msg::Change> changes) {
+void ChangeFeed::send(Watcher::Hints hints) {
+  std::vector<PathEvent> events = std::move(hints.events);
+  send(stat_hints(std::move(hints)), std::move(events));
+}
+
+void ChangeFeed::send(std::vector<msg::Change> changes, std::vector<PathEvent> events) {
   msg::Changes event;
   size_t weight = 0;
   for (msg::Change& change : changes) {
@@ -183,14 +197,22 @@ void ChangeFeed::send(std::vector<msg::Change> changes) {
     agent_.server().emit(std::exchange(event, {}));
     weight = 0;
   }
+  msg::Events page;
+  for (PathEvent& next : events) {
+    weight += 16 + next.path.str().size() + (next.from ? next.from->str().size() : 0);
+    page.events.push_back(std::move(next));
+    if (weight < kPieceSize && &next != &events.back()) continue;
+    agent_.server().emit(std::exchange(page, {}));
+    weight = 0;
+  }
 }
 
-void ChangeFeed::report() { send(stat_hints(take_hints())); }
+void ChangeFeed::report() { send(take_hints()); }
 
 void ChangeFeed::report_for_barrier() {
   Watcher::Hints hints = take_hints();
   hints.paths[{}];  // the host never waits for the root's attributes, so it cannot ask for them
-  send(stat_hints(std::move(hints)));
+  send(std::move(hints));
   agent_.server().emit(msg::Changes{.barrier = true});
 }
 
@@ -202,6 +224,7 @@ void ChangeFeed::report_with_effects(const std::vector<RelPath>& paths, msg::Eff
   const bool moved_alone = moves.size() == 1 && moves.front() == rename;
   for (const auto& [from, to] : moves) hints.paths[to].renamed |= !moved_alone;
   for (const RelPath& path : paths) hints.paths[path];
+  std::vector<PathEvent> events = std::move(hints.events);
   std::vector<msg::Change> foreign;
   for (msg::Change& change : stat_hints(std::move(hints))) {
     const bool own_file =
@@ -214,7 +237,10 @@ void ChangeFeed::report_with_effects(const std::vector<RelPath>& paths, msg::Eff
   }
   for (msg::Change& change : effects.changes)
     if (rename && change.path == rename->second) change.renamed |= !moved_alone || !foreign.empty();
-  send(std::move(foreign));
+  std::erase_if(events, [&](const PathEvent& event) {
+    return std::ranges::count(effects.changes, event.path, &msg::Change::path) > 0;
+  });
+  send(std::move(foreign), std::move(events));
   if (const auto space = tree_->space()) effects.space = *space;
 }
 

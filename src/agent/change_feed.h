@@ -18,6 +18,8 @@ class ChangeFeed {
   ~ChangeFeed();
 
   Status list(const msg::List& request);
+  // False if some of the folders are there and cannot be watched.
+  bool watch(const msg::Watch& request);
   // Watches and lists a folder that was just made. Nothing if it is not empty any more.
   std::optional<msg::Listing> list_empty(const RelPath& folder);
   // The host has this file's content, and must learn if it can be written under another name.
@@ -39,9 +41,12 @@ class ChangeFeed {
   Result<size_t> list_one(const msg::List::Wanted& wanted, std::vector<RelPath>& found);
   // Watches the times of a watched folder's subfolder, and reads `attr` again. False if it cannot.
   bool watch_entry(const RelPath& path, Attr& attr);
-  Watcher::Hints take_hints() { return watcher_->take(!std::exchange(read_behind_events_, false)); }
+  Watcher::Hints take_hints() {
+    return watcher_->take(!std::exchange(read_behind_events_, false), true);
+  }
   std::vector<msg::Change> stat_hints(Watcher::Hints hints);
-  void send(std::vector<msg::Change> changes);
+  void send(Watcher::Hints hints);
+  void send(std::vector<msg::Change> changes, std::vector<PathEvent> events);
   void listen();
   void check_root_and_space();
   void reset_watches();

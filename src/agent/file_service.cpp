@@ -81,6 +81,7 @@ class FileService final : public Service {
   explicit FileService(Agent& agent) : agent_(agent) {
     Server& server = agent.server();
     server.handle<msg::List>(in_order(&FileService::list));
+    server.handle<msg::Watch>(in_order(&FileService::watch));
     server.handle<msg::Stat>(in_order(&FileService::stat));
     server.handle<msg::StatHandle>(in_order(&FileService::stat_handle));
     server.handle<msg::GetXattrs>(in_order(&FileService::xattrs));
@@ -141,6 +142,8 @@ class FileService final : public Service {
   }
 
   Result<Done> list(const msg::List& request) { return feed_->list(request); }
+
+  Result<bool> watch(const msg::Watch& request) { return feed_->watch(request); }
 
   Result<Attr> stat(const msg::Stat& request) {
     auto found = tree_->stat(request.path);

@@ -173,8 +173,10 @@ Status Daemon::open_control_socket() {
   });
   control_.handle<ctl::GetStatus>(
       [this](ctl::GetStatus, ProgressSink&) { return status_report(); });
-  control_.handle<ctl::AwaitShutdown>(
-      [this](ctl::AwaitShutdown, ProgressSink& caller) { return shutdown_.await(caller); });
+  control_.handle<ctl::AwaitShutdown>([this](ctl::AwaitShutdown, ProgressSink& caller) {
+    mount_->pause_events();
+    return shutdown_.await(caller);
+  });
 
   const MountTable table = TRY(MountTable::read());
   const MountEntry* entry = table.at(request_.mountpoint);

@@ -65,6 +65,7 @@ std::string Daemon::status_report() const {
       {"commands", commands_->running()},
       {"forwards", describe_forwards(*forwards_)},
       {"link", describe_link(link_->status(), login_gate_->needs_login())},
+      {"watch_problem", mount_->watch_problem()},
       {"expiry", describe_expiry(sandbox_->expiry())},
       {"not_seeded", describe_seed_exclusions(*sandbox_)},
       // Both modes have every key, and each fills in its own.

@@ -9,7 +9,9 @@
 #include <algorithm>
 
 #include "fs/caller.h"
+#include "fs/event_relay.h"
 #include "fs/filesystem.h"
+#include "fs/replay_callbacks.h"
 #include "tree/xattrs.h"
 
 namespace hermitfs {
@@ -17,13 +19,18 @@ namespace {
 
 using NodeInfo = Filesystem::NodeInfo;
 using Folders = std::initializer_list<NodeId>;  // in which a call looks for names
+using OwnCall = EventSource::OwnCall;
 using FolderItems = std::vector<Filesystem::Item>;
 
 // A call that is merely slow is not failed over a signal.
 constexpr auto kUninterruptedTime = 300ms;
 
 Filesystem& filesystem_of(fuse_req_t request) {
-  return *static_cast<Filesystem*>(fuse_req_userdata(request));
+  return *static_cast<CallbackData*>(fuse_req_userdata(request))->filesystem;
+}
+
+EventRelay& events_of(fuse_req_t request) {
+  return *static_cast<CallbackData*>(fuse_req_userdata(request))->events;
 }
 
 pid_t caller_of(fuse_req_t request) { return fuse_req_ctx(request)->pid; }
@@ -66,10 +73,6 @@ void answer_data(fuse_req_t request, const Work& work) {
   });
 }
 
-fuse_entry_param entry_of(const NodeInfo& info) {
-  return {info.node, 0, info.status, info.attribute_seconds, info.name_seconds};
-}
-
 template <class Work>
 void answer_entry(fuse_req_t request, NodeId parent, const Work& work) {
   const auto reply = [request](Filesystem& filesystem, const NodeInfo& info) {
@@ -79,6 +82,14 @@ void answer_entry(fuse_req_t request, NodeId parent, const Work& work) {
   answer(request, work, reply, {parent});
 }
 
+// For a call that makes `name`.
+template <class Work>
+void answer_new_entry(fuse_req_t request, const NodeTable::Name& name, const Work& work) {
+  answer_entry(request, name.parent, [&](Filesystem& fs) {
+    return events_of(request).change_names({name}, [&] { return work(fs, name); });
+  });
+}
+
 template <class Work>
 void answer_attr(fuse_req_t request, const Work& work) {
   answer(request, work, [request](Filesystem&, const NodeInfo& info) {
@@ -86,11 +97,11 @@ void answer_attr(fuse_req_t request, const Work& work) {
   });
 }
 
-void on_init(void* filesystem, fuse_conn_info* connection) {
+void on_init(void* data, fuse_conn_info* connection) {
   // Unobserved, the kernel must compare times at every read, and has no use for attributes that
   // come with a listing. Observed, the files are far away, and the kernel keeps their locks.
   connection->want &=
-      static_cast<Filesystem*>(filesystem)->observed()
+      static_cast<CallbackData*>(data)->filesystem->observed()
           ? ~(FUSE_CAP_AUTO_INVAL_DATA | FUSE_CAP_POSIX_LOCKS | FUSE_CAP_FLOCK_LOCKS)
           : ~(FUSE_CAP_READDIRPLUS | FUSE_CAP_READDIRPLUS_AUTO);
   connection->want &= ~(FUSE_CAP_HANDLE_KILLPRIV | FUSE_CAP_SPLICE_READ);
@@ -98,6 +109,7 @@ void on_init(void* filesystem, fuse_conn_info* connection) {
 }
 
 void on_lookup(fuse_req_t request, fuse_ino_t parent, const char* name) {
+  events_of(request).note_caller(caller_of(request), fuse_req_ctx(request)->uid);
   answer_entry(request, parent, [&](Filesystem& fs) {
     return fs.look_up({parent, name}, caller_of(request));
   });
@@ -143,6 +155,7 @@ void on_setattr(fuse_req_t request, fuse_ino_t node, struct stat* wanted, int wh
   answer_attr(request, [&](Filesystem& fs) -> Result<NodeInfo> {
     const AttrChange change = TRY(change_of(*wanted, which));
     FileHandle* handle = info != nullptr && change.size ? held_by<FileHandle>(info) : nullptr;
+    const auto own = events_of(request).change_file(node, OwnCall::kContent);
     if (change.size) TRY(before_write(request, node, handle));
     if ((which & (FUSE_SET_ATTR_UID | FUSE_SET_ATTR_GID)) != 0)
       TRY(fs.clear_set_id(node, nullptr, caller_of(request)));
@@ -188,6 +201,7 @@ void on_listxattr(fuse_req_t request, fuse_ino_t node, size_t size) {
 void answer_xattr_change(fuse_req_t request, fuse_ino_t node, const XattrChange& change) {
   answer_status(request, [&](Filesystem& fs) -> Status {
     if (!is_user_xattr(change.name)) return os_error("setxattr", EOPNOTSUPP);
+    const auto own = events_of(request).change_file(node, OwnCall::kContent);
     TRY(fs.change(node, nullptr, {.xattr = change}, caller_of(request)));
     return {};
   });
@@ -211,7 +225,8 @@ void on_readlink(fuse_req_t request, fuse_ino_t node) {
 }
 
 void on_mknod(fuse_req_t request, fuse_ino_t parent, const char* name, mode_t mode, dev_t) {
-  answer_entry(request, parent, [&](Filesystem& fs) { return fs.make({parent, name}, mode); });
+  answer_new_entry(request, {parent, name},
+                   [&](Filesystem& fs, const auto& made) { return fs.make(made, mode); });
 }
 
 void on_mkdir(fuse_req_t request, fuse_ino_t parent, const char* name, mode_t mode) {
@@ -220,25 +235,31 @@ void on_mkdir(fuse_req_t request, fuse_ino_t parent, const char* name, mode_t mo
 
 template <bool kFolder>
 void on_remove(fuse_req_t request, fuse_ino_t parent, const char* name) {
-  const auto remove = [&](Filesystem& fs) { return fs.remove({parent, name}, kFolder); };
+  const NodeTable::Name removed{parent, name};
+  const auto remove = [&](Filesystem& fs) {
+    return events_of(request).change_names({removed}, [&] { return fs.remove(removed, kFolder); });
+  };
   answer_status(request, remove, {parent});
 }
 
 void on_symlink(fuse_req_t request, const char* target, fuse_ino_t parent, const char* name) {
-  answer_entry(request, parent, [&](Filesystem& fs) { return fs.symlink({parent, name}, target); });
+  answer_new_entry(request, {parent, name},
+                   [&](Filesystem& fs, const auto& made) { return fs.symlink(made, target); });
 }
 
 void on_rename(fuse_req_t request, fuse_ino_t parent, const char* name, fuse_ino_t new_parent,
                const char* new_name, unsigned flags) {
   const NodeTable::Name from{parent, name};
   const NodeTable::Name to{new_parent, new_name};
-  answer_status(request, [&](Filesystem& fs) { return fs.rename(from, to, flags); },
-                {parent, new_parent});
+  const auto rename = [&](Filesystem& fs) {
+    return events_of(request).change_names({from, to}, [&] { return fs.rename(from, to, flags); });
+  };
+  answer_status(request, rename, {parent, new_parent});
 }
 
 void on_link(fuse_req_t request, fuse_ino_t node, fuse_ino_t parent, const char* name) {
-  answer_entry(request, parent, [&](Filesystem& fs) {
-    return fs.link(node, {parent, name}, caller_of(request));
+  answer_new_entry(request, {parent, name}, [&](Filesystem& fs, const auto& made) {
+    return fs.link(node, made, caller_of(request));
   });
 }
 
@@ -252,7 +273,13 @@ void fill(fuse_file_info& info, const Filesystem& fs, const Filesystem::Opened& 
 
 void on_open(fuse_req_t request, fuse_ino_t node, fuse_file_info* info) {
   answer(
-      request, [&](Filesystem& fs) { return fs.open(node, info->flags, caller_of(request)); },
+      request,
+      [&](Filesystem& fs) {
+        const auto own = (info->flags & O_TRUNC) != 0
+                             ? events_of(request).change_file(node, OwnCall::kContent)
+                             : nullptr;
+        return fs.open(node, info->flags, caller_of(request));
+      },
       [&](Filesystem& fs, const Filesystem::Opened& opened) {
         fill(*info, fs, opened);
         if (fuse_reply_open(request, info) != 0) fs.release(node, *opened.handle);
@@ -264,7 +291,9 @@ void on_create(fuse_req_t request, fuse_ino_t parent, const char* name, mode_t m
   answer(
       request,
       [&](Filesystem& fs) {
-        return fs.create({parent, name}, info->flags, mode, caller_of(request));
+        const NodeTable::Name made{parent, name};
+        return events_of(request).change_names(
+            {made}, [&] { return fs.create(made, info->flags, mode, caller_of(request)); });
       },
       [&](Filesystem& fs, const Filesystem::Opened& opened) {
         fill(*info, fs, opened);
@@ -293,6 +322,7 @@ void on_write(fuse_req_t request, fuse_ino_t node, const char* data, size_t size
   answer(
       request,
       [&](Filesystem&) -> Status {
+        const auto own = events_of(request).change_file(node, OwnCall::kContent);
         TRY(before_write(request, node, &handle));
         return appends ? handle.file->append({data, size})
                        : handle.file->write(offset, {data, size});
@@ -303,6 +333,7 @@ void on_write(fuse_req_t request, fuse_ino_t node, const char* data, size_t size
 void on_fallocate(fuse_req_t request, fuse_ino_t node, int mode, off_t offset, off_t length,
                   fuse_file_info* info) {
   answer_status(request, [&](Filesystem&) -> Status {
+    const auto own = events_of(request).change_file(node, OwnCall::kContent);
     TRY(before_write(request, node, held_by<FileHandle>(info)));
     return held_by<FileHandle>(info)->file->allocate(mode, offset, length);
   });
@@ -355,9 +386,18 @@ void on_flock(fuse_req_t request, fuse_ino_t node, fuse_file_info* info, int ope
               });
 }
 
+// For closing descriptors of the file behind the mount.
+std::shared_ptr<void> own_close(fuse_req_t request, fuse_ino_t node, const FileHandle& handle) {
+  return handle.writable ? events_of(request).change_file(node, OwnCall::kClose) : nullptr;
+}
+
 void on_flush(fuse_req_t request, fuse_ino_t node, fuse_file_info* info) {
+  if (info->fh == 0) return void(fuse_reply_err(request, 0));  // see replayed::on_open()
   FileHandle& handle = *held_by<FileHandle>(info);
-  filesystem_of(request).locks().close(node, info->lock_owner);
+  {
+    const auto own = own_close(request, node, handle);
+    filesystem_of(request).locks().close(node, info->lock_owner);
+  }
   handle.awaits_close = false;
   answer_status(request, [&](Filesystem&) { return handle.file->flush(); });
 }
@@ -368,6 +408,8 @@ void on_fsync(fuse_req_t request, fuse_ino_t, int, fuse_file_info* info) {
 
 void on_release(fuse_req_t request, fuse_ino_t node, fuse_file_info* info) {
   answer_status(request, [&](Filesystem& fs) {
+    if (info->fh == 0) return Status();  // see replayed::on_open()
+    const auto own = own_close(request, node, *held_by<FileHandle>(info));
     fs.release(node, *held_by<FileHandle>(info));
     return Status();
   });
@@ -440,24 +482,31 @@ void on_statfs(fuse_req_t request, fuse_ino_t) {
       });
 }
 
+// Every kind of request that the Replayer's helper causes is routed by this.
+template <auto kOrdinary, auto kReplayed, class... Arguments>
+void by_caller(fuse_req_t request, Arguments... arguments) {
+  const bool is_replay = events_of(request).replayer().is_helper(caller_of(request));
+  (is_replay ? kReplayed : kOrdinary)(request, arguments...);
+}
+
 }  // namespace
 
 fuse_lowlevel_ops filesystem_callbacks() {
   return {
       .init = on_init,
-      .lookup = on_lookup,
+      .lookup = by_caller<&on_lookup, &replayed::on_lookup>,
       .forget = on_forget,
-      .getattr = on_getattr,
-      .setattr = on_setattr,
+      .getattr = by_caller<&on_getattr, &replayed::on_getattr>,
+      .setattr = by_caller<&on_setattr, &replayed::on_setattr>,
       .readlink = on_readlink,
-      .mknod = on_mknod,
-      .mkdir = on_mkdir,
-      .unlink = on_remove<false>,
-      .rmdir = on_remove<true>,
+      .mknod = by_caller<&on_mknod, &replayed::on_mknod>,
+      .mkdir = by_caller<&on_mkdir, &replayed::on_mkdir>,
+      .unlink = by_caller<&on_remove<false>, &replayed::on_remove>,
+      .rmdir = by_caller<&on_remove<true>, &replayed::on_remove>,
       .symlink = on_symlink,
-      .rename = on_rename,
+      .rename = by_caller<&on_rename, &replayed::on_rename>,
       .link = on_link,
-      .open = on_open,
+      .open = by_caller<&on_open, &replayed::on_open>,
       .read = on_read,
       .write = on_write,
       .flush = on_flush,
@@ -467,7 +516,7 @@ fuse_lowlevel_ops filesystem_callbacks() {
       .readdir = on_readdir<false>,
       .releasedir = on_releasedir,
       .fsyncdir = on_fsyncdir,
-      .statfs = on_statfs,
+      .statfs = by_caller<&on_statfs, &replayed::on_statfs>,
       .setxattr = on_setxattr,
       .getxattr = on_getxattr,
       .listxattr = on_listxattr,

@@ -8,6 +8,7 @@
 #include <cstdio>
 
 #include "policy/symlink_rule.h"
+#include "tree/events.h"
 
 namespace hermitfs {
 namespace {
@@ -22,6 +23,24 @@ uint64_t inode_number(const FileId& id) {
   // Below 2^53, so that JavaScript's numbers hold it exactly.
   constexpr uint64_t kForeign = uint64_t{1} << 52;
   return kForeign | (std::hash<FileId>()({id.device, id.inode}) % kForeign);
+}
+
+struct stat status_of(const Attr& attr) {
+  static const uid_t kUser = ::getuid();
+  static const gid_t kGroup = ::getgid();
+  struct stat status {};
+  status.st_ino = inode_number(attr.id);
+  status.st_mode = attr.mode;
+  status.st_nlink = attr.links;
+  status.st_uid = kUser;
+  status.st_gid = kGroup;
+  status.st_size = static_cast<off_t>(attr.size);
+  status.st_blksize = attr.is_file() ? 128 << 10 : 4096;
+  status.st_blocks = static_cast<blkcnt_t>(attr.blocks);
+  status.st_atim = to_timespec(attr.atime_ns);
+  status.st_mtim = to_timespec(attr.mtime_ns);
+  status.st_ctim = to_timespec(attr.ctime_ns);
+  return status;
 }
 
 bool is_absence(int code) { return code == ENOENT || code == ENOTDIR; }
@@ -113,24 +132,11 @@ Result<Filesystem::Found> Filesystem::locate_for(pid_t caller, NodeId node,
 
 Filesystem::NodeInfo Filesystem::describe(NodeId node, const RelPath& path, const Attr& attr,
                                           uint64_t changes) {
-  static const uid_t kUser = ::getuid();
-  static const gid_t kGroup = ::getgid();
-  NodeInfo info{node};
-  struct stat& status = info.status;
-  status.st_ino = inode_number(attr.id);
-  status.st_mode = attr.mode;
-  status.st_nlink = attr.links;
-  status.st_uid = kUser;
-  status.st_gid = kGroup;
-  status.st_size = static_cast<off_t>(attr.size);
-  status.st_blksize = attr.is_file() ? 128 << 10 : 4096;
-  status.st_blocks = static_cast<blkcnt_t>(attr.blocks);
-  status.st_atim = to_timespec(attr.atime_ns);
-  status.st_mtim = to_timespec(attr.mtime_ns);
-  status.st_ctim = to_timespec(attr.ctime_ns);
+  NodeInfo info{node, status_of(attr)};
+  if (EventSource* events = attr.is_folder() ? tree_.events() : nullptr) events->listen(path);
   if (attr.is_symlink())
     if (const auto target = contained_target(path, attr.target, root_path_))
-      status.st_size = static_cast<off_t>(target->size());
+      info.status.st_size = static_cast<off_t>(target->size());
 
   // The node is marked as watched before the count is read again, so a later change invalidates it.
   nodes_.record_attributes(node, attr);
@@ -139,6 +145,12 @@ Filesystem::NodeInfo Filesystem::describe(NodeId node, const RelPath& path, cons
   // At the end of a path it answers EISDIR without asking, so someone must report the name's loss.
   info.name_seconds = attr.is_folder() && observed_ ? kWatchedSeconds : info.attribute_seconds;
   return info;
+}
+
+Result<Filesystem::NodeInfo> Filesystem::as_last_seen(NodeId node) {
+  Attr attr = as_removed(TRY(nodes_.details(node)));
+  attr.links = attr.is_folder() ? 1 : 0;
+  return NodeInfo{node, status_of(attr)};
 }
 
 Result<Filesystem::NodeInfo> Filesystem::make_entry(const Name& name, const RelPath& path) {

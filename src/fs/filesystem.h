@@ -48,6 +48,7 @@ class Filesystem {
         invalidator_(nodes_, kernel) {}
 
   bool observed() const { return observed_; }
+  NodeTable& nodes() { return nodes_; }
   Invalidator& invalidator() { return invalidator_; }
   // Unless it is observed, when the kernel keeps the locks.
   FileLocks& locks() { return locks_; }
@@ -66,6 +67,10 @@ class Filesystem {
 
   Status remove(const Name& name, bool folder);
   Status rename(const Name& from, const Name& to, unsigned flags);
+  // Gives `folder`, and those above it, the names that others have renamed them to.
+  Status follow_renames(NodeId folder);
+  // What the kernel was last told of the node, which it may not keep. It never asks the Tree.
+  Result<NodeInfo> as_last_seen(NodeId node);
   // `handle` may be null.
   Result<NodeInfo> stat(NodeId node, FileHandle* handle, pid_t caller = 0);
   Result<NodeInfo> change(NodeId node, FileHandle* handle, const AttrChange& change, pid_t caller);
@@ -101,8 +106,6 @@ class Filesystem {
 
   // `node` may be 0.
   Result<Pinned> pin(NodeId node, std::initializer_list<Name> names = {}, bool renames = false);
-  // Gives `folder`, and those above it, the names that others have renamed them to.
-  Status follow_renames(NodeId folder);
   Result<std::string> find_name(NodeId folder, const Name& last);
   // For a call on an open folder, which the kernel would not try again.
   template <class Work>

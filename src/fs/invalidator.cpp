@@ -6,6 +6,8 @@ namespace {
 constexpr auto kUnwatchedPageLife = 200ms;
 // A file that is read without a pause must not hold up notices for good.
 constexpr auto kLongestWaitForReads = 250ms;
+// Nor must a replay, which may itself be waiting for a program's slow call.
+constexpr auto kLongestWaitForReplay = 2s;
 }  // namespace
 
 void Invalidator::stop() {
@@ -84,6 +86,25 @@ void Invalidator::end_read(NodeId node) {
   read_ended_.notify_all();
 }
 
+void Invalidator::begin_replay() {
+  Lock lock(mutex_);
+  await_queue(lock);
+  while (!stopped_ && delivering_) changed_.wait(lock);
+  replay_wait_ends_ = now_() + kLongestWaitForReplay;
+}
+
+void Invalidator::end_replay() {
+  const Lock lock(mutex_);
+  replay_wait_ends_ = {};
+  if (delivering_) changed_.notify_all();
+}
+
+void Invalidator::await_replay() {
+  Lock lock(mutex_);
+  while (!stopped_ && now_() < replay_wait_ends_)
+    changed_.wait_for(lock, replay_wait_ends_ - now_());
+}
+
 void Invalidator::write_back() {
   const std::vector<NodeId> mappable = nodes_.mappable_nodes();
   if (mappable.empty()) return;
@@ -128,9 +149,11 @@ void Invalidator::deliver_due() {
   const uint64_t batch = queued_;
   Notices notices = std::exchange(waiting_, {});
   read_wait_ends_ = now_() + kLongestWaitForReads;
+  delivering_ = true;
   lock.unlock();
   deliver(std::move(notices));
   lock.lock();
+  delivering_ = false;
   delivered_ = batch;
   changed_.notify_all();
 }
@@ -151,9 +174,11 @@ void Invalidator::deliver(Notices notices) {
     if (notify(node, false) != -ENOENT) continue;
     // The reply that introduces the node may still be on its way, with the old attributes. A notice
     // about its name waits for that.
+    await_replay();
     for (const NodeTable::Name& name : nodes_.names(node)) kernel_.invalidate_entry(name);
     notify(node, false);
   }
+  if (!doubted.empty() || !notices.names.empty()) await_replay();
   for (const NodeTable::Name& name : doubted)
     if (kernel_.expire_entry(name) == -ENOSYS) notices.names.insert(name);
   for (const NodeTable::Name& name : notices.names) kernel_.invalidate_entry(name);

@@ -56,6 +56,11 @@ class Invalidator final : public TreeObserver {
   // notice about the file came meanwhile: then it shows zeros up to the old end. So notices wait.
   void begin_read(NodeId node);
   void end_read(NodeId node);
+  // Around a call of the Replayer's helper, which holds folders' locks while it waits for us. A
+  // notice about a name waits for such a lock in a way that no signal ends, so a daemon that was
+  // killed just then could never exit. The call also starts only after all notices so far.
+  void begin_replay();
+  void end_replay();
   // Has the kernel write out what was changed through memory maps.
   void write_back();
   // Returns once the kernel has taken all notices so far, and has dropped the expiring pages.
@@ -75,6 +80,7 @@ class Invalidator final : public TreeObserver {
   void run();
   void deliver(Notices notices);
   int notify(NodeId node, bool pages);
+  void await_replay();
 
   NodeTable& nodes_;
   KernelNotifier& kernel_;
@@ -91,6 +97,8 @@ class Invalidator final : public TreeObserver {
   std::multiset<NodeId> reads_ GUARDED_BY(mutex_);
   std::condition_variable read_ended_;
   Clock::time_point read_wait_ends_ GUARDED_BY(mutex_);  // for the batch being delivered
+  bool delivering_ GUARDED_BY(mutex_) = false;
+  Clock::time_point replay_wait_ends_ GUARDED_BY(mutex_);  // past, unless a replay is under way
   bool stopped_ GUARDED_BY(mutex_) = false;
   std::thread thread_;
 };

@@ -2,12 +2,15 @@
 
 #include <fcntl.h>
 #include <spdlog/spdlog.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
 
 #include <array>
 #include <cstdio>
 
 #include "base/text.h"
 #include "fs/callbacks.h"
+#include "fs/event_relay.h"
 #include "fs/set_id_flag.h"
 
 namespace hermitfs {
@@ -38,7 +41,19 @@ std::string option_text(const MountOptions& options) {
   return std::unique_ptr<char, decltype(&std::free)>(joined, std::free).get();
 }
 
+// It takes no field that the filesystem would have to give, since nothing answers yet.
+Result<dev_t> device_at(const std::string& mountpoint) {
+  struct statx found {};
+  TRY(check_call(::statx(AT_FDCWD, mountpoint.c_str(), AT_STATX_DONT_SYNC, 0, &found),
+                 printable(mountpoint)));
+  return makedev(found.stx_dev_major, found.stx_dev_minor);
+}
+
 }  // namespace
+
+Mount::Mount(Tree& tree, const MountOptions& options)
+    : filesystem_(tree, *this, options.root_path, options.observed),
+      events_(std::make_unique<EventRelay>(filesystem_, tree, options.mountpoint)) {}
 
 Result<std::unique_ptr<Mount>> Mount::create(Tree& tree, const MountOptions& options) {
   std::unique_ptr<Mount> mount(new Mount(tree, options));
@@ -48,7 +63,8 @@ Result<std::unique_ptr<Mount>> Mount::create(Tree& tree, const MountOptions& opt
   for (const std::string& argument : {std::string("hermitfs"), "-o" + option_text(options)})
     fuse_opt_add_arg(&arguments, argument.c_str());
   const fuse_lowlevel_ops callbacks = filesystem_callbacks();
-  mount->session_ = fuse_session_new(&arguments, &callbacks, sizeof callbacks, &mount->filesystem_);
+  mount->session_ =
+      fuse_session_new(&arguments, &callbacks, sizeof callbacks, &mount->callback_data_);
   fuse_opt_free_args(&arguments);
   if (mount->session_ == nullptr) return Error{EINVAL, "bad mount options: " + libfuse_error};
   if (fuse_session_mount(mount->session_, options.mountpoint.c_str()) != 0)
@@ -56,12 +72,19 @@ Result<std::unique_ptr<Mount>> Mount::create(Tree& tree, const MountOptions& opt
         "cannot mount at " + printable(options.mountpoint));
   ::fcntl(fuse_session_fd(mount->session_), F_SETFD, FD_CLOEXEC);
   TRY(claim_set_id_handling(mount->session_));
+  const dev_t device = TRY(device_at(options.mountpoint));
   mount->filesystem_.invalidator().start();
+  mount->events_->start(device);
   return mount;
 }
 
-Mount::~Mount() {
+void Mount::stop_threads() {
   filesystem_.invalidator().stop();
+  events_->stop();
+}
+
+Mount::~Mount() {
+  stop_threads();
   if (session_ != nullptr) fuse_session_destroy(session_);
 }
 
@@ -72,10 +95,14 @@ Status Mount::serve() {
   fuse_loop_cfg_set_idle_threads(config.get(), kMaxIdleThreads);
   const int ended = fuse_session_loop_mt(session_, config.get());
   if (ended < 0) return os_error("serving the mount", -ended);
-  filesystem_.invalidator().stop();
+  stop_threads();
   fuse_session_unmount(session_);  // the kernel has let go, so this only tidies up
   return {};
 }
+
+void Mount::pause_events() { events_->pause(); }
+
+std::string Mount::watch_problem() const { return events_->problem(); }
 
 int Mount::invalidate_inode(NodeId node, bool pages) {
   return fuse_lowlevel_notify_inval_inode(session_, node, pages ? 0 : -1, 0);

@@ -10,6 +10,14 @@ struct fuse_session;
 
 namespace hermitfs {
 
+class EventRelay;
+
+// What libfuse's callbacks work on.
+struct CallbackData {
+  Filesystem* filesystem = nullptr;
+  EventRelay* events = nullptr;
+};
+
 struct MountOptions {
   std::string mountpoint;
   // Shown as the device in /proc/mounts; the type is fuse.hermitfs.
@@ -39,15 +47,22 @@ class Mount final : private KernelNotifier {
   // After a command: returns once the kernel holds nothing older than what observer() has heard.
   void catch_up() { filesystem_.catch_up(); }
 
+  // Before an unmount: see EventRelay::pause().
+  void pause_events();
+  // Why programs that watch the mount miss changes; empty if they do not.
+  std::string watch_problem() const;
+
  private:
-  Mount(Tree& tree, const MountOptions& options)
-      : filesystem_(tree, *this, options.root_path, options.observed) {}
+  Mount(Tree& tree, const MountOptions& options);
+  void stop_threads();
 
   int invalidate_inode(NodeId node, bool pages) override;
   int invalidate_entry(const NodeTable::Name& entry) override;
   int expire_entry(const NodeTable::Name& entry) override;
 
   Filesystem filesystem_;
+  const std::unique_ptr<EventRelay> events_;
+  CallbackData callback_data_{&filesystem_, events_.get()};
   fuse_session* session_ = nullptr;
 };
 

@@ -80,6 +80,12 @@ std::vector<NodeId> NodeTable::find(const FileId& id) const {
   return found;
 }
 
+std::optional<NodeId> NodeTable::child(const Name& name) const {
+  const Lock lock(mutex_);
+  const NodeId* node = find_ptr(by_name_, name);
+  return node == nullptr ? std::nullopt : std::optional(*node);
+}
+
 NodeId NodeTable::enter(const Name& name, const Attr& attr) {
   const Lock lock(mutex_);
   const auto fits = [&](const Node& node) { return attr.is_same(node.id, node.type); };
@@ -123,8 +129,16 @@ std::optional<NodeId> NodeTable::detach(const Name& name) {
 
 std::optional<NodeId> NodeTable::lose(const Name& name) {
   const auto id = detach(name);
-  if (id && nodes_[*id].type == S_IFDIR) lost_names_[*id].push_back(name);
+  if (!id) return id;
+  if (nodes_[*id].type == S_IFDIR) lost_names_[*id].push_back(name);
+  forget_former_name(*id);
+  former_names_.emplace(*id, name);
+  by_former_name_.emplace(name, *id);
   return id;
+}
+
+void NodeTable::forget_former_name(NodeId id) {
+  if (const auto former = former_names_.extract(id)) by_former_name_.erase({former.mapped(), id});
 }
 
 void NodeTable::forget(NodeId node, uint64_t lookups) {
@@ -145,12 +159,14 @@ void NodeTable::collect(NodeId id) {
   for (auto [at, end] = by_id_.equal_range(node.id); at != end;)
     at = at->second == id ? by_id_.erase(at) : std::next(at);
   lost_names_.erase(id);
+  forget_former_name(id);
   nodes_.erase(id);
 }
 
 std::optional<NodeId> NodeTable::remove(const Name& name, const std::optional<Attr>& removed) {
   const Lock lock(mutex_);
   const auto id = lose(name);
+  if (id && removed) forget_former_name(*id);
   if (id && removed && (removed->is_folder() || removed->links <= 1)) {
     Node& node = nodes_[*id];
     node.pages_valid &= std::exchange(node.stamp, removed->stamp()) == removed->stamp();
@@ -207,6 +223,67 @@ void NodeTable::restore_name(NodeId folder, const Name& lost, const std::string&
     return;
   lose({lost.parent, name});
   attach({lost.parent, name}, folder);
+}
+
+std::vector<NodeId> NodeTable::present_and_former(const Name& name) const {
+  const Lock lock(mutex_);
+  std::vector<NodeId> found;
+  for (auto former = by_former_name_.lower_bound({name, 0});
+       former != by_former_name_.end() && former->first == name; ++former)
+    found.push_back(former->second);
+  if (const NodeId* present = find_ptr(by_name_, name)) found.push_back(*present);
+  std::ranges::reverse(found);
+  return found;
+}
+
+std::vector<NodeId> NodeTable::parents(NodeId id) const {
+  const Lock lock(mutex_);
+  std::vector<NodeId> found;
+  if (const Node* node = find_ptr(nodes_, id))
+    for (const Name* name : node->names) found.push_back(name->parent);
+  if (const Name* former = find_ptr(former_names_, id)) found.push_back(former->parent);
+  return found;
+}
+
+std::vector<NodeId> NodeTable::files_of(NodeId folder) const {
+  const Lock lock(mutex_);
+  std::vector<NodeId> found;
+  for (auto child = by_name_.lower_bound({folder, {}});
+       child != by_name_.end() && child->first.parent == folder; ++child)
+    found.push_back(child->second);
+  for (auto former = by_former_name_.lower_bound({{folder, {}}, 0});
+       former != by_former_name_.end() && former->first.parent == folder; ++former)
+    found.push_back(former->second);
+  std::erase_if(found,
+                [this](NodeId id) REQUIRES(mutex_) { return nodes_.at(id).type != S_IFREG; });
+  return found;
+}
+
+bool NodeTable::recall(NodeId id, NodeId parent) {
+  const Lock lock(mutex_);
+  Node* node = find_ptr(nodes_, id);
+  if (node == nullptr || node->lookups == 0) return false;
+  if (node->type != S_IFREG) {
+    const std::vector<Name>* lost = find_ptr(lost_names_, id);
+    const Name* last = !node->names.empty() ? node->names.front() : lost ? &lost->back() : nullptr;
+    if (last == nullptr || last->parent != parent) return false;
+  }
+  ++node->lookups;
+  return true;
+}
+
+void NodeTable::retire(NodeId id, const Name& name, bool removed) {
+  const Lock lock(mutex_);
+  Node* node = find_ptr(nodes_, id);
+  if (node == nullptr) return;
+  forget_former_name(id);
+  if (node->type != S_IFDIR) {
+    if (const NodeId* present = find_ptr(by_name_, name); present && *present == id) detach(name);
+  } else if (removed) {
+    if (!node->names.empty()) detach(*node->names.front());
+    lost_names_.erase(id);
+    node->removed = true;
+  }
 }
 
 void NodeTable::record_attributes(NodeId id, const Attr& attr) {

@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -66,6 +67,7 @@ class NodeTable {
   std::vector<Name> names(NodeId node) const;
   std::optional<NodeId> find(const RelPath& path) const;
   std::vector<NodeId> find(const FileId& id) const;
+  std::optional<NodeId> child(const Name& name) const;
 
   // Counts one lookup of the node for what `name` leads to.
   NodeId enter(const Name& name, const Attr& attr);
@@ -83,6 +85,18 @@ class NodeTable {
   std::optional<NodeId> find_renamed(NodeId node) const;
   // No effect unless `lost` is the name that the folder lost last.
   void restore_name(NodeId folder, const Name& lost, const std::string& name);
+
+  // A node that someone else has taken a name from keeps it as its *former* name, so that inotify's
+  // watches on the node can be told. This gives the present node first, and then the latest.
+  std::vector<NodeId> present_and_former(const Name& name) const;
+  // These two count former names too.
+  std::vector<NodeId> parents(NodeId node) const;
+  std::vector<NodeId> files_of(NodeId folder) const;
+  // Counts a lookup of the node in `parent`, under any name. False, with no effect, if the kernel
+  // has forgotten the node, or if it is a folder that has another parent.
+  bool recall(NodeId node, NodeId parent);
+  // The kernel has been told that the node lost `name`. A folder that it `removed` gets no other.
+  void retire(NodeId node, const Name& name, bool removed);
 
   // Records the attributes that the kernel is given.
   void record_attributes(NodeId node, const Attr& attr);
@@ -118,6 +132,7 @@ class NodeTable {
   std::optional<NodeId> detach(const Name& name) REQUIRES(mutex_);
   // As detach(), where the kernel may still have the node under that name.
   std::optional<NodeId> lose(const Name& name) REQUIRES(mutex_);
+  void forget_former_name(NodeId node) REQUIRES(mutex_);
   void collect(NodeId node) REQUIRES(mutex_);
 
   mutable Mutex mutex_;
@@ -126,6 +141,8 @@ class NodeTable {
   std::unordered_multimap<FileId, NodeId> by_id_ GUARDED_BY(mutex_);  // all but folders
   std::map<NodeId, std::vector<std::shared_ptr<FileHandle>>> handles_ GUARDED_BY(mutex_);
   std::map<NodeId, std::vector<Name>> lost_names_ GUARDED_BY(mutex_);  // of folders, oldest first
+  std::map<NodeId, Name> former_names_ GUARDED_BY(mutex_);
+  std::set<std::pair<Name, NodeId>> by_former_name_ GUARDED_BY(mutex_);
   std::map<NodeId, int> open_folders_ GUARDED_BY(mutex_);
   NodeId last_id_ GUARDED_BY(mutex_) = kRootNode;
 };

@@ -1,5 +1,7 @@
 #include "remotefs/cache_updater.h"
 
+#include "remotefs/listing_events.h"
+
 namespace hermitfs {
 namespace {
 
@@ -46,6 +48,11 @@ Status CacheUpdater::apply(const msg::FolderMoved& event) {
   if (event.from.is_root() || event.to.is_root()) return Error{EPROTO, "the root cannot be moved"};
   inodes_.move_folder(event.from, event.to);
   apply_rename(event.from, event.to, false, true);
+  return {};
+}
+
+Status CacheUpdater::apply(const msg::Events& page) {
+  if (sink_ != nullptr) sink_->happened(page.events);
   return {};
 }
 
@@ -201,6 +208,9 @@ void CacheUpdater::finish_listing(msg::Listing last_page) {
   const InodeTable::Folder* before = inodes_.listing(path);
   if (!folder || !inodes_.current(*folder).is_folder() || (last_page.unchanged && !before)) return;
   const bool was_watched = before != nullptr && before->watched;
+  // Under a watch, the agent has sent the events.
+  const bool reports = sink_ != nullptr && before != nullptr && !was_watched;
+  ListingEvents differences(path);
 
   inodes_.mark_listed(*folder, last_page.watched);
   std::vector<std::string> removed;
@@ -211,7 +221,8 @@ void CacheUpdater::finish_listing(msg::Listing last_page) {
   const auto set = [&](const std::string& name, const std::optional<Attr>& attr) {
     const auto child = path.child(name);
     if (!child) return void(inodes_.set_entry(*folder, name, attr));  // too deep to be opened
-    set_entry(*folder, *child, attr, false);
+    const std::optional<Attr> old = set_entry(*folder, *child, attr, false);
+    if (reports) differences.add(*child, old, attr);
     if (!attr) return;
     if (const auto file = files_.find(attr->id)) file->path = *child;
     writes_.named(*child, attr->id);
@@ -221,7 +232,11 @@ void CacheUpdater::finish_listing(msg::Listing last_page) {
     set(entry->first, entry->second);
     update_file(entry->second, !was_watched || entry->second.links > 1);
   }
-  if (was_watched && !last_page.watched) observer_->watch_lost(path);
+  if (was_watched && !last_page.watched) {
+    observer_->watch_lost(path);
+    if (sink_ != nullptr) sink_->review_watches();
+  }
+  if (reports) sink_->happened(differences.events());
 }
 
 void CacheUpdater::end_listing() {
@@ -262,6 +277,8 @@ void CacheUpdater::lose_watches() {
   inodes_.expire_subtree({}, true);
   inodes_.expire_all();
   observer_->watch_lost({});
+  ++watch_losses_;
+  if (sink_ != nullptr) sink_->review_watches();
 }
 
 void CacheUpdater::keep_within_limit() {

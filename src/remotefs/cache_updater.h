@@ -16,11 +16,17 @@ class CacheUpdater {
   // Null for none.
   void observe(TreeObserver* observer);
   TreeObserver& observer() const { return *observer_; }
+  // Null for none.
+  void report_to(EventSink* sink) { sink_ = sink; }
+  EventSink* sink() const { return sink_; }
+  // How often all watches were lost.
+  uint64_t watch_losses() const { return watch_losses_; }
   const Space& space() const { return space_; }
 
   Status apply(msg::Changes event);
   Status apply(const msg::FolderMoved& event);
   Status apply(msg::Listing page);
+  Status apply(const msg::Events& page);
   // Of a request of our own. The kernel knows of them already, unless the call was `abandoned`.
   void apply(msg::Effects effects, bool abandoned = false);
   // The rest of a rename, once InodeTable::move_folder() has had its turn.
@@ -57,6 +63,8 @@ class CacheUpdater {
   OpenFiles& files_;
   WriteTracker& writes_;
   TreeObserver* observer_ = nullptr;
+  EventSink* sink_ = nullptr;
+  uint64_t watch_losses_ = 0;
   Space space_;
 
   int open_listings_ = 0;

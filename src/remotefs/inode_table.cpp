@@ -1,5 +1,6 @@
 #include "remotefs/inode_table.h"
 
+#include <utility>
 #include <vector>
 
 #include "base/maps.h"
@@ -140,6 +141,11 @@ void InodeTable::mark_listed(const Number& folder, bool watched) {
   listing.checked = now_();
 }
 
+bool InodeTable::start_listening(const RelPath& path) {
+  const auto number = resolve(path);
+  return number && current(*number).is_folder() && !std::exchange(folders_[*number].listened, true);
+}
+
 void InodeTable::forget_listing(const RelPath& path) {
   const auto number = resolve(path);
   if (!number) return;
@@ -186,6 +192,7 @@ void InodeTable::expire_subtree(const RelPath& path, bool lose_watches) {
     left.pop_back();
     if (folder == nullptr) continue;
     folder->watched &= !lose_watches;
+    folder->listened &= !lose_watches;
     folder->checked = {};
     for (const auto& [name, child] : folder->entries)
       if (child.device == kTableDevice) left.push_back(child);

@@ -25,6 +25,7 @@ class InodeTable {
     bool listed = false;   // if not, `entries` has only some subfolders
     bool watched = false;  // the agent reports every change to the entries
     Clock::time_point checked;
+    bool listened = false;  // the agent was asked to watch it, without a listing
   };
 
   explicit InodeTable(const Attr& root, TimeSource now = Clock::now);
@@ -50,6 +51,8 @@ class InodeTable {
   // Returns the old attributes.
   Attr update_root(const Attr& attr);
   void mark_listed(const Number& folder, bool watched);
+  // Marks a folder as `listened` until its watch is lost. False if it was, or there is none.
+  bool start_listening(const RelPath& path);
   void forget_listing(const RelPath& path);
   // Moves the folder at `from` with all that is known below it. No effect on anything else.
   void move_folder(const RelPath& from, const RelPath& to);

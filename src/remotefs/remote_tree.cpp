@@ -6,6 +6,7 @@
 #include <cstdio>
 
 #include "base/text.h"
+#include "remotefs/remote_events.h"
 #include "remotefs/remote_file.h"
 
 namespace hermitfs {
@@ -24,11 +25,16 @@ class CachedRemoteTree final : public RemoteTree {
     link.on<msg::Changes>(apply);
     link.on<msg::FolderMoved>(apply);
     link.on<msg::Listing>(apply);
+    link.on<msg::Events>(apply);
     link.on_disconnected([this] {
       const StateLock lock(state_);
       state_.updater.lose_connection();
     });
     link.on_connected([this] { check_for_restart(); });
+    link.on_connected([this] {
+      const StateLock lock(state_);
+      if (EventSink* sink = state_.updater.sink()) sink->review_watches();
+    });
     const StateLock lock(state_);
     state_.lister.refresh({});
   }
@@ -160,6 +166,8 @@ class CachedRemoteTree final : public RemoteTree {
     return state_.updater.space();
   }
 
+  EventSource* events() override { return &events_; }
+
  private:
   using Kind = msg::PathOp::Kind;
 
@@ -242,6 +250,7 @@ class CachedRemoteTree final : public RemoteTree {
 
   RemoteState state_;
   size_t restart_checks_ = 0;  // that are unanswered; guarded by the state's mutex
+  RemoteEvents events_{state_};
   Prefetcher prefetcher_{state_};
 };
 

@@ -37,6 +37,7 @@ void apply_payload(CacheUpdater& updater, unsigned kind, std::string_view payloa
       if (const auto moved = decode<msg::FolderMoved>(payload)) std::ignore = updater.apply(*moved);
       break;
     default:
+      if (const auto xattrs = decode<Xattrs>(payload)) std::ignore = check_xattrs(*xattrs);
       if (printable(payload).find('\x1b') != std::string::npos) std::abort();
       if (const auto target = contained_target({}, payload, "/sandbox"))
         if (target->starts_with('/') || target->starts_with("../")) std::abort();

@@ -86,6 +86,8 @@ void print_status(const json& status) {
   // A daemon of an earlier release reports neither.
   print_paths("Lost writes", status.value("lost_writes", json::array()));
   for (const json& text : status.value("damage", json::array())) print_status_row("Damage", text);
+  if (const std::string problem = status.value("watch_problem", ""); !problem.empty())
+    print_status_row("Watchers", "miss changes: " + problem);
   print_paths("Not seeded", status.at("not_seeded"));
   print_paths("Git refused", status.at("git_refusals"));
   print_status_row("Daemon", "pid " + status.at("pid").dump());

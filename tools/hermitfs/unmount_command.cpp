@@ -2,6 +2,9 @@
 #include <sys/socket.h>
 #include <sys/syscall.h>
 
+#include <thread>
+
+#include "base/clock.h"
 #include "base/text.h"
 #include "commands.h"
 #include "console.h"
@@ -13,6 +16,7 @@ namespace hermitfs {
 namespace {
 
 constexpr int kDaemonTimeoutMs = 10'000;
+constexpr int kBusyTries = 5;
 constexpr const char* kDaemonWasGone = "unmounted. Its daemon was gone, so there was no last sync";
 
 bool becomes_readable(int fd) { return fd >= 0 && poll_fd(fd, POLLIN, kDaemonTimeoutMs); }
@@ -57,7 +61,13 @@ class UnmountCommand final : public Command {
     // Sent before the unmount, so that a daemon that exits quickly cannot miss it. One that was
     // killed just now may have accepted the connection, and will say nothing.
     (void)daemon.send(ctl::AwaitShutdown{});
-    TRY(detach_mountpoint(mountpoint, Detach::kIfUnused));
+    // The daemon uses the mount itself, to raise inotify events, until it has read that request.
+    Status detached = detach_mountpoint(mountpoint, Detach::kIfUnused);
+    for (int tries = 1; detached.code() == EBUSY && tries < kBusyTries; ++tries) {
+      std::this_thread::sleep_for(tries * 50ms);
+      detached = detach_mountpoint(mountpoint, Detach::kIfUnused);
+    }
+    TRY(detached);
     if (!becomes_readable(daemon.fd()))
       return Error{EBUSY, printable(mountpoint) +
                               " is detached here, but its daemon goes on: the mount is still in "

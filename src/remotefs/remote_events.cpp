@@ -1,0 +1,97 @@
+#include "remotefs/remote_events.h"
+
+#include <utility>
+
+namespace hermitfs {
+namespace {
+
+// Paths are at most 4 KiB, so a request stays within a message.
+constexpr size_t kMaxFoldersInWatch = 256;
+constexpr size_t kMaxUnansweredWatches = 8;
+// For one call of keep(). Each also covers the next folders that need it.
+constexpr size_t kMaxListingsForWatchers = 32;
+
+}  // namespace
+
+void RemoteEvents::report_to(EventSink* sink) {
+  const StateLock lock(state_);
+  state_.updater.report_to(sink);
+}
+
+// A link that rests is not woken for this. The next connection starts with a review.
+void RemoteEvents::listen(const RelPath& folder) {
+  const StateLock lock(state_);
+  if (state_.updater.sink() == nullptr) return;
+  if (const InodeTable::Folder* listing = state_.inodes.listing(folder)) {
+    if (!listing->watched) ask_for_review();
+  } else if (!folder.is_root() && state_.link.connection() != 0 &&
+             state_.inodes.start_listening(folder)) {
+    unsent_.push_back(folder);
+    add_next_siblings(folder);
+    send_watches();
+  }
+}
+
+// The kernel learns of a folder's subfolders one after the other, and one request does for all.
+void RemoteEvents::add_next_siblings(const RelPath& folder) {
+  const RelPath parent = folder.parent();
+  const InodeTable::Folder* listing = state_.inodes.listing(parent);
+  if (listing == nullptr) return;
+  auto entry = listing->entries.upper_bound(folder.name());
+  for (size_t seen = 1; seen < kMaxFoldersInWatch && entry != listing->entries.end();
+       ++seen, ++entry) {
+    if (!state_.inodes.confirmed(entry->second)->is_folder()) continue;
+    auto sibling = parent.child(entry->first);
+    if (sibling && state_.inodes.listing(*sibling) == nullptr &&
+        state_.inodes.start_listening(*sibling))
+      unsent_.push_back(std::move(*sibling));
+  }
+}
+
+void RemoteEvents::ask_for_review() {
+  is_review_early_ = true;  // the program that caused it may have yet to add its watch
+  if (EventSink* sink = state_.updater.sink()) sink->review_watches();
+}
+
+void RemoteEvents::send_watches() {
+  while (!unsent_.empty() && unanswered_ < kMaxUnansweredWatches) {
+    msg::Watch request;
+    for (; !unsent_.empty() && request.folders.size() < kMaxFoldersInWatch; unsent_.pop_back())
+      request.folders.push_back(std::move(unsent_.back()));
+    const auto done = [this](Result<bool> watched) REQUIRES(state_.mutex) {
+      --unanswered_;
+      if (!watched) return unsent_.clear();
+      if (!*watched) {
+        was_refused_ = true;
+        ask_for_review();
+      }
+      send_watches();
+    };
+    if (state_.client.send(std::move(request), done)) ++unanswered_;
+  }
+}
+
+bool RemoteEvents::keep(const std::set<RelPath>& folders) {
+  const StateLock lock(state_);
+  EventSink* const sink = state_.updater.sink();
+  if (sink == nullptr || state_.link.connection() == 0) return false;
+  const uint64_t losses = state_.updater.watch_losses();
+  const bool had_gap = std::exchange(known_losses_, losses) != losses || was_refused_;
+  was_refused_ = false;
+  bool again = std::exchange(is_review_early_, false);
+  const uint64_t queued = state_.client.queued();
+  std::vector<PathEvent> missed;
+  for (const RelPath& folder : folders) {
+    const InodeTable::Folder* listing = state_.inodes.listing(folder);
+    if (listing != nullptr && listing->watched) continue;
+    if (!state_.inodes.resolve(folder) && state_.inodes.listing(folder.parent()) != nullptr)
+      continue;  // it is gone
+    if (listing == nullptr && had_gap) missed.push_back({PathEvent::Kind::kMissed, folder, true});
+    if (state_.client.queued() - queued < kMaxListingsForWatchers) state_.lister.refresh(folder);
+    again = true;
+  }
+  sink->happened(missed);
+  return again;
+}
+
+}  // namespace hermitfs

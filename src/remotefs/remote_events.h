@@ -1,0 +1,34 @@
+#pragma once
+
+#include <vector>
+
+#include "remotefs/remote_state.h"
+#include "tree/events.h"
+
+namespace hermitfs {
+
+// The sandbox's events. The agent sends them for each folder that it watches, and the CacheUpdater
+// passes them on. This sees to it that the right folders are watched. Where they cannot be, or were
+// not for a while, it has them listed again, and the differences become events.
+class RemoteEvents final : public EventSource {
+ public:
+  explicit RemoteEvents(RemoteState& state) : state_(state) {}
+
+  void report_to(EventSink* sink) override;
+  void listen(const RelPath& folder) override;
+  bool keep(const std::set<RelPath>& folders) override;
+
+ private:
+  void add_next_siblings(const RelPath& folder) REQUIRES(state_.mutex);
+  void send_watches() REQUIRES(state_.mutex);
+  void ask_for_review() REQUIRES(state_.mutex);
+
+  RemoteState& state_;
+  std::vector<RelPath> unsent_ GUARDED_BY(state_.mutex);
+  size_t unanswered_ GUARDED_BY(state_.mutex) = 0;
+  uint64_t known_losses_ GUARDED_BY(state_.mutex) = 0;
+  bool was_refused_ GUARDED_BY(state_.mutex) = false;  // a watch, since the last keep()
+  bool is_review_early_ GUARDED_BY(state_.mutex) = false;
+};
+
+}  // namespace hermitfs
