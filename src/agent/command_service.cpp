@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <filesystem>
 #include <map>
 
 #include "agent/command_record.h"
@@ -105,9 +106,11 @@ class CommandService final : public Service {
     return followers_[id] = follower;
   }
 
-  // Jobs belong to the workspace, so that any mount of it finds them.
+  // Jobs belong to the workspace, so that any mount of it finds them, however it spells the path.
   std::string job_prefix() const {
-    return std::string(kJobRecordPrefix) + short_digest(agent_.root_path()) + "-";
+    std::error_code ignored;
+    const auto root = std::filesystem::weakly_canonical(agent_.root_path(), ignored);
+    return std::string(kJobRecordPrefix) + short_digest(root) + "-";
   }
 
   CommandRecord record_of(const msg::FollowCommand& request) const {

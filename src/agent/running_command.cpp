@@ -1,5 +1,6 @@
 #include "agent/running_command.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <termios.h>
 
@@ -13,6 +14,11 @@ constexpr std::array kOutputStreams = {OutputStream::kStdout, OutputStream::kStd
 // What the command wrote before its exit fits in this, since no pipe holds more by default.
 constexpr size_t kMaxPipeSize = 1 << 20;
 constexpr auto kEndOfInputInterval = 100ms;
+constexpr ssize_t kUsualPipeSize = 64 << 10;
+
+// For a stream that carries bulk data, which then moves in whole pieces. Not for every stream,
+// since a user's pipes share a quota.
+void enlarge_pipe(int fd) { ::fcntl(fd, F_SETPIPE_SZ, 2 * kPieceSize); }
 
 }  // namespace
 
@@ -44,6 +50,7 @@ void RunningCommand::write_input() {
     const ssize_t written = ::write(fd, rest.data(), rest.size());
     if (written < 0 && errno != EAGAIN) return close_input();
     if (written < 0) break;
+    if (written == kUsualPipeSize) enlarge_pipe(fd);
     input_offset_ += written;
     if (input_offset_ < input_.front().data.size()) continue;
     input_offset_ = 0;
@@ -97,6 +104,7 @@ void RunningCommand::read_output(OutputStream stream) {
   const ssize_t got = ::read(output(stream).get(), buffer.data(), buffer.size());
   // A terminal ends with EIO.
   if (got == 0 || (got < 0 && errno != EAGAIN)) return end_output(stream);
+  if (got == kUsualPipeSize) enlarge_pipe(output(stream).get());
   if (got > 0) callbacks_.on_output(stream, {buffer.data(), static_cast<size_t>(got)});
   if (!drain_budget_) return;
   size_t& left = (*drain_budget_)[static_cast<size_t>(stream)];

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from rig import CommandFailed, Mount, SshServer, contents, populate, wait_until
+from rig.commands import AWAIT_GO, kill_agents, start
 from rig.registry import listed
 from rig.sandboxes import Sandbox
 
@@ -26,6 +27,20 @@ def bubblewrap(disk):
 
 def report(rig, *argv):
     return json.loads(rig.hermitfs(*argv, "--json", check=False).stdout)
+
+
+def test_a_command_outlives_its_agent_and_a_job_its_mount(rig):
+    disk = rig.folder("disk")
+    at = mount(rig, "--via", f"env HOME={disk}", workspace=rig.folder())
+    job = rig.hermitfs("exec", at.path, "--detach", "--", "sh", "-c", f"{AWAIT_GO}; rm go; exit 3").stdout.strip()
+    client = start(at, "echo; until [ -e on ]; do sleep 0.02; done; exit 4")
+    kill_agents(rig)
+    (disk / "hermitfs/box/on").touch()
+    assert client.wait(20) == 4
+    at.unmount()
+    at = mount(rig)
+    (at / "go").touch()
+    assert rig.hermitfs("attach", at.path, job, check=False).returncode == 3
 
 
 def test_a_whole_life_in_bubblewrap_removes_nothing(rig, mode):
