@@ -22,6 +22,7 @@ unit_sources = files(
   'unit/openclaw_test.cpp',
   'unit/git_config_test.cpp',
   'unit/git_guard_test.cpp',
+  'unit/git_ignore_test.cpp',
   'unit/mirror_view_test.cpp',
   'unit/rescue_test.cpp',
   'unit/rules_test.cpp',

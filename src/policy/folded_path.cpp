@@ -21,7 +21,8 @@ std::string fold_case(std::string_view text) {
   return folded;
 }
 
-FoldedPath::FoldedPath(std::string_view path) : text_(fold_case(path)) {
+FoldedPath::FoldedPath(std::string_view path, bool folds)
+    : text_(folds ? fold_case(path) : std::string(path)) {
   names_.reserve(std::ranges::count(text_, '/') + 1);
   std::ranges::replace(text_, '/', '\0');
   for (size_t start = 0; start < text_.size(); start += names_.back().size() + 1)

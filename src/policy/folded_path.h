@@ -16,7 +16,8 @@ using FoldedNames = std::span<const std::string_view>;
 
 class FoldedPath {
  public:
-  explicit FoldedPath(std::string_view path);
+  // Without `folds`, the names stay as they are spelled.
+  explicit FoldedPath(std::string_view path, bool folds = true);
   FoldedPath(const FoldedPath&) = delete;
   FoldedPath& operator=(const FoldedPath&) = delete;
 

@@ -17,6 +17,12 @@ bool has_key_at_or_below(const Map& map, const RelPath& path) {
   return first != map.end() && path.contains(first->first);
 }
 
+// What git reads in the folder that a `commondir` names, which needs no HEAD.
+bool is_shared_by_work_trees(std::string_view name) {
+  const std::string folded = fold_case(name);
+  return folded == "config" || folded == "hooks" || folded == "objects";
+}
+
 }  // namespace
 
 void GitFolders::note_entry(const RelPath& path) {
@@ -97,28 +103,33 @@ bool GitFolders::may_lead_to_git(const RelPath& target) const {
 }
 
 GitFolders::Location GitFolders::locate(const RelPath& path) {
+  bool may_be_shared = false;
   for (RelPath entry = path; !entry.is_root(); entry = entry.parent()) {
-    if (!is_git(entry.parent())) continue;
+    if (!is_git(entry.parent())) {
+      may_be_shared |=
+          is_shared_by_work_trees(entry.name()) && seen_shape(entry.parent()).is_common_folder();
+      continue;
+    }
     if (entry.name() == "refs" || entry.name() == "logs") break;
     return Location::kInside;
   }
   // Checked last, since git's lookups may have been under way when a redirection was first seen.
   const Lock lock(mutex_);
   for (const RelPath& target : old_targets_) all_suspect_ = all_suspect_ || may_lead_to_git(target);
-  return all_suspect_ ? Location::kSuspect : Location::kOutside;
+  return all_suspect_ || may_be_shared ? Location::kSuspect : Location::kOutside;
 }
 
 bool GitFolders::is_git(const RelPath& folder) {
-  if (fold_case(folder.name()) == ".git" || seen_as_git(folder)) return true;
+  if (fold_case(folder.name()) == ".git" || seen_shape(folder).is_git()) return true;
   for (const char* name : {"objects", "refs", "HEAD", "commondir"})
     if (const auto path = folder.child(name); path && tree_.stat(*path)) note_entry(*path);
-  return seen_as_git(folder);
+  return seen_shape(folder).is_git();
 }
 
-bool GitFolders::seen_as_git(const RelPath& folder) const {
+GitShape GitFolders::seen_shape(const RelPath& folder) const {
   const Lock lock(mutex_);
   const auto found = shapes_.find(folder);
-  return found != shapes_.end() && found->second.is_git();
+  return found == shapes_.end() ? GitShape() : found->second;
 }
 
 }  // namespace hermitfs

@@ -35,12 +35,12 @@ class GitFolders {
   void copy_links(const RelPath& from, const RelPath& to);
 
   // kInside if `path` is below `.git` or a folder of git's shape, and is not a branch, a tag or a
-  // log of one, which may have any name.
+  // log of one, which may have any name. kSuspect if git might still reach it.
   Location locate(const RelPath& path);
 
  private:
   bool is_git(const RelPath& folder);
-  bool seen_as_git(const RelPath& folder) const;
+  GitShape seen_shape(const RelPath& folder) const;
   void record(const RelPath& folder, GitShape shape) REQUIRES(mutex_);
   void charge(size_t bytes) REQUIRES(mutex_);
   RelPath moved(const RelPath& path, const RelPath& from, const RelPath& to) REQUIRES(mutex_);

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <optional>
-#include <ranges>
 
 #include "base/text.h"
 
@@ -20,42 +19,82 @@ std::string_view extension_of(std::string_view name) {
   return name.substr(std::min(name.rfind('.'), name.size()));
 }
 
-// Takes one line off `text`, whichever of LF, CRLF and CR ends it.
-std::string_view take_ignore_line(std::string_view& text) {
-  const std::string_view line = text.substr(0, text.find_first_of("\r\n"));
+using IgnoreDialect = IgnorePatterns::Dialect;
+
+// Takes one line off `text`, without its end and its trailing blanks. git takes neither a lone CR
+// for an end, nor a tab for a blank, nor a byte order mark after the first line for one.
+std::string_view take_ignore_line(std::string_view& text, bool is_first, IgnoreDialect dialect) {
+  const bool is_git = dialect != IgnoreDialect::kHermitignore;
+  std::string_view line = text.substr(0, text.find_first_of(is_git ? "\n" : "\r\n"));
   text.remove_prefix(line.size());
   if (text.starts_with('\r')) text.remove_prefix(1);
   if (text.starts_with('\n')) text.remove_prefix(1);
-  return line;
-}
+  if (line.ends_with('\r')) line.remove_suffix(1);
+  // In a .hermitignore it may start any line, since such files get joined with `cat`.
+  if ((is_first || !is_git) && line.starts_with("\ufeff")) line.remove_prefix(3);
+  line = line.substr(0, line.find('\0'));
 
-std::string_view without_trailing_blanks(std::string_view line) {
   size_t kept = 0;
   for (size_t at = 0; at < line.size(); ++at) {
-    if (line[at] == ' ' || line[at] == '\t') continue;
+    if (line[at] == ' ' || (line[at] == '\t' && !is_git)) continue;
     if (line[at] == '\\') ++at;
     kept = at + 1;
   }
   return line.substr(0, kept);
 }
 
+// The index of the `]` that closes the bracket expression at `at`, or npos.
+size_t end_of_brackets(std::string_view glob, size_t at) {
+  if (++at < glob.size() && (glob[at] == '!' || glob[at] == '^')) ++at;
+  for (const size_t first = at; at < glob.size(); ++at) {
+    if (glob[at] == ']' && at > first) return at;
+    if (glob[at] == '\\') {
+      ++at;
+    } else if (glob.substr(at).starts_with("[:")) {
+      const size_t close = glob.find(']', at + 2);
+      if (close != glob.npos && close > at + 2 && glob[close - 1] == ':') at = close;
+    }
+  }
+  return glob.npos;
+}
+
+// Cuts a pattern at its slashes. Nothing if git would match no path with it.
+std::optional<std::vector<std::string>> split_globs(std::string_view pattern) {
+  std::vector<std::string> globs(1);
+  for (size_t at = 0; at < pattern.size(); ++at) {
+    const size_t last = pattern[at] == '['    ? end_of_brackets(pattern, at)
+                        : pattern[at] == '\\' ? at + 1
+                                              : at;
+    if (last >= pattern.size()) return {};
+    if (pattern[last] == '/')
+      globs.emplace_back();
+    else
+      globs.back() += pattern.substr(at, last - at + 1);
+    at = last;
+  }
+  if (std::ranges::any_of(globs, &std::string::empty)) return {};
+  return globs;
+}
+
 // Nothing for a line that can match no path.
-std::optional<IgnorePatterns::Pattern> parse_ignore_line(std::string_view line) {
+std::optional<IgnorePatterns::Pattern> parse_ignore_line(std::string_view line,
+                                                         IgnoreDialect dialect) {
   IgnorePatterns::Pattern pattern;
-  line = without_trailing_blanks(line);
   if (line.starts_with('#')) return {};
   if ((pattern.negated = line.starts_with('!'))) line.remove_prefix(1);
   if ((pattern.folders_only = line.ends_with('/'))) line.remove_suffix(1);
   if (line.find('/') == line.npos) pattern.folders.emplace_back();
   if (line.starts_with('/')) line.remove_prefix(1);
-  if (line.empty()) return {};
 
-  std::string folded = fold_case(line);
-  for (size_t at = 0; (at = folded.find("[:upper:]", at)) != folded.npos;)
-    folded.replace(at, 9, "[:lower:]");
-  for (const auto part : std::views::split(folded, '/')) {
-    const std::string glob(part.begin(), part.end());
-    if (glob.empty()) return {};
+  std::string spelled(line);
+  if (dialect != IgnoreDialect::kGit) {
+    spelled = fold_case(line);
+    for (size_t at = 0; (at = spelled.find("[:upper:]", at)) != spelled.npos;)
+      spelled.replace(at, 9, "[:lower:]");
+  }
+  const auto globs = split_globs(spelled);
+  if (!globs) return {};
+  for (const std::string& glob : *globs) {
     const bool any_depth = glob.size() > 1 && glob.find_first_not_of('*') == glob.npos;
     pattern.folders.push_back(any_depth ? "" : glob);
   }
@@ -96,27 +135,47 @@ bool folders_match(const std::vector<std::string>& globs, FoldedNames folders) {
 
 }  // namespace
 
-Result<IgnorePatterns> IgnorePatterns::parse(std::string_view text) {
+Result<IgnorePatterns> IgnorePatterns::parse(std::string_view text, Dialect dialect) {
   if (text.size() > kMaxText) return Error{EFBIG, "it is larger than 1 MiB"};
-  if (text.find('\0') != text.npos || text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff"))
+  const bool has_nul = dialect == Dialect::kHermitignore && text.find('\0') != text.npos;
+  if (has_nul || text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff"))
     return Error{EINVAL, "it holds NUL bytes or is UTF-16; save it as UTF-8"};
   IgnorePatterns patterns;
   for (uint32_t number = 1; !text.empty(); ++number) {
     const auto at_line = [&](const char* problem) {
       return Error{EINVAL, "line " + std::to_string(number) + problem};
     };
-    std::string_view line = take_ignore_line(text);
-    // A byte order mark may start any line, since such files get joined with `cat`.
-    if (line.starts_with("\ufeff")) line.remove_prefix(3);
+    const std::string_view line = take_ignore_line(text, number == 1, dialect);
     if (line.size() > kMaxLine) return at_line(" is longer than 8192 bytes");
-    auto pattern = parse_ignore_line(line);
+    auto pattern = parse_ignore_line(line, dialect);
     if (!pattern) continue;
     pattern->line = number;
+    if (dialect == Dialect::kHermitignore && pattern->negated && pattern->is_anchored())
+      patterns.allowed_ways_.push_back(pattern->folders);
     patterns.bucket_for(*pattern).push_back(std::move(*pattern));
     if (patterns.unindexed_.size() > kMaxUnindexed)
       return at_line(" is past the limit of 2000 patterns that end in a wildcard");
   }
   return patterns;
+}
+
+std::vector<std::string_view> IgnorePatterns::git_lines(std::string_view text) {
+  std::vector<std::string_view> lines;
+  for (bool is_first = true; !text.empty(); is_first = false) {
+    const std::string_view line = take_ignore_line(text, is_first, Dialect::kGit);
+    if (!line.empty() && !line.starts_with('#')) lines.push_back(line);
+  }
+  return lines;
+}
+
+bool IgnorePatterns::allows_below(FoldedNames folder) const {
+  return std::ranges::any_of(allowed_ways_, [&](const std::vector<std::string>& globs) {
+    for (size_t depth = 0; depth < folder.size(); ++depth) {
+      if (depth < globs.size() && globs[depth].empty()) return true;
+      if (depth == globs.size() || !glob_matches(globs[depth], folder[depth])) return false;
+    }
+    return true;
+  });
 }
 
 IgnorePatterns::Bucket& IgnorePatterns::bucket_for(const Pattern& pattern) {

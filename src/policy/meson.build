@@ -1,8 +1,12 @@
 shared_sources += files(
+  'default_rules.cpp',
   'folded_path.cpp',
   'ignore_patterns.cpp',
+  'repository.cpp',
   'rules.cpp',
   'symlink_rule.cpp',
+  'tree_facts.cpp',
+  'verdict.cpp',
 )
 host_sources += files(
   'git_checks.cpp',
@@ -10,7 +14,10 @@ host_sources += files(
   'git_folders.cpp',
   'git_guard.cpp',
   'git_keys.cpp',
+  'host_repository.cpp',
+  'ignore_edits.cpp',
   'mirror_policy.cpp',
   'mirror_view.cpp',
+  'rule_inputs.cpp',
   'workspace_rules.cpp',
 )

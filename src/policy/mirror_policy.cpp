@@ -23,7 +23,8 @@ Verdict becomes_git_metadata(const RelPath& folder) {
 }
 
 bool is_ignored_or_cache(const Verdict& verdict) {
-  return verdict.reason == Reason::kIgnored || verdict.reason == Reason::kHomeCache;
+  return verdict.reason == Reason::kIgnored || verdict.reason == Reason::kHomeCache ||
+         verdict.reason == Reason::kGitIgnored || verdict.reason == Reason::kDependencies;
 }
 
 }  // namespace
@@ -43,7 +44,7 @@ Result<std::vector<Entry>> MirrorPolicy::list(const RelPath& folder) const {
   std::vector<Entry> entries = TRY(workspace_.list(folder));
   std::erase_if(entries, [&](const Entry& entry) {
     const auto path = folder.child(entry.name);
-    return path && !rules_.judge_entry({}, *path, Rules::type_of(entry.attr.mode)).goes_up();
+    return path && !rules_.judge(*path, Rules::type_of(entry.attr.mode)).goes_up();
   });
   return entries;
 }
@@ -54,7 +55,7 @@ bool MirrorPolicy::is_git(const RelPath& folder) const {
     const auto path = folder.child(name);
     return path && workspace_.stat(*path);
   };
-  return (holds("objects") && holds("refs")) || (holds("commondir") && holds("HEAD"));
+  return holds("HEAD") && (holds("commondir") || (holds("objects") && holds("refs")));
 }
 
 Verdict MirrorPolicy::judge(const RelPath& path, Rules::EntryType type) const {
@@ -114,8 +115,8 @@ Status MirrorPolicy::may_move_below(const RelPath& from, const Attr& attr,
 
 Status MirrorPolicy::may_move_entry(const RelPath& from, const Attr& attr,
                                     const RelPath& to) const {
-  const Verdict before = rules_.judge_entry({}, from, Rules::type_of(attr.mode));
-  const Verdict after = rules_.judge_entry({}, to, Rules::type_of(attr.mode));
+  const Verdict before = rules_.judge(from, Rules::type_of(attr.mode));
+  const Verdict after = rules_.judge(to, Rules::type_of(attr.mode));
   // Build output that stays ignored does not keep its folder from being moved.
   if (is_ignored_or_cache(before) && is_ignored_or_cache(after)) return {};
   if (attr.problem != 0) return os_error(printable(from.str()), attr.problem);

@@ -4,48 +4,22 @@
 #include <array>
 #include <filesystem>
 #include <list>
+#include <map>
+#include <utility>
 
-#include "base/text.h"
+#include "base/mutex.h"
+#include "policy/default_rules.h"
 #include "policy/folded_path.h"
 #include "policy/ignore_patterns.h"
+#include "policy/tree_facts.h"
 
 namespace hermitfs {
 namespace {
 
-// The first two together make a folder git metadata, and so do the last two.
 constexpr std::array<std::string_view, 4> kMarkerNames = {"objects", "refs", "head", "commondir"};
-
-bool is_one_of(std::string_view name, std::initializer_list<std::string_view> names) {
-  return std::ranges::find(names, name) != names.end();
-}
-
-bool is_secret_name(std::string_view name) {
-  if (name.starts_with(".env."))
-    return !name.ends_with(".example") && !name.ends_with(".sample") &&
-           !name.ends_with(".template");
-  return is_one_of(name, {".env", ".ssh", ".aws", ".netrc", ".git-credentials"});
-}
-
-bool is_home_cache(FoldedNames path) {
-  const std::string_view name = path.back();
-  if (path.size() == 1)
-    return (name.starts_with('.') && name.ends_with("history")) ||
-           is_one_of(name, {".cache", ".npm", ".pnpm-store", ".lesshst", ".viminfo", ".wget-hsts",
-                            ".zcompdump", ".sudo_as_admin_successful"});
-  return path.size() == 2 && ((path[0] == ".local" && is_one_of(name, {"share", "state"})) ||
-                              (path[0] == ".cargo" && is_one_of(name, {"registry", "git"})));
-}
-
-bool runs_automatically(FoldedNames path, Rules::EntryType type) {
-  const std::string_view name = path.back();
-  const std::string_view folder = path.size() > 1 ? path[path.size() - 2] : "";
-  // A link in such a folder's place would supply its files from wherever it leads.
-  if (type == Rules::EntryType::kSymlink && is_one_of(name, {".vscode", ".claude"})) return true;
-  return (path.size() == 1 && is_one_of(name, {"hooks", "git-hooks"})) ||
-         is_one_of(name, {".envrc", ".mcp.json", ".openclaw"}) ||
-         (folder == ".vscode" && name == "tasks.json") ||
-         (folder == ".claude" && name.starts_with("settings") && name.ends_with(".json"));
-}
+constexpr uint8_t kObjectsAndRefs = 0b0011;
+constexpr uint8_t kHeadMarker = 0b0100;
+constexpr uint8_t kCommonDirMarker = 0b1000;
 
 // True if `path` is one of `listed`, or a symlink on the way to one.
 bool leads_to_any(const std::list<FoldedPath>& listed, FoldedNames path, Rules::EntryType type) {
@@ -57,46 +31,40 @@ bool leads_to_any(const std::list<FoldedPath>& listed, FoldedNames path, Rules::
   });
 }
 
-std::string reason_text(const Verdict& verdict) {
-  switch (verdict.reason) {
-    case Reason::kRepository:
-      return "each side keeps its own git repository";
-    case Reason::kSecret:
-      return "it may hold secrets";
-    case Reason::kHomeCache:
-      return "it is a cache or history of the sandbox's home";
-    case Reason::kIgnored:
-      return "line " + std::to_string(verdict.line) + " of .hermitignore matches it";
-    case Reason::kVersionControl:
-      return "version control metadata never comes to the host";
-    case Reason::kHostSettings:
-      return "only the host may change these settings";
-    case Reason::kRunsAutomatically:
-      return "the host may run it unasked";
-    case Reason::kLinkToGuarded:
-      return "it is a link to a path that does not come to the host";
-    default:
-      return "";
-  }
+bool is_dependency_marker(std::string_view name) {
+  return std::ranges::find(kDependencyMarkers, name) != kDependencyMarkers.end();
 }
+
+Verdict each_sides_own(Reason reason) { return {Crossing::kExcluded, reason}; }
+
+// The agent's knowledge of git.
+class SummarySource final : public GitSource {
+ public:
+  explicit SummarySource(const GitSummary& summary) {
+    repositories_[{}] = std::make_shared<Repository>(RepositoryRecord());
+    for (const RepositoryRecord& record : summary.repositories)
+      repositories_[record.top] = std::make_shared<Repository>(record);
+    for (const auto& [folder, earlier] : summary.edited_files) earlier_[folder] = earlier;
+  }
+
+  std::shared_ptr<const Repository> repository_at(const RelPath& folder, bool /*has_git_entry*/,
+                                                  uint64_t /*generation*/) override {
+    const auto found = repositories_.find(folder);
+    return found == repositories_.end() ? nullptr : found->second;
+  }
+
+  std::vector<std::string> earlier_versions(const RelPath& folder,
+                                            const std::string& /*current*/) override {
+    const auto found = earlier_.find(folder);
+    return found == earlier_.end() ? std::vector<std::string>() : found->second;
+  }
+
+ private:
+  std::map<RelPath, std::shared_ptr<const Repository>> repositories_;
+  std::map<RelPath, std::vector<std::string>> earlier_;
+};
 
 }  // namespace
-
-std::string LeftOut::reason() const {
-  return allow.empty() ? why : why + " (to allow it, add to .hermitignore: " + allow + ")";
-}
-
-std::string LeftOut::text() const {
-  return (path.is_root() ? "." : printable(path.str())) + ": " + reason();
-}
-
-LeftOut explain(const RelPath& path, const Verdict& verdict) {
-  LeftOut left{path, reason_text(verdict)};
-  for (size_t depth = path.depth(); depth > verdict.depth; --depth) left.path = left.path.parent();
-  if (verdict.crossing == Crossing::kExcluded || verdict.crossing == Crossing::kHeld)
-    left.allow = "!" + IgnorePatterns::quote(left.path);
-  return left;
-}
 
 std::optional<RelPath> link_destination(const RelPath& link, std::string_view target) {
   std::string normal =
@@ -120,55 +88,241 @@ GitShape GitShape::of_name(std::string_view name) {
   return shape;
 }
 
-bool GitShape::is_git() const { return (seen_ & 0b0011) == 0b0011 || (seen_ & 0b1100) == 0b1100; }
+bool GitShape::is_git() const {
+  return (seen_ & kHeadMarker) != 0 && (is_common_folder() || (seen_ & kCommonDirMarker) != 0);
+}
+
+bool GitShape::is_common_folder() const { return (seen_ & kObjectsAndRefs) == kObjectsAndRefs; }
+
+bool steers_rules(std::string_view name) {
+  return name == kGitIgnoreName || name == ".git" || is_dependency_marker(name);
+}
 
 struct Rules::Compiled {
   RuleSet source;
   IgnorePatterns patterns;
   std::list<FoldedPath> hook_paths;
   std::list<FoldedPath> protected_paths;
+};
 
-  Reason why_excluded(FoldedNames path) const {
-    if (path.back() == ".git") return Reason::kRepository;
-    if (is_secret_name(path.back())) return Reason::kSecret;
-    if (source.root_is_home && is_home_cache(path)) return Reason::kHomeCache;
-    return Reason::kNone;
+// Judges a path name by name, from the root down. It keeps the folders above the latest path.
+class Rules::Judge {
+ public:
+  // The result for one path, and what the entries of a folder get from it.
+  struct Level {
+    RelPath path;
+    Verdict verdict;
+    Exemption exemption;
+    // A folder that a rule matches is still entered for the sake of a tracked path, or of one that
+    // a `!` line names. The rule then applies to its other entries.
+    Verdict own;
+    Verdict own_unless_tracked;
+    Verdict held;
+    // The rule that a `!` line has lifted from this folder or from one above it.
+    Reason lifted = Reason::kNone;
+    std::shared_ptr<const TreeFacts::Folder>
+        facts;                                     // null for what is no folder, or is not entered
+    std::shared_ptr<const Repository> repository;  // that its entries are in; null if not bound
+  };
+
+  Judge(std::shared_ptr<const Compiled> compiled, std::shared_ptr<TreeFacts> facts)
+      : rules_(std::move(compiled)), facts_(std::move(facts)) {}
+
+  Level judge(const RelPath& path, EntryType type) {
+    const Lock lock(mutex_);
+    const uint64_t generation = facts_ ? facts_->generation() : 0;
+    if (std::exchange(generation_, generation) != generation || above_.empty()) above_ = {root()};
+    if (path.is_root()) return above_.front();
+    while (above_.back().path == path || !above_.back().path.contains(path)) above_.pop_back();
+
+    const FoldedPath folded(path.str());
+    const FoldedNames names = folded.names();
+    for (;;) {
+      const Level& parent = above_.back();
+      if (!parent.verdict.goes_up()) return {.verdict = parent.verdict};
+      const size_t depth = above_.size();
+      if (depth == names.size()) return step(parent, path, names, type);
+      const size_t end = path.str().find('/', parent.path.str().size() + 1);
+      above_.push_back(step(parent, *RelPath::parse(path.str().substr(0, end)), names.first(depth),
+                            EntryType::kFolder));
+    }
   }
 
-  Reason why_protected(FoldedNames path, EntryType type) const {
-    if (type == EntryType::kGitFolder || is_one_of(path.back(), {".git", ".jj", ".hg"}))
-      return Reason::kVersionControl;
-    if (is_one_of(path.back(), {".hermitignore", "crabbox.yaml", ".crabbox.yaml"}) ||
-        leads_to_any(protected_paths, path, type))
+ private:
+  Level root() const {
+    Level level;
+    if (!facts_) return level;
+    level.facts = facts_->folder({}, nullptr, level.repository);
+    if (const std::string& file = level.repository->record().top_ignored_by; !file.empty())
+      level.own_unless_tracked = {Crossing::kExcluded, Reason::kGitIgnored, 0, 0, file};
+    return level;
+  }
+
+  Verdict fixed_rule(const Level& parent, const RelPath& path, FoldedNames names,
+                     EntryType type) const {
+    if (is_secret_name(names.back())) return each_sides_own(Reason::kSecret);
+    if (rules_->source.root_is_home && is_home_cache(names))
+      return each_sides_own(Reason::kHomeCache);
+    // A marker does not cross either, or the sandbox could plant one on the host.
+    const bool is_dependency = type == EntryType::kFile
+                                   ? names.size() > 1 && is_dependency_marker(path.name())
+                                   : names.back() == kNodeModules;
+    return is_dependency && parent.lifted == Reason::kNone ? each_sides_own(Reason::kDependencies)
+                                                           : Verdict();
+  }
+
+  // git asks the innermost .gitignore first, and none outside the path's own work tree.
+  Verdict git_rule(const Level& parent, const RelPath& path, bool is_folder) const
+      REQUIRES(mutex_) {
+    if (!parent.repository || parent.lifted != Reason::kNone) return {};
+    const RepositoryRecord& record = parent.repository->record();
+    std::optional<FoldedPath> spelled;
+    Verdict verdict;
+    const auto decides = [&](const IgnoreFile& file, size_t depth) {
+      if (!spelled) spelled.emplace(record.prefix + path.str(), record.ignore_case);
+      const auto match = file.match(spelled->names().subspan(depth), is_folder);
+      if (!match || !match->ignored) return match.has_value();
+      const bool is_bad = !match->outdated && match->line == 0;
+      verdict = each_sides_own(match->outdated ? Reason::kOnceGitIgnored
+                               : is_bad        ? Reason::kBadIgnoreFile
+                                               : Reason::kGitIgnored);
+      verdict.line = match->line;
+      verdict.file = file.text().name;
+      if (is_bad) verdict.note = file.text().problem;
+      return true;
+    };
+    const size_t top = record.top.depth();
+    const size_t outside = std::ranges::count(record.prefix, '/');
+    for (size_t depth = above_.size(); depth-- > top;) {
+      const std::optional<IgnoreFile>& file = above_[depth].facts->ignore_file;
+      if (file && decides(*file, outside + depth)) return verdict;
+    }
+    for (const IgnoreFile& file : parent.repository->outer_files())
+      if (decides(file, top + file.text().depth)) break;
+    return verdict;
+  }
+
+  Verdict held_rule(const Level& parent, const RelPath& path, FoldedNames names,
+                    EntryType type) const {
+    if (is_tool_file(names) || leads_to_any(rules_->hook_paths, names, type))
+      return {Crossing::kHeld, Reason::kRunsAutomatically};
+    if (parent.lifted != Reason::kDependencies &&
+        is_unknown_dot_name(path.name(), type == EntryType::kFile))
+      return {Crossing::kHeld, Reason::kDotName};
+    return {};
+  }
+
+  Reason why_protected(FoldedNames names, EntryType type) const {
+    if (is_version_control_name(names.back())) return Reason::kVersionControl;
+    if (is_host_settings_name(names.back()) || leads_to_any(rules_->protected_paths, names, type))
       return Reason::kHostSettings;
     return Reason::kNone;
   }
 
-  // A path is never less restricted than its folder: as in git, `!` does not reach inside.
-  Verdict judge(const Verdict& parent, FoldedNames path, EntryType type) const {
-    using enum Crossing;
-    if (path.empty())
-      return type == EntryType::kGitFolder ? Verdict{kProtected, Reason::kVersionControl}
-                                           : Verdict{};
-    if (parent.crossing == kExcluded) return parent;
-
-    const auto depth = static_cast<uint16_t>(path.size());
-    const auto* pattern =
-        patterns.match(path, type == EntryType::kFolder || type == EntryType::kGitFolder);
-    const bool negated = pattern != nullptr && pattern->negated;
-    if (const Reason why = why_excluded(path); why != Reason::kNone && !negated)
-      return {kExcluded, why, depth};
-    if (pattern != nullptr && !negated) return {kExcluded, Reason::kIgnored, depth, pattern->line};
-
-    if (parent.crossing == kProtected) return parent;
-    if (const Reason why = why_protected(path, type); why != Reason::kNone)
-      return {kProtected, why, depth};
-
-    if (parent.crossing == kHeld) return parent;
-    if (!negated && (runs_automatically(path, type) || leads_to_any(hook_paths, path, type)))
-      return {kHeld, Reason::kRunsAutomatically, depth};
-    return {};
+  // Reads the folder's facts. Returns whether a work tree starts there.
+  bool enter(const Level& parent, Level& level) const {
+    if (!facts_) return false;
+    std::shared_ptr<const Repository> own;
+    level.facts = facts_->folder(level.path, parent.repository.get(), own);
+    level.repository = own ? own : parent.repository;
+    return own != nullptr;
   }
+
+  // What .hermitignore says of one path.
+  struct UserRule {
+    const IgnorePatterns::Pattern* pattern = nullptr;
+    bool leads_to_allowed = false;  // a `!` line names a path below it
+
+    bool allows() const { return pattern != nullptr && pattern->negated; }
+    // The rule that is left of the path's own and of its folder's. Only a line that spells out
+    // that folder lifts the latter, so that `!*.sh` does not open every held folder.
+    Verdict leaves(Verdict own, const Verdict& inherited) const {
+      if (!inherited.comes_down() && !(allows() && pattern->is_anchored())) return inherited;
+      return allows() ? Verdict() : std::move(own);
+    }
+  };
+
+  // Sets the verdict if the path is each side's own.
+  void judge_owner(const Level& parent, Level& level, FoldedNames names, EntryType type,
+                   const UserRule& user) const REQUIRES(mutex_) {
+    if (names.back() == ".git") {
+      level.verdict = each_sides_own(Reason::kRepository);
+      return;
+    }
+    const bool is_folder = type == EntryType::kFolder;
+    Verdict fixed = fixed_rule(parent, level.path, names, type);
+    if (user.pattern != nullptr && !user.allows()) {
+      level.verdict = fixed.comes_down()
+                          ? Verdict{Crossing::kExcluded, Reason::kIgnored, 0, user.pattern->line}
+                          : fixed;
+      return;
+    }
+    const Verdict ignored = git_rule(parent, level.path, is_folder);
+    Verdict& untracked = level.own_unless_tracked;
+    untracked =
+        user.leaves(is_credential(names, is_folder) ? each_sides_own(Reason::kCredential) : ignored,
+                    parent.own_unless_tracked);
+    level.exemption.tracked = parent.repository && !untracked.comes_down() &&
+                              parent.repository->tracks(level.path, is_folder);
+    const bool passes = untracked.comes_down() || level.exemption.tracked || user.leads_to_allowed;
+
+    if (is_folder && passes && (fixed.comes_down() || user.allows() || user.leads_to_allowed)) {
+      if (enter(parent, level) && level.exemption.tracked) untracked = {};  // it is a submodule
+      if (fixed.comes_down() && parent.lifted == Reason::kNone && level.facts &&
+          level.facts->has_marker)
+        fixed = each_sides_own(Reason::kDependencies);
+    }
+    for (const Reason rule :
+         {fixed.reason, parent.own.reason, ignored.reason, parent.own_unless_tracked.reason})
+      if (user.allows() && level.lifted == Reason::kNone) level.lifted = rule;
+
+    level.own = user.leaves(std::move(fixed), parent.own);
+    if (!level.own.comes_down() && !user.leads_to_allowed) {
+      level.verdict = level.own;
+    } else if (!passes) {
+      level.verdict = untracked;
+      if (parent.repository && untracked.note.empty())
+        level.verdict.note = parent.repository->record().problem;
+    }
+  }
+
+  // A path is never less restricted than its folder.
+  Level step(const Level& parent, const RelPath& path, FoldedNames names, EntryType type) const
+      REQUIRES(mutex_) {
+    const bool is_folder = type == EntryType::kFolder;
+    const UserRule user{rules_->patterns.match(names, is_folder),
+                        is_folder && rules_->patterns.allows_below(names)};
+    Level level{.path = path, .lifted = parent.lifted};
+    if (user.allows())
+      level.exemption.allowed_line = user.pattern->line;
+    else if (parent.lifted != Reason::kNone)
+      level.exemption.allowed_line = parent.exemption.allowed_line;
+    const auto decide = [&](Verdict verdict) {
+      level.verdict = std::move(verdict);
+      level.verdict.depth = names.size();
+    };
+
+    judge_owner(parent, level, names, type, user);
+    if (!level.verdict.goes_up()) {
+      level.verdict.depth = names.size();
+    } else if (parent.verdict.crossing == Crossing::kProtected) {
+      level.verdict = parent.verdict;
+    } else if (const Reason why = why_protected(names, type); why != Reason::kNone) {
+      decide({Crossing::kProtected, why});
+    } else if (parent.verdict.crossing == Crossing::kHeld) {
+      level.verdict = parent.verdict;
+    } else {
+      level.held = user.leaves(held_rule(parent, path, names, type), parent.held);
+      if (!level.held.comes_down() && !user.leads_to_allowed) decide(level.held);
+    }
+    return level;
+  }
+
+  const std::shared_ptr<const Compiled> rules_;
+  const std::shared_ptr<TreeFacts> facts_;
+  Mutex mutex_;
+  uint64_t generation_ GUARDED_BY(mutex_) = 0;
+  std::vector<Level> above_ GUARDED_BY(mutex_);  // from the root down
 };
 
 Rules::EntryType Rules::type_of(uint32_t mode) {
@@ -176,61 +330,98 @@ Rules::EntryType Rules::type_of(uint32_t mode) {
   return S_ISLNK(mode) ? EntryType::kSymlink : EntryType::kFile;
 }
 
-Rules::Rules() : compiled_(std::make_shared<Compiled>()) {}
+Rules::Rules() : Rules(std::make_shared<Compiled>(), nullptr) {}
 
-Result<Rules> Rules::compile(RuleSet source) {
+Rules::Rules(std::shared_ptr<const Compiled> compiled, std::shared_ptr<TreeFacts> facts)
+    : compiled_(std::move(compiled)),
+      facts_(std::move(facts)),
+      judge_(std::make_shared<Judge>(compiled_, facts_)) {}
+
+Result<Rules> Rules::compile(RuleSet source, std::shared_ptr<TreeFacts> facts) {
   auto compiled = std::make_shared<Compiled>();
   compiled->patterns = TRY(IgnorePatterns::parse(source.ignore_text).within(".hermitignore"));
   for (const RelPath& path : source.hook_paths) compiled->hook_paths.emplace_back(path.str());
   for (const RelPath& path : source.protected_paths)
     compiled->protected_paths.emplace_back(path.str());
   compiled->source = std::move(source);
-  return Rules(std::move(compiled));
+  return Rules(std::move(compiled), std::move(facts));
+}
+
+Rules Rules::bound_to(std::shared_ptr<PinnedTree> tree) const {
+  if (facts_) return *this;
+  return {compiled_, std::make_shared<TreeFacts>(std::move(tree),
+                                                 std::make_shared<SummarySource>(source().git))};
 }
 
 const RuleSet& Rules::source() const { return compiled_->source; }
 
-Verdict Rules::judge_entry(const Verdict& parent, const RelPath& path, EntryType type) const {
-  return compiled_->judge(parent, FoldedPath(path.str()).names(), type);
+bool Rules::wants_git_history() const {
+  const auto* pattern = compiled_->patterns.match(FoldedPath(".git").names(), true);
+  // A wide line such as `!*/` is not meant to send every earlier commit.
+  return pattern != nullptr && pattern->negated && pattern->name == ".git";
+}
+
+void Rules::look_again() const {
+  if (facts_) facts_->begin_generation();
 }
 
 Verdict Rules::judge(const RelPath& path, EntryType type, const IsGitFolder& is_git) const {
-  const FoldedPath folded(path.str());
-  const FoldedNames names = folded.names();
-  const auto spelled = is_git ? path.names() : std::vector<std::string_view>();
-  Verdict verdict;
-  RelPath here;
-  for (size_t depth = 0; depth <= names.size() && verdict.goes_up(); ++depth) {
-    EntryType here_type = depth == names.size() ? type : EntryType::kFolder;
-    if (is_git && here_type == EntryType::kFolder) {
-      if (depth > 0) here = *here.child(spelled[depth - 1]);
-      if (is_git(here)) here_type = EntryType::kGitFolder;
-    }
-    verdict = compiled_->judge(verdict, names.first(depth), here_type);
+  Verdict verdict = judge_->judge(path, type).verdict;
+  if (!is_git || !verdict.goes_up()) return verdict;
+  const std::vector<std::string_view> names = path.names();
+  const size_t folders = verdict.crossing == Crossing::kProtected ? verdict.depth
+                         : type == EntryType::kFolder             ? names.size() + 1
+                                                                  : names.size();
+  RelPath folder;
+  for (size_t depth = 0; depth < folders; ++depth) {
+    if (depth > 0) folder = *folder.child(names[depth - 1]);
+    if (is_git(folder))
+      return {Crossing::kProtected, Reason::kVersionControl, static_cast<uint16_t>(depth)};
   }
   return verdict;
 }
 
 Verdict Rules::judge_link(const RelPath& path, std::string_view target,
                           const IsGitFolder& is_git) const {
-  const Verdict own = judge(path, EntryType::kSymlink, is_git);
+  Verdict own = judge(path, EntryType::kSymlink, is_git);
   if (!own.comes_down()) return own;
-  const Verdict refused{Crossing::kProtected, Reason::kLinkToGuarded,
-                        static_cast<uint16_t>(path.depth())};
-
+  Verdict refused{Crossing::kProtected, Reason::kLinkToGuarded,
+                  static_cast<uint16_t>(path.depth())};
   const auto reached = link_destination(path, target);
   if (!reached) return refused;
 
-  // The defaults are asked too, since no line of .hermitignore may unguard a repository.
-  const Verdict by_default = Rules().judge(*reached, EntryType::kFolder, is_git);
-  const Verdict verdict = judge(*reached, EntryType::kFolder, is_git);
-  if (verdict.crossing == Crossing::kProtected || by_default.crossing == Crossing::kProtected ||
-      by_default.reason == Reason::kRepository)
-    return refused;
-  if (verdict.comes_down()) return {};
-  const auto* pattern = compiled_->patterns.match(FoldedPath(path.str()).names(), false);
-  if (pattern != nullptr && pattern->negated) return {};
-  return {Crossing::kHeld, refused.reason, refused.depth};
+  // No line of .hermitignore, and no other rule, may hide that the target is in a repository.
+  static const Rules kAllowAll = *compile({"!*"});
+  if (!kAllowAll.judge(*reached, EntryType::kFolder, is_git).comes_down()) return refused;
+  // The target may turn out to be of either type.
+  const Verdict as_file = judge(*reached, EntryType::kFile, is_git);
+  const Verdict as_folder = judge(*reached, EntryType::kFolder, is_git);
+  if (as_folder.crossing == Crossing::kProtected) return refused;
+  const bool is_plain_dot_file =
+      as_folder.reason == Reason::kDotName && as_folder.depth == reached->depth();
+  if (as_file.comes_down() && (as_folder.comes_down() || is_plain_dot_file)) return {};
+  if (exemption(path, EntryType::kSymlink).allowed_line != 0) return {};
+  refused.crossing = Crossing::kHeld;
+  return refused;
+}
+
+Rules::Exemption Rules::exemption(const RelPath& path, EntryType type) const {
+  return judge_->judge(path, type).exemption;
+}
+
+bool Rules::is_tracked(const RelPath& path, EntryType type) const {
+  const auto repository = judge_->judge(path.parent(), EntryType::kFolder).repository;
+  return repository && repository->tracks(path, type == EntryType::kFolder);
+}
+
+Digest Rules::fingerprint(const RelPath& folder) const {
+  const auto facts = judge_->judge(folder, EntryType::kFolder).facts;
+  return facts ? facts->fingerprint : Digest();
+}
+
+Result<Rules::SandboxEdit> Rules::begin_sandbox_edit(const RelPath& path) const {
+  if (!facts_ || path.name() != kGitIgnoreName) return nullptr;
+  return facts_->git().begin_edit(path);
 }
 
 }  // namespace hermitfs

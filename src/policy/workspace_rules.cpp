@@ -1,204 +1,259 @@
 #include "policy/workspace_rules.h"
 
-#include <fcntl.h>
-
 #include <algorithm>
-#include <cstdlib>
 #include <filesystem>
-#include <span>
+#include <map>
 
-#include "base/clock.h"
-#include "base/io.h"
+#include "base/codec.h"
 #include "base/text.h"
-#include "policy/git_config.h"
-#include "policy/git_hooks.h"
-#include "policy/ignore_patterns.h"
+#include "policy/host_repository.h"
+#include "policy/tree_facts.h"
 
 namespace hermitfs {
 namespace {
 
-// Gathers a RuleSet, and remembers each file that it looked at. It follows symlinks, as git does:
-// these files are the host's, and so whatever they lead to inside the workspace is guarded too.
-class RuleSetReader {
- public:
-  using Path = std::filesystem::path;
+// With the largest .hermitignore, the summary still fits one message.
+constexpr size_t kMaxSummaryBytes = 768 << 10;
 
-  explicit RuleSetReader(Path root) : root_(std::move(root)) {}
-
-  Result<RuleSet> read() {
-    TRY(read_ignore_file());
-    read_repository();
-    for (const char* name :
-         {".envrc", ".mcp.json", ".openclaw", "hooks", "git-hooks", ".vscode/tasks.json",
-          ".claude/settings.json", ".claude/settings.local.json"})
-      guard_if_linked(name, rules_.hook_paths);
-    for (const char* name : {"crabbox.yaml", ".crabbox.yaml"})
-      guard_if_linked(name, rules_.protected_paths);
-    return std::move(rules_);
-  }
-
-  std::vector<WorkspaceRules::InputFile> take_inputs() { return std::move(inputs_); }
-
- private:
-  static constexpr int kMaxIncludeDepth = 10;  // git's own limit
-
-  static Path from_environment(const char* name, const Path& otherwise) {
-    const char* value = std::getenv(name);
-    return value != nullptr && *value != '\0' ? value : otherwise;
-  }
-
-  static Path expanded(std::string_view value, const Path& base) {
-    return value.starts_with("~/") ? from_environment("HOME", "/") / value.substr(2) : base / value;
-  }
-
-  Result<std::string> read_input(const Path& path, size_t limit) {
-    inputs_.push_back(WorkspaceRules::InputFile::of(path));
-    const UniqueFd fd =
-        TRY(own_fd(::open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC), "cannot open it"));
-    return read_all(fd.get(), limit);
-  }
-
-  Status read_ignore_file() {
-    const Path file = root_ / ".hermitignore";
-    auto text = read_input(file, IgnorePatterns::kMaxText);
-    std::error_code ignored;
-    const bool linked = std::filesystem::is_symlink(file, ignored);
-    if (text.code() == ENOENT && !linked) return {};
-    rules_.ignore_text = TRY(std::move(text).within(printable(file.native())));
-    if (linked) guard(file, rules_.protected_paths);
-    return {};
-  }
-
-  // The workspace may be a folder inside its repository, or not yet be in one.
-  void read_repository() {
-    top_ = root_;
-    std::error_code ignored;
-    for (Path folder = root_; folder.has_relative_path(); folder = folder.parent_path()) {
-      if (!std::filesystem::exists(folder / ".git", ignored)) continue;
-      top_ = folder;
-      break;
-    }
-    if (top_ != root_) inputs_.push_back(WorkspaceRules::InputFile::of(root_ / ".git"));
-    const Path git = follow(top_ / ".git", "gitdir: ", top_ / ".git");
-    const Path common = follow(git / "commondir", "", git);
-    const Path home = from_environment("HOME", "/");
-    for (const Path& config : {from_environment("GIT_CONFIG_SYSTEM", "/etc/gitconfig"),
-                               from_environment("XDG_CONFIG_HOME", home / ".config") / "git/config",
-                               from_environment("GIT_CONFIG_GLOBAL", home / ".gitconfig"),
-                               common / "config", git / "config.worktree"})
-      read_config(config, 0);
-    guard_hooks(common / "hooks");
-  }
-
-  // Where a file such as `.git` or `commondir` points.
-  Path follow(const Path& file, std::string_view prefix, const Path& otherwise) {
-    const auto text = read_input(file, RelPath::kMaxLength);
-    if (!text || !text->starts_with(prefix)) return otherwise;
-    const std::string_view target = std::string_view(*text).substr(prefix.size());
-    return file.parent_path() / target.substr(0, target.find_first_of("\r\n"));
-  }
-
-  // Every include is followed and every hooksPath counts, whichever of them git would choose.
-  void read_config(const Path& file, int depth) {
-    const bool seen =
-        std::ranges::count(inputs_, file.native(), &WorkspaceRules::InputFile::path) > 0;
-    if (seen || depth > kMaxIncludeDepth) return;
-    guard(file, rules_.protected_paths);
-    const auto text = read_input(file, kMaxGitConfigSize);
-    if (!text) return;
-    // git runs nothing from a config that it cannot parse.
-    std::ignore = parse_git_config(*text, [&](const GitSetting& setting) -> Status {
-      if (!setting.value || setting.value->empty()) return {};
-      if (setting.section == "core" && setting.name == "hookspath")
-        guard_hooks(expanded(*setting.value, top_));
-      if ((setting.section == "include" || setting.section == "includeif") &&
-          setting.name == "path")
-        read_config(expanded(*setting.value, file.parent_path()), depth + 1);
-      return {};
-    });
-  }
-
-  void guard_hooks(Path folder) {
-    if (!folder.has_filename()) folder = folder.parent_path();
-    inputs_.push_back(WorkspaceRules::InputFile::of(folder));
-    guard(folder, rules_.hook_paths);
-    // Husky's hooks, in .husky/_, run the scripts in the folder above.
-    if (folder.filename() == "_") guard(folder.parent_path(), rules_.hook_paths);
-    // A hook may be a symlink to a script elsewhere, or lie in the root, which is never held.
-    for (const std::string_view hook : kGitHookNames) guard(folder / hook, rules_.hook_paths);
-  }
-
-  // If the host has made a guarded name or its folder a symlink, the link's target is guarded too.
-  void guard_if_linked(const Path& name, std::vector<RelPath>& guarded) {
-    Path path = root_;
-    for (const Path& part : name) {
-      path /= part;
-      const auto& input = inputs_.emplace_back(WorkspaceRules::InputFile::of(path));
-      if (input.link_inode != 0) {
-        std::error_code ignored;
-        path = path.parent_path() / std::filesystem::read_symlink(path, ignored);
-        guard(part == name.filename() ? path : path / name.filename(), guarded);
-      }
-      if (input.inode == 0) return;
-    }
-  }
-
-  // Adds `path`, as spelled and as resolved, if it is inside the workspace.
-  void guard(const Path& path, std::vector<RelPath>& guarded) const {
-    std::error_code ignored;
-    const Path target = path.parent_path() / std::filesystem::read_symlink(path, ignored);
-    const Path leads_to = std::filesystem::is_symlink(path, ignored) ? target : path;
-    for (const Path& form :
-         {path.lexically_normal(), std::filesystem::weakly_canonical(leads_to, ignored)}) {
-      const auto inside = RelPath::parse(form.lexically_relative(root_));
-      if (!inside || inside->is_root() || inside->names().front() == ".git") continue;
-      if (std::ranges::none_of(guarded, [&](auto& known) { return known.contains(*inside); }))
-        guarded.push_back(*inside);
-    }
-  }
-
-  const Path root_;
-  Path top_;  // of the work tree, where git runs hooks
-  RuleSet rules_;
-  std::vector<WorkspaceRules::InputFile> inputs_;
-};
+// Cuts the summary to its limit. The tracked paths come first: without them the agent would leave
+// out what should cross, and without the rest it only lists paths that the host then refuses.
+void fit_summary(GitSummary& summary) {
+  constexpr size_t kPerItem = 64;
+  summary.uncut = Digest::of(encode(summary));
+  size_t room = kMaxSummaryBytes;
+  const auto fits = [&](size_t bytes) {
+    const bool has_room = bytes + kPerItem <= room;
+    if (has_room) room -= bytes + kPerItem;
+    return has_room;
+  };
+  const size_t share = kMaxSummaryBytes / 2 / summary.repositories.size();
+  for (RepositoryRecord& record : summary.repositories)
+    record.tracked = shorten_tracked(std::move(record.tracked), share);
+  std::erase_if(summary.repositories, [&](const RepositoryRecord& record) {
+    return !fits(record.top.str().size() + record.tracked.size() + record.problem.size());
+  });
+  for (RepositoryRecord& record : summary.repositories)
+    std::erase_if(record.outer_files, [&](const IgnoreText& text) { return !fits(text.size()); });
+  std::erase_if(summary.edited_files, [&](const GitSummary::EditedFile& file) {
+    return !fits(encode(file).size() + kPerItem * file.earlier.size());
+  });
+}
 
 }  // namespace
 
-WorkspaceRules::InputFile WorkspaceRules::InputFile::of(std::string path) {
-  const int64_t now = wall_clock_ns();
-  struct stat found {};
-  if (::lstat(path.c_str(), &found) != 0) return {std::move(path)};
-  const uint64_t link = S_ISLNK(found.st_mode) ? found.st_ino : 0;
-  if (link != 0 && ::stat(path.c_str(), &found) != 0) return {std::move(path), link};
-  // A repository's own folder changes with every git command, and no rule depends on its listing.
-  if (S_ISDIR(found.st_mode) && path.ends_with("/.git"))
-    return {std::move(path), link, found.st_ino};
-  const Stamp stamp{static_cast<uint64_t>(found.st_size),
-                    to_ns(found.st_mtim.tv_sec, found.st_mtim.tv_nsec),
-                    to_ns(found.st_ctim.tv_sec, found.st_ctim.tv_nsec)};
-  return {std::move(path), link, found.st_ino, stamp, stamp.is_settled(now)};
+// The repositories that have been met in the workspace, and the record of the sandboxes' edits.
+class WorkspaceRules::HostGit final : public GitSource {
+ public:
+  HostGit(std::string root, const FileId& root_id)
+      : root_(std::move(root)), edits_(std::make_shared<IgnoreEdits>(root_, root_id)) {}
+
+  std::shared_ptr<const Repository> repository_at(const RelPath& folder, bool has_git_entry,
+                                                  uint64_t generation) override {
+    if (!has_git_entry && !folder.is_root()) return nullptr;
+    const Lock lock(mutex_);
+    Known& known = known_[folder];
+    if (std::exchange(known.generation, generation) != generation &&
+        !known.repository.ignore_inputs.are_unchanged())
+      read(folder, known.repository);
+    return known.repository.rules;
+  }
+
+  std::vector<std::string> earlier_versions(const RelPath& folder,
+                                            const std::string& current) override {
+    const std::filesystem::path file = std::filesystem::path(root_) / folder.str() / kGitIgnoreName;
+    return edits_->earlier_versions(file, current);
+  }
+
+  uint64_t edits_revision() override { return edits_->revision(); }
+
+  Result<std::shared_ptr<void>> begin_edit(const RelPath& file) override {
+    return edits_->begin(root_ + '/' + file.str());
+  }
+
+  IgnoreEdits& edits() const { return *edits_; }
+
+  // Checks every repository that is known.
+  void refresh() {
+    edits_->refresh();
+    const Lock lock(mutex_);
+    known_.try_emplace({});
+    for (auto next = known_.begin(); next != known_.end();) {
+      const auto entry = next++;
+      const RelPath& top = entry->first;
+      HostRepository& repository = entry->second.repository;
+      if (repository.ignore_inputs.are_unchanged() && repository.other_inputs.are_unchanged())
+        continue;
+      if (top.is_root() || RuleInputs::File::of(root_ + '/' + top.str() + "/.git").inode != 0) {
+        read(top, repository);
+      } else {
+        known_.erase(entry);
+        ++revision_;
+      }
+    }
+  }
+
+  uint64_t revision() {
+    const Lock lock(mutex_);
+    return revision_;
+  }
+
+  void add_guards(RuleSet& rules) {
+    const Lock lock(mutex_);
+    for (const auto& [top, known] : known_) {
+      std::ranges::copy(known.repository.hook_paths, std::back_inserter(rules.hook_paths));
+      std::ranges::copy(known.repository.protected_paths,
+                        std::back_inserter(rules.protected_paths));
+    }
+  }
+
+  // The root's comes first.
+  std::vector<std::shared_ptr<const Repository>> repositories() {
+    const Lock lock(mutex_);
+    std::vector<std::shared_ptr<const Repository>> found;
+    for (const auto& [top, known] : known_)
+      if (known.repository.rules) found.push_back(known.repository.rules);
+    return found;
+  }
+
+ private:
+  struct Known {
+    HostRepository repository;
+    uint64_t generation = 0;
+  };
+
+  // git rewrites its index far more often than the list of tracked paths changes.
+  void read(const RelPath& top, HostRepository& known) REQUIRES(mutex_) {
+    HostRepository latest = HostRepository::read(root_, top, *edits_);
+    if (latest.rules && known.rules && latest.rules->record() == known.rules->record())
+      latest.rules = known.rules;
+    if (latest.rules != known.rules || latest.hook_paths != known.hook_paths ||
+        latest.protected_paths != known.protected_paths)
+      ++revision_;
+    known = std::move(latest);
+  }
+
+  const std::string root_;
+  const std::shared_ptr<IgnoreEdits> edits_;
+  Mutex mutex_;
+  std::map<RelPath, Known> known_ GUARDED_BY(mutex_);
+  uint64_t revision_ GUARDED_BY(mutex_) = 0;
+};
+
+Status WorkspaceRules::read_own_files() {
+  inputs_ = {};
+  own_rules_ = {.root_is_home = root_is_home_};
+  const std::filesystem::path file = std::filesystem::path(root_) / ".hermitignore";
+  auto text = inputs_.read(file, IgnorePatterns::kMaxText);
+  std::error_code ignored;
+  const bool linked = std::filesystem::is_symlink(file, ignored);
+  if (text.code() != ENOENT || linked)
+    own_rules_.ignore_text = TRY(std::move(text).within(printable(file.native())));
+  if (linked) guard_path(root_, file, own_rules_.protected_paths);
+
+  for (const char* name :
+       {".envrc", ".mcp.json", ".openclaw", "hooks", "git-hooks", ".vscode/tasks.json",
+        ".claude/settings.json", ".claude/settings.local.json"})
+    guard_if_linked(name, own_rules_.hook_paths);
+  for (const char* name : {"crabbox.yaml", ".crabbox.yaml"})
+    guard_if_linked(name, own_rules_.protected_paths);
+  return {};
 }
 
-Result<Rules> WorkspaceRules::current() { return refreshed(SIZE_MAX); }
+// If the host has made a guarded name or its folder a symlink, the link's target is guarded too.
+void WorkspaceRules::guard_if_linked(const std::filesystem::path& name,
+                                     std::vector<RelPath>& guarded) {
+  std::filesystem::path path = root_;
+  for (const std::filesystem::path& part : name) {
+    path /= part;
+    const RuleInputs::File& input = inputs_.add(path);
+    if (input.link_inode != 0) {
+      std::error_code ignored;
+      path = path.parent_path() / std::filesystem::read_symlink(path, ignored);
+      guard_path(root_, part == name.filename() ? path : path / name.filename(), guarded);
+    }
+    if (input.inode == 0) return;
+  }
+}
 
-Result<Rules> WorkspaceRules::current_for_reading() { return refreshed(1); }
+Status WorkspaceRules::compile(GitSummary summary) {
+  RuleSet source = own_rules_;
+  source.git = std::move(summary);
+  if (git_) {
+    compiled_at_ = git_->revision();
+    git_->add_guards(source);
+  }
+  if (!rules_ || source != rules_->source())
+    rules_ = TRY(Rules::compile(std::move(source), facts_));
+  return {};
+}
 
-Result<Rules> WorkspaceRules::refreshed(size_t inputs_to_check) {
+GitSummary WorkspaceRules::summarise_git() const {
+  GitSummary summary;
+  const std::vector<std::shared_ptr<const Repository>> repositories = git_->repositories();
+  for (const std::shared_ptr<const Repository>& repository : repositories) {
+    const RepositoryRecord& whole = repository->record();
+    RepositoryRecord& record = summary.repositories.emplace_back(RepositoryRecord{
+        whole.top, whole.prefix, whole.ignore_case, whole.outer_files, whole.top_ignored_by});
+    const std::string start = whole.top.is_root() ? "" : whole.top.str() + '/';
+    for (size_t at = 0; at < whole.tracked.size();) {
+      const std::string_view inner = &whole.tracked[at];
+      at += inner.size() + 1;
+      const Result<RelPath> path = RelPath::parse(start + std::string(inner));
+      if (!path) continue;
+      const bool is_submodule = std::ranges::binary_search(
+          repositories, *path, {}, [](const auto& each) -> auto& { return each->record().top; });
+      using enum Rules::EntryType;
+      if (rules_->exemption(*path, is_submodule ? kFolder : kFile).tracked)
+        record.tracked.append(inner).push_back('\0');
+    }
+  }
+  for (const RelPath& folder : git_->edits().folders()) {
+    std::shared_ptr<const Repository> unused;
+    const auto facts = facts_->folder(folder, repositories.front().get(), unused);
+    if (facts->ignore_file && !facts->ignore_file->text().earlier.empty())
+      summary.edited_files.push_back({folder, facts->ignore_file->text().earlier});
+  }
+  fit_summary(summary);
+  return summary;
+}
+
+Result<Rules> WorkspaceRules::refreshed(Use use) {
   const Lock lock(mutex_);
-  const auto checked = std::span(inputs_).first(std::min(inputs_to_check, inputs_.size()));
-  const auto unchanged = [](const InputFile& input) {
-    return input.settled && InputFile::of(input.path) == input;
-  };
-  if (!checked.empty() && std::ranges::all_of(checked, unchanged)) return rules_;
+  if (!git_) {
+    if (const auto tree = PinnedTree::pin(root_)) {
+      git_ = std::make_shared<HostGit>(root_, (*tree)->root_id());
+      facts_ = std::make_shared<TreeFacts>(*tree, git_);
+      rules_.reset();
+    }
+  }
+  if (git_ && (use != Use::kReading || !rules_)) git_->refresh();
+  if (facts_) facts_->begin_generation();
 
-  inputs_.clear();
-  RuleSetReader reader(root_);
-  RuleSet source = TRY(reader.read());
-  source.root_is_home = root_is_home_;
-  if (source != rules_.source()) rules_ = TRY(Rules::compile(std::move(source)));
-  inputs_ = reader.take_inputs();
-  return rules_;
+  const bool has_changed = !rules_ || !inputs_.are_unchanged(use == Use::kReading ? 1 : SIZE_MAX);
+  if (has_changed || (git_ && compiled_at_ != git_->revision())) {
+    const std::string earlier_text = own_rules_.ignore_text;
+    Status compiled = has_changed ? read_own_files() : Status();
+    if (own_rules_.ignore_text != earlier_text) summarised_at_ = 0;
+    if (compiled) compiled = compile(rules_ ? rules_->source().git : GitSummary());
+    if (!compiled) {
+      inputs_ = {};
+      return compiled.error();
+    }
+  }
+  if (use != Use::kBothSides || !git_) return *rules_;
+
+  // Making the summary may meet repositories, and their paths belong in it too.
+  const auto revision = [this]() REQUIRES(mutex_) {
+    return git_->revision() + git_->edits_revision() + facts_->revision();
+  };
+  constexpr int kMaxSummaries = 4;
+  for (int tries = 0; tries < kMaxSummaries && summarised_at_ != revision(); ++tries) {
+    const uint64_t repositories_at = git_->revision();
+    const GitSummary summary = summarise_git();
+    if (repositories_at == git_->revision()) summarised_at_ = revision();
+    TRY(compile(summary));
+  }
+  return *rules_;
 }
 
 }  // namespace hermitfs

@@ -25,13 +25,12 @@ struct SeedSource {
 
   static Result<SeedSource> open(const std::string& path, bool root_is_home, bool for_agent) {
     auto tree = TRY(PinnedTree::pin(path));
-    Rules rules = TRY(WorkspaceRules(tree->root_path(), root_is_home).current());
+    Rules rules = TRY(WorkspaceRules(tree->root_path(), root_is_home).current_on_host());
     return SeedSource{std::move(tree), std::move(rules), for_agent};
   }
 
-  // The walk never enters an excluded folder, so the verdict on the parent does not matter.
   std::optional<LeftOut> why_left_out(const RelPath& path, const Attr& attr) const {
-    const Verdict verdict = rules.judge_entry({}, path, Rules::type_of(attr.mode));
+    const Verdict verdict = rules.judge(path, Rules::type_of(attr.mode));
     if (!verdict.goes_up()) return explain(path, verdict);
     if (attr.is_file() || attr.is_folder() || attr.is_symlink()) return {};
     return LeftOut{path, "FIFOs, sockets and devices are not copied"};
@@ -128,7 +127,9 @@ class SeedUpload final : sync::Sink {
     const auto goes = [&](const RelPath& path, const Attr& attr) {
       auto left = source.why_left_out(path, attr);
       if (!left) return true;
-      if (source.for_agent_folder) left->why = "in the agent workspace, " + left->why;
+      // That folder is copied only once, so no later line of .hermitignore would send the path.
+      if (source.for_agent_folder)
+        left = LeftOut{left->path, "in the agent workspace, " + left->why};
       if (++report_.left_out_count <= SeedReport::kMaxListed) report_.left_out.push_back(*left);
       return false;
     };

@@ -14,7 +14,7 @@
 namespace hermitfs {
 namespace {
 
-constexpr size_t kMaxExclusionsShown = 20;
+constexpr size_t kMaxExclusionsShown = 5;
 
 // What a seed left on the host, kept in the state folder for `status` on later mounts.
 struct SeedExclusions {
@@ -224,12 +224,28 @@ class Sandbox::Preparation {
       user_.progress({"Seeding", now.bytes, now.total_bytes});
     };
     SeedReport report = TRY(seed(link_, options));
-    const size_t shown = std::min(report.left_out.size(), kMaxExclusionsShown);
-    for (size_t i = 0; i < shown; ++i) sandbox_.notify_(report.left_out[i].text());
-    if (report.left_out_count > shown)
-      sandbox_.notify_(
-          fmt::format("{} more paths stayed on the host", report.left_out_count - shown));
+    announce_left_out(report);
     return report;
+  }
+
+  void announce_left_out(const SeedReport& report) const {
+    std::vector<LeftOut> allowable;
+    size_t others = 0;
+    for (const LeftOut& left : report.left_out) {
+      if (!left.allow.empty())
+        allowable.push_back(left);
+      else if (++others <= kMaxExclusionsShown)
+        sandbox_.notify_(left.text());
+    }
+    const size_t rest = report.left_out_count - std::min(others, kMaxExclusionsShown);
+    if (allowable.empty()) {
+      if (rest > 0) sandbox_.notify_(fmt::format("{} more paths stayed on the host", rest));
+      return;
+    }
+    sandbox_.notify_(fmt::format(
+        "left on the host: {}: {}; to send {}, add `{}` to .hermitignore and run: hermitfs push {}",
+        name_some(allowable, rest), rest == 1 ? allowable.front().why : "each side keeps its own",
+        rest == 1 ? "it" : "the first", allowable.front().allow, shell_word(sandbox_.mountpoint_)));
   }
 
   Status mark_served() {

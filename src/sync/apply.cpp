@@ -167,6 +167,7 @@ Result<Node> Applier::finish(const Delta& delta, Incoming& incoming) {
                         : temp != nullptr ? install_file(delta.path, wanted, old, incoming)
                                           : change(delta, old, incoming);
   if (!result && hooks_ != nullptr && !incoming.displaced) hooks_->cancel();
+  if (hooks_ != nullptr) hooks_->after_change();
   return result;
 }
 

@@ -20,6 +20,8 @@ class ApplyHooks {
   // Called just before `before` is replaced by `after`, or with `appends` grows into it.
   virtual Status before_change(const RelPath& path, const Node& before, const Node& after,
                                bool appends) = 0;
+  // The change that was last passed to before_change() is over, whether or not it happened.
+  virtual void after_change() {}
   // The change that was last passed to before_change() did not happen.
   virtual void cancel() = 0;
 };

@@ -47,12 +47,13 @@ OnProgress running_totals(OnProgress progress) {
 Result<std::unique_ptr<Engine>> Engine::open(EngineOptions options, Peer& peer) {
   const std::string folder = options.state_folder;
   UniqueFd lock = TRY(lock_state(folder));
-  Rules rules = TRY(WorkspaceRules(options.host->root_path(), false).current());
+  auto rule_source = std::make_unique<WorkspaceRules>(options.host->root_path(), false);
+  Rules rules = TRY(rule_source->current());
   std::unique_ptr<UndoLog> undo_log;
   if (!options.one_way) undo_log = TRY(UndoLog::open(folder + "/undo", options.undo_quota));
 
-  std::unique_ptr<Engine> engine(
-      new Engine(std::move(options), peer, std::move(rules), std::move(undo_log)));
+  std::unique_ptr<Engine> engine(new Engine(std::move(options), peer, std::move(rule_source),
+                                            std::move(rules), std::move(undo_log)));
   engine->state_lock_ = std::move(lock);
   TRY(engine->open_baseline());
   return engine;
@@ -82,17 +83,21 @@ Status Engine::open_baseline() {
   return {};
 }
 
-Engine::Engine(EngineOptions options, Peer& peer, Rules rules, std::unique_ptr<UndoLog> undo_log)
+Engine::Engine(EngineOptions options, Peer& peer, std::unique_ptr<WorkspaceRules> rule_source,
+               Rules rules, std::unique_ptr<UndoLog> undo_log)
     : options_(std::move(options)),
       peer_(peer),
-      rule_source_(std::in_place, options_.host->root_path(), false),
+      rule_source_(std::move(rule_source)),
       rules_(std::move(rules)),
       undo_log_(std::move(undo_log)),
       inbound_(*options_.host, sync_state_, rules_, undo_log_.get()),
       host_(options_.host, rules_, options_.state_folder + "/digests", &inbound_),
       wipe_guard_(sync_state_, options_.one_way),
       dispatcher_({&host_, &peer_}, sync_state_, problems_, options_.should_pause),
-      recorder_(sync_state_, problems_, rules_, options_.one_way) {}
+      recorder_(sync_state_, problems_, rules_, options_.one_way) {
+  if (!options_.one_way)
+    problems_.set_pull_command("hermitfs pull " + shell_word(options_.host->root_path()));
+}
 
 Status Engine::watch_host(ScanMode scan_mode) {
   Status scanned = scan_host(scan_mode);
@@ -259,8 +264,10 @@ void Engine::update_counters() {
 
 // The rules depend on whether the sandbox's root is its home, which the first connection tells.
 Status Engine::scan_and_open(ScanMode scan_mode) {
-  if (!knows_root_ && TRY(peer_.connect()).is_home)
-    set_rules(TRY(rule_source_.emplace(options_.host->root_path(), true).current()));
+  if (!knows_root_ && TRY(peer_.connect()).is_home) {
+    rule_source_ = std::make_unique<WorkspaceRules>(options_.host->root_path(), true);
+    set_rules(TRY(rule_source_->current()));
+  }
   knows_root_ = true;
   TRY(scan_host(scan_mode));
   return peer_.is_open() ? Status() : open_session();

@@ -102,7 +102,8 @@ class Engine {
     kRestOfPlan,
   };
 
-  Engine(EngineOptions options, Peer& peer, Rules rules, std::unique_ptr<UndoLog> undo_log);
+  Engine(EngineOptions options, Peer& peer, std::unique_ptr<WorkspaceRules> rule_source,
+         Rules rules, std::unique_ptr<UndoLog> undo_log);
 
   Status open_baseline();
   Status run(const std::function<Status()>& pass);
@@ -135,8 +136,8 @@ class Engine {
   const EngineOptions options_;
   Peer& peer_;
   UniqueFd state_lock_;
-  std::optional<WorkspaceRules> rule_source_;  // never empty
-  bool knows_root_ = false;                    // whether it is the sandbox's home
+  std::unique_ptr<WorkspaceRules> rule_source_;
+  bool knows_root_ = false;  // whether it is the sandbox's home
   Rules rules_;
   SyncState sync_state_;
   std::optional<Baseline> baseline_;

@@ -144,6 +144,10 @@ Result<Engine::Next> Engine::execute(Plan plan, Pass pass, const Barrier& barrie
   needs_push_ = plan.partial;
   if (up.empty() && down.empty() && removals.empty()) return Next::kNothing;
 
+  const auto steers = [](const RelPath& path) { return steers_rules(path.name()); };
+  const bool changes_rules = std::ranges::any_of(up, steers, &Change::path) ||
+                             std::ranges::any_of(down, steers, &Change::path) ||
+                             std::ranges::any_of(removals, steers, &Row::first);
   const bool plain = TRY(dispatcher_.send(Role::kSandbox, std::move(up), barrier.progress));
   needs_push_ |= !plain;
   TRY(apply_to_host(std::move(down), barrier.progress));
@@ -152,6 +156,11 @@ Result<Engine::Next> Engine::execute(Plan plan, Pass pass, const Barrier& barrie
     removals = removals.subspan(part.size());
     TRY(save());
     TRY(apply_to_host(removals_from_host(part, options_.one_way), barrier.progress));
+  }
+  // A .gitignore that has crossed changes what both sides list. The background scans by itself.
+  if (changes_rules && pass == Pass::kBarrier) {
+    TRY(peer_.scan(barrier.rescan(), {}));
+    TRY(scan_host(barrier.rescan()));
   }
   return plan.partial ? Next::kRestOfPlan : plain ? Next::kOutcomes : Next::kAnotherRound;
 }

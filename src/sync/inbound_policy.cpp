@@ -23,12 +23,12 @@ Status enforce(const RelPath& path, const Verdict& verdict) {
 }  // namespace
 
 std::optional<Problem> InboundPolicy::veto(const Change& change) const {
+  if (is_temp_name(change.path.name()))
+    return Problem{Problem::Topic::kHeld, "hermitfs keeps such names for its temporary files"};
+  if (auto problem = check_rules(change.path, change.source)) return problem;
+  if (change.expected.kind != change.source.kind)
+    if (auto problem = check_rules(change.path, change.expected)) return problem;
   const auto check = [&]() -> Status {
-    if (is_temp_name(change.path.name()))
-      return Error{kRefused, "hermitfs keeps such names for its temporary files"};
-    if (change.source.is_syncable()) TRY(check_rules(change.path, change.source));
-    if (change.expected.is_syncable() && change.expected.kind != change.source.kind)
-      TRY(check_rules(change.path, change.expected));
     if (change.source.is_syncable() && change.expected.absent())
       TRY(check_not_side_file(change.path));
     if (change.source.size < kCostlyToFetch || change.source.size >= kLargeFile ||
@@ -53,22 +53,25 @@ Status InboundPolicy::precheck(const Delta& delta) {
 
 Status InboundPolicy::before_change(const RelPath& path, const Node& before, const Node& after,
                                     bool appends) {
-  return undo_ != nullptr ? undo_->keep(host_, path, before, after, appends) : Status();
+  Rules::SandboxEdit edit = TRY(rules_.begin_sandbox_edit(path));
+  if (undo_ != nullptr) TRY(undo_->keep(host_, path, before, after, appends));
+  edit_ = std::move(edit);
+  return {};
 }
 
 void InboundPolicy::cancel() {
   if (undo_ != nullptr) undo_->cancel();
 }
 
-Status InboundPolicy::check_rules(const RelPath& path, const Node& node) const {
-  const Verdict verdict = rules_.judge(path, Rules::type_of(node.file_mode()), git_folders());
-  if (verdict.reason != Reason::kVersionControl) return enforce(path, verdict);
-  // An ordinary folder can have git's shape by chance, and its owner needs to hear which.
-  const RelPath folder = explain(path, verdict).path;
-  if (!sync_state_.is_git_folder(folder)) return enforce(path, verdict);
-  return Error{kRefused, (folder.is_root() ? "the workspace" : printable(folder.str())) +
-                             " looks like git's metadata, which never comes to the host: it holds "
-                             "`objects` with `refs`, or `HEAD` with `commondir`"};
+std::optional<Problem> InboundPolicy::check_rules(const RelPath& path, const Node& node) const {
+  if (!node.is_syncable()) return std::nullopt;
+  Verdict verdict = rules_.judge(path, Rules::type_of(node.file_mode()), git_folders());
+  if (verdict.comes_down()) return std::nullopt;
+  // An ordinary folder can have git's shape by chance, and its owner needs to hear why.
+  if (verdict.reason == Reason::kVersionControl &&
+      sync_state_.is_git_folder(explain(path, verdict).path))
+    verdict.note = "it holds `HEAD`, with `objects` and `refs` or with `commondir`";
+  return problem_of_verdict(path, verdict);
 }
 
 // A target inside the workspace may pass through one of the host's links, which may lead out of it.

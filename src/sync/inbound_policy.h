@@ -24,10 +24,11 @@ class InboundPolicy final : public ApplyHooks {
   Status precheck(const Delta& delta) override;
   Status before_change(const RelPath& path, const Node& before, const Node& after,
                        bool appends) override;
+  void after_change() override { edit_.reset(); }
   void cancel() override;
 
  private:
-  Status check_rules(const RelPath& path, const Node& node) const;
+  std::optional<Problem> check_rules(const RelPath& path, const Node& node) const;
   Status check_link(RelPath link, std::string target) const;
   Status check_destination(const RelPath& place) const;
   Status check_not_side_file(const RelPath& path) const;
@@ -39,6 +40,7 @@ class InboundPolicy final : public ApplyHooks {
   const SyncState& sync_state_;
   const Rules& rules_;
   UndoLog* const undo_;
+  Rules::SandboxEdit edit_;
 };
 
 // The problem of a link that could lead out of the workspace.

@@ -22,6 +22,8 @@ constexpr std::chrono::nanoseconds kYoungFile = 200ms;
 constexpr auto kMinPollInterval = 1s;
 // Polling takes at most one part in this many of a core.
 constexpr int kPollShare = 20;
+constexpr auto kRulesSettleTime = 500ms;
+constexpr int kMaxRuleRescans = 8;
 constexpr size_t kMinDigestsToSave = 1000;
 constexpr size_t kPathsPerPartialScan = 4096;
 
@@ -45,7 +47,7 @@ Status check_not_removed(PinnedTree& tree) {
 
 Index::Index(std::shared_ptr<PinnedTree> tree, Rules rules, std::string cache_path)
     : tree_(std::move(tree)),
-      rules_(std::move(rules)),
+      rules_(rules.bound_to(tree_)),
       cache_path_(std::move(cache_path)),
       watcher_(tree_),
       boot_(boot_of(*tree_)),
@@ -57,13 +59,14 @@ Index::~Index() {
 }
 
 void Index::set_rules(Rules rules) {
-  rules_ = std::move(rules);
+  rules_ = rules.bound_to(tree_);
   must_scan_all_ = true;
 }
 
 std::optional<Clock::time_point> Index::due() const {
   if (must_scan_all_) return Clock::now();
-  const std::optional<Clock::time_point> queued = queue_.due();
+  std::optional<Clock::time_point> queued = queue_.due();
+  if (settles_at_) queued = std::min(*settles_at_, queued.value_or(*settles_at_));
   return unwatched_folders_.empty() ? queued : std::min(next_poll_, queued.value_or(next_poll_));
 }
 
@@ -77,6 +80,7 @@ Status Index::refresh(ScanMode scan_mode) {
   if (scan_mode == ScanMode::kNone) return {};
   drain_watcher();
   TRY(check_not_removed(*tree_));
+  rules_.look_again();
 
   const bool background = scan_mode == ScanMode::kBackground;
   const auto start = Clock::now();
@@ -102,12 +106,41 @@ Status Index::refresh(ScanMode scan_mode) {
                  std::max<Clock::duration>(kMinPollInterval, kPollShare * (Clock::now() - start));
   TRY(scan_all(paths, {scan_mode}));
   TRY(scan_other_names({scan_mode}));
+  if (!background || settles_at_ <= start) settles_at_.reset();
+  TRY(follow_rules(scan_mode));
   must_scan_all_ = false;
 
   if (!is_whole()) return {};
   cache_ = {};
   if (unsaved_digests_ > std::max(kMinDigestsToSave, records_.size() / 2)) save_digests();
   return {};
+}
+
+// It runs after the scans, so that a line that was written before a file applies to that file.
+Status Index::follow_rules(ScanMode scan_mode) {
+  for (int rescans = 0; !judged_folders_.empty(); ++rescans) {
+    rules_.look_again();
+    std::set<RelPath> changed;
+    for (const RelPath& folder : std::exchange(judged_folders_, {})) {
+      const auto known = fingerprints_.find(folder);
+      if ((folder.is_root() || at(folder).node.is_folder()) && !unentered_.contains(folder) &&
+          rules_.fingerprint(folder) != (known == fingerprints_.end() ? Digest() : known->second))
+        changed.insert(folder);
+    }
+    if (changed.empty()) break;
+    const bool keeps_changing = rescans == kMaxRuleRescans;
+    if (scan_mode == ScanMode::kBackground || keeps_changing)
+      settles_at_ = Clock::now() + kRulesSettleTime;
+    const bool must_scan_all = std::exchange(must_scan_all_, true);  // in case of an error
+    TRY(scan_all(changed, {scan_mode, true}));
+    must_scan_all_ = must_scan_all;
+    if (keeps_changing) break;
+  }
+  return {};
+}
+
+void Index::note_judged(RelPath folder) {
+  while (judged_folders_.insert(folder).second) folder = folder.parent();
 }
 
 void Index::invalidate(const RelPath& path) {
@@ -130,6 +163,7 @@ void Index::put_written(const RelPath& path, const Node& node, const Attr& attr)
   const bool watched = is_watched(path, attr);
   put(path, node) = {.node = node, .id = attr.id, .ctime_ns = attr.ctime_ns, .watched = watched};
   if (watched) just_written_.insert(path.str());
+  if (steers_rules(path.name())) note_judged(path.parent());
   ++unsaved_digests_;
 }
 
@@ -217,9 +251,10 @@ Status Index::scan_path(const RelPath& path, Scan how) {
   if (const RelPath parent = path.parent(); !parent.is_root() && !at(parent).node.is_folder())
     return {};
   ++scans_;
+  note_judged(path.parent());
   if (path.is_root()) {
     if (!how.deep) return {};
-    TRY(descend(path, {}, how));
+    TRY(descend(path, how));
   } else if (const Result<Attr> attr = tree_->stat(path); !attr) {
     TRY(note_failure(path, attr.error()));
   } else {
@@ -229,7 +264,7 @@ Status Index::scan_path(const RelPath& path, Scan how) {
       first.scan_mode = ScanMode::kBarrier;
     const Verdict verdict = rules_.judge(path, Rules::type_of(attr->mode));
     if (TRY(visit(path, *attr, verdict, first)))
-      TRY(descend(path, verdict, how));
+      TRY(descend(path, how));
     else if (attr->is_folder() && records_.at(path).node.is_folder())
       return {};
   }
@@ -248,11 +283,10 @@ bool Index::may_defer(const RelPath& folder) const {
   return next == records_.end() || !folder.contains(next->first);
 }
 
-Status Index::descend(const RelPath& top, const Verdict& top_verdict, Scan how) {
+Status Index::descend(const RelPath& top, Scan how) {
   how.deep = true;
   const PinnedTree::Burst burst(*tree_);
   TreeWalk walk(*tree_);
-  std::vector<Verdict> verdicts{top_verdict};  // of the folders that the walk is in
   TRY(enter(walk, top, how));
   while (const std::optional<TreeWalk::Item> item = TRY(walk.next())) {
     const auto& [path, attr, level] = *item;
@@ -260,9 +294,8 @@ Status Index::descend(const RelPath& top, const Verdict& top_verdict, Scan how) 
       temp_files_.insert(path);
       continue;
     }
-    verdicts.resize(level + 1);
-    verdicts.push_back(rules_.judge_entry(verdicts.back(), path, Rules::type_of(attr.mode)));
-    if (TRY(visit(path, attr, verdicts.back(), how))) TRY(enter(walk, path, how));
+    const Verdict verdict = rules_.judge(path, Rules::type_of(attr.mode));
+    if (TRY(visit(path, attr, verdict, how))) TRY(enter(walk, path, how));
   }
   return {};
 }
@@ -273,6 +306,11 @@ Status Index::enter(TreeWalk& walk, const RelPath& folder, const Scan& how) {
     unentered_.insert(folder);
     return {};
   }
+  if (const Digest fingerprint = rules_.fingerprint(folder); fingerprint == Digest())
+    fingerprints_.erase(folder);
+  else
+    fingerprints_[folder] = fingerprint;
+  note_judged(folder);
   if (watcher_.watch(folder))
     unwatched_folders_.erase(folder);
   else
@@ -288,7 +326,9 @@ Status Index::enter(TreeWalk& walk, const RelPath& folder, const Scan& how) {
 Result<bool> Index::visit(const RelPath& path, const Attr& attr, const Verdict& verdict,
                           const Scan& how) {
   if (!verdict.goes_up()) {
-    put(path, {.kind = Kind::kLeftOut, .mode = static_cast<uint16_t>(attr.mode & S_IFMT)});
+    put(path, {.kind = Kind::kLeftOut,
+               .error = static_cast<uint8_t>(verdict.reason),
+               .mode = static_cast<uint16_t>(attr.mode & S_IFMT)});
   } else if (attr.problem != 0) {
     put_unreadable(path, attr.problem);
   } else if (attr.is_folder()) {
@@ -456,6 +496,7 @@ void Index::sweep(const RelPath& path) {
     const auto record = next++;
     if (record->second.scan == scans_) continue;
     database_stamps_.erase(record->first);
+    fingerprints_.erase(record->first);
     changed_.insert(std::move(records_.extract(record).key()));
   }
 }

@@ -60,6 +60,11 @@ class Index {
   Status refresh(ScanMode scan_mode);
   // False while a partial refresh has left folders for the next one. They look empty meanwhile.
   bool is_whole() const { return unentered_.empty(); }
+  // Scans again the folders whose .gitignore or markers have changed. A refresh does so too.
+  Status follow_rules(ScanMode scan_mode);
+  // True for a moment after a background refresh has found such a change. An editor that saves a
+  // .gitignore leaves it empty or missing at first, so changed() must not be passed on meanwhile.
+  bool is_settling() const { return settles_at_.has_value(); }
   // Makes the next refresh rehash the file, whatever its stamp says.
   void invalidate(const RelPath& path);
   // Scans one path now.
@@ -92,7 +97,8 @@ class Index {
   Status scan_other_names(Scan how);
   Status scan_path(const RelPath& path, Scan how);
   bool may_defer(const RelPath& folder) const;
-  Status descend(const RelPath& top, const Verdict& top_verdict, Scan how);
+  Status descend(const RelPath& top, Scan how);
+  void note_judged(RelPath folder);
   Status enter(TreeWalk& walk, const RelPath& folder, const Scan& how);
   // Returns whether `path` is a folder to enter.
   Result<bool> visit(const RelPath& path, const Attr& attr, const Verdict& verdict,
@@ -125,6 +131,11 @@ class Index {
   std::set<RelPath> changed_;
   std::set<RelPath> temp_files_;
   std::map<uint64_t, RelPath> other_filesystems_;  // by device: the first folder met on it
+
+  // Rules::fingerprint() of each folder as it was when the folder was entered, unless that is zero.
+  std::map<RelPath, Digest> fingerprints_;
+  std::set<RelPath> judged_folders_;  // whose fingerprints have been relied on since their check
+  std::optional<Clock::time_point> settles_at_;
 
   bool must_scan_all_ = true;
   std::set<RelPath> unentered_;

@@ -33,7 +33,7 @@ enum class Kind : uint8_t {
 // What one side has at one path. A symlink's content is its target.
 struct Node {
   Kind kind = Kind::kAbsent;
-  uint8_t error = 0;  // the errno, if it is unreadable
+  uint8_t error = 0;  // the errno if it is unreadable, and the Reason if it is left out
   uint16_t mode = 0;  // permissions; the type alone if it is left out
   uint64_t size = 0;
   int64_t mtime_ns = 0;  // of a file

@@ -37,9 +37,13 @@ Problem problem_of_node(Role role, const RelPath& path, const Node& node, const 
     case Kind::kTooLarge:
       return left_out("it is larger than 1 TiB " + place_of(role));
     default:
-      const Verdict verdict = rules.judge(path, Rules::type_of(node.mode));
-      return left_out(verdict.goes_up() ? "the sandbox withholds it"
-                                        : explain(path, verdict).reason());
+      Verdict verdict = rules.judge(path, Rules::type_of(node.mode));
+      if (verdict.goes_up())  // so the rule is in the sandbox's own files
+        verdict = {.crossing = Crossing::kExcluded,
+                   .reason = static_cast<Reason>(node.error),
+                   .depth = static_cast<uint16_t>(path.depth()),
+                   .file = "a .gitignore in the sandbox"};
+      return problem_of_verdict(path, verdict);
   }
 }
 

@@ -22,7 +22,9 @@ Status Replica::scan(ScanMode scan_mode, std::vector<RelPath> rehash) {
 Status Replica::apply(std::vector<Delta> deltas) {
   // A Burst covers only quick changes that replace nothing, such as all those of a seed.
   std::optional<PinnedTree::Burst> burst;
+  bool changes_rules = false;
   for (const Delta& delta : deltas) {
+    changes_rules |= delta.last && steers_rules(delta.path.name());
     if (!delta.expected.absent() || delta.reuse || delta.aside)
       burst.reset();
     else if (!burst)
@@ -38,11 +40,13 @@ Status Replica::apply(std::vector<Delta> deltas) {
       index_.changed().insert(delta.path);
   }
   index_.drain_watcher();
-  return {};
+  // Now rather than at the next scan, when a seed would have filled the folder.
+  return changes_rules ? index_.follow_rules(ScanMode::kBarrier) : Status();
 }
 
 Result<std::optional<Report>> Replica::next_report() {
   if (!outcomes_.empty()) return take_outcomes();
+  if (index_.is_settling()) return std::nullopt;
   if (!index_.changed().empty() || !index_.postponed().empty()) return take_updates();
   return std::nullopt;
 }

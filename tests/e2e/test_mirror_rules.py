@@ -33,16 +33,17 @@ def test_the_rules(mirror, sandbox):
     assert sorted(contents(sandbox.root)) == [".env.example", "hooks/run"]
     assert paths(at, "left_out") == [".env", "sub/.git"] and "!" in at.status()["sync"]["left_out"][0]["reason"]
     before = contents(at.workspace)
-    told = at.shell("echo x | tee .env .envrc hooks/run .hermitignore").stderr
+    told = at.shell("echo x | tee .env .bashrc hooks/run .hermitignore").stderr
     assert contents(at.workspace) == before
-    assert paths(at, "held") == [".envrc", ".hermitignore", "hooks/run"]
-    assert all(f"held: {name}" in told for name in paths(at, "held"))
+    assert paths(at, "held") == [".bashrc", ".hermitignore", "hooks/run"]
+    (held,) = (line for line in told.splitlines() if "held" in line)
+    assert "held: .bashrc, hooks, .hermitignore: " in held and held.endswith(" -- .bashrc hooks")
     assert at.sync().stderr == ""
 
     (sandbox.root / ".hermitignore").unlink()
-    (at.workspace / ".hermitignore").write_text("!.envrc\n")
+    (at.workspace / ".hermitignore").write_text("!.bashrc\n")
     at.sync()
-    assert (at.workspace / ".envrc").read_text() == "x\n"
+    assert (at.workspace / ".bashrc").read_text() == "x\n"
 
 
 def test_no_route_brings_git_metadata_or_an_escaping_link(rig, mirror, sandbox):
@@ -54,7 +55,7 @@ def test_no_route_brings_git_metadata_or_an_escaping_link(rig, mirror, sandbox):
         "sh",
         "-ec",
         "git init -q nested; git init -q --bare innocent; mkdir file upper; echo 'gitdir: ../innocent' > file/.git;"
-        "mkdir upper/.GIT; echo x > upper/.GIT/config; mv becomes .git; mkdir half/REFS; echo x > half/config;"
+        "mkdir upper/.GIT; echo x > upper/.GIT/config; mv becomes .git; mkdir half/REFS; echo x > half/HEAD; echo x > half/config;"
         "mkdir work; echo x > work/HEAD; echo .. > work/commondir;"
         "ln -s .git/hooks hooks-link; ln -s innocent/config config-link; ln -s /etc/passwd absolute;"
         "ln -s ../.. plain/climbing; ln -s plain/../.. winding; ln -s out/file through; ln -s plain .vscode;"
@@ -76,9 +77,10 @@ def test_a_later_link_does_not_make_an_earlier_one_escape(rig, mirror):
     assert not (at.workspace / "early").exists() and (at.workspace / "harmless/plain").exists()
 
 
-def test_a_folder_that_only_looks_like_git_is_named(mirror):
+def test_objects_and_refs_are_source_until_there_is_a_head(mirror):
     at = mirror({"lib/objects/a": "a", "lib/refs/b": "b"})
-    assert "held: lib/new: lib looks like git's metadata" in at.shell("echo x > lib/new").stderr
+    assert at.shell("echo x > lib/new").stderr == "" and (at.workspace / "lib/new").exists()
+    assert "held: lib: version control metadata" in at.shell("echo x > lib/HEAD").stderr
 
 
 def test_a_refusal_is_forgotten_with_its_path(rig, mirror):

@@ -48,7 +48,7 @@ def test_the_count_starts_again(mirror, way_back):
 
 @pytest.mark.parametrize("ruin", [": > $f", "rm $f; mkdir $f; echo x > $f/x", "ln -sf gone $f", "mv $f node_modules"])
 def test_every_way_to_lose_the_content_is_held(mirror, sandbox, ruin):
-    at = mirror(numbered(30) | {"README": "text"})
+    at = mirror(numbered(30) | {"README": "text", ".hermitignore": "!node_modules"})
     before = contents(at.workspace / "src")
     for script in (f"mkdir node_modules; for f in src/*; do {ruin}; sleep 0.01; done", "true"):
         assert "held: the sandbox deleted or emptied 30 files" in at.shell(script).stderr
@@ -84,7 +84,7 @@ def test_all_of_a_small_project_is_held(mirror):
 @pytest.mark.parametrize("folder", ["node_modules/p", "env"])
 def test_dependencies_are_in_neither_sum(mirror, folder):
     files = numbered(25) | numbered(200, folder) | {"env/pyvenv.cfg": "home = /usr/bin", "README": "text"}
-    at = mirror(files)
+    at = mirror(files | {".hermitignore": "!node_modules\n!env\n!src"})
     assert "--accept-deletes" in at.shell("touch src/pyvenv.cfg; rm src/f*").stderr
     at.rig.hermitfs("undo", at.path)
     told = at.shell(f"rm {folder}/f*").stderr
@@ -134,8 +134,8 @@ def test_undo_gives_held_files_back_to_the_sandbox(mirror, sandbox):
 
 def test_tidying_up_and_moving_need_no_consent(mirror):
     at = mirror(numbered(30))
-    at.shell("mkdir node_modules; for n in $(seq 200); do echo $n > node_modules/m$n; done")
-    assert "held" not in at.shell("rm -r node_modules; mv src lib").stderr
+    at.shell("mkdir scratch; for n in $(seq 200); do echo $n > scratch/m$n; done")
+    assert "held" not in at.shell("rm -r scratch; mv src lib").stderr
     assert contents(at.workspace) == {name: text.encode() for name, text in numbered(30, "lib").items()}
     assert "held" in at.shell("rm -r lib").stderr
 

@@ -81,7 +81,7 @@ def test_the_rules_and_the_guard_apply(rig, pull, sandbox):
     copy = populate(rig.folder("copy"), {".hermitignore": "build/\n"})
     told = pull(copy).stderr
     assert sorted(os.listdir(copy)) == [".hermitignore", "src"]
-    assert all(f": {name}: " in told for name in (".git", ".env", ".envrc", "build", "escape"))
+    assert all(f" {name}" in told for name in (".git", ".env", ".envrc", "build", "escape"))
 
     pull.at.shell("rm -r src")
     held = pull(copy, check=False)

@@ -44,8 +44,10 @@ def test_what_stays_home_is_named_with_the_line_that_allows_it(rig, mount, sandb
     assert b"stays" not in there.values()
     at.unmount()
     later_status = rig.hermitfs("status", mount().path).stdout
-    for line in ("!/.env", "!sub/.ENV.local", "!/.git", "!sub/.ssh", "!/a.o"):
-        assert at.result.stderr.count(line) == later_status.count(line) == 1
+    (told,) = (line for line in at.result.stderr.splitlines() if "left on the host" in line)
+    assert ".env, a.o, sub/.ENV.local, sub/.ssh: " in told and "`!/.env`" in told and "hermitfs push" in told
+    for line in ("!/.env", "!sub/.ENV.local", "!sub/.ssh", "!/a.o"):
+        assert later_status.count(line) == 1
 
 
 def test_a_workspace_is_seeded_only_once(rig, mount):

@@ -30,7 +30,7 @@ class GitGuardTest : public testing::Test {
   }
 
   void make_bare(const std::string& folder) {
-    for (const char* name : {"/objects/x", "/refs/x"}) bench_.write(folder + name);
+    for (const char* name : {"/objects/x", "/refs/x", "/HEAD"}) bench_.write(folder + name);
   }
 
   Workbench bench_;
@@ -101,6 +101,10 @@ TEST_F(GitGuardTest, ChecksOnlyGitMetadata) {
     EXPECT_EQ(shown(path, kPager), "refused") << path;
   for (const char* path : {"config", "src/config", "bare/refs/heads/config", "bare/config.lock"})
     EXPECT_EQ(shown(path, kPager), kPager) << path;
+  for (const char* name : {"src/objects/x", "src/refs/x"}) bench_.write(name);
+  EXPECT_EQ(shown("src/config", "kind: Config\n"), "kind: Config\n");
+  EXPECT_EQ(shown("src/app/config", kPager), kPager);
+  EXPECT_EQ(shown("src/config", kPager), "refused");  // a work tree's commondir may name src
   make_bare("bare/refs/inner");
   EXPECT_EQ(shown("bare/refs/inner/config", kPager), "refused");
 }

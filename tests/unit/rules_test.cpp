@@ -55,31 +55,66 @@ TEST_F(RulesTest, Defaults) {
              {".jj/repo", "a/.hg/hgrc", ".hermitignore", ".HermitIgnore", "crabbox.yaml",
               "a/.crabbox.yaml"});
   expect_all({}, kHeld,
-             {"hooks/", "HOOKS/a/b", "hoo\u212as/x", "git-hooks/x", ".envrc", "a/.envrc",
-              ".vscode/tasks.json", ".VSCode/Tasks.JSON", ".mcp.json", ".claude/settings.json",
-              ".claude/settings.local.json", ".openclaw/x", ".vscode@", "a/.claude@"});
+             {"hooks/",
+              "HOOKS/a/b",
+              "hoo\u212as/x",
+              "git-hooks/x",
+              ".github/x",
+              ".environment",
+              ".GitIgnore",
+              ".gitignore@",
+              ".gitignore/",
+              "a/mise.toml",
+              "lefthook.yml",
+              "a.code-workspace",
+              ".vscode/",
+              ".cache/x",
+              ".vscode/tasks.json",
+              ".VSCode/Tasks.JSON",
+              ".mcp.json",
+              ".claude/settings.json",
+              ".claude/settings.local.json",
+              ".openclaw/x",
+              ".vscode@",
+              "a/.claude@"});
   expect_all({}, kFree,
-             {"/", "a", ".gitignore", ".github/x", ".env.example", ".env.local.sample",
-              ".env.template", ".environment", "src/hooks/x", ".vscode/", ".vscode/launch.json",
-              "tasks.json", ".claude/notes.md", ".cache/x", ".bash_history"});
+             {"/", "a", ".gitignore", "a/.editorconfig", ".env.example", ".env.local.sample",
+              ".env.template", "src/hooks/x", "tasks.json", "id_rsa.pub", "example.env",
+              "locales/en/auth.json", "src/credentials/x", ".gitignore.conflict-20260101-120000"});
+  expect_all({}, kExcluded,
+             {".envrc", "prod.env", "a/tls.KEY", "id_ed25519", ".kube/config",
+              ".config/gh/hosts.yml", ".codex/auth.json", "a/node_modules/x", "env/pyvenv.cfg"});
 }
 
 TEST_F(RulesTest, TheHomesClutterStaysOnlyWhereTheRootIsTheHome) {
   const Rules rules = *Rules::compile({.ignore_text = "!.npm", .root_is_home = true});
   expect_all(rules, kExcluded,
              {".cache/pip/x", ".bash_history", ".python_history", ".local/state/x"});
-  expect_all(rules, kFree, {"a/.cache/x", "history", ".local/bin/x", ".npm/x"});
+  expect_all(rules, kFree, {"history", ".npm/x"});
+  expect_all(rules, kHeld, {"a/.cache/x", ".local/bin/x"});
 }
 
 TEST_F(RulesTest, NegationLiftsOnlyWhatCanBeLifted) {
   expect(with("!*"), {{".env", kFree},
                       {"hooks/x", kFree},
-                      {".git/config", kProtected},
+                      {".git/config", kExcluded},
                       {".hg/hgrc", kProtected},
                       {".hermitignore", kProtected},
                       {"crabbox.yaml", kProtected}});
   expect(with("!/.env\n!*.sh"), {{".env", kFree}, {"a/.env", kExcluded}, {"hooks/a.sh", kHeld}});
-  expect(with("!hooks/"), {{"hooks/a", kFree}, {"hooks/.env", kExcluded}, {"hooks/.envrc", kHeld}});
+  expect(with("!hooks/"),
+         {{"hooks/a", kFree}, {"hooks/.env", kExcluded}, {"hooks/.mcp.json", kHeld}});
+  expect(with("!/.vscode/settings.json\n!.ssh/config"), {{".vscode/", kFree},
+                                                         {".vscode@", kHeld},
+                                                         {".vscode/settings.json", kFree},
+                                                         {".vscode/launch.json", kHeld},
+                                                         {".ssh/config", kFree},
+                                                         {".ssh/id", kExcluded}});
+  expect(with("!/node_modules"), {{"node_modules/.bin/x", kFree},
+                                  {"node_modules/a/node_modules/b", kFree},
+                                  {"node_modules/.env", kExcluded}});
+  EXPECT_TRUE(with("!/.git").wants_git_history());
+  EXPECT_FALSE(with("!*").wants_git_history());
   expect(with("!.env\n.env"), {{".env", kExcluded}});
 }
 
@@ -129,7 +164,8 @@ TEST_F(RulesTest, GitMetadataIsKnownByShape) {
     for (const char* name : names) shape.add_name(name);
     return shape.is_git();
   };
-  EXPECT_TRUE(is_git({"Objects", "x", "REFS"}));
+  EXPECT_TRUE(is_git({"Objects", "x", "REFS", "HEAD"}));
+  EXPECT_FALSE(is_git({"objects", "refs", "config"}));
   EXPECT_TRUE(is_git({"HEAD", "commondir"}));
   EXPECT_FALSE(is_git({"HEAD", "refs", "config"}));
 

@@ -51,7 +51,7 @@ TEST_F(SeedTest, SaysWhatStayedHome) {
   bench_.link("host/inside", bench_ / "host/hooks/x");
   std::vector<std::string> left;
   for (const LeftOut& each : seed_or_fail().left_out) left.push_back(each.path.str() + each.allow);
-  EXPECT_EQ(left, (std::vector<std::string>{".env!/.env", ".git!/.git", "build!/build", "pipe"}));
+  EXPECT_EQ(left, (std::vector<std::string>{".env!/.env", ".git", "build!/build", "pipe"}));
   EXPECT_EQ(
       bench_.listing("box/root"),
       (Listing{
