@@ -11,6 +11,16 @@ constexpr size_t kMaxUnansweredWatches = 8;
 // For one call of keep(). Each also covers the next folders that need it.
 constexpr size_t kMaxListingsForWatchers = 32;
 
+// Such a folder is only watched, and not listed unasked. During a flood, its listing would hold up
+// the agent for long enough that the watches were lost again.
+bool is_huge_folder(const InodeTable& inodes, const RelPath& folder) {
+  constexpr size_t kMostEntries = 4096;
+  const InodeTable::Folder* listing = inodes.listing(folder);
+  const auto number = inodes.resolve(folder);
+  return (listing != nullptr && listing->entries.size() > kMostEntries) ||
+         (number && !is_worth_listing_ahead(inodes.current(*number)));
+}
+
 }  // namespace
 
 void RemoteEvents::report_to(EventSink* sink) {
@@ -61,7 +71,8 @@ void RemoteEvents::send_watches() {
     const auto done = [this](Result<bool> watched) REQUIRES(state_.mutex) {
       --unanswered_;
       if (!watched) return unsent_.clear();
-      if (!*watched) {
+      lacks_watches_ = !*watched;
+      if (lacks_watches_) {
         was_refused_ = true;
         ask_for_review();
       }
@@ -86,10 +97,17 @@ bool RemoteEvents::keep(const std::set<RelPath>& folders) {
     if (listing != nullptr && listing->watched) continue;
     if (!state_.inodes.resolve(folder) && state_.inodes.listing(folder.parent()) != nullptr)
       continue;  // it is gone
+    if (!lacks_watches_ && is_huge_folder(state_.inodes, folder)) {
+      if (!state_.inodes.start_listening(folder)) continue;
+      unsent_.push_back(folder);
+      if (had_gap) missed.push_back({PathEvent::Kind::kMissed, folder, true});
+      continue;
+    }
     if (listing == nullptr && had_gap) missed.push_back({PathEvent::Kind::kMissed, folder, true});
     if (state_.client.queued() - queued < kMaxListingsForWatchers) state_.lister.refresh(folder);
     again = true;
   }
+  send_watches();
   sink->happened(missed);
   return again;
 }

@@ -27,7 +27,8 @@ class RemoteEvents final : public EventSource {
   std::vector<RelPath> unsent_ GUARDED_BY(state_.mutex);
   size_t unanswered_ GUARDED_BY(state_.mutex) = 0;
   uint64_t known_losses_ GUARDED_BY(state_.mutex) = 0;
-  bool was_refused_ GUARDED_BY(state_.mutex) = false;  // a watch, since the last keep()
+  bool was_refused_ GUARDED_BY(state_.mutex) = false;    // a watch, since the last keep()
+  bool lacks_watches_ GUARDED_BY(state_.mutex) = false;  // the latest was refused
   bool is_review_early_ GUARDED_BY(state_.mutex) = false;
 };
 
