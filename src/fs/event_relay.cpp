@@ -343,6 +343,9 @@ Status EventRelay::replay(const NodeEvent& event) {
     case kMovedIn:
       return replay_move(event, std::move(step));
     default:
+      // The helper's lookup does not wait for the sandbox, so the Tree must have the answer ready.
+      if (const auto path = nodes_.path(*event.name); path && nodes_.child(*event.name))
+        std::ignore = tree_.stat(*path);
       step.call = event.kind == kWritten  ? Call::kWrite
                   : event.kind == kClosed ? Call::kClose
                                           : Call::kTouch;

@@ -90,7 +90,7 @@ class EventRelay final : private EventSink {
   mutable Mutex mutex_;  // the sources' locks come before it, and the NodeTable's after
   std::condition_variable changed_;
   EventQueue queue_ GUARDED_BY(mutex_);
-  // The nodes whose events were dropped, with the serial of the latest. Each gets one IN_ATTRIB.
+  // The nodes whose events were dropped, with the serial of the latest. Each is touched once.
   std::map<NodeId, uint64_t> missed_ GUARDED_BY(mutex_);
   // Folders by their new names, while their renames are queued.
   std::map<Name, NodeId> renamed_ GUARDED_BY(mutex_);

@@ -107,7 +107,9 @@ Status Replayer::run(const Step& step) {
 Status Replayer::touch(NodeId node) {
   const uint32_t mode = nodes_.mode(node);
   if (S_ISDIR(mode)) return run_on_folder(Call::kTouch, node);
-  return S_ISREG(mode) ? run({.call = Call::kTouch, .place = {.node = node}}) : Status();
+  if (!S_ISREG(mode)) return {};
+  TRY(run({.call = Call::kTouch, .place = {.node = node}}));
+  return run({.call = Call::kWrite, .place = {.node = node}});
 }
 
 Status Replayer::run_on_folder(Call call, NodeId folder) {

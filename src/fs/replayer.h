@@ -45,7 +45,7 @@ class Replayer {
 
   // Returns once the kernel has raised the event. One thread makes these calls.
   Status run(const Step& step);
-  // IN_ATTRIB for a file or folder, under whatever name it has or had.
+  // IN_ATTRIB, and for a file IN_MODIFY too, under whatever name the node has or had.
   Status touch(NodeId node);
 
   // Whether a request is the helper's. None of those may reach the Filesystem's own changes.
