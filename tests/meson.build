@@ -12,6 +12,7 @@ unit_sources = files(
   'unit/link_test.cpp',
   'unit/lying_agent_test.cpp',
   'unit/pinned_tree_test.cpp',
+  'unit/process_group_test.cpp',
   'unit/process_test.cpp',
   'unit/settings_test.cpp',
   'unit/ssh_login_test.cpp',
