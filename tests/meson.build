@@ -19,6 +19,7 @@ unit_sources = files(
   'unit/symlink_rule_test.cpp',
   'unit/tree_walk_test.cpp',
   'unit/tunnel_test.cpp',
+  'unit/watch_return_test.cpp',
   'unit/watcher_test.cpp',
   'unit/openclaw_test.cpp',
   'unit/git_config_test.cpp',

@@ -14,6 +14,10 @@ constexpr size_t kListBudget = 4096;
 // A busy writer is reported this often, not at every write.
 constexpr auto kReportPause = 5ms;
 constexpr auto kRootCheckPeriod = 10s;
+// The host is asked for its idle folders every ten minutes, and every two while watches are short.
+constexpr auto kReviewPeriod = 2min;
+constexpr int kUnhurriedReviewRounds = 5;
+constexpr size_t kMaxUnwatchedInEvent = 4096;
 constexpr const char* kMountTable = "/proc/self/mountinfo";
 
 size_t weight_of(const std::string& name, const Attr& attr) {
@@ -30,6 +34,7 @@ ChangeFeed::ChangeFeed(Agent& agent, std::shared_ptr<PinnedTree> tree)
       mounts_(mounts_inside()) {
   listen();
   after(kRootCheckPeriod, [this] { check_root_and_space(); });
+  after(kReviewPeriod, [this] { review_watches(1); });
   if (!mount_table_) return;
   agent_.loop().watch(mount_table_.get(), POLLPRI, [this] {
     const Digest now = mounts_inside();
@@ -39,6 +44,7 @@ ChangeFeed::ChangeFeed(Agent& agent, std::shared_ptr<PinnedTree> tree)
 
 ChangeFeed::~ChangeFeed() {
   agent_.loop().unwatch(watcher_->fd());
+  agent_.loop().unwatch(hard_links_.fd());
   agent_.loop().unwatch(mount_table_.get());
 }
 
@@ -82,6 +88,24 @@ void ChangeFeed::check_root_and_space() {
   after(kRootCheckPeriod, [this] { check_root_and_space(); });
 }
 
+void ChangeFeed::review_watches(int round) {
+  report_lapsed_links();
+  const bool hurried = std::exchange(lacked_watch_, false);
+  const std::chrono::seconds idle = kReviewPeriod * (hurried ? 1 : kUnhurriedReviewRounds);
+  if (watcher_->fd() >= 0 && (hurried || round % kUnhurriedReviewRounds == 0))
+    agent_.server().emit(msg::WatchReview{static_cast<uint32_t>(idle.count())});
+  after(kReviewPeriod, [this, round] { review_watches(round + 1); });
+}
+
+void ChangeFeed::unwatch(const std::vector<RelPath>& folders) {
+  Watcher::Hints hints;
+  for (const RelPath& folder : folders) {
+    watcher_->unwatch(folder);
+    hints.paths[folder].renamed = true;
+  }
+  send(std::move(hints));
+}
+
 Status ChangeFeed::list(const msg::List& request) {
   size_t sent = 0;
   for (const msg::List::Wanted& wanted : request.folders) {
@@ -100,11 +124,15 @@ Status ChangeFeed::list(const msg::List& request) {
 Result<size_t> ChangeFeed::list_one(const msg::List::Wanted& wanted, std::vector<RelPath>& found) {
   const PinnedTree::Burst burst(*tree_);
   const RelPath& folder = wanted.folder;
-  msg::Listing page{.folder = folder, .watched = watcher_->watch(folder)};
+  msg::Listing page{.folder = folder, .watched = watcher_->watch(folder), .links_watched = true};
   page.attr = TRY(tree_->stat(folder));
   const auto watch = [&](Entry& entry) {
-    if (!page.watched || !entry.attr.is_folder() || entry.attr.problem != 0) return;
-    if (const auto child = folder.child(entry.name)) page.watched = watch_entry(*child, entry.attr);
+    Attr& attr = entry.attr;
+    if (!page.watched || attr.problem != 0 || !(attr.is_folder() || attr.is_hard_linked())) return;
+    const auto child = folder.child(entry.name);
+    if (attr.is_hard_linked())
+      page.links_watched = page.links_watched && child && watch_hard_link(*child, attr);
+    if (child && attr.is_folder()) page.watched = watch_entry(*child, attr);
   };
   size_t count = 0;
   if (wanted.fingerprint) {
@@ -132,6 +160,7 @@ Result<size_t> ChangeFeed::list_one(const msg::List::Wanted& wanted, std::vector
     }));
   }
   note_read();
+  lacked_watch_ |= !page.watched;
   agent_.server().emit(page);
   return count;
 }
@@ -157,6 +186,29 @@ bool ChangeFeed::watch_entry(const RelPath& path, Attr& attr) {
   if (!watcher_->watch_times(path)) return false;
   if (auto since_watched = tree_->stat(path)) attr = std::move(*since_watched);
   return true;
+}
+
+bool ChangeFeed::watch_hard_link(const RelPath& path, Attr& attr) {
+  const bool first = hard_links_.fd() < 0;
+  const bool watched = hard_links_.watch(path, attr);
+  if (first && hard_links_.fd() >= 0)
+    agent_.loop().watch(hard_links_.fd(), POLLIN, [this] { report_lapsed_links(); });
+  return watched;
+}
+
+void ChangeFeed::report_lapsed_links() {
+  msg::Changes event;
+  const std::vector<FileId> lapsed = hard_links_.take_lapsed();
+  for (const FileId& id : lapsed) {
+    event.unwatched.push_back(id);
+    if (event.unwatched.size() == kMaxUnwatchedInEvent || &id == &lapsed.back())
+      agent_.server().emit(std::exchange(event, {}));
+  }
+}
+
+Watcher::Hints ChangeFeed::take_hints() {
+  report_lapsed_links();
+  return watcher_->take(!std::exchange(read_behind_events_, false), true);
 }
 
 std::vector<msg::Change> ChangeFeed::stat_hints(Watcher::Hints hints) {
@@ -232,7 +284,8 @@ void ChangeFeed::report_with_effects(const std::vector<RelPath>& paths, msg::Eff
           return step.after.id == change.attr->id && step.after.stamp() == change.attr->stamp();
         });
     if (own_file) change.written = false;
-    const bool own = own_file || std::ranges::count(paths, change.path) > 0;
+    // Our file under a name that the request did not give it is someone else's doing.
+    const bool own = (own_file && !change.renamed) || std::ranges::count(paths, change.path) > 0;
     (own ? effects.changes : foreign).push_back(std::move(change));
   }
   for (msg::Change& change : effects.changes)

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "agent/agent.h"
+#include "agent/hard_link_watcher.h"
 #include "base/digest.h"
 #include "tree/watcher.h"
 #include "wire/file_messages.h"
@@ -20,6 +21,7 @@ class ChangeFeed {
   Status list(const msg::List& request);
   // False if some of the folders are there and cannot be watched.
   bool watch(const msg::Watch& request);
+  void unwatch(const std::vector<RelPath>& folders);
   // Watches and lists a folder that was just made. Nothing if it is not empty any more.
   std::optional<msg::Listing> list_empty(const RelPath& folder);
   // The host has this file's content, and must learn if it can be written under another name.
@@ -41,14 +43,15 @@ class ChangeFeed {
   Result<size_t> list_one(const msg::List::Wanted& wanted, std::vector<RelPath>& found);
   // Watches the times of a watched folder's subfolder, and reads `attr` again. False if it cannot.
   bool watch_entry(const RelPath& path, Attr& attr);
-  Watcher::Hints take_hints() {
-    return watcher_->take(!std::exchange(read_behind_events_, false), true);
-  }
+  bool watch_hard_link(const RelPath& path, Attr& attr);
+  void report_lapsed_links();
+  Watcher::Hints take_hints();
   std::vector<msg::Change> stat_hints(Watcher::Hints hints);
   void send(Watcher::Hints hints);
   void send(std::vector<msg::Change> changes, std::vector<PathEvent> events);
   void listen();
   void check_root_and_space();
+  void review_watches(int round);
   void reset_watches();
   Digest mounts_inside() const;
   void after(Clock::duration delay, std::function<void()> callback);
@@ -56,6 +59,8 @@ class ChangeFeed {
   Agent& agent_;
   const std::shared_ptr<PinnedTree> tree_;
   std::optional<Watcher> watcher_;
+  HardLinkWatcher hard_links_{tree_};
+  bool lacked_watch_ = false;  // since the last review
   UniqueFd mount_table_;
   Digest mounts_;
   uint64_t free_blocks_ = 0;

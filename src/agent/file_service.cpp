@@ -23,7 +23,8 @@ Result<msg::Block> read_block(File& file, uint64_t index) {
   const Stamp before = TRY(file.stat()).stamp();
   const uint64_t offset = index * kPieceSize;
   const size_t size = std::min(kPieceSize, before.size - std::min(before.size, offset));
-  msg::Block block{.data = TRY(file.read(offset, size)), .settled = before.is_settled(now_ns)};
+  msg::Block block{
+      .data = TRY(file.read(offset, size)), .settled = before.is_settled(now_ns), .index = index};
   block.attr = TRY(file.stat());
   block.consistent = block.attr.stamp() == before;
   const size_t kept = is_all_zeros(block.data) ? 0 : block.data.find_last_not_of('\0') + 1;
@@ -82,6 +83,7 @@ class FileService final : public Service {
     Server& server = agent.server();
     server.handle<msg::List>(in_order(&FileService::list));
     server.handle<msg::Watch>(in_order(&FileService::watch));
+    server.handle<msg::Unwatch>(in_order(&FileService::unwatch));
     server.handle<msg::Stat>(in_order(&FileService::stat));
     server.handle<msg::StatHandle>(in_order(&FileService::stat_handle));
     server.handle<msg::GetXattrs>(in_order(&FileService::xattrs));
@@ -145,6 +147,11 @@ class FileService final : public Service {
 
   Result<bool> watch(const msg::Watch& request) { return feed_->watch(request); }
 
+  Result<Done> unwatch(const msg::Unwatch& request) {
+    feed_->unwatch(request.folders);
+    return {};
+  }
+
   Result<Attr> stat(const msg::Stat& request) {
     auto found = tree_->stat(request.path);
     feed_->note_read();
@@ -174,15 +181,16 @@ class FileService final : public Service {
   Result<std::vector<msg::Block>> fetch(const msg::Prefetch& request) {
     std::vector<msg::Block> blocks;
     size_t total = 0;
-    for (const RelPath& path : request.paths) {
+    const PinnedTree::Burst burst(*tree_);
+    for (const auto& [path, index] : request.blocks) {
       const auto file = tree_->open(path, {.flags = O_RDONLY});
       if (!file) continue;
-      feed_->watch_links(path);
-      auto block = read_block(**file, 0);
+      if (index == 0) feed_->watch_links(path);
+      auto block = read_block(**file, index);
       if (!block) continue;
       total += block->data.size();
       blocks.push_back(std::move(*block));
-      if (total > 2 * kPieceSize) break;  // they have grown since the host saw them
+      if (total > 3 * kPieceSize) break;  // they have grown since the host saw them
     }
     return blocks;
   }

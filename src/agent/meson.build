@@ -9,6 +9,7 @@ agent_sources += files(
   'file_tool.cpp',
   'forward_service.cpp',
   'frame_socket.cpp',
+  'hard_link_watcher.cpp',
   'output_spool.cpp',
   'process_group.cpp',
   'rescue_service.cpp',

@@ -1,16 +1,16 @@
 #include "fs/callbacks.h"
 
 #include <fcntl.h>
-#include <spdlog/spdlog.h>
 #include <sys/file.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
 #include <algorithm>
 
-#include "fs/caller.h"
+#include "fs/answer.h"
 #include "fs/event_relay.h"
 #include "fs/filesystem.h"
+#include "fs/folder_callbacks.h"
 #include "fs/replay_callbacks.h"
 #include "tree/xattrs.h"
 
@@ -18,60 +18,7 @@ namespace hermitfs {
 namespace {
 
 using NodeInfo = Filesystem::NodeInfo;
-using Folders = std::initializer_list<NodeId>;  // in which a call looks for names
 using OwnCall = EventSource::OwnCall;
-using FolderItems = std::vector<Filesystem::Item>;
-
-// A call that is merely slow is not failed over a signal.
-constexpr auto kUninterruptedTime = 300ms;
-
-Filesystem& filesystem_of(fuse_req_t request) {
-  return *static_cast<CallbackData*>(fuse_req_userdata(request))->filesystem;
-}
-
-EventRelay& events_of(fuse_req_t request) {
-  return *static_cast<CallbackData*>(fuse_req_userdata(request))->events;
-}
-
-pid_t caller_of(fuse_req_t request) { return fuse_req_ctx(request)->pid; }
-
-template <class T>
-T* held_by(const fuse_file_info* info) {
-  return reinterpret_cast<T*>(info->fh);  // NOLINT(performance-no-int-to-ptr)
-}
-
-// Runs `work`, and answers with its error or has `reply` answer with its value.
-template <class Work, class Reply>
-void answer(fuse_req_t request, const Work& work, const Reply& reply, Folders folders = {}) {
-  Filesystem& filesystem = filesystem_of(request);
-  auto result = [&]() -> decltype(work(filesystem)) {
-    const InterruptScope scope([request, started = Clock::now()] {
-      return Clock::now() - started > kUninterruptedTime && is_told_to_stop(caller_of(request));
-    });
-    try {
-      return work(filesystem);
-    } catch (const std::exception& error) {
-      spdlog::error("a filesystem call failed: {}", error.what());
-      return Error{EIO, error.what()};
-    }
-  }();
-  if (result) return reply(filesystem, *result);
-  if (result.code() != ENOENT) spdlog::debug("a call failed: {}", result.error().message);
-  fuse_reply_err(request, filesystem.errno_for(result.code(), caller_of(request), folders));
-}
-
-template <class Work>
-void answer_status(fuse_req_t request, const Work& work, Folders folders = {}) {
-  answer(
-      request, work, [request](Filesystem&, Done) { fuse_reply_err(request, 0); }, folders);
-}
-
-template <class Work>
-void answer_data(fuse_req_t request, const Work& work) {
-  answer(request, work, [request](Filesystem&, const std::string& data) {
-    fuse_reply_buf(request, data.data(), data.size());
-  });
-}
 
 template <class Work>
 void answer_entry(fuse_req_t request, NodeId parent, const Work& work) {
@@ -111,7 +58,7 @@ void on_init(void* data, fuse_conn_info* connection) {
 void on_lookup(fuse_req_t request, fuse_ino_t parent, const char* name) {
   events_of(request).note_caller(caller_of(request), fuse_req_ctx(request)->uid);
   answer_entry(request, parent, [&](Filesystem& fs) {
-    return fs.look_up({parent, name}, caller_of(request));
+    return fs.look_up_or_miss({parent, name}, caller_of(request));
   });
 }
 
@@ -415,60 +362,6 @@ void on_release(fuse_req_t request, fuse_ino_t node, fuse_file_info* info) {
   });
 }
 
-void on_opendir(fuse_req_t request, fuse_ino_t folder, fuse_file_info* info) {
-  Filesystem& filesystem = filesystem_of(request);
-  filesystem.open_folder(folder);
-  auto items = std::make_unique<FolderItems>();
-  info->fh = reinterpret_cast<uint64_t>(items.get());
-  if (fuse_reply_open(request, info) == 0)
-    std::ignore = items.release();
-  else
-    filesystem.release_folder(folder);
-}
-
-void on_releasedir(fuse_req_t request, fuse_ino_t folder, fuse_file_info* info) {
-  filesystem_of(request).release_folder(folder);
-  delete held_by<FolderItems>(info);
-  fuse_reply_err(request, 0);
-}
-
-// Adds one item to `page`, and returns false if it does not fit.
-bool add_item(fuse_req_t request, fuse_ino_t folder, const Filesystem::Item& item, off_t next,
-              bool plus, std::string& page, size_t limit) {
-  const char* name = item.name.c_str();
-  const size_t size = plus ? fuse_add_direntry_plus(request, nullptr, 0, name, nullptr, 0)
-                           : fuse_add_direntry(request, nullptr, 0, name, nullptr, 0);
-  if (page.size() + size > limit) return false;
-  fuse_entry_param entry{};  // with no node, the kernel takes only the name
-  entry.attr.st_ino = item.inode;
-  entry.attr.st_mode = item.type;
-  if (plus && item.name != "." && item.name != "..")
-    if (const auto info = filesystem_of(request).look_up({folder, item.name}))
-      entry = entry_of(*info);
-  page.resize(page.size() + size);
-  char* place = &page[page.size() - size];
-  plus ? fuse_add_direntry_plus(request, place, size, name, &entry, next)
-       : fuse_add_direntry(request, place, size, name, &entry.attr, next);
-  return true;
-}
-
-template <bool kPlus>
-void on_readdir(fuse_req_t request, fuse_ino_t folder, size_t size, off_t offset,
-                fuse_file_info* info) {
-  answer_data(request, [&](Filesystem& fs) -> Result<std::string> {
-    FolderItems& items = *held_by<FolderItems>(info);
-    if (offset == 0 || items.empty()) items = TRY(fs.list(folder));
-    std::string page;
-    for (off_t at = offset; at < std::ssize(items); ++at)
-      if (!add_item(request, folder, items[at], at + 1, kPlus, page, size)) break;
-    return page;
-  });
-}
-
-void on_fsyncdir(fuse_req_t request, fuse_ino_t folder, int, fuse_file_info*) {
-  answer_status(request, [&](Filesystem& fs) { return fs.sync_folder(folder); });
-}
-
 void on_statfs(fuse_req_t request, fuse_ino_t) {
   answer(
       request, [](Filesystem& fs) { return fs.space(); },
@@ -513,7 +406,7 @@ fuse_lowlevel_ops filesystem_callbacks() {
       .release = on_release,
       .fsync = on_fsync,
       .opendir = on_opendir,
-      .readdir = on_readdir<false>,
+      .readdir = on_readdir,
       .releasedir = on_releasedir,
       .fsyncdir = on_fsyncdir,
       .statfs = by_caller<&on_statfs, &replayed::on_statfs>,
@@ -526,7 +419,7 @@ fuse_lowlevel_ops filesystem_callbacks() {
       .setlk = on_setlk,
       .flock = on_flock,
       .fallocate = on_fallocate,
-      .readdirplus = on_readdir<true>,
+      .readdirplus = on_readdirplus,
       .lseek = on_lseek,
   };
 }

@@ -144,6 +144,8 @@ Filesystem::NodeInfo Filesystem::describe(NodeId node, const RelPath& path, cons
   // The kernel asks for a folder's attributes whenever it passes through, which checks the name.
   // At the end of a path it answers EISDIR without asking, so someone must report the name's loss.
   info.name_seconds = attr.is_folder() && observed_ ? kWatchedSeconds : info.attribute_seconds;
+  // Its attributes can be found under another name, so asking for them does not check this one.
+  if (attr.is_hard_linked()) info.name_seconds = 0;
   return info;
 }
 
@@ -194,7 +196,10 @@ Result<Filesystem::NodeInfo> Filesystem::look_up_once(const Name& name, pid_t ca
 Result<Filesystem::NodeInfo> Filesystem::look_up_and_hold(const Name& name, const RelPath& path,
                                                           pid_t caller) {
   for (int tries = 1;; ++tries) {
+    const bool was_retrying = retries_.is_retrying(caller);
     const NodeInfo info = TRY(make_entry(name, path));
+    // A retry ends by timeout, and this lookup may have waited longer than that for a reconnect.
+    if (was_retrying && !retries_.is_retrying(caller)) retries_.begin(caller, 0);
     if (!S_ISREG(info.status.st_mode) || !retries_.continues(caller)) return info;
     auto held = make_held_entry(name, path, caller);
     if (!held && (!is_gone(held.code()) || tries == kHoldingTries)) return info;
@@ -348,10 +353,10 @@ Result<std::string> Filesystem::read_link(NodeId node, pid_t caller) {
   return Error{EACCES, "the link could lead out of the workspace"};
 }
 
-Result<std::vector<Filesystem::Item>> Filesystem::list(NodeId folder) {
-  return in_open_folder(folder, [&](const RelPath& path) -> Result<std::vector<Item>> {
+Result<std::vector<FolderItem>> Filesystem::list(NodeId folder) {
+  return in_open_folder(folder, [&](const RelPath& path) -> Result<std::vector<FolderItem>> {
     std::vector<Entry> entries = TRY(tree_.list(path));
-    std::vector<Item> items;
+    std::vector<FolderItem> items;
     items.reserve(entries.size() + 2);
     items.push_back({".", inode_number(TRY(tree_.stat(path)).id), S_IFDIR});
     items.push_back({"..", inode_number(TRY(tree_.stat(path.parent())).id), S_IFDIR});

@@ -2,6 +2,7 @@
 
 #include <sys/stat.h>
 
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -34,10 +35,10 @@ class Filesystem {
     bool bypass_pages = false;
   };
 
-  struct Item {
-    std::string name;
-    uint64_t inode = 0;
-    uint32_t type = 0;
+  // One opendir(3). The kernel makes its calls one at a time.
+  struct FolderHandle {
+    FolderCache::Items items;  // when it is new, null unless the kernel's copy of them is good
+    bool uses_cache = false;   // the kernel's
   };
 
   // See MountOptions.
@@ -59,11 +60,13 @@ class Filesystem {
 
   // Each of these counts a lookup, which forget() takes back.
   Result<NodeInfo> look_up(const Name& name, pid_t caller = 0);
+  // As look_up(), but a miss that the kernel may keep comes as node 0.
+  Result<NodeInfo> look_up_or_miss(const Name& name, pid_t caller);
   Result<NodeInfo> make(const Name& name, uint32_t mode);
   Result<NodeInfo> symlink(const Name& name, const std::string& target);
   Result<NodeInfo> link(NodeId node, const Name& name, pid_t caller);
   Result<Opened> create(const Name& name, int flags, uint32_t mode, pid_t caller);
-  void forget(NodeId node, uint64_t lookups) { nodes_.forget(node, lookups); }
+  void forget(NodeId node, uint64_t lookups);
 
   Status remove(const Name& name, bool folder);
   Status rename(const Name& from, const Name& to, unsigned flags);
@@ -80,9 +83,10 @@ class Filesystem {
   // Those in `user.`; change() sets and removes them.
   Result<Xattrs> xattrs(NodeId node, pid_t caller);
   Result<std::string> read_link(NodeId node, pid_t caller);
-  void open_folder(NodeId folder) { nodes_.count_open_folder(folder, 1); }
-  void release_folder(NodeId folder) { nodes_.count_open_folder(folder, -1); }
-  Result<std::vector<Item>> list(NodeId folder);
+  std::unique_ptr<FolderHandle> open_folder(NodeId folder);
+  // The items among which `offset` is an index. An `offset` of 0 lists the folder anew.
+  Result<FolderCache::Items> read_folder(NodeId folder, FolderHandle& handle, uint64_t offset);
+  void release_folder(NodeId folder, const FolderHandle& handle);
   Status sync_folder(NodeId folder);
   Result<Space> space() { return tree_.space(); }
 
@@ -110,6 +114,8 @@ class Filesystem {
   // For a call on an open folder, which the kernel would not try again.
   template <class Work>
   auto in_open_folder(NodeId folder, const Work& work);
+  Result<std::vector<FolderItem>> list(NodeId folder);
+  bool is_watched_folder(NodeId folder);
   Result<NodeInfo> stat_by_path(NodeId node, pid_t caller, bool may_follow);
   // A name that still leads to the node; ESTALE if there is none.
   Result<Found> locate(NodeId node, const NodeTable::Details& details);

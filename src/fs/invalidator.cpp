@@ -22,6 +22,7 @@ void Invalidator::stop() {
 void Invalidator::queue(Notices notices) {
   const Lock lock(mutex_);
   waiting_.names.merge(notices.names);
+  waiting_.misses.merge(notices.misses);
   waiting_.subtrees.merge(notices.subtrees);
   waiting_.attributes.merge(notices.attributes);
   waiting_.pages.merge(notices.pages);
@@ -30,11 +31,21 @@ void Invalidator::queue(Notices notices) {
 }
 
 void Invalidator::name_changed(const RelPath& path) {
-  ++changes_;
+  entry_changed(path, false);
   const auto parent = nodes_.find(path.parent());
   if (!parent) return;
   const NodeTable::Name name{*parent, std::string(path.name())};
   if (const auto node = nodes_.remove(name)) queue({.names = {name}, .subtrees = {*node}});
+}
+
+// After a change of its own the kernel has no miss for the name, and drops its listing by itself.
+void Invalidator::entry_changed(const RelPath& path, bool own) {
+  if (!own) ++changes_;
+  const auto parent = nodes_.find(path.parent());
+  if (!parent) return;
+  if (folders_.drop_listing(*parent) && !own) queue({.pages = {*parent}});
+  const NodeTable::Name name{*parent, std::string(path.name())};
+  if (!own && folders_.take_miss(name)) queue({.misses = {name}});
 }
 
 void Invalidator::attributes_changed(const RelPath& path) {
@@ -161,14 +172,20 @@ void Invalidator::deliver_due() {
 // Attributes go first, since the kernel never holds those notices up.
 void Invalidator::deliver(Notices notices) {
   std::vector<NodeTable::Name> doubted;
+  std::vector<NodeId> folders;
   for (const NodeId top : notices.subtrees) {
-    for (const NodeId node : nodes_.end_watches(top)) {
+    for (const NodeId node : nodes_.end_watches(top, &folders)) {
       notices.attributes.insert(node);
       if (!nodes_.is_open(node)) continue;
       notices.pages.insert(node);
       // An open file answers for itself whatever became of its name, so the name must be checked.
       for (NodeTable::Name& name : nodes_.names(node)) doubted.push_back(std::move(name));
     }
+  }
+  for (const NodeId folder : folders) {
+    if (folders_.drop_listing(folder)) notices.pages.insert(folder);
+    for (NodeTable::Name& name : folders_.take_misses(folder))
+      notices.misses.insert(std::move(name));
   }
   for (const NodeId node : notices.attributes) {
     if (notify(node, false) != -ENOENT) continue;
@@ -178,7 +195,10 @@ void Invalidator::deliver(Notices notices) {
     for (const NodeTable::Name& name : nodes_.names(node)) kernel_.invalidate_entry(name);
     notify(node, false);
   }
-  if (!doubted.empty() || !notices.names.empty()) await_replay();
+  if (!doubted.empty() || !notices.names.empty() || !notices.misses.empty()) await_replay();
+  // The kernel may have made that name itself since, and must then keep it.
+  for (const NodeTable::Name& name : notices.misses)
+    if (kernel_.expire_entry(name) == -ENOSYS && !nodes_.child(name)) notices.names.insert(name);
   for (const NodeTable::Name& name : doubted)
     if (kernel_.expire_entry(name) == -ENOSYS) notices.names.insert(name);
   for (const NodeTable::Name& name : notices.names) kernel_.invalidate_entry(name);

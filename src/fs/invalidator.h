@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "base/clock.h"
+#include "fs/folder_cache.h"
 #include "fs/node_table.h"
 
 namespace hermitfs {
@@ -37,6 +38,7 @@ class Invalidator final : public TreeObserver {
   void deliver_due();
 
   void name_changed(const RelPath& path) override;
+  void entry_changed(const RelPath& path, bool own) override;
   void attributes_changed(const RelPath& path) override;
   void file_changed(const FileId& id, bool content) override;
   void watch_lost(const RelPath& folder) override;
@@ -48,6 +50,7 @@ class Invalidator final : public TreeObserver {
   // Likewise, for a handler that no read or write can be waiting for.
   void drop_pages_now(NodeId node) { notify(node, true); }
 
+  FolderCache& folders() { return folders_; }
   // Counts the changes above. What was looked up while the count moved must not be cached.
   uint64_t changes() const { return changes_; }
   // The kernel is being given pages whose change nobody would report. They go within a second.
@@ -69,6 +72,7 @@ class Invalidator final : public TreeObserver {
  private:
   struct Notices {
     std::set<NodeTable::Name> names;
+    std::set<NodeTable::Name> misses;
     std::set<NodeId> subtrees;
     std::set<NodeId> attributes;
     std::set<NodeId> pages;
@@ -85,6 +89,7 @@ class Invalidator final : public TreeObserver {
   NodeTable& nodes_;
   KernelNotifier& kernel_;
   const TimeSource now_;
+  FolderCache folders_{now_};
   std::atomic<uint64_t> changes_ = 0;
 
   Mutex mutex_;

@@ -307,7 +307,7 @@ bool NodeTable::is_watched(NodeId node) const {
   return found != nodes_.end() && found->second.watched;
 }
 
-std::vector<NodeId> NodeTable::end_watches(NodeId top) {
+std::vector<NodeId> NodeTable::end_watches(NodeId top, std::vector<NodeId>* folders) {
   const Lock lock(mutex_);
   std::vector<NodeId> ended;
   for (std::vector<NodeId> left{top}; !left.empty();) {
@@ -317,6 +317,7 @@ std::vector<NodeId> NodeTable::end_watches(NodeId top) {
     if (node == nodes_.end()) continue;
     if (std::exchange(node->second.watched, false) || handles_.contains(id)) ended.push_back(id);
     if (node->second.type != S_IFDIR) continue;
+    if (folders != nullptr) folders->push_back(id);
     for (auto child = by_name_.lower_bound({id, {}});
          child != by_name_.end() && child->first.parent == id; ++child)
       left.push_back(child->second);

@@ -105,7 +105,8 @@ class NodeTable {
   // Whether they were watched.
   bool is_watched(NodeId node) const;
   // Marks `top` and all below it as not watched. Returns the nodes that were watched or are open.
-  std::vector<NodeId> end_watches(NodeId top);
+  // It adds all the folders to `folders`, if that is given.
+  std::vector<NodeId> end_watches(NodeId top, std::vector<NodeId>* folders = nullptr);
 
   // True if the kernel's pages of the file are still good. No `stamp` says that they never are.
   bool open(NodeId node, std::shared_ptr<FileHandle> handle, const std::optional<Stamp>& stamp);

@@ -113,6 +113,7 @@ class GitGuardTree final : public GitGuard {
   }
   Status sync_folder(const RelPath& folder) override { return inner_.sync_folder(folder); }
   Result<Space> space() override { return inner_.space(); }
+  bool watches_entries(const RelPath& folder) override { return inner_.watches_entries(folder); }
   EventSource* events() override { return inner_.events(); }
 
  private:

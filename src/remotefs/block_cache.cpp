@@ -28,25 +28,24 @@ bool BlockCache::has_all(const FileId& id, uint64_t size) const {
   return slots.size() == needed + std::distance(slots.lower_bound(needed), slots.end());
 }
 
-BlockCache::Block* BlockCache::use(const FileId& id, uint64_t index) {
+std::string* BlockCache::use(const FileId& id, uint64_t index) {
   const auto file = files_.find(id);
   if (file == files_.end() || !file->second.slots.contains(index)) return nullptr;
   slots_.splice(slots_.begin(), slots_, file->second.slots[index]);
   return &slots_.front().block;
 }
 
-std::optional<size_t> BlockCache::read(const FileId& id, uint64_t offset, size_t size,
-                                       std::string& out) {
+bool BlockCache::read(const FileId& id, uint64_t offset, size_t size, std::string& out) {
   const Lock lock(mutex_);
-  Block* const block = use(id, offset / kPieceSize);
-  if (block == nullptr) return std::nullopt;
+  const std::string* const block = use(id, offset / kPieceSize);
+  if (block == nullptr) return false;
   const size_t end = out.size() + size;
-  out.append(block->data, std::min(offset % kPieceSize, block->data.size()), size).resize(end);
-  return std::exchange(block->prefetched, false) ? block->data.size() : 0;
+  out.append(*block, std::min(offset % kPieceSize, block->size()), size).resize(end);
+  return true;
 }
 
-BlockCache::Block* BlockCache::insert(const FileId& id, const Version& version, uint64_t index,
-                                      Block block) {
+std::string* BlockCache::insert(const FileId& id, const Version& version, uint64_t index,
+                                std::string block) {
   Content& content = files_.try_emplace(id, version).first->second;
   content.version.settled &= version.settled;
   content.slots[index] = slots_.insert(slots_.begin(), {id, index, std::move(block)});
@@ -54,7 +53,7 @@ BlockCache::Block* BlockCache::insert(const FileId& id, const Version& version, 
   return &slots_.front().block;
 }
 
-void BlockCache::put(const FileId& id, const Version& version, uint64_t index, Block block) {
+void BlockCache::put(const FileId& id, const Version& version, uint64_t index, std::string block) {
   const Lock lock(mutex_);
   if (use(id, index) != nullptr) erase(slots_.begin());
   insert(id, version, index, std::move(block));
@@ -71,12 +70,12 @@ void BlockCache::write(const FileId& id, const Version& version, uint64_t size, 
     const bool nothing_old_stays =
         offset - skip >= size ||
         (skip == 0 && (part.size() == kPieceSize || offset + part.size() >= size));
-    Block* block = use(id, index);
+    std::string* block = use(id, index);
     if (block == nullptr && nothing_old_stays) block = insert(id, version, index, {});
     if (block != nullptr) {
       weight_ -= slots_.front().weight();
-      if (block->data.size() < skip) block->data.resize(skip);
-      block->data.replace(skip, part.size(), part);
+      if (block->size() < skip) block->resize(skip);
+      block->replace(skip, part.size(), part);
       weight_ += slots_.front().weight();
       files_[id].version.settled = false;
     }
@@ -99,7 +98,7 @@ void BlockCache::truncate(const FileId& id, uint64_t size) {
     const auto last = file->second.slots.rbegin()->second;
     const uint64_t start = last->index * kPieceSize;
     if (start < size) {
-      if (last->block.data.size() > size - start) last->block.data.resize(size - start);
+      if (last->block.size() > size - start) last->block.resize(size - start);
       return;
     }
     erase(last);

@@ -16,10 +16,7 @@ namespace hermitfs {
 // is shorter than the file, the rest of it is zeros. Thread-safe.
 class BlockCache {
  public:
-  struct Block {
-    std::string data;
-    bool prefetched = false;  // and not read yet
-  };
+  static constexpr size_t kCapacity = 24 << 20;
 
   // Which version of a file the blocks are of.
   struct Version {
@@ -27,18 +24,17 @@ class BlockCache {
     bool settled = false;  // see Stamp::is_settled()
   };
 
-  explicit BlockCache(size_t capacity = 24 << 20) : capacity_(capacity) {}
+  explicit BlockCache(size_t capacity = kCapacity) : capacity_(capacity) {}
 
   // Nothing if no block of the file is here.
   std::optional<Version> version(const FileId& id) const;
   bool has(const FileId& id, uint64_t index) const;
   bool has_all(const FileId& id, uint64_t size) const;
-  // Appends `size` bytes from `offset`, within one block, to `out`. Returns nothing on a miss, or
-  // else the block's size if this is its first use after a prefetch, and 0 if not.
-  std::optional<size_t> read(const FileId& id, uint64_t offset, size_t size, std::string& out);
+  // Appends `size` bytes from `offset`, within one block, to `out`. False on a miss.
+  bool read(const FileId& id, uint64_t offset, size_t size, std::string& out);
 
   // Blocks of another version must have been dropped.
-  void put(const FileId& id, const Version& version, uint64_t index, Block block);
+  void put(const FileId& id, const Version& version, uint64_t index, std::string block);
   // Follows a write of our own to a file that was `size` bytes long, and of `version`.
   void write(const FileId& id, const Version& version, uint64_t size, uint64_t offset,
              std::string_view data);
@@ -60,8 +56,8 @@ class BlockCache {
   struct Slot {
     FileId id;
     uint64_t index = 0;
-    Block block;
-    size_t weight() const { return 300 + block.data.capacity(); }
+    std::string block;
+    size_t weight() const { return 300 + block.capacity(); }
   };
   struct Content {
     Version version;
@@ -69,8 +65,8 @@ class BlockCache {
   };
 
   // These two move the block to the front of `slots_`. The first gives null on a miss.
-  Block* use(const FileId& id, uint64_t index) REQUIRES(mutex_);
-  Block* insert(const FileId& id, const Version& version, uint64_t index, Block block)
+  std::string* use(const FileId& id, uint64_t index) REQUIRES(mutex_);
+  std::string* insert(const FileId& id, const Version& version, uint64_t index, std::string block)
       REQUIRES(mutex_);
   void erase(std::list<Slot>::iterator slot) REQUIRES(mutex_);
   void evict() REQUIRES(mutex_);

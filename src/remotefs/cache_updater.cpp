@@ -17,6 +17,10 @@ class NullObserver final : public TreeObserver {
   void watch_lost(const RelPath&) override {}
 };
 
+bool is_same_entry(const std::optional<Attr>& old, const std::optional<Attr>& now) {
+  return old && now ? now->is_same(old->id, old->mode) : !old && !now;
+}
+
 bool looks_alike(const Attr& a, const Attr& b) {
   return a.stamp() == b.stamp() && a.mode == b.mode && a.links == b.links;
 }
@@ -37,6 +41,11 @@ void CacheUpdater::observe(TreeObserver* observer) {
 
 Status CacheUpdater::apply(msg::Changes event) {
   for (msg::Change& change : event.changes) apply_change(std::move(change), false);
+  for (const FileId& sandbox_id : event.unwatched) {
+    const FileId id = inodes_.from_agent({.id = sandbox_id, .mode = S_IFREG}).id;
+    inodes_.lose_links_watch(id);
+    observer_->file_changed(id, true);
+  }
   if (event.lost) lose_watches();
   if (event.barrier) inodes_.expire_all();
   if (event.space) space_ = *event.space;
@@ -122,8 +131,10 @@ void CacheUpdater::apply_change(msg::Change change, bool own, bool on_request) {
   std::optional<Attr> old;
   if (const auto parent = inodes_.resolve(path.parent());
       parent && (inodes_.listing(path.parent()) != nullptr || inodes_.resolve(path) ||
-                 (on_request && is_folder && inodes_.current(*parent).is_folder())))
+                 (on_request && is_folder && inodes_.current(*parent).is_folder()))) {
     old = set_entry(*parent, path, now, own);
+    if (!is_same_entry(old, now)) observer_->entry_changed(path, own);
+  }
   if (change.renamed && is_folder) {
     inodes_.expire_subtree(path, true);
     if (!own) observer_->watch_lost(path);
@@ -145,7 +156,7 @@ void CacheUpdater::apply_change(msg::Change change, bool own, bool on_request) {
 std::optional<Attr> CacheUpdater::set_entry(const InodeTable::Number& folder, const RelPath& path,
                                             const std::optional<Attr>& now, bool own) {
   auto old = inodes_.set_entry(folder, path.name(), now);
-  if (old && (!now || !now->is_same(old->id, old->mode))) {
+  if (old && !is_same_entry(old, now)) {
     if (!own) {
       observer_->name_changed(path);
       writes_.unnamed(path, false);
@@ -207,6 +218,7 @@ void CacheUpdater::finish_listing(msg::Listing last_page) {
   const auto folder = inodes_.resolve(path);
   const InodeTable::Folder* before = inodes_.listing(path);
   if (!folder || !inodes_.current(*folder).is_folder() || (last_page.unchanged && !before)) return;
+  const bool was_listed = before != nullptr;
   const bool was_watched = before != nullptr && before->watched;
   // Under a watch, the agent has sent the events.
   const bool reports = sink_ != nullptr && before != nullptr && !was_watched;
@@ -222,6 +234,7 @@ void CacheUpdater::finish_listing(msg::Listing last_page) {
     const auto child = path.child(name);
     if (!child) return void(inodes_.set_entry(*folder, name, attr));  // too deep to be opened
     const std::optional<Attr> old = set_entry(*folder, *child, attr, false);
+    if (was_listed && !is_same_entry(old, attr)) observer_->entry_changed(*child, false);
     if (reports) differences.add(*child, old, attr);
     if (!attr) return;
     if (const auto file = files_.find(attr->id)) file->path = *child;
@@ -230,7 +243,10 @@ void CacheUpdater::finish_listing(msg::Listing last_page) {
   for (const std::string& name : removed) set(name, std::nullopt);
   for (auto entry = entries.begin(); entry != entries.end(); entry = entries.erase(entry)) {
     set(entry->first, entry->second);
-    update_file(entry->second, !was_watched || entry->second.links > 1);
+    const Attr& attr = entry->second;
+    update_file(attr, !was_watched || attr.is_hard_linked());
+    if (attr.is_hard_linked())
+      inodes_.set_links_watched(attr.id, last_page.watched && last_page.links_watched);
   }
   if (was_watched && !last_page.watched) {
     observer_->watch_lost(path);
@@ -245,14 +261,14 @@ void CacheUpdater::end_listing() {
   incoming_.clear();
 }
 
-void CacheUpdater::apply_block(const msg::Block& block, uint64_t index, bool prefetched) {
+void CacheUpdater::apply_block(const msg::Block& block, uint64_t index) {
   const Attr attr = apply_fstat(block.attr);
   const auto file = files_.find(attr.id);
   const uint64_t start = std::min(attr.size, index * kPieceSize);
   if (!block.consistent || block.size() != std::min(kPieceSize, attr.size - start) ||
       (file && file->unanswered() > 0))
     return;
-  blocks_.put(attr.id, {attr.stamp(), block.settled}, index, {block.data, prefetched});
+  blocks_.put(attr.id, {attr.stamp(), block.settled}, index, block.data);
   if (block.settled) disk_.put({block.attr.id, attr.stamp(), index}, block.data);
 }
 

@@ -35,7 +35,7 @@ class CacheUpdater {
   // Returns the attributes with the host's id.
   Attr apply_fstat(const Attr& answer);
   // Caches the block if it is of the file as callers now see it.
-  void apply_block(const msg::Block& block, uint64_t index, bool prefetched);
+  void apply_block(const msg::Block& block, uint64_t index);
   void lose_connection();
   // Drops a file's content here and in the kernel.
   void invalidate(const FileId& id);

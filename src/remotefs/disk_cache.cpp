@@ -4,16 +4,21 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "base/clock.h"
 #include "base/codec.h"
 #include "base/digest.h"
+#include "base/maps.h"
 #include "base/text.h"
+#include "wire/protocol.h"
 
 namespace hermitfs {
 namespace {
 
 // Past this the disk is slower than the link, and blocks go unsaved.
 constexpr size_t kMaxQueuedBytes = 24 << 20;
+constexpr size_t kQueuedBlockWeight = 160;
 // The writer waits this long, so that one transaction takes many blocks.
 constexpr auto kGatherTime = 30ms;
 // Lowers the writer's priority below that of readers who wait for the link.
@@ -51,14 +56,32 @@ Status DiskCache::connect(std::optional<Database>& database) const {
   return {};
 }
 
-uint64_t DiskCache::count(const FileId& id, const Stamp& stamp) {
-  uint64_t count = 0;
-  select("SELECT count(*) FROM pieces WHERE file = ? AND piece >= ? AND stamp = ?", {id, stamp, 0},
-         [&](const Database::Row& row) { return count = row.number(0), Status(); });
-  return count;
+const std::string* DiskCache::find_unwritten(const Key& key) const {
+  if (to_forget_.contains(key.id) || forgetting_.contains(key.id)) return nullptr;
+  const std::pair place(key.id, key.index);
+  const Unwritten* block = find_ptr(to_put_, place);
+  if (block == nullptr && putting_) block = find_ptr(*putting_, place);
+  return block != nullptr && block->stamp == key.stamp ? &block->data : nullptr;
+}
+
+// Like the next two, this looks at the queue first, since blocks move from there to the disk.
+bool DiskCache::has_all(const FileId& id, const Stamp& stamp) {
+  if (stamp.size > capacity_) return false;
+  std::vector<bool> found((stamp.size + kPieceSize - 1) / kPieceSize);
+  Lock lock(mutex_);
+  for (uint64_t index = 0; index < found.size(); ++index)
+    found[index] = find_unwritten({id, stamp, index}) != nullptr;
+  lock.unlock();
+  select("SELECT piece FROM pieces WHERE file = ? AND piece >= ? AND stamp = ?", {id, stamp, 0},
+         [&](const Database::Row& row) {
+           if (const uint64_t index = row.number(0); index < found.size()) found[index] = true;
+           return Status();
+         });
+  return std::ranges::count(found, false) == 0;
 }
 
 bool DiskCache::has(const Key& key) {
+  if (const Lock lock(mutex_); find_unwritten(key) != nullptr) return true;
   bool found = false;
   select("SELECT 1 FROM pieces WHERE file = ? AND piece = ? AND stamp = ?", key,
          [&](const Database::Row&) { return found = true, Status(); });
@@ -66,6 +89,10 @@ bool DiskCache::has(const Key& key) {
 }
 
 std::optional<std::string> DiskCache::get(const Key& key) {
+  {
+    const Lock lock(mutex_);
+    if (const std::string* unwritten = find_unwritten(key)) return *unwritten;
+  }
   std::optional<std::string> data;
   select("SELECT checksum, data FROM pieces WHERE file = ? AND piece = ? AND stamp = ?", key,
          [&](const Database::Row& row) -> Status {
@@ -94,9 +121,15 @@ void DiskCache::select(const char* sql, const Key& key,
 void DiskCache::put(const Key& key, const std::string& data) {
   const Lock lock(mutex_);
   if (off_ || queued_bytes_ > kMaxQueuedBytes) return;
-  to_put_.emplace_back(key, data);
-  queued_bytes_ += data.size() + sizeof key;
+  to_put_.insert_or_assign({key.id, key.index}, Unwritten{key.stamp, data});
+  queued_bytes_ += data.size() + kQueuedBlockWeight;
   schedule();
+}
+
+bool DiskCache::await_room() {
+  Lock lock(mutex_);
+  while (!off_ && scheduled_ && queued_bytes_ > kMaxQueuedBytes / 2) written_.wait(lock);
+  return !off_;
 }
 
 void DiskCache::forget(const FileId& id) {
@@ -114,7 +147,7 @@ void DiskCache::write_out() {
   ::setpriority(PRIO_PROCESS, ::gettid(), kWriterNiceness);
   std::this_thread::sleep_for(kGatherTime);
   Lock lock(mutex_);
-  const auto blocks = std::exchange(to_put_, {});
+  const auto blocks = putting_ = std::make_shared<const Queue>(std::exchange(to_put_, {}));
   const size_t bytes = queued_bytes_;
   const auto forgotten = forgetting_ = std::exchange(to_forget_, {});
   lock.unlock();
@@ -123,10 +156,12 @@ void DiskCache::write_out() {
   Status status = connect(writer_);
   if (status)
     status = writer_->transact([&]() -> Status {
-      for (const auto& [key, data] : blocks)
+      for (const auto& [place, block] : *blocks) {
+        const Key key{place.first, block.stamp, place.second};
         TRY(writer_->run("INSERT OR REPLACE INTO pieces VALUES (?, ?, ?, ?, ?)",
                          {encode(key.id), static_cast<int64_t>(key.index), encode(key.stamp),
-                          checksum_of(key, data), data}));
+                          checksum_of(key, block.data), block.data}));
+      }
       for (const FileId& id : forgotten)
         TRY(writer_->run("DELETE FROM pieces WHERE file = ?", {encode(id)}));
       return make_room();
@@ -136,8 +171,10 @@ void DiskCache::write_out() {
 
   lock.lock();
   queued_bytes_ -= bytes;
+  putting_.reset();
   forgetting_.clear();
   scheduled_ = false;
+  written_.notify_all();
   if (!off_ && (!to_put_.empty() || !to_forget_.empty())) schedule();
 }
 

@@ -1,6 +1,9 @@
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
+#include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <unordered_set>
@@ -29,19 +32,29 @@ class DiskCache {
   // Off from the start if `folder` is empty.
   explicit DiskCache(const std::string& folder, uint64_t capacity = kCapacity);
 
-  // These three read the disk. Only get() checks the content.
-  uint64_t count(const FileId& id, const Stamp& stamp);
+  // These three may read the disk. Only get() checks the content.
+  bool has_all(const FileId& id, const Stamp& stamp);
   bool has(const Key& key);
   std::optional<std::string> get(const Key& key);
 
   // These two never wait. Only content with a settled stamp may be put.
   void put(const Key& key, const std::string& data);
   void forget(const FileId& id);
+  // Waits until the disk has caught up so far that put() will keep several MiB more. False if the
+  // cache is off.
+  bool await_room();
 
   // A sentence for each damaged file that was set aside.
   std::vector<std::string> damage();
 
  private:
+  struct Unwritten {
+    Stamp stamp;
+    std::string data;
+  };
+  using Queue = std::map<std::pair<FileId, uint64_t>, Unwritten>;  // by file and index
+
+  const std::string* find_unwritten(const Key& key) const REQUIRES(mutex_);
   void select(const char* sql, const Key& key,
               const std::function<Status(const Database::Row&)>& each);
   void schedule() REQUIRES(mutex_);
@@ -57,7 +70,9 @@ class DiskCache {
   std::atomic<bool> filled_;  // false while there is certainly nothing to find
 
   Mutex mutex_;
-  std::vector<std::pair<Key, std::string>> to_put_ GUARDED_BY(mutex_);
+  std::condition_variable written_;
+  Queue to_put_ GUARDED_BY(mutex_);
+  std::shared_ptr<const Queue> putting_ GUARDED_BY(mutex_);  // null between transactions
   size_t queued_bytes_ GUARDED_BY(mutex_) = 0;
   std::unordered_set<FileId> to_forget_ GUARDED_BY(mutex_);
   std::unordered_set<FileId> forgetting_ GUARDED_BY(mutex_);

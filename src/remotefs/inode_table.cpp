@@ -13,9 +13,6 @@ constexpr auto kUnwatchedLife = 800ms;
 constexpr size_t kEntryWeight = 100;
 constexpr size_t kInodeWeight = 190;
 
-// A write under another name may raise no event in this name's folder.
-bool is_hard_linked(const Attr& attr) { return !attr.is_folder() && attr.links > 1; }
-
 }  // namespace
 
 InodeTable::InodeTable(const Attr& root, TimeSource now) : now_(std::move(now)) {
@@ -54,7 +51,9 @@ Attr InodeTable::view(const Attr& confirmed, bool watched) const {
   const bool overlaid = pending != pending_.end() && confirmed.is_file() && confirmed.problem == 0;
   Attr attr = overlaid ? pending->second : confirmed;
   attr.xattr_digest = confirmed.xattr_digest;  // a change to them is never laid over
-  attr.watched = watched && !overlaid && !is_hard_linked(attr) && attr.problem == 0;
+  const Inode* linked = attr.is_hard_linked() ? find_ptr(inodes_, attr.id) : nullptr;
+  attr.watched = watched && !overlaid && attr.problem == 0 &&
+                 (!attr.is_hard_linked() || (linked != nullptr && linked->links_watched));
   return attr;
 }
 
@@ -128,6 +127,15 @@ void InodeTable::update(const Attr& attr) {
   if (Inode* inode = find_ptr(inodes_, attr.id)) store(*inode, attr);
 }
 
+void InodeTable::set_links_watched(const FileId& id, bool watched) {
+  if (Inode* inode = find_ptr(inodes_, id)) inode->links_watched = watched;
+}
+
+void InodeTable::lose_links_watch(const FileId& id) {
+  Inode* inode = find_ptr(inodes_, id);
+  if (inode != nullptr && std::exchange(inode->links_watched, false)) inode->checked = {};
+}
+
 Attr InodeTable::update_root(const Attr& attr) {
   Attr old = current(kRoot);
   store(inodes_.at(kRoot), attr);
@@ -176,7 +184,8 @@ bool InodeTable::is_fresh(const Folder& folder, const Number& entry,
                           Clock::time_point since) const {
   const Inode& inode = inodes_.at(entry);
   if (inode.attr.problem != 0) return is_recent(folder.checked, since);  // no event tells its end
-  if (folder.watched && is_hard_linked(inode.attr)) return is_recent(inode.checked, since);
+  if (folder.watched && inode.attr.is_hard_linked() && !inode.links_watched)
+    return is_recent(inode.checked, since);
   return is_fresh(folder, since);
 }
 
@@ -185,6 +194,8 @@ void InodeTable::expire(const RelPath& path) {
 }
 
 void InodeTable::expire_subtree(const RelPath& path, bool lose_watches) {
+  if (lose_watches && path.is_root())
+    for (auto& [number, inode] : inodes_) inode.links_watched = false;
   const auto top = resolve(path);
   if (!top) return;
   for (std::vector<Number> left{*top}; !left.empty();) {

@@ -48,6 +48,10 @@ class InodeTable {
                                 const std::optional<Attr>& attr);
   // Confirms a file's attributes, if its inode is here.
   void update(const Attr& attr);
+  // Whether the agent reports a write to a hard-linked file under any of its names.
+  void set_links_watched(const FileId& id, bool watched);
+  // The file may have changed, and is checked before its next use.
+  void lose_links_watch(const FileId& id);
   // Returns the old attributes.
   Attr update_root(const Attr& attr);
   void mark_listed(const Number& folder, bool watched);
@@ -95,7 +99,8 @@ class InodeTable {
   struct Inode {
     Attr attr;
     Clock::time_point checked;
-    uint64_t references = 0;
+    uint32_t references = 0;
+    bool links_watched = false;
   };
 
   void acquire(const Number& number, const Attr& attr);

@@ -1,5 +1,7 @@
 #include "remotefs/lister.h"
 
+#include <algorithm>
+
 #include "base/maps.h"
 
 namespace hermitfs {
@@ -8,11 +10,15 @@ namespace {
 // Events are only hints, so a watched folder that is in use is checked this often all the same.
 constexpr auto kWatchedLife = 60s;
 // Limits on one request. Paths are at most 4 KiB, so it stays within a message.
-constexpr size_t kMaxWantedFolders = 256;
+constexpr size_t kMaxWantedFolders = 400;
 constexpr size_t kMaxFingerprinted = 4096;
-constexpr size_t kMaxWalked = 2 * kMaxFingerprinted;
-// In a larger folder, one expired entry is asked about alone.
-constexpr size_t kSmallFolder = 512;
+// How many entries are looked through for folders to list.
+constexpr size_t kMaxWalked = 16384;
+// Reading this many entries earns a request for what lies ahead, which brings four times as many.
+constexpr size_t kEntriesPerLookAhead = 1024;
+// An expired entry is asked about alone, once for each so many entries of its folder. After that,
+// listing the folder again costs less.
+constexpr size_t kEntriesPerLoneStat = 512;
 // A folder can be dropped between its listing's arrival and our look at it.
 constexpr int kListingTries = 8;
 
@@ -42,7 +48,10 @@ Result<Attr> Lister::look_up(Lock& lock, const RelPath& path) {
       if (attr.problem != 0) return os_error("stat", attr.problem);
       return inodes_.view(attr, siblings.watched);
     }
-    if (siblings.entries.size() > kSmallFolder) return stat_alone(lock, path);
+    if (std::exchange(lone_stats_in_, parent) != parent) lone_stats_ = 0;
+    if (++lone_stats_ * kEntriesPerLoneStat < siblings.entries.size())
+      return stat_alone(lock, path);
+    lone_stats_ = 0;
     TRY(relist(lock, parent));
   }
 }
@@ -64,25 +73,44 @@ Result<const InodeTable::Folder*> Lister::folder(Lock& lock, const RelPath& path
   return Error{EIO, "the sandbox does not list a folder that it says is there"};
 }
 
+Result<const InodeTable::Folder*> Lister::read_folder(Lock& lock, const RelPath& path) {
+  using enum ListingWalk::Direction;
+  if (!last_read_.contains(path)) direction_ = path > last_read_ ? kForward : kBackward;
+  last_read_ = path;
+  const InodeTable::Folder* listing = TRY(folder(lock, path));
+  entries_read_ += listing->entries.size() + 1;
+  if (entries_read_ < (found_ahead_ ? kEntriesPerLookAhead : kMaxWalked / 4)) return listing;
+  entries_read_ = 0;
+  msg::List request;
+  add_unlisted({.folder = path, .direction = direction_}, request);
+  found_ahead_ = !request.folders.empty();
+  if (found_ahead_) std::ignore = send_list(std::move(request), [](const Status&) {});
+  return listing;
+}
+
 void Lister::refresh(const RelPath& path) {
-  if (!in_flight_.contains(path)) std::ignore = send_list(path, [](const Status&) {});
+  if (!in_flight_.contains(path)) std::ignore = send_list(plan_request(path), [](const Status&) {});
 }
 
 Status Lister::relist(Lock& lock, const RelPath& path) {
   const auto outcome = std::make_shared<std::optional<Status>>();
-  TRY(send_list(path, [outcome](Status status) { *outcome = std::move(status); }));
+  TRY(send_list(plan_request(path), [outcome](Status status) { *outcome = std::move(status); }));
   TRY(client_.wait(lock, [&] { return outcome->has_value(); }));
   return **outcome;
 }
 
-Status Lister::send_list(const RelPath& path, const std::function<void(Status)>& done) {
-  const auto request = std::make_shared<const msg::List>(plan_request(path));
-  TRY(client_.send(*request, [this, request, path, done](Status status) {
+Status Lister::send_list(msg::List planned, const std::function<void(Status)>& done) {
+  const auto request = std::make_shared<const msg::List>(std::move(planned));
+  TRY(client_.send(*request, [this, request, done](Status status) {
+    const RelPath& path = request->folders.front().folder;
     updater_.end_listing();
     for (const auto& wanted : request->folders) in_flight_.erase(in_flight_.find(wanted.folder));
     if (status.code() == ENOENT || status.code() == ENOTDIR || status.code() == EACCES) {
       // An unreadable folder keeps the subfolders that were reached through it.
-      if (inodes_.listing(path) != nullptr) inodes_.forget_listing(path);
+      if (inodes_.listing(path) != nullptr) {
+        inodes_.forget_listing(path);
+        updater_.observer().watch_lost(path);
+      }
       inodes_.expire(path.parent());
     }
     done(std::move(status));
@@ -111,44 +139,52 @@ msg::List::Wanted Lister::with_fingerprint(const RelPath& path,
   return {path, sum};
 }
 
-// `first`, and the folders in the same state that a depth-first walk would come to after it: those
-// that are due for a check if it is listed, and else those that are not listed.
+// `first`, and the nearby folders in the same state: those that are due for a check if it is
+// listed, and else those that are not listed.
 msg::List Lister::plan_request(const RelPath& first) const {
-  const InodeTable::Folder* folder = inodes_.listing(first);
-  const bool checking = folder != nullptr;
-  msg::List request{
-      .folders = {checking ? with_fingerprint(first, *folder) : msg::List::Wanted{first}}};
-  size_t fingerprinted = checking ? folder->entries.size() : 0;
-  const auto now = Clock::now();
-  RelPath at = first;
-  std::string after;
-  for (size_t walked = 0; walked < kMaxWalked && request.folders.size() < kMaxWantedFolders;
-       ++walked) {
-    if (folder == nullptr || folder->entries.upper_bound(after) == folder->entries.end()) {
-      if (at.is_root()) break;
-      after = at.name();
-      folder = inodes_.listing(at = at.parent());
-      continue;
-    }
-    const auto& [name, number] = *folder->entries.upper_bound(after);
-    after = name;
-    const Attr& attr = *inodes_.confirmed(number);
-    if (!attr.is_folder()) continue;
-    const auto path = at.child(name);
-    if (!path) continue;
-    const InodeTable::Folder* listed = inodes_.listing(*path);
-    const bool asked = in_flight_.contains(*path);
-    if (!checking && listed == nullptr && !asked && is_worth_listing_ahead(attr))
-      request.folders.push_back({*path});
-    if (!checking || listed == nullptr) continue;
-    if ((fingerprinted += listed->entries.size() + 1) > kMaxFingerprinted) break;
-    if (!asked && is_due(inodes_, *listed, now))
-      request.folders.push_back(with_fingerprint(*path, *listed));
-    at = *path;
-    folder = listed;
-    after.clear();
+  msg::List request;
+  if (inodes_.listing(first) != nullptr) {
+    add_due(first, request);
+    return request;
   }
+  request.folders.push_back({first});
+  if (first.is_root()) return request;
+  for (const ListingWalk::Direction direction : {direction_, opposite(direction_)})
+    add_unlisted(ListingWalk::beside(first, direction), request);
   return request;
+}
+
+void Lister::add_unlisted(ListingWalk walk, msg::List& request) const {
+  using enum ListingWalk::Next;
+  walk.run_on_folders(inodes_, kMaxWalked, [&](const RelPath& path, const auto* listed) {
+    if (request.folders.size() >= kMaxWantedFolders) return kStop;
+    if (listed != nullptr) return kEnter;
+    if (is_worth_listing_ahead(inodes_.current(*inodes_.resolve(path))) &&
+        !in_flight_.contains(path))
+      request.folders.push_back({path});
+    return kPass;
+  });
+}
+
+void Lister::add_due(const RelPath& first, msg::List& request) const {
+  using enum ListingWalk::Next;
+  const InodeTable::Folder& listing = *inodes_.listing(first);
+  request.folders.push_back(with_fingerprint(first, listing));
+  size_t fingerprinted = listing.entries.size();
+  const auto now = Clock::now();
+  ListingWalk walk{.folder = first, .direction = direction_};
+  walk.run_on_folders(inodes_, kMaxWalked, [&](const RelPath& path, const auto* listed) {
+    if (request.folders.size() >= kMaxWantedFolders) return kStop;
+    if (listed == nullptr) return kPass;
+    if ((fingerprinted += listed->entries.size() + 1) > kMaxFingerprinted) return kStop;
+    const auto is_fresh = [&](const auto& entry) {
+      return inodes_.is_fresh(*listed, entry.second, now);
+    };
+    if (!in_flight_.contains(path) &&
+        (is_due(inodes_, *listed, now) || !std::ranges::all_of(listed->entries, is_fresh)))
+      request.folders.push_back(with_fingerprint(path, *listed));
+    return kEnter;
+  });
 }
 
 }  // namespace hermitfs

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "remotefs/cache_updater.h"
+#include "remotefs/listing_walk.h"
 
 namespace hermitfs {
 
@@ -17,20 +18,31 @@ class Lister {
   Result<Attr> look_up(Lock& lock, const RelPath& path);
   // Valid until the lock is released.
   Result<const InodeTable::Folder*> folder(Lock& lock, const RelPath& path);
+  // As folder(), for a program that reads it all. A run of these has more folders listed ahead.
+  Result<const InodeTable::Folder*> read_folder(Lock& lock, const RelPath& path);
   // Asks for the folder without waiting, unless that is under way.
   void refresh(const RelPath& path);
 
  private:
   Status relist(Lock& lock, const RelPath& path);
-  Status send_list(const RelPath& path, const std::function<void(Status)>& done);
+  Status send_list(msg::List planned, const std::function<void(Status)>& done);
   Result<Attr> stat_alone(Lock& lock, const RelPath& path);
   msg::List plan_request(const RelPath& first) const;
+  void add_unlisted(ListingWalk walk, msg::List& request) const;
+  void add_due(const RelPath& first, msg::List& request) const;
   msg::List::Wanted with_fingerprint(const RelPath& path, const InodeTable::Folder& folder) const;
 
   FileClient& client_;
   InodeTable& inodes_;
   CacheUpdater& updater_;
   std::multiset<RelPath> in_flight_;
+  RelPath lone_stats_in_;  // the folder of the latest ones
+  size_t lone_stats_ = 0;
+  // The walk that read_folder() has seen: where it is, and which way it goes.
+  RelPath last_read_;
+  ListingWalk::Direction direction_ = ListingWalk::Direction::kForward;
+  size_t entries_read_ = 0;  // since the last look ahead
+  bool found_ahead_ = true;  // whether that found something to list
 };
 
 }  // namespace hermitfs

@@ -104,7 +104,7 @@ bool OpenFiles::restore_backup(OpenFile& file) {
   auto [attr, data] = *file.backup;
   inodes_.pending(file.id) = attr;
   blocks_.drop(file.id);
-  blocks_.put(file.id, {attr.stamp(), false}, 0, {std::move(data)});
+  blocks_.put(file.id, {attr.stamp(), false}, 0, std::move(data));
   return true;
 }
 

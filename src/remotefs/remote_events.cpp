@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "remotefs/idle_folders.h"
+
 namespace hermitfs {
 namespace {
 
@@ -82,6 +84,29 @@ void RemoteEvents::send_watches() {
   }
 }
 
+// Only keep() tells for sure which folders programs watch, and finding that out is costly.
+void RemoteEvents::give_back_watches(Clock::duration idle) {
+  const StateLock lock(state_);
+  const auto since = Clock::now() - idle;
+  if (idle_since_ || find_idle_folders(state_.inodes, kept_, since).empty()) return;
+  idle_since_ = since;
+  if (state_.updater.sink() != nullptr) return ask_for_review();
+  send_unwatch();
+}
+
+void RemoteEvents::send_unwatch() {
+  std::vector<RelPath> idle = find_idle_folders(state_.inodes, kept_, *idle_since_);
+  idle_since_.reset();
+  for (size_t sent = 0; !idle.empty() && sent < kMaxUnansweredWatches; ++sent) {
+    msg::Unwatch request;
+    for (; !idle.empty() && request.folders.size() < kMaxFoldersInWatch; idle.pop_back())
+      request.folders.push_back(std::move(idle.back()));
+    // A program may have started to watch one of them meanwhile.
+    std::ignore = state_.client.send(
+        std::move(request), [this](const Status&) REQUIRES(state_.mutex) { ask_for_review(); });
+  }
+}
+
 bool RemoteEvents::keep(const std::set<RelPath>& folders) {
   const StateLock lock(state_);
   EventSink* const sink = state_.updater.sink();
@@ -109,6 +134,8 @@ bool RemoteEvents::keep(const std::set<RelPath>& folders) {
   }
   send_watches();
   sink->happened(missed);
+  kept_ = folders;
+  if (idle_since_) send_unwatch();
   return again;
 }
 

@@ -81,9 +81,9 @@ bool RemoteFile::restore_backup() {
 bool RemoteFile::is_whole_on_disk(Lock& lock) {
   const auto key = state_.disk_key(attr(), 0);
   if (!key) return false;
-  uint64_t blocks = 0;
-  state_.client.unlocked(lock, [&] { blocks = state_.disk.count(key->id, key->stamp); });
-  return whole_on_disk_ = blocks * kPieceSize >= key->stamp.size && attr().stamp() == key->stamp;
+  bool whole = false;
+  state_.client.unlocked(lock, [&] { whole = state_.disk.has_all(key->id, key->stamp); });
+  return whole_on_disk_ = whole && attr().stamp() == key->stamp;
 }
 
 Result<uint64_t> RemoteFile::seek(uint64_t offset, int whence) {
@@ -121,6 +121,7 @@ Result<std::string> RemoteFile::read_range(Lock& lock, uint64_t offset, size_t s
 Result<bool> RemoteFile::read_block(Lock& lock, uint64_t offset, size_t size, std::string& data) {
   const uint64_t index = offset / kPieceSize;
   BlockCache& blocks = state_.blocks;
+  if (index == 0 && file_->path) prefetcher_.used(*file_->path, attr());
   // What another request brings is good only if it reaches the cache: it may predate our writes.
   if (blocks.is_in_flight(file_->id, index)) read_ahead(lock, offset, size);
   TRY(state_.client.wait(lock, [&] { return !blocks.is_in_flight(file_->id, index); }));
@@ -128,15 +129,12 @@ Result<bool> RemoteFile::read_block(Lock& lock, uint64_t offset, size_t size, st
     if (offset < attr().size && !blocks.has(file_->id, index)) load_from_disk(lock, index);
     if (offset >= attr().size) return false;
     const size_t length = std::min(size, attr().size - offset);
-    if (const auto prefetched = blocks.read(file_->id, offset, length, data)) {
-      if (*prefetched > 0) prefetcher_.used(*prefetched);
-      return length == size;
-    }
+    if (blocks.read(file_->id, offset, length, data)) return length == size;
   }
 
   const auto answer = std::make_shared<std::optional<Result<msg::Block>>>();
   TRY(fetch(index, nullptr, [answer](Result<msg::Block> block) { *answer = std::move(block); }));
-  if (attr().size <= kPieceSize && file_->path) prefetcher_.missed(*file_->path);
+  if (index == 0 && file_->path) prefetcher_.missed(*file_->path, attr());
   read_ahead(lock, offset, size);
   TRY(state_.client.wait(lock, [&] { return answer->has_value(); }));
   const msg::Block block = TRY(std::move(**answer));
@@ -153,14 +151,14 @@ void RemoteFile::load_from_disk(Lock& lock, uint64_t index) {
   std::optional<std::string> data;
   state_.client.unlocked(lock, [&] { data = state_.disk.get(*key); });
   if (data && file_->unanswered() == 0 && attr().stamp() == key->stamp)
-    state_.blocks.put(file_->id, {key->stamp, true}, index, {std::move(*data)});
+    state_.blocks.put(file_->id, {key->stamp, true}, index, std::move(*data));
 }
 
 Status RemoteFile::fetch(uint64_t index, Permit credit,
                          std::function<void(Result<msg::Block>)> done) {
   const auto arrive = [&updater = state_.updater, &blocks = state_.blocks, id = file_->id, index,
                        done = std::move(done)](Result<msg::Block> block) REQUIRES(state_.mutex) {
-    if (block) updater.apply_block(*block, index, false);
+    if (block) updater.apply_block(*block, index);
     blocks.set_in_flight(id, index, false);
     if (done) done(std::move(block));
   };

@@ -26,6 +26,10 @@ class CachedRemoteTree final : public RemoteTree {
     link.on<msg::FolderMoved>(apply);
     link.on<msg::Listing>(apply);
     link.on<msg::Events>(apply);
+    link.on<msg::WatchReview>([this](const msg::WatchReview& review) {
+      events_.give_back_watches(std::chrono::seconds(review.idle_seconds));
+      return Status();
+    });
     link.on_disconnected([this] {
       const StateLock lock(state_);
       state_.updater.lose_connection();
@@ -77,7 +81,7 @@ class CachedRemoteTree final : public RemoteTree {
 
   Result<std::vector<Entry>> list(const RelPath& path) override {
     StateLock lock(state_);
-    const InodeTable::Folder& folder = *TRY(state_.lister.folder(lock, path));
+    const InodeTable::Folder& folder = *TRY(state_.lister.read_folder(lock, path));
     std::vector<Entry> entries;
     entries.reserve(folder.entries.size());
     for (const auto& [name, number] : folder.entries)
@@ -164,6 +168,12 @@ class CachedRemoteTree final : public RemoteTree {
   Result<Space> space() override {
     const StateLock lock(state_);
     return state_.updater.space();
+  }
+
+  bool watches_entries(const RelPath& folder) override {
+    const StateLock lock(state_);
+    const InodeTable::Folder* listing = state_.inodes.listing(folder);
+    return listing != nullptr && listing->watched;
   }
 
   EventSource* events() override { return &events_; }

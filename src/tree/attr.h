@@ -66,6 +66,8 @@ struct Attr {
   bool is_file() const { return S_ISREG(mode); }
   bool is_folder() const { return S_ISDIR(mode); }
   bool is_symlink() const { return S_ISLNK(mode); }
+  // A write under another of its names may then raise no event in this name's folder.
+  bool is_hard_linked() const { return !is_folder() && links > 1; }
   Stamp stamp() const { return {size, mtime_ns, ctime_ns}; }
   // Whether an earlier look found this very thing. An overlay gives a folder a new birth time when
   // it copies it up, so for folders that does not count.

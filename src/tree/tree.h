@@ -93,6 +93,9 @@ class Tree {
   // Someone else has renamed a folder, and the caller means to go on using it under its new name.
   // A Tree that keeps records by path brings them along, or refuses.
   virtual Status follow_rename(const RelPath& /*from*/, const RelPath& /*to*/) { return {}; }
+  // Whether the observer will hear of every change to the folder's entries from now on. The kernel
+  // may then keep its listing, and the names that it lacks. It never waits.
+  virtual bool watches_entries(const RelPath& /*folder*/) { return false; }
   // For programs that watch a mount of this Tree; null if it reports nothing. It lives as long as
   // the Tree.
   virtual EventSource* events() { return nullptr; }
@@ -105,6 +108,9 @@ class TreeObserver {
 
   // The name now leads to something else, or to nothing.
   virtual void name_changed(const RelPath& path) = 0;
+  // A folder has gained or lost this name, or it leads to something else; see
+  // Tree::watches_entries(). Unlike the others, this is also called for the Tree's `own` changes.
+  virtual void entry_changed(const RelPath& /*path*/, bool /*own*/) {}
   virtual void attributes_changed(const RelPath& path) = 0;
   // Under any of its names, or none.
   virtual void file_changed(const FileId& id, bool content) = 0;

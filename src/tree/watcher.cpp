@@ -184,6 +184,13 @@ void Watcher::keep_only(const std::set<RelPath>& folders) {
   for (const RelPath& path : unwanted) drop_below(path);
 }
 
+void Watcher::unwatch(const RelPath& folder) {
+  drop_below(folder);
+  std::erase_if(files_, [&](const auto& file) {
+    return folder.contains(file.second) && ::inotify_rm_watch(fd(), file.first) == 0;
+  });
+}
+
 int Watcher::backlog() const {
   int queued = 0;
   return inotify_ && ::ioctl(fd(), FIONREAD, &queued) == 0 ? queued : 0;

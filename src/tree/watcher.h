@@ -57,6 +57,8 @@ class Watcher {
   size_t size() const { return folders_.size(); }
   // Drops every other folder's watch. `folders` includes those above them.
   void keep_only(const std::set<RelPath>& folders);
+  // Gives back the watches at and below the folder, and those of watch_links() there.
+  void unwatch(const RelPath& folder);
 
   // All that happened since the last call. It does not block. With `follow_moves`, a folder that is
   // moved between two watched folders keeps its watches where that is sure to be right.

@@ -47,7 +47,8 @@ struct Changes {
   bool lost = false;     // nothing is watched any more
   bool barrier = false;  // what is not watched may have changed too
   std::optional<Space> space;
-  HERMITFS_FIELDS(changes, lost, barrier, space)
+  std::vector<FileId> unwatched;  // hard-linked files; see Listing::links_watched
+  HERMITFS_FIELDS(changes, lost, barrier, space, unwatched)
 };
 
 // For programs that watch the mount: what others did, in order. It follows the Changes for them.
@@ -60,6 +61,20 @@ struct Events {
 
 // Watches the entries of folders, without listing them. The reply is false if some cannot be.
 struct Watch : Request<kFileMethods + 16, Delivery::kUnrepeated, bool> {
+  std::vector<RelPath> folders;
+  HERMITFS_FIELDS(folders)
+};
+
+// Asks the host to name, in Unwatch, the folders that it has not needed for this long.
+struct WatchReview {
+  static constexpr Method kMethod = kFileMethods + 18;
+
+  uint32_t idle_seconds = 0;
+  HERMITFS_FIELDS(idle_seconds)
+};
+
+// Gives back the watches at and below each folder. Changes reports that, as if it had been renamed.
+struct Unwatch : Request<kFileMethods + 19, Delivery::kUnrepeated> {
   std::vector<RelPath> folders;
   HERMITFS_FIELDS(folders)
 };
@@ -85,7 +100,9 @@ struct Listing {
   bool unchanged = false;  // it has the fingerprint that the host gave, so no entries are sent
   bool watched = false;
   Attr attr;
-  HERMITFS_FIELDS(folder, entries, more, unchanged, watched, attr)
+  // So is each of its files that has several names, until it is named in Changes::unwatched.
+  bool links_watched = false;
+  HERMITFS_FIELDS(folder, entries, more, unchanged, watched, attr, links_watched)
 };
 
 // Lists the first folder. Then, while a budget lasts, it lists the others, and all below those that
@@ -146,7 +163,8 @@ struct Block {
   uint32_t zeros = 0;       // follow the data, so that a hole is neither sent nor kept
   bool consistent = false;  // the stamp did not move during the read
   bool settled = false;     // see Stamp::is_settled()
-  HERMITFS_FIELDS(attr, data, zeros, consistent, settled)
+  uint64_t index = 0;
+  HERMITFS_FIELDS(attr, data, zeros, consistent, settled, index)
 
   size_t size() const { return data.size() + zeros; }
 };
@@ -165,10 +183,15 @@ struct Seek : Request<kFileMethods + 13, Delivery::kRepeatable, uint64_t> {
   HERMITFS_FIELDS(handle, offset, whence)
 };
 
-// The first block of each file. Any may be left out.
+// Blocks of files that are not open. Any may be left out.
 struct Prefetch : Request<kFileMethods + 7, Delivery::kRepeatable, std::vector<Block>> {
-  std::vector<RelPath> paths;
-  HERMITFS_FIELDS(paths)
+  struct Wanted {
+    RelPath path;
+    uint64_t index = 0;
+    HERMITFS_FIELDS(path, index)
+  };
+  std::vector<Wanted> blocks;
+  HERMITFS_FIELDS(blocks)
 };
 
 // What the host's own request did. None of it is reported again in Changes.

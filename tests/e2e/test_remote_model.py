@@ -262,6 +262,30 @@ class Reader(Actor):
             raise error
 
 
+class Prober(Actor):
+    """Finds a name missing and lists its folder, which the kernel keeps. A barrier must show what changes then."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        (self.at / self.name).mkdir()
+
+    def step(self):
+        started, name = self.world.now(), self.random.choice("abc")
+        folder, real = self.at / self.name, self.world.root / self.name
+        existed = (folder / name).exists()
+        os.listdir(folder)
+        with self.world.disk_lock:
+            if existed:
+                (real / name).unlink(missing_ok=True)
+            else:
+                (real / name).touch()
+            names = sorted(os.listdir(real))
+        passed_barrier = self.at.exec("true", check=False).returncode == 0
+        seen = (folder / name).exists(), sorted(os.listdir(folder))
+        assert seen == (not existed, names) or not passed_barrier or "power" in self.world.since(started)
+        self.sound_at = started
+
+
 class Resident(Actor):
     """The sandbox's own work."""
 
@@ -298,7 +322,7 @@ class Resident(Actor):
 def test_every_acknowledged_byte_is_in_the_sandbox(rig):
     world = World(rig)
     at = Mount(rig, world.machine.sandbox)
-    actors = [kind(world, at, kind.__name__) for kind in [Saver, Logger, Pager, Reader, Resident]]
+    actors = [kind(world, at, kind.__name__) for kind in [Saver, Logger, Pager, Reader, Prober, Resident]]
     world.machine.disk.flush()
     stop, chance = threading.Event(), random.Random(SEED)
 

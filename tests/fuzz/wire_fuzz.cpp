@@ -27,7 +27,7 @@ void apply_payload(CacheUpdater& updater, unsigned kind, std::string_view payloa
       break;
     case 3:
       if (const auto reply = decode<msg::Prefetch::Reply>(payload))
-        for (const msg::Block& block : *reply) updater.apply_block(block, 0, true);
+        for (const msg::Block& block : *reply) updater.apply_block(block, 0);
       break;
     case 4:
       if (const auto welcome = decode<msg::Welcome>(payload))

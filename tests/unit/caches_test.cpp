@@ -41,7 +41,7 @@ TEST(BlockCache, EvictsTheLeastRecentlyUsedButNothingPinned) {
   cache.set_pinned({0, 1}, true);
   std::string read;
   for (uint64_t inode = 1; inode <= 9; ++inode) {
-    cache.put({0, inode}, {}, 0, {std::string(1000, 'x')});
+    cache.put({0, inode}, {}, 0, std::string(1000, 'x'));
     cache.read({0, 2}, 0, 1, read);
   }
   std::string kept;
@@ -62,13 +62,13 @@ TEST(BlockCache, HasAllCountsOnlyTheBlocksWithinTheFile) {
   EXPECT_FALSE(cache.has_all(id, INT64_MAX));
 }
 
-TEST(BlockCache, TellsOfAPrefetchedBlockOnceAndKeepsItsVersionAcrossOurOwnChange) {
+TEST(BlockCache, FillsUpWithZerosAndKeepsItsVersionAcrossOurOwnChange) {
   BlockCache cache;
   const FileId id{0, 1};
-  cache.put(id, {{4, 1, 1}, true}, 0, {"text", true});
+  cache.put(id, {{4, 1, 1}, true}, 0, "text");
   std::string read;
-  EXPECT_EQ(cache.read(id, 2, 3, read), 4U);
-  EXPECT_EQ(cache.read(id, 0, 1, read), 0U);
+  EXPECT_TRUE(cache.read(id, 2, 3, read));
+  EXPECT_TRUE(cache.read(id, 0, 1, read));
   EXPECT_EQ(read, std::string("xt\0t", 4));
   cache.restamp(id, {4, 9, 9}, {4, 3, 3});
   cache.restamp(id, {4, 1, 1}, {4, 2, 2});
@@ -90,6 +90,23 @@ TEST(DiskCache, OutlivesAMountAndKnowsVersionsApart) {
   EXPECT_EQ(cache.get(kept), "kept");
   EXPECT_FALSE(cache.has(forgotten));
   EXPECT_FALSE(cache.has({kept.id, {4, 5, 7}, 0}));
+}
+
+TEST(DiskCache, FindsABlockWhetherOrNotItIsWrittenYet) {
+  const Workbench bench;
+  const FileId id{0, 1};
+  const Stamp stamp{.size = 2 * kPieceSize + 1};
+  DiskCache(bench.root()).put({id, stamp, 0}, "written");
+  DiskCache cache(bench.root());
+  cache.put({id, stamp, 0}, "written");
+  cache.put({id, stamp, 2}, "queued");
+  EXPECT_EQ(cache.get({id, stamp, 2}), "queued");
+  EXPECT_FALSE(cache.has({id, {}, 2}));
+  EXPECT_FALSE(cache.has_all(id, stamp));
+  cache.put({id, stamp, 1}, "queued");
+  EXPECT_TRUE(cache.has_all(id, stamp));
+  cache.forget(id);
+  EXPECT_FALSE(cache.has({id, stamp, 1}));
 }
 
 TEST(DiskCache, StaysWithinItsCapacity) {

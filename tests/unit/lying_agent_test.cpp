@@ -115,7 +115,7 @@ TEST_F(LyingAgentTest, WhatNobodyAskedForIsRefused) {
       [](ScriptedAgent& agent, uint64_t) {
         agent.send(
             {Frame::Kind::kRequest, msg::Prefetch::kMethod, 1},
-            FrameBody::pack(encode(msg::Prefetch{.paths = {*RelPath::parse(".env")}}), false));
+            FrameBody::pack(encode(msg::Prefetch{.blocks = {{*RelPath::parse(".env")}}}), false));
       },
       "the agent made a request");
   expect_refused(
