@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 from bench import report, schedule
+from bench.jobs import JOBS
 from bench.limits import LIMITS
 from bench.races import RACES
 from bench.results import Key, Results, Setting, load, save, this_machine
@@ -17,7 +18,7 @@ from bench.schedule import WORKLOADS
 from bench.trial import CHANNELS
 from rig import REPOSITORY
 
-GROUPS: dict[str, list[str]] = {"races": [*RACES], "limits": [*LIMITS], "none": []}
+GROUPS: dict[str, list[str]] = {"races": [*RACES], "jobs": [*JOBS], "limits": [*LIMITS], "none": []}
 
 
 def link(text: str) -> tuple[float, float]:
@@ -39,6 +40,8 @@ def parse_arguments() -> tuple[argparse.Namespace, str, Results]:
     add("workloads", nargs="*", default=["races"], metavar="WORKLOAD", help="or a group (default: races)")
     add("--link", type=link, action="append", metavar="MS/MBIT", help="repeatable; MBIT 0 is unlimited (20/1000)")
     add("--files", type=int, action="append", help="in the source tree; repeatable (1000)")
+    add("--tree", type=Path, action="append", metavar="FOLDER", help="a real one for the jobs to copy; repeatable")
+    add("--mount-options", default="", metavar="TEXT", help="for hermitfs, as in --mount-options='--linger 1s'")
     add("--size", type=float, default=1, help="a factor on every other size, for a quick try (1)")
     add("--runs", type=int, help="of each race, of which the median counts (3, or 1 if it is a long one)")
     add("--systems", type=lambda text: text.split(","), default=report.SYSTEMS, help=f"of {', '.join(report.SYSTEMS)}")
@@ -47,6 +50,11 @@ def parse_arguments() -> tuple[argparse.Namespace, str, Results]:
     arguments = parser.parse_args()
     if unknown := {*arguments.workloads} - {*WORKLOADS, *GROUPS} | {*arguments.systems} - {*report.SYSTEMS}:
         parser.error(f"no such workload or system: {' '.join(unknown)}")
+    for tree in arguments.tree or []:
+        if not tree.is_dir():
+            parser.error(f"--tree {tree} is not a folder")
+        if not {*arguments.workloads} <= {"jobs", *JOBS}:
+            parser.error("only the jobs can use --tree: name `jobs`, or some of them")
     amounts = [arguments.size, arguments.runs, *(arguments.files or [])]
     if not all(amount is None or amount > 0 for amount in amounts):
         parser.error("--files, --size and --runs must be above 0")
@@ -61,10 +69,11 @@ def parse_arguments() -> tuple[argparse.Namespace, str, Results]:
 
 def plan(arguments: argparse.Namespace) -> list[Key]:
     names = [name for word in arguments.workloads for name in GROUPS.get(word, [word])]
+    trees = [str(tree.resolve()) for tree in arguments.tree or []]
     return [
-        Key(Setting(rtt_ms, mbit, files, arguments.size), name, system)
-        for (rtt_ms, mbit), files, name in itertools.product(
-            arguments.link or [(20, 1000)], arguments.files or [1000], names
+        Key(Setting(rtt_ms, mbit, files, arguments.size, tree, arguments.mount_options), name, system)
+        for (rtt_ms, mbit), files, tree, name in itertools.product(
+            arguments.link or [(20, 1000)], arguments.files or [1000], trees or [""], names
         )
         for system in WORKLOADS[name][1]
         if system in arguments.systems

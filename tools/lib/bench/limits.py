@@ -13,7 +13,7 @@ from bench.results import Figure, Result
 from bench.trial import MIB, Trial, expect, spread, write_noise
 from rig import Mount, contents, populate
 
-PREFETCH_BUDGET_MIB = 8  # Prefetcher::kLongestLead
+PREFETCH_BUDGET_MIB = 2
 SETTLING = 3  # seconds; a file younger than this may change unnoticed, so no cache keeps it
 
 
@@ -137,11 +137,13 @@ def scale(trial: Trial, count: int, flat: bool = False) -> Result:
     trial.sandbox = trial.another_sandbox()  # a sandbox keeps its mode
     trial.remote = trial.remote.rename(trial.sandbox.root)
     at = trial.attach()
-    for argv in ("find", ".", "-type", "f", "-printf", r"%p %s\n"), GREP:
+    find = ("find", ".", "-type", "f", "-printf", r"%p %s\n")
+    for name, argv in {"find": find, "find again": find, "grep": GREP}.items():
         with trial.timing() as reading:
             seen = trial.run(*argv, cwd=at)
         same_lines(trial, seen, argv)
-        figures.append(seconds(f"remote: {argv[0]}", reading))
+        figures.append(seconds(f"remote: {name}", reading))
+    figures.append(seconds("disk: find", trial.timed(lambda: trial.run(*find, cwd=trial.remote))))
     return Result(figures=figures + peak_memory(trial, "remote", count))
 
 

@@ -7,9 +7,10 @@ from pathlib import Path
 from matplotlib import rc_context
 from matplotlib.figure import Figure as Chart
 
+from bench.jobs import JOBS
 from bench.limits import LIMITS
 from bench.races import RACES
-from bench.results import Result, Results, Setting
+from bench.results import Key, Result, Results, Setting
 from bench.trial import CHANNELS
 
 CHANNEL_ALLOWANCE = 1.25
@@ -54,6 +55,10 @@ def number(value: float | None) -> str:
     return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
+def cell_text(result: Result) -> str:
+    return "failed" if result.error else number(result.seconds)
+
+
 def table(heads: list[str], rows: Iterable[list[str]]) -> str:
     lines = [heads, ["---"] * len(heads), *rows]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines) + "\n" if lines[2:] else ""
@@ -66,7 +71,7 @@ def race_table(found: list[Standing]) -> str:
         cells = [standing.by_system.get(system, Result()) for system in systems]
         return [
             standing.workload,
-            *("failed" if cell.error else number(cell.seconds) for cell in cells),
+            *map(cell_text, cells),
             f"{number(standing.lead())}×" if standing.lead() else "",
             f"{standing.target():g}×",
             number(standing.by_system.get("hermitfs", Result()).round_trips),
@@ -74,6 +79,26 @@ def race_table(found: list[Standing]) -> str:
         ]
 
     return table(["Seconds", *systems, "Lead over best peer", "Target", "Round trips", "Fewest"], map(row, found))
+
+
+def job_table(results: Results, setting: Setting) -> str:
+    found = {key[1:]: result for key, result in results.items() if key.setting == setting and key.workload in JOBS}
+    systems = [system for system in SYSTEMS if any((name, system) in found for name in JOBS)]
+    rows = (
+        [
+            name,
+            *(cell_text(found.get((name, system), Result())) for system in systems),
+            number(job.target(setting)),
+            number(found.get((name, "hermitfs"), Result()).round_trips),
+        ]
+        for name, job in JOBS.items()
+        if any((name, system) in found for system in systems)
+    )
+    return table(["Seconds", *systems, "Target", "Round trips"], rows)
+
+
+def job_target(key: Key) -> float | None:
+    return JOBS[key.workload].target(key.setting) if key.workload in JOBS and key.system == "hermitfs" else None
 
 
 def figure_table(results: Results, setting: Setting) -> str:
@@ -91,6 +116,8 @@ def misses(results: Results) -> Iterator[str]:
     for key, result in results.items():
         if result.error:
             yield f"{key.workload} failed on {key.system} ({key.setting}): {result.error}"
+        if (target := job_target(key)) and (result.seconds or 0) > target:
+            yield f"{key.workload} ({key.setting}): {number(result.seconds)} s, over {target:g}"
         for figure in result.figures:
             if figure.missed():
                 measured = f"{number(figure.value)} {figure.unit}"
@@ -107,7 +134,8 @@ def misses(results: Results) -> Iterator[str]:
 def markdown(machine: str, results: Results) -> str:
     text = f"Measured on: {machine}\n\n"
     for setting in settings(results):
-        text += f"### {setting}\n\n{race_table(standings(results, setting))}{figure_table(results, setting)}"
+        text += f"### {setting}\n\n{race_table(standings(results, setting))}"
+        text += job_table(results, setting) + figure_table(results, setting)
     missed = "".join(f"- {miss}\n" for miss in misses(results))
     return text + (f"### Missed\n\n{missed}" if missed else "")
 

@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # adds a setting's tree and options
 
 
 class Setting(NamedTuple):
@@ -16,10 +16,13 @@ class Setting(NamedTuple):
     mbit: float  # 0 for unlimited
     files: int  # in the source tree
     size: float  # a factor on every other size
+    tree: str = ""  # a real one for the jobs, in place of the generated one
+    options: str = ""  # for `hermitfs mount`
 
     def __str__(self) -> str:
         bandwidth = f"{self.mbit:g} Mbit/s" if self.mbit else "unlimited bandwidth"
-        return f"{self.rtt_ms:g} ms, {bandwidth}, {self.files:,} files" + (f", sizes ×{self.size:g}" * (self.size != 1))
+        parts = [f"{self.rtt_ms:g} ms", bandwidth, Path(self.tree).name or f"{self.files:,} files"]
+        return ", ".join(filter(None, [*parts, f"sizes ×{self.size:g}" * (self.size != 1), self.options]))
 
 
 class Figure(NamedTuple):
@@ -72,8 +75,8 @@ def save(path: Path, machine: str, results: Results) -> None:
 
 def load(path: Path) -> tuple[str, Results]:
     saved, results = json.loads(path.read_text()), {}
-    if saved["version"] != FORMAT_VERSION:
-        raise ValueError(f"its format has version {saved['version']}, not {FORMAT_VERSION}")
+    if saved["version"] not in range(1, FORMAT_VERSION + 1):
+        raise ValueError(f"its format has version {saved['version']}, and this reads up to {FORMAT_VERSION}")
     for row in saved["results"]:
         key = Key(Setting(**row.pop("setting")), row.pop("workload"), row.pop("system"))
         results[key] = Result(figures=[Figure(**figure) for figure in row.pop("figures")], **row)

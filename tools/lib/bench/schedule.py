@@ -7,6 +7,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 
+from bench.jobs import JOBS
 from bench.limits import LIMITS
 from bench.races import RACES
 from bench.results import Key, Result
@@ -14,6 +15,7 @@ from bench.trial import CHANNELS, Trial, median
 from rig import Rig
 
 WORKLOADS = {name: (race.run, race.systems()) for name, race in RACES.items()} | LIMITS
+WORKLOADS |= {name: (job.run, job.systems()) for name, job in JOBS.items()}
 RUNS = 3
 QUICK = 8  # seconds, with its set-up: unless asked, a run that takes longer is made only once
 STAGGER = 2  # seconds between the starts of runs that go side by side, since each set-up needs the processor
@@ -31,7 +33,9 @@ def only_waits(key: Key) -> bool:
     """Such a run spends minutes on one round trip after another, and leaves the processor idle."""
     if key.setting.rtt_ms < 20 or key.system == "disk":
         return False
-    by_peer = key.workload in ("cold_grep", "warm_grep", "untar_mirror", "freshness") and key.system not in CHANNELS
+    by_peer = (
+        key.workload in ("cold_grep", "warm_grep", "untar_mirror", "freshness", *JOBS) and key.system not in CHANNELS
+    )
     return by_peer or key.workload == "untar"
 
 

@@ -83,10 +83,10 @@ class Trial:
     def run(self, *argv: object, **options: Any) -> Any:
         return self.rig.run(*argv, timeout=PATIENCE, **options).stdout
 
-    def source_tree(self, root: Path) -> Path:
+    def source_tree(self, root: Path, scale: int = 1) -> Path:
         """Real C headers."""
         headers = [path.read_bytes() for path in sorted(CORPUS.rglob("*.h"))]
-        return spread(root, self.setting.files, lambda i: b"// %d\n" % i + headers[i % len(headers)])
+        return spread(root, scale * self.setting.files, lambda i: b"// %d\n" % i + headers[i % len(headers)])
 
     def round_trips(self) -> int | None:
         return int(self.mount.link()["round_trips"]) if self.mount else None
@@ -107,6 +107,7 @@ class Trial:
     def attach(self, *options: object, mirror_of: Path | None = None) -> Path:
         """Mounts `remote` until the trial ends. Only hermitfs knows of options and mirrors."""
         if self.system in CHANNELS:
+            options += tuple(self.setting.options.split())
             self.mount = Mount(
                 self.rig, self.sandbox, *options, mode="mirror" if mirror_of else "remote", workspace=mirror_of
             )
