@@ -25,7 +25,7 @@ unit_sources = files(
   'unit/git_config_test.cpp',
   'unit/git_guard_test.cpp',
   'unit/git_ignore_test.cpp',
-  'unit/mirror_view_test.cpp',
+  'unit/overlay_test.cpp',
   'unit/rescue_test.cpp',
   'unit/rules_test.cpp',
   'unit/seed_test.cpp',

@@ -79,7 +79,7 @@ class MirrorMode final : public MountMode {
     TRY(view_->before_barrier());
     const Notices notices = TRY(sync_both_ways(
         {.accept_deletes = request.accept_deletes, .progress = show_sync_progress(caller)}));
-    view_->catch_up();
+    TRY(view_->after_sync());
     ctl::SyncResult result = show_notices(notices, caller);
     if (report_lost_writes(view_->sandbox(), caller)) result.clean = false;
     return result;

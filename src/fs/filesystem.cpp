@@ -9,6 +9,7 @@
 
 #include "policy/symlink_rule.h"
 #include "tree/events.h"
+#include "tree/temp_name.h"
 
 namespace hermitfs {
 namespace {
@@ -361,7 +362,8 @@ Result<std::vector<FolderItem>> Filesystem::list(NodeId folder) {
     items.push_back({".", inode_number(TRY(tree_.stat(path)).id), S_IFDIR});
     items.push_back({"..", inode_number(TRY(tree_.stat(path.parent())).id), S_IFDIR});
     for (auto& [name, attr] : entries)
-      items.push_back({std::move(name), inode_number(attr.id), attr.mode & S_IFMT});
+      if (!is_temp_name(name))
+        items.push_back({std::move(name), inode_number(attr.id), attr.mode & S_IFMT});
     return items;
   });
 }

@@ -32,15 +32,18 @@ class MirrorMount {
   // The caller must have `engine` to itself during this call, and may run no pass once the result
   // is destroyed.
   static Result<std::unique_ptr<MirrorMount>> create(Link& link, sync::Engine& engine,
-                                                     MirrorMountOptions options);
+                                                     const MirrorMountOptions& options);
   virtual ~MirrorMount() = default;
 
   // Fills in the options that describe the tree. The Mount lives as long as this object.
   virtual Result<Mount*> mount(MountOptions options) = 0;
   // Before a command, a sync or the last sync: gives the sandbox what is meant for it alone.
   virtual Status before_barrier() = 0;
-  // After a command or a sync: returns once the mount shows all that has been heard of.
+  // After a command: returns once the mount shows all that has been heard of.
   virtual void catch_up() = 0;
+  // Likewise after a sync, an undo or a pull. Their changes to the sandbox's held files are not
+  // reported unasked, so this may take a round trip.
+  virtual Status after_sync() = 0;
 
   virtual RemoteTree& sandbox() = 0;
   // Null with --trust-git.

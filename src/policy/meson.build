@@ -16,8 +16,6 @@ host_sources += files(
   'git_keys.cpp',
   'host_repository.cpp',
   'ignore_edits.cpp',
-  'mirror_policy.cpp',
-  'mirror_view.cpp',
   'rule_inputs.cpp',
   'workspace_rules.cpp',
 )

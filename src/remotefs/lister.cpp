@@ -92,9 +92,37 @@ void Lister::refresh(const RelPath& path) {
   if (!in_flight_.contains(path)) std::ignore = send_list(plan_request(path), [](const Status&) {});
 }
 
+// The agent lists nothing below a folder that comes with a fingerprint, even a wrong one.
+Status Lister::list_alone(Lock& lock, const std::vector<RelPath>& folders) {
+  std::set<RelPath> wanted;
+  for (RelPath path : folders)
+    while (wanted.insert(path).second && !inodes_.resolve(path)) path = path.parent();
+  for (const auto since = Clock::now();; wanted.erase(wanted.begin())) {
+    std::erase_if(wanted, [&](const RelPath& path) {
+      const InodeTable::Folder* known = inodes_.listing(path);
+      return known != nullptr && inodes_.is_fresh(*known, since);
+    });
+    if (wanted.empty()) return {};
+    msg::List request;
+    for (const RelPath& path : wanted) {
+      if (request.folders.size() == kMaxWantedFolders) break;
+      const InodeTable::Folder* known = inodes_.listing(path);
+      request.folders.push_back(known != nullptr ? with_fingerprint(path, *known)
+                                                 : msg::List::Wanted{path, 1});
+    }
+    Status listed = await_list(lock, std::move(request));
+    if (!listed && listed.code() != ENOENT && listed.code() != ENOTDIR && listed.code() != EACCES)
+      return listed;
+  }
+}
+
 Status Lister::relist(Lock& lock, const RelPath& path) {
+  return await_list(lock, plan_request(path));
+}
+
+Status Lister::await_list(Lock& lock, msg::List request) {
   const auto outcome = std::make_shared<std::optional<Status>>();
-  TRY(send_list(plan_request(path), [outcome](Status status) { *outcome = std::move(status); }));
+  TRY(send_list(std::move(request), [outcome](Status status) { *outcome = std::move(status); }));
   TRY(client_.wait(lock, [&] { return outcome->has_value(); }));
   return **outcome;
 }

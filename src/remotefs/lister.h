@@ -20,11 +20,14 @@ class Lister {
   Result<const InodeTable::Folder*> folder(Lock& lock, const RelPath& path);
   // As folder(), for a program that reads it all. A run of these has more folders listed ahead.
   Result<const InodeTable::Folder*> read_folder(Lock& lock, const RelPath& path);
+  // Lists those of `folders` that are not fresh, and nothing ahead. One that is gone is no error.
+  Status list_alone(Lock& lock, const std::vector<RelPath>& folders);
   // Asks for the folder without waiting, unless that is under way.
   void refresh(const RelPath& path);
 
  private:
   Status relist(Lock& lock, const RelPath& path);
+  Status await_list(Lock& lock, msg::List request);
   Status send_list(msg::List planned, const std::function<void(Status)>& done);
   Result<Attr> stat_alone(Lock& lock, const RelPath& path);
   msg::List plan_request(const RelPath& first) const;

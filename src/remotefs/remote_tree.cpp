@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdio>
 
+#include "base/maps.h"
 #include "base/text.h"
 #include "remotefs/remote_events.h"
 #include "remotefs/remote_file.h"
@@ -17,7 +18,8 @@ constexpr size_t kMaxCheckedAfterRestart = kMaxUnanswered / 4;
 
 class CachedRemoteTree final : public RemoteTree {
  public:
-  CachedRemoteTree(Link& link, const std::string& cache_folder) : state_(link, cache_folder) {
+  CachedRemoteTree(Link& link, const std::string& cache_folder, bool lists_top)
+      : state_(link, cache_folder) {
     const auto apply = [this](auto event) {
       const StateLock lock(state_);
       return state_.updater.apply(std::move(event));
@@ -40,7 +42,7 @@ class CachedRemoteTree final : public RemoteTree {
       if (EventSink* sink = state_.updater.sink()) sink->review_watches();
     });
     const StateLock lock(state_);
-    state_.lister.refresh({});
+    if (lists_top) state_.lister.refresh({});
   }
 
   std::vector<LostWrite> lost_writes() override {
@@ -81,17 +83,30 @@ class CachedRemoteTree final : public RemoteTree {
 
   Result<std::vector<Entry>> list(const RelPath& path) override {
     StateLock lock(state_);
-    const InodeTable::Folder& folder = *TRY(state_.lister.read_folder(lock, path));
-    std::vector<Entry> entries;
-    entries.reserve(folder.entries.size());
-    for (const auto& [name, number] : folder.entries)
-      entries.push_back(
-          {name, state_.inodes.view(*state_.inodes.confirmed(number), folder.watched)});
-    for (const auto& [created, id] : state_.inodes.pending_names())
-      if (created.parent() == path && !folder.entries.contains(created.name()))
-        entries.push_back({std::string(created.name()), state_.inodes.current(id)});
-    if (entries.size() > folder.entries.size()) std::ranges::sort(entries, {}, &Entry::name);
-    return entries;
+    return entries_of(path, *TRY(state_.lister.read_folder(lock, path)));
+  }
+
+  Status cache_alone(const std::vector<RelPath>& folders) override {
+    StateLock lock(state_);
+    return state_.lister.list_alone(lock, folders);
+  }
+
+  bool is_cached(const RelPath& folder) override {
+    const StateLock lock(state_);
+    return fresh_listing(folder) != nullptr;
+  }
+
+  std::optional<std::vector<Entry>> list_if_cached(const RelPath& path) override {
+    const StateLock lock(state_);
+    const InodeTable::Folder* folder = fresh_listing(path);
+    return folder != nullptr ? std::optional(entries_of(path, *folder)) : std::nullopt;
+  }
+
+  std::optional<Attr> last_known(const RelPath& path) override {
+    const StateLock lock(state_);
+    const FileId* created = find_ptr(state_.inodes.pending_names(), path);
+    const auto number = created != nullptr ? *created : state_.inodes.resolve(path);
+    return number ? std::optional(state_.inodes.current(*number)) : std::nullopt;
   }
 
   Result<std::unique_ptr<File>> open(const RelPath& path, const OpenOptions& options) override {
@@ -187,6 +202,25 @@ class CachedRemoteTree final : public RemoteTree {
     std::optional<msg::Unflushed> unflushed;
   };
 
+  const InodeTable::Folder* fresh_listing(const RelPath& path) const REQUIRES(state_.mutex) {
+    const InodeTable::Folder* folder = state_.inodes.listing(path);
+    return folder != nullptr && state_.inodes.is_fresh(*folder, Clock::now()) ? folder : nullptr;
+  }
+
+  std::vector<Entry> entries_of(const RelPath& path, const InodeTable::Folder& folder) const
+      REQUIRES(state_.mutex) {
+    std::vector<Entry> entries;
+    entries.reserve(folder.entries.size());
+    for (const auto& [name, number] : folder.entries)
+      entries.push_back(
+          {name, state_.inodes.view(*state_.inodes.confirmed(number), folder.watched)});
+    for (const auto& [created, id] : state_.inodes.pending_names())
+      if (created.parent() == path && !folder.entries.contains(created.name()))
+        entries.push_back({std::string(created.name()), state_.inodes.current(id)});
+    if (entries.size() > folder.entries.size()) std::ranges::sort(entries, {}, &Entry::name);
+    return entries;
+  }
+
   Status await_answers(Lock& lock, const OpenFile& file, uint64_t count) REQUIRES(state_.mutex) {
     return state_.client.wait(lock, [&] { return file.answered >= count; });
   }
@@ -266,8 +300,9 @@ class CachedRemoteTree final : public RemoteTree {
 
 }  // namespace
 
-std::unique_ptr<RemoteTree> RemoteTree::create(Link& link, const std::string& cache_folder) {
-  return std::make_unique<CachedRemoteTree>(link, cache_folder);
+std::unique_ptr<RemoteTree> RemoteTree::create(Link& link, const std::string& cache_folder,
+                                               bool lists_top) {
+  return std::make_unique<CachedRemoteTree>(link, cache_folder, lists_top);
 }
 
 }  // namespace hermitfs

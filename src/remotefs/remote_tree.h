@@ -14,8 +14,9 @@ namespace hermitfs {
 class RemoteTree : public Tree {
  public:
   // `cache_folder` belongs to this sandbox alone, and keeps file content between mounts; it may be
-  // empty for none.
-  static std::unique_ptr<RemoteTree> create(Link& link, const std::string& cache_folder);
+  // empty for none. With `lists_top`, it starts to list the top of the tree at once.
+  static std::unique_ptr<RemoteTree> create(Link& link, const std::string& cache_folder,
+                                            bool lists_top = true);
 
   // The files that lack a write, until they are emptied, replaced or removed.
   virtual std::vector<LostWrite> lost_writes() = 0;
@@ -23,6 +24,14 @@ class RemoteTree : public Tree {
   virtual Status await_restart_checks() = 0;
   // A sentence for each damaged cache that was set aside.
   virtual std::vector<std::string> damage() = 0;
+
+  // Brings these folders' listings into the cache, without the others that a walk would want.
+  virtual Status cache_alone(const std::vector<RelPath>& folders) = 0;
+  // These three answer from the cache, and neither wait for the link nor use it. The first two ask
+  // for a listing that is up to date, and the last gives attributes however old they are.
+  virtual bool is_cached(const RelPath& folder) = 0;
+  virtual std::optional<std::vector<Entry>> list_if_cached(const RelPath& folder) = 0;
+  virtual std::optional<Attr> last_known(const RelPath& path) = 0;
 
   // Null for none.
   virtual void observe(TreeObserver* observer) = 0;

@@ -11,10 +11,6 @@
 namespace hermitfs::sync {
 namespace {
 
-constexpr std::string_view kTempPrefix = ".hermitfs-";
-constexpr std::string_view kTempSuffix = ".tmp";
-constexpr size_t kTagDigits = 16;
-
 // A folder cannot be write-locked, but F_OFD_GETLK tells whether a read lock would be in the way.
 struct flock swap_lock(short type) {
   return {.l_type = type, .l_whence = SEEK_SET, .l_len = 1};
@@ -25,14 +21,7 @@ struct flock swap_lock(short type) {
 std::string unique_tag() {
   static const std::string process = std::to_string(::getpid()) + std::to_string(wall_clock_ns());
   static std::atomic<uint64_t> count = 0;
-  return Digest::of(process + std::to_string(++count)).hex().substr(0, kTagDigits);
-}
-
-bool is_temp_name(std::string_view name) {
-  return name.size() == kTempPrefix.size() + kTagDigits + kTempSuffix.size() &&
-         name.starts_with(kTempPrefix) && name.ends_with(kTempSuffix) &&
-         name.find_first_not_of("0123456789abcdef", kTempPrefix.size()) ==
-             name.size() - kTempSuffix.size();
+  return Digest::of(process + std::to_string(++count)).hex().substr(0, kTempTagDigits);
 }
 
 Result<RelPath> temp_path_beside(const RelPath& path) {

@@ -6,14 +6,13 @@
 #include "sync/content.h"
 #include "sync/sparse_writer.h"
 #include "tree/pinned_tree.h"
+#include "tree/temp_name.h"
 
 namespace hermitfs::sync {
 
 // 16 hexadecimal digits that no other call gives, in any process.
 std::string unique_tag();
 
-// Whether `name` is ".hermitfs-", such a tag and ".tmp". No such name is ever synced.
-bool is_temp_name(std::string_view name);
 // A new temporary name, in the folder that holds `path`.
 Result<RelPath> temp_path_beside(const RelPath& path);
 // Removes a temporary file that a killed transfer left. Returns false, for a later try, while a

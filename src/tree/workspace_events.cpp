@@ -12,6 +12,7 @@
 #include "base/clock.h"
 #include "base/io.h"
 #include "base/text.h"
+#include "tree/temp_name.h"
 #include "tree/watcher.h"
 
 namespace hermitfs {
@@ -144,8 +145,7 @@ class WorkspaceEvents final : public EventSource {
   }
 
   bool is_shown(const RelPath& path, bool is_folder) const {
-    const bool temporary = path.name().starts_with(".hermitfs-") && path.name().ends_with(".tmp");
-    return !temporary && shows_(path, is_folder);
+    return !is_temp_name(path.name()) && shows_(path, is_folder);
   }
 
   // Sync writes under a temporary name. It renames a new file into place, and exchanges a changed

@@ -190,7 +190,8 @@ def test_a_removed_folder_stays_for_what_is_not_synced(mirror, sandbox):
     assert sorted(os.listdir(at.workspace / "d")) == ["fifo", "sub"] and (at.workspace / "d/sub/kept.log").exists()
     assert at.sync().stderr == "" and at.status()["sync"]["pending"] == 0
     assert not (sandbox.root / "d").exists()
-    (at / "d/sub/new").write_text("new")
+    assert os.listdir(at / "d") == ["fifo"]
+    (at.workspace / "d/sub/new").write_text("new")
     assert at.shell("cat d/sub/new").stdout == "new"
 
 

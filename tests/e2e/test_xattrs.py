@@ -80,9 +80,10 @@ def test_only_files_that_have_some_cost_a_round_trip(mount, sandbox):
     assert at.link()["round_trips"] == before + 1
 
 
-def test_what_is_read_only_keeps_its_attributes(mirror):
+def test_a_protected_file_keeps_its_attributes_on_the_host(mirror):
     at = mirror({"f": "", "repository/objects/x": "", "repository/refs/x": "", "repository/HEAD": "ref: refs/x\n"})
-    assert outcome(os.setxattr, at / "repository/HEAD", "user.a", b"1") in ("EACCES", "ENOENT")
+    os.setxattr(at / "repository/HEAD", "user.a", b"1")
+    assert os.listxattr(at.sandbox.root / "repository/HEAD") == ["user.a"]
     assert not os.listxattr(at.workspace / "repository/HEAD")
 
 

@@ -1,0 +1,230 @@
+#include "overlay/moves.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+
+#include <cstdio>
+
+#include "base/digest.h"
+#include "base/interrupt.h"
+#include "base/text.h"
+#include "sync/temp_file.h"
+
+namespace hermitfs::overlay {
+namespace {
+
+constexpr size_t kCopyPiece = 128 << 10;
+
+struct Place {
+  Side side = Side::kHost;
+  RelPath path;
+};
+
+// Leaves holes where the original has only zeros. No set-id bit crosses.
+Status copy_content(File& original, const Attr& attr, File& copy) {
+  for (uint64_t offset = 0; offset < attr.size; offset += kCopyPiece) {
+    TRY(InterruptScope::check());
+    const std::string piece = TRY(original.read(offset, kCopyPiece));
+    if (piece.empty()) break;
+    if (!is_all_zeros(piece)) TRY(copy.write(offset, piece));
+  }
+  // As with mv(1), a filesystem that takes no extended attributes does not fail the move.
+  for (Xattr& xattr : original.xattrs().value_or({}))
+    if (xattr.problem == 0)
+      std::ignore = copy.change({.xattr = XattrChange{xattr.name, std::move(xattr.value)}});
+  TRY(copy.change({.size = attr.size}));
+  TRY(copy.change(
+      {.mode = attr.mode & ACCESSPERMS, .atime_ns = attr.atime_ns, .mtime_ns = attr.mtime_ns}));
+  return copy.sync();
+}
+
+// Gives `to` a copy of the regular file at `from`, which takes over its id and its open handles.
+Status copy_file(Sides& sides, const Place& from, const Place& to, unsigned flags) {
+  Tree& source = sides.tree(from.side);
+  Tree& target = sides.tree(to.side);
+  const std::unique_ptr<File> original = TRY(source.open(from.path, {.flags = O_RDONLY}));
+  const FileId id = TRY(original->stat()).id;
+  const auto handles = sides.files().share(sides.identities().shown({from.side, id}));
+  const std::unique_lock gate(handles->gate);
+  const Attr attr = TRY(original->stat());
+
+  const RelPath temp = TRY(sync::temp_path_beside(to.path));
+  std::unique_ptr<File> copy =
+      TRY(target.open(temp, {.flags = O_RDWR | O_CREAT | O_EXCL, .mode = S_IRUSR | S_IWUSR}));
+  if (copy->descriptor() >= 0) ::flock(copy->descriptor(), LOCK_SH);  // see remove_if_abandoned()
+  const auto fill_and_rename = [&]() -> Status {
+    if (const auto old = target.stat(to.path); old && old->is_file())
+      target.inherit(temp, to.path, false);
+    TRY(copy_content(*original, attr, *copy));
+    if (const Attr now = TRY(original->stat());
+        now.size != attr.size || now.mtime_ns != attr.mtime_ns)
+      return Error{EBUSY, printable(from.path.str()) + " was written to while it was moved"};
+    const Attr copied = TRY(copy->stat());
+    TRY(target.rename(temp, to.path, flags));
+    // The file's other hard links keep its id and its handles.
+    if (attr.links == 1) sides.identities().moved({from.side, id}, {to.side, copied.id});
+    return {};
+  };
+  if (Status placed = fill_and_rename(); !placed) {
+    std::ignore = target.unlink(temp);
+    return placed;
+  }
+  if (copy->descriptor() >= 0) ::flock(copy->descriptor(), LOCK_UN);
+  if (attr.links == 1) {
+    handles->copy = std::move(copy);
+    handles->side_of_copy = to.side;
+  }
+  return from.side == Side::kStaging ? Status() : target.sync_folder(to.path.parent());
+}
+
+// A symlink, a FIFO or a socket.
+Status copy_special(Tree& target, const Attr& attr, const RelPath& to, unsigned flags) {
+  const RelPath temp = TRY(sync::temp_path_beside(to));
+  TRY(attr.is_symlink() ? target.symlink(temp, attr.target) : target.make(temp, attr.mode));
+  Status placed = target.rename(temp, to, flags);
+  if (!placed) std::ignore = target.unlink(temp);
+  return placed;
+}
+
+Status move_non_folder(Sides& sides, const Router& router, const Place& from, const Attr& attr,
+                       const Place& to, unsigned flags) {
+  Tree& target = sides.tree(to.side);
+  const auto place = [&] {
+    if (from.side == to.side) return target.rename(from.path, to.path, flags);
+    return attr.is_file() ? copy_file(sides, from, to, flags)
+                          : copy_special(target, attr, to.path, flags);
+  };
+  TRY(sides.edit(router, from.side, from.path, [&]() -> Status {
+    TRY(sides.put(router, to.side, to.path, attr.mode, place));
+    return from.side == to.side ? Status() : sides.tree(from.side).unlink(from.path);
+  }));
+  sides.note_gone(from.side, from.path);
+  return {};
+}
+
+class Rename {
+ public:
+  Rename(Sides& sides, const Router& router, const RelPath& from, const RelPath& to, unsigned flags)
+      : sides_(sides), router_(router), from_(from), to_(to), flags_(flags) {}
+
+  Status run() {
+    source_ = TRY(sides_.find(router_, from_));
+    if (auto there = sides_.find(router_, to_); there.code() != ENOENT)
+      replaced_ = TRY(std::move(there));
+    if ((flags_ & RENAME_EXCHANGE) != 0) return exchange();
+    if (replaced_ && (flags_ & RENAME_NOREPLACE) != 0) return os_error("rename", EEXIST);
+    if (replaced_ && replaced_->attr.is_folder() != source_.attr.is_folder())
+      return os_error("rename", source_.attr.is_folder() ? ENOTDIR : EISDIR);
+    return source_.attr.is_folder() ? move_folder() : move_other();
+  }
+
+ private:
+  // What the sandbox has made, other than a plain file, comes to the host only by way of sync,
+  // which checks where a link leads and what a folder holds.
+  Side side_at(const RelPath& path, const Sides::Found& entry) {
+    if (entry.side == Side::kSandbox && !entry.attr.is_file()) return Side::kSandbox;
+    const Side side = sides_.side_for(router_, path, entry.attr.mode, entry.attr.target);
+    return side == Side::kStaging && entry.side == Side::kSandbox ? Side::kSandbox : side;
+  }
+
+  Status move_other() {
+    const Side side = side_at(to_, source_);
+    TRY(move_non_folder(sides_, router_, {source_.side, from_}, source_.attr, {side, to_}, flags_));
+    if (replaced_ && replaced_->side != side) {
+      Tree& other = sides_.tree(replaced_->side);
+      TRY(sides_.edit(router_, replaced_->side, to_, [&] { return other.unlink(to_); }));
+      sides_.note_gone(replaced_->side, to_);
+    }
+    return {};
+  }
+
+  // Whether the entry can get that name by a rename on its own side alone.
+  Result<bool> stays_put(const Sides::Found& entry, const RelPath& from, const RelPath& to) {
+    if (entry.side != Side::kHost)
+      return side_at(to, entry) == entry.side && !router_.crosses(to, entry.attr.mode);
+    if (side_at(to, entry) != Side::kHost) return false;
+    if (!entry.attr.is_folder()) return true;
+    if (sides_.names().has_any_within(from) || !sides_.staging().within(from).empty()) return false;
+    return router_.moves_whole(from, to, edits_);
+  }
+
+  Status exchange() {
+    if (!replaced_) return os_error("rename", ENOENT);
+    if (source_.side != replaced_->side || !TRY(stays_put(source_, from_, to_)) ||
+        !TRY(stays_put(*replaced_, to_, from_)))
+      return os_error("rename", EXDEV);
+    return sides_.put(router_, source_.side, from_, replaced_->attr.mode, [&] {
+      return sides_.put(router_, source_.side, to_, source_.attr.mode,
+                        [&] { return sides_.tree(source_.side).rename(from_, to_, flags_); });
+    });
+  }
+
+  Status move_folder() {
+    if (replaced_ && !TRY(sides_.list(router_, to_)).empty()) return os_error("rename", ENOTEMPTY);
+    if (TRY(stays_put(source_, from_, to_)) && (!replaced_ || replaced_->side == source_.side)) {
+      // On the host, hidden files at the new name are in the way.
+      const Status moved = rename_on(source_.side);
+      if (moved.code() != ENOTEMPTY || source_.side != Side::kHost) return moved;
+    }
+    for (const RelPath& path : sides_.staging().within(from_)) TRY(unstage(sides_, path));
+    return sides_.sync().after_push([this] { return move_folder_on_both_sides(); });
+  }
+
+  Status rename_on(Side side) {
+    TRY(sides_.put(router_, side, to_, S_IFDIR,
+                   [&] { return sides_.tree(side).rename(from_, to_, flags_); }));
+    sides_.note_gone(side, from_);
+    sides_.names().set_dropped(to_, false);
+    return {};
+  }
+
+  // The sandbox has all that the folder shows, and renames it in one step. The host does the same
+  // where it can. Otherwise it follows by sync, as it would after a command's `mv`.
+  Status move_folder_on_both_sides() {
+    if (router_.crosses_as_folder(to_.parent())) TRY(sides_.make_in_sandbox(to_.parent()));
+    if (source_.side == Side::kHost) TRY(sides_.make_in_sandbox(from_));
+    TRY(sides_.remote().rename(from_, to_, flags_));
+    sides_.names().removed(from_);
+    sides_.names().moved_folder(from_, to_);
+    const bool renamed = source_.side == Side::kHost && router_.crosses_as_folder(to_) &&
+                         router_.moves_whole(from_, to_, edits_).value_or(false) &&
+                         rename_on(Side::kHost);
+    TRY(sides_.sync().barrier());
+    if (renamed) return {};
+    if (const auto now = sides_.find(router_, to_);
+        now && now->attr.is_folder() && sides_.find(router_, from_).code() == ENOENT)
+      sides_.identities().moved({source_.side, source_.attr.id}, {now->side, now->attr.id});
+    return {};
+  }
+
+  Sides& sides_;
+  const Router& router_;
+  const RelPath& from_;
+  const RelPath& to_;
+  const unsigned flags_;
+  Sides::Found source_;
+  std::optional<Sides::Found> replaced_;
+  Router::Edits edits_;
+};
+
+}  // namespace
+
+Status rename_entry(Sides& sides, const RelPath& from, const RelPath& to, unsigned flags) {
+  if (from == to) return {};
+  const Staging::Claim source = TRY(sides.staging().claim(from));
+  const Staging::Claim target = TRY(sides.staging().claim(to));
+  const Router router = TRY(sides.router(Router::Purpose::kChange));
+  return Rename(sides, router, from, to, flags).run();
+}
+
+Status unstage(Sides& sides, const RelPath& path) {
+  const Staging::Claim claim = TRY(sides.staging().claim(path));
+  const Result<Attr> attr = sides.staging().tree().stat(path);
+  if (!claim || !attr) return {};
+  const Router router = TRY(sides.router(Router::Purpose::kChange));
+  const Side side = router.crosses(path, S_IFREG) ? Side::kHost : Side::kSandbox;
+  return move_non_folder(sides, router, {Side::kStaging, path}, *attr, {side, path}, 0)
+      .within(printable(path.str()) + " cannot be stored; mend that, or remove it from the mount");
+}
+
+}  // namespace hermitfs::overlay

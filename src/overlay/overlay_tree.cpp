@@ -1,0 +1,192 @@
+#include "overlay/overlay_tree.h"
+
+#include <fcntl.h>
+
+#include "overlay/moves.h"
+#include "overlay/overlay_events.h"
+
+namespace hermitfs::overlay {
+namespace {
+
+class OverlayTree final : public Tree {
+ public:
+  explicit OverlayTree(Sides& sides) : sides_(sides) {}
+
+  // The root answers whatever the rules do, so that the mount can always be found and unmounted.
+  Result<Attr> stat(const RelPath& path) override {
+    if (path.is_root()) return sides_.workspace()->stat(path);
+    const Router router = TRY(sides_.router(kRead));
+    return sides_.as_shown(path, TRY(sides_.find(router, path)));
+  }
+
+  Result<std::vector<Entry>> list(const RelPath& folder) override {
+    return sides_.list(TRY(sides_.router(kRead)), folder);
+  }
+
+  Result<Xattrs> xattrs(const RelPath& path) override {
+    const Router router = TRY(sides_.router(kRead));
+    const Side side = TRY(sides_.find(router, path)).side;
+    return sides_.tree(side).xattrs(path);
+  }
+
+  Result<std::unique_ptr<File>> open(const RelPath& path, const OpenOptions& options) override {
+    const bool reads = (options.flags & (O_ACCMODE | O_CREAT | O_TRUNC)) == O_RDONLY;
+    const Staging::Claim claim = TRY(sides_.staging().claim(path));
+    const Router router = TRY(sides_.router(reads ? kRead : kChange));
+    OpenOptions stored = options;
+    Result<Side> side = side_to_open(router, path, stored);
+    const bool is_new = side.code() == ENOENT && (options.flags & O_CREAT) != 0;
+    if (is_new) side = sides_.side_for(router, path, S_IFREG, {}, (options.flags & O_EXCL) != 0);
+    if (!side) return side.error();
+
+    std::unique_ptr<File> file;
+    const auto open_file = [&]() -> Status {
+      file = TRY(sides_.tree(*side).open(path, stored));
+      file = TRY(sides_.files().wrap(*side, std::move(file)));
+      return {};
+    };
+    if (is_new)
+      TRY(sides_.put(router, *side, path, S_IFREG, open_file));
+    else
+      TRY(reads ? open_file() : sides_.edit(router, *side, path, open_file));
+    return file;
+  }
+
+  Status make(const RelPath& path, uint32_t mode) override {
+    const Router router = TRY(sides_.router(kChange));
+    TRY(check_absent(router, path));
+    const Side side = sides_.side_for(router, path, mode);
+    TRY(sides_.put(router, side, path, mode, [&] {
+      const Status made = sides_.tree(side).make(path, mode);
+      // The host may have kept this folder for the hidden files in it.
+      if (made.code() != EEXIST || !S_ISDIR(mode) || !sides_.names().is_dropped(path)) return made;
+      return sides_.ensure_in_sandbox(path);
+    }));
+    sides_.names().set_dropped(path, false);
+    return {};
+  }
+
+  Status symlink(const RelPath& path, const std::string& target) override {
+    const Router router = TRY(sides_.router(kChange));
+    TRY(check_absent(router, path));
+    const Side side = sides_.side_for(router, path, S_IFLNK, target);
+    return sides_.put(router, side, path, S_IFLNK,
+                      [&] { return sides_.tree(side).symlink(path, target); });
+  }
+
+  // Two sides are two filesystems, and so share no file. A .gitignore must have no other name
+  // by which it could be edited unnoticed.
+  Status link(const RelPath& existing, const RelPath& path) override {
+    const Router router = TRY(sides_.router(kChange));
+    TRY(check_absent(router, path));
+    TRY(unstage(sides_, existing));
+    const Sides::Found file = TRY(sides_.find(router, existing));
+    const bool to_host =
+        sides_.side_for(router, path, file.attr.mode, file.attr.target) == Side::kHost;
+    const bool steers = existing.name() == kGitIgnoreName || path.name() == kGitIgnoreName;
+    if (to_host != (file.side == Side::kHost) || (to_host && steers))
+      return os_error("link", EXDEV);
+    const Side side = to_host ? Side::kHost : Side::kSandbox;
+    return sides_.put(router, side, path, file.attr.mode,
+                      [&] { return sides_.tree(side).link(existing, path); });
+  }
+
+  Status unlink(const RelPath& path) override {
+    return on_side_of(path, [&](Side side) -> Status {
+      TRY(sides_.tree(side).unlink(path));
+      sides_.note_gone(side, path);
+      return {};
+    });
+  }
+
+  Status rmdir(const RelPath& path) override {
+    return on_side_of(path, [&](Side side) -> Status {
+      if (side == Side::kHost) return remove_hosts_folder(path);
+      TRY(sides_.tree(side).rmdir(path));
+      sides_.note_gone(side, path);
+      return {};
+    });
+  }
+
+  Status rename(const RelPath& from, const RelPath& to, unsigned flags) override {
+    return rename_entry(sides_, from, to, flags);
+  }
+
+  Status change(const RelPath& path, const AttrChange& change) override {
+    return on_side_of(path, [&](Side side) { return sides_.tree(side).change(path, change); });
+  }
+
+  // Between two sides, the rename that follows sees to it.
+  void inherit(const RelPath& heir, const RelPath& predecessor, bool user_xattrs) override {
+    const auto router = sides_.router(kChange);
+    if (!router) return;
+    const auto young = sides_.find(*router, heir);
+    const auto old = sides_.find(*router, predecessor);
+    if (young && old && young->side == old->side)
+      sides_.tree(young->side).inherit(heir, predecessor, user_xattrs);
+  }
+
+  // What a rename has moved between the sides is on both disks already.
+  Status sync_folder(const RelPath& folder) override {
+    const Router router = TRY(sides_.router(kRead));
+    const Side side = TRY(sides_.find(router, folder)).side;
+    return sides_.tree(side).sync_folder(folder);
+  }
+
+  Result<Space> space() override { return sides_.workspace()->space(); }
+  EventSource* events() override { return events_.get(); }
+
+ private:
+  using enum Router::Purpose;
+
+  Status check_absent(const Router& router, const RelPath& path) {
+    const Result<Sides::Found> found = sides_.find(router, path);
+    if (found) return os_error("make", EEXIST);
+    return found.code() == ENOENT ? Status() : found.error();
+  }
+
+  Status on_side_of(const RelPath& path, const std::function<Status(Side)>& change) {
+    const Staging::Claim claim = TRY(sides_.staging().claim(path));
+    const Router router = TRY(sides_.router(kChange));
+    const Side side = TRY(sides_.find(router, path)).side;
+    return sides_.edit(router, side, path, [&] { return change(side); });
+  }
+
+  // An expected id tells the side, even of a file that has lost its name, unless the rules have
+  // changed. It is replaced with the stored one.
+  Result<Side> side_to_open(const Router& router, const RelPath& path, OpenOptions& options) {
+    if (!options.expected) return TRY(sides_.find(router, path)).side;
+    const StoredId stored = sides_.identities().stored(*options.expected);
+    if (stored.side == Side::kHost && !router.crosses(path, S_IFREG))
+      return os_error("open", ESTALE);
+    options.expected = stored.id;
+    return stored.side;
+  }
+
+  // A folder with hidden files of the host's goes only from the sandbox, and so from the mount.
+  Status remove_hosts_folder(const RelPath& path) {
+    const Router router = TRY(sides_.router(kRead));
+    if (!TRY(sides_.list(router, path)).empty()) return os_error("rmdir", ENOTEMPTY);
+    // Sync leaves the sandbox's folder in place unless it has heard that its own files are gone.
+    if (sides_.names().has_any_within(path))
+      std::ignore = sides_.sync().after_push(sides_.sync().barrier);
+    Status removed = sides_.workspace()->rmdir(path);
+    if (removed.code() != ENOTEMPTY) return removed;
+    return sides_.sync().after_push([&]() -> Status {
+      if (Status gone = sides_.remote().rmdir(path); !gone && gone.code() != ENOENT) return gone;
+      sides_.names().set_dropped(path, true);
+      return {};
+    });
+  }
+
+  Sides& sides_;
+  const std::unique_ptr<EventSource> events_ = make_overlay_events(sides_);
+};
+
+}  // namespace
+
+std::unique_ptr<Tree> make_overlay_tree(Sides& sides) {
+  return std::make_unique<OverlayTree>(sides);
+}
+
+}  // namespace hermitfs::overlay

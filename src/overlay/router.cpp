@@ -1,0 +1,148 @@
+#include "overlay/router.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "base/text.h"
+#include "policy/symlink_rule.h"
+#include "sync/sqlite_file.h"
+
+namespace hermitfs::overlay {
+namespace {
+
+// The caller sees only an errno, so the reason goes to the log.
+Error refusal(const RelPath& path, std::string_view why) {
+  Error error{EACCES,
+              printable(path.str()) + " cannot be made through the mount: " + std::string(why)};
+  spdlog::info("{}", error.message);
+  return error;
+}
+
+bool is_build_output(const Verdict& verdict) {
+  return verdict.reason == Reason::kIgnored || verdict.reason == Reason::kHomeCache ||
+         verdict.reason == Reason::kGitIgnored || verdict.reason == Reason::kDependencies;
+}
+
+}  // namespace
+
+Verdict Router::judge(const RelPath& path, uint32_t mode) const {
+  return rules_.judge(path, Rules::type_of(mode),
+                      [this](const RelPath& folder) { return is_git_folder(folder); });
+}
+
+// Stats the exact names that git looks for, to avoid listing every folder above every change.
+bool Router::is_git_folder(const RelPath& folder) const {
+  if (names_.is_git_folder(folder)) return true;
+  if (purpose_ == Purpose::kRead) return false;
+  const auto holds = [&](std::string_view name) {
+    const auto path = folder.child(name);
+    return path && workspace_.stat(*path);
+  };
+  return holds("HEAD") && (holds("commondir") || (holds("objects") && holds("refs")));
+}
+
+bool Router::is_excepted(const RelPath& path) const {
+  return std::ranges::any_of(names_.exceptions_along(path), [&](const auto& exception) {
+    return exception.second == SandboxNames::Cause::kContent || !workspace_.stat(exception.first);
+  });
+}
+
+// SQLite would ruin a database if its log came from the other side, however the log is ignored.
+bool Router::is_side_file_of_hosts(const RelPath& path) const {
+  const std::optional<RelPath> database = sync::database_of(path);
+  return database && crosses(*database, S_IFREG) && sync::is_side_file(workspace_, path);
+}
+
+bool Router::crosses(const RelPath& path, uint32_t mode) const {
+  if (is_excepted(path)) return false;
+  const Verdict verdict = judge(path, mode);
+  return verdict.comes_down() ||
+         (!verdict.goes_up() && S_ISREG(mode) && is_side_file_of_hosts(path));
+}
+
+// A link that leads out of the workspace may be made there, and the Mount will not follow it.
+bool Router::link_crosses(const RelPath& path, const std::string& target) const {
+  if (!crosses(path, S_IFLNK)) return false;
+  const std::filesystem::path root = workspace_.root_path();
+  const std::string reached = (root / path.parent().str() / target).lexically_normal();
+  const auto inside = contained_target(path, reached, workspace_.root_path());
+  const auto is_git = [this](const RelPath& folder) { return is_git_folder(folder); };
+  return !inside || rules_.judge_link(path, *inside, is_git).comes_down();
+}
+
+bool Router::is_sandboxs(const RelPath& path, uint32_t mode) const {
+  if (!crosses(path, mode)) return true;
+  const auto name = names_.find(path);
+  return name && name->cause != SandboxNames::Cause::kRules;
+}
+
+// A folder that commands no longer see, and that stays on the host for the hidden files in it.
+bool Router::is_husk(const RelPath& path, const Attr& attr) const {
+  if (!attr.is_folder() || !names_.is_dropped(path)) return false;
+  const auto shown = list(path);
+  if (!shown || !shown->empty()) return false;
+  const auto refuse_any = [](int, const Entry&) { return Status(Error{ENOTEMPTY, {}}); };
+  return workspace_.for_each_name(path, refuse_any).code() == ENOTEMPTY;
+}
+
+Result<Attr> Router::stat(const RelPath& path) const {
+  auto attr = workspace_.stat(path);
+  if (attr ? !crosses(path, attr->mode) || is_husk(path, *attr)
+           : attr.code() != ENOENT && !crosses_as_folder(path))
+    return os_error(printable(path.str()), ENOENT);
+  return attr;
+}
+
+Result<std::vector<Entry>> Router::list(const RelPath& folder) const {
+  if (!crosses_as_folder(folder)) return os_error(printable(folder.str()), ENOENT);
+  std::vector<Entry> entries = TRY(workspace_.list(folder));
+  std::erase_if(entries, [&](const Entry& entry) {
+    const auto path = folder.child(entry.name);
+    if (!path) return false;
+    const uint32_t mode = entry.attr.mode;
+    // The quick verdict settles nearly all files.
+    if (!S_ISDIR(mode) && rules_.judge(*path, Rules::type_of(mode)).comes_down()) return false;
+    return !crosses(*path, mode) || is_husk(*path, entry.attr);
+  });
+  return entries;
+}
+
+Status Router::may_put(const RelPath& path) const {
+  if (const auto there = workspace_.stat(path)) {
+    if (crosses(path, there->mode)) return {};
+    return refusal(path, "the host has something of its own there");
+  }
+  // A repository can be built one harmless entry at a time, so its last marker is refused.
+  if (!GitShape::is_marker(path.name())) return {};
+  GitShape shape = GitShape::of(TRY(workspace_.list(path.parent())));
+  shape.add_name(path.name());
+  return shape.is_git() ? refusal(path, "git would take its folder for a repository") : Status();
+}
+
+Result<bool> Router::moves_whole(const RelPath& from, const RelPath& to, Edits& edits) const {
+  const std::vector<Entry> entries = TRY(workspace_.list(from));
+  if (GitShape::of(entries).is_git()) return false;
+  for (const Entry& entry : entries) {
+    const RelPath before = TRY(from.child(entry.name));
+    const RelPath after = TRY(to.child(entry.name));
+    if (!TRY(entry_moves(before, entry.attr, after, edits))) return false;
+  }
+  return true;
+}
+
+Result<bool> Router::entry_moves(const RelPath& from, const Attr& attr, const RelPath& to,
+                                 Edits& edits) const {
+  const Verdict before = rules_.judge(from, Rules::type_of(attr.mode));
+  const Verdict after = rules_.judge(to, Rules::type_of(attr.mode));
+  if (is_build_output(before) && is_build_output(after)) return true;
+  if (attr.problem != 0) return os_error(printable(from.str()), attr.problem);
+  if (!before.comes_down() || !after.comes_down()) return false;
+  for (const RelPath& path : {from, to})
+    if (Rules::SandboxEdit edit = TRY(begin_edit(path))) edits.push_back(std::move(edit));
+  if (attr.is_symlink()) return !link_crosses(from, attr.target) || link_crosses(to, attr.target);
+  return attr.is_folder() ? moves_whole(from, to, edits) : true;
+}
+
+}  // namespace hermitfs::overlay
