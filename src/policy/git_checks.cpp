@@ -12,7 +12,30 @@
 namespace hermitfs {
 namespace {
 
-using CheckedText = std::variant<std::string, GitRefusal>;
+using CheckedText = std::variant<ServedConfig, GitRefusal>;
+
+struct ToolFile {
+  std::string_view ending;  // of its path
+  GitRole role;
+};
+
+constexpr ToolFile kToolFiles[] = {
+    {".hg", GitRole::kSubfolder},
+    {".hg/hgrc", GitRole::kMercurialConfig},
+    {".hg/hgrc-not-shared", GitRole::kMercurialConfig},
+    {".hg/sharedpath", GitRole::kSharedStore},
+    {".jj", GitRole::kSubfolder},
+    {".jj/repo", GitRole::kSharedStore},
+    {".jj/repo/config.toml", GitRole::kJujutsuConfig},
+    {".jj/repo/store", GitRole::kSubfolder},
+    {".jj/repo/store/git_target", GitRole::kGitTarget},
+    {".jj/workspace-config.toml", GitRole::kJujutsuConfig},
+};
+
+bool ends_with_names(std::string_view path, std::string_view names) {
+  return path.ends_with(names) &&
+         (path.size() == names.size() || path[path.size() - names.size() - 1] == '/');
+}
 
 GitRole role_of_name(std::string_view spelled) {
   using enum GitRole;
@@ -77,15 +100,18 @@ GitRefusal leaves_the_mount(const RelPath& path, std::string_view target) {
   return {path, "", "it points to " + shortened(target) + ", which may lie outside the mount"};
 }
 
-// Checks a file that holds `prefix`, one path, and optional line ends.
+// Checks a file that holds `prefix`, one path, and optional line ends. If `ending` is given, the
+// path must end in those names, since a folder of another name would not be checked.
 CheckedText check_git_pointer(const RelPath& path, std::string text, std::string_view prefix,
-                              const GitGuardOptions& options) {
-  if (!text.starts_with(prefix)) return text;  // git will not follow it
+                              const GitGuardOptions& options, std::string_view ending = "") {
+  if (!text.starts_with(prefix)) return ServedConfig{text};  // git will not follow it
   const size_t end = text.find_last_not_of("\r\n") + 1;
   const std::string target = text.substr(prefix.size(), end - prefix.size());
   const auto pointer = resolve_git_pointer(path.parent(), target, options);
   if (!pointer) return leaves_the_mount(path, target);
-  return text.replace(prefix.size(), target.size(), pointer->shown);
+  if (!ending.empty() && !ends_with_names(pointer->target.str(), ending))
+    return GitRefusal{path, "", "it points to " + shortened(target) + ", which is no repository"};
+  return ServedConfig{text.replace(prefix.size(), target.size(), pointer->shown)};
 }
 
 CheckedText check_git_alternates(const RelPath& path, std::string_view text,
@@ -104,18 +130,20 @@ CheckedText check_git_alternates(const RelPath& path, std::string_view text,
       return leaves_the_mount(path, line);
     shown += pointer->shown + '\n';
   }
-  return shown;
+  return ServedConfig{shown};
 }
 
-// A config is never rewritten, since git would store what it read.
+// A config's values are never rewritten, since git would store what it read.
 bool work_tree_stays_inside(const RelPath& config, std::string_view value,
                             const GitGuardOptions& options) {
   const auto pointer = resolve_git_pointer(config.parent(), value, options);
   return pointer && pointer->shown == value;
 }
 
-CheckedText check_git_config(const RelPath& path, std::string text,
+CheckedText check_git_config(const RelPath& path, const std::string& text,
                              const GitGuardOptions& options) {
+  ServedConfig served;
+  size_t copied = 0;
   std::string key;
   bool moves_work_tree = false;
   bool shared_by_work_trees = false;
@@ -125,28 +153,55 @@ CheckedText check_git_config(const RelPath& path, std::string text,
         setting.value && work_tree_stays_inside(path, *setting.value, options)) {
       moves_work_tree = true;
     } else if (!is_harmless(setting)) {
-      key = shortened(setting.key());
-      return Error{EACCES, "refused"};
+      if (changes_meaning(setting)) {
+        key = shortened(setting.key());
+        return Error{EACCES, "refused"};
+      }
+      served.text.append(text, copied, setting.begin - copied);
+      served.text += hide_setting(text.substr(setting.begin, setting.end - setting.begin));
+      served.hidden.push_back(setting.key());
+      copied = setting.end;
     }
     return {};
   });
   // With worktreeConfig, git resolves core.worktree from each work tree's folder, at any depth.
   if (parsed && moves_work_tree && shared_by_work_trees) key = "core.worktree";
   if (!key.empty())
-    return GitRefusal{path, key, "it sets " + key + ", which is not known to be harmless"};
+    return GitRefusal{path, key,
+                      "it sets " + key + ", which the host's git may neither obey nor do without"};
   if (!parsed) return GitRefusal{path, "", parsed.error().message};
-  return text;
+  served.text.append(text, copied);
+  return served;
 }
 
 }  // namespace
 
 bool is_checked_git_name(std::string_view name) {
   const GitRole role = role_of_name(name);
-  return role != GitRole::kNone && role != GitRole::kSubfolder;
+  if (role != GitRole::kNone) return role != GitRole::kSubfolder;
+  const std::string folded = fold_case(name);
+  return std::ranges::any_of(kToolFiles, [&](const ToolFile& file) {
+    return file.role != GitRole::kSubfolder && ends_with_names(file.ending, folded);
+  });
+}
+
+bool is_config_role(GitRole role) {
+  return role == GitRole::kConfig || role == GitRole::kMercurialConfig ||
+         role == GitRole::kJujutsuConfig;
+}
+
+GitRole other_tools_role(const RelPath& path) {
+  if (!path.str().starts_with('.') && path.str().find("/.") == std::string::npos)
+    return GitRole::kNone;
+  const std::string folded = fold_case(path.str());
+  for (const ToolFile& file : kToolFiles)
+    if (ends_with_names(folded, file.ending)) return file.role;
+  return GitRole::kNone;
 }
 
 GitRole git_role(const RelPath& path, const GitGuardOptions& options) {
   const GitRole role = role_of_name(path.name());
+  if (role == GitRole::kNone) return other_tools_role(path);
   const auto is_in = [&](std::string_view name) { return fold_case(path.parent().name()) == name; };
   if (role == GitRole::kAlternates && !is_in("info")) return GitRole::kNone;
   if (role == GitRole::kHook && !(options.executable && is_in("hooks"))) return GitRole::kNone;
@@ -159,20 +214,28 @@ CheckedText check_git_file(const RelPath& path, std::string text, const GitGuard
                            const std::function<bool(const RelPath&)>& is_metadata) {
   switch (git_role(path, options)) {
     case GitRole::kConfig:
-      return check_git_config(path, std::move(text), options);
+      return check_git_config(path, text, options);
+    case GitRole::kMercurialConfig:
+      return serve_mercurial_config(text);
+    case GitRole::kJujutsuConfig:
+      return serve_jujutsu_config(text);
+    case GitRole::kSharedStore:
+      return check_git_pointer(path, std::move(text), "", options,
+                               fold_case(path.name()) == "repo" ? ".jj/repo" : ".hg");
     case GitRole::kGitFile:
       return check_git_pointer(path, std::move(text), "gitdir: ", options);
     case GitRole::kCommonDir:
+    case GitRole::kGitTarget:
       return check_git_pointer(path, std::move(text), "", options);
     case GitRole::kAlternates:
       return check_git_alternates(path, text, options, is_metadata);
     case GitRole::kBackLink: {
       // A work tree may well lie outside the mount, and git would prune one whose link is refused.
       CheckedText checked = check_git_pointer(path, text, "", options);
-      return std::holds_alternative<GitRefusal>(checked) ? text : checked;
+      return std::holds_alternative<GitRefusal>(checked) ? ServedConfig{text} : checked;
     }
     default:
-      return text;
+      return ServedConfig{text};
   }
 }
 

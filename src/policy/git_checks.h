@@ -8,6 +8,7 @@
 #include <variant>
 
 #include "base/rel_path.h"
+#include "policy/hidden_settings.h"
 
 namespace hermitfs {
 
@@ -32,8 +33,16 @@ enum class GitRole {
   kBackLink,    // gitdir, which points the other way
   kAlternates,  // objects/info/alternates, which points to more objects
   kHook,
-  kSubfolder,  // objects, info, hooks: as a symlink, it would lead git to unchecked files
+  kSubfolder,        // objects, info, hooks: as a symlink, it would lead git to unchecked files
+  kMercurialConfig,  // .hg/hgrc, .hg/hgrc-not-shared
+  kJujutsuConfig,    // .jj/repo/config.toml, .jj/workspace-config.toml
+  kSharedStore,      // .hg/sharedpath, and .jj/repo as a file: each points to another repository
+  kGitTarget,        // .jj/repo/store/git_target, which points to git's metadata
 };
+
+bool is_config_role(GitRole role);
+// The role in Mercurial's or Jujutsu's metadata. These know their folders by name, not by shape.
+GitRole other_tools_role(const RelPath& path);
 
 GitRole git_role(const RelPath& path, const GitGuardOptions& options);
 
@@ -41,10 +50,11 @@ GitRole git_role(const RelPath& path, const GitGuardOptions& options);
 // inode of its own, even if it is a hard link of another name.
 bool is_checked_git_name(std::string_view name);
 
-// The text to serve for a config or a pointer file, or why it is refused. A pointer must stay
-// inside the mount, and an absolute path in the sandbox is rewritten to the mount's. Each folder
-// that an alternates file names must pass `is_metadata`.
-std::variant<std::string, GitRefusal> check_git_file(
+// The text to serve for a config or a pointer file, or why it is refused. A config's settings that
+// only name programs are hidden. A pointer must stay inside the mount, and an absolute path in the
+// sandbox is rewritten to the mount's. Each folder that an alternates file names must pass
+// `is_metadata`.
+std::variant<ServedConfig, GitRefusal> check_git_file(
     const RelPath& path, std::string text, const GitGuardOptions& options,
     const std::function<bool(const RelPath&)>& is_metadata);
 

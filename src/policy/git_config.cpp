@@ -29,7 +29,9 @@ class GitConfigReader {
       } else if (c == '[') {
         TRY(read_header());
       } else if (is_config_letter(c)) {
+        setting_.begin = at_ - 1;
         TRY(read_setting(c));
+        setting_.end = at_;
         TRY(visit(setting_));
       } else if (!is_config_space(c)) {
         return malformed();

@@ -17,6 +17,9 @@ struct GitSetting {
   std::optional<std::string_view> subsection;
   std::string_view name;
   std::optional<std::string_view> value;  // absent for a bare name, which means true
+  // Its place in the text, from its name to the end of its last line.
+  size_t begin = 0;
+  size_t end = 0;
 
   // As `git config --list` spells it.
   std::string key() const;

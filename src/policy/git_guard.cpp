@@ -54,6 +54,10 @@ class GitGuardTree final : public GitGuard {
     if (role == GitRole::kHook) return reads ? refuse_hook(path) : inner_.open(path, options);
     if (const auto attr = inner_.stat(path); attr && !attr->is_file() && !attr->is_folder())
       return refuse({path, "", "it is not a regular file"});
+    const bool overwrites =
+        (options.flags & O_ACCMODE) != O_RDONLY && (options.flags & O_APPEND) == 0;
+    if (overwrites && is_config_role(role) && has_hidden_settings(shown_text(path).value_or("")))
+      return refuse({path, "", "writing it in place would drop the settings that are hidden"});
     auto file = std::make_unique<SnapshotFile>(
         TRY(inner_.open(path, options)), [this, path](File& real) { return load(path, real); });
     if (reads) TRY(file->read(0, 0));
@@ -83,6 +87,8 @@ class GitGuardTree final : public GitGuard {
 
   // The kernel keeps its cached names across a rename, so no lookup will show the markers again.
   Status rename(const RelPath& from, const RelPath& to, unsigned flags) override {
+    if (is_config_role(role_of(to)) && (flags & RENAME_EXCHANGE) == 0)
+      TRY(restore_hidden(from, to));
     folders_.note_entry(to);
     folders_.copy(from, to);
     if ((flags & RENAME_EXCHANGE) != 0) folders_.copy(to, from);
@@ -119,6 +125,8 @@ class GitGuardTree final : public GitGuard {
  private:
   using Location = GitFolders::Location;
   static constexpr size_t kMaxRefusals = 100;
+  // Of a config whose every line is hidden.
+  static constexpr size_t kMaxServedSize = 20 * kMaxGitConfigSize;
 
   // The kernel resolves a name only after stat(), and reads a symlink through stat() every time.
   void track_destination(const RelPath& path, Attr& attr) {
@@ -134,7 +142,8 @@ class GitGuardTree final : public GitGuard {
 
   GitRole role_of(const RelPath& path) {
     const GitRole role = git_role(path, options_);
-    const bool anywhere = role == GitRole::kNone || role == GitRole::kGitFile;
+    const bool anywhere = role == GitRole::kNone || role == GitRole::kGitFile ||
+                          other_tools_role(path) != GitRole::kNone;
     return anywhere || folders_.locate(path) != Location::kOutside ? role : GitRole::kNone;
   }
 
@@ -153,33 +162,58 @@ class GitGuardTree final : public GitGuard {
       constexpr uint32_t kExecutable = S_IXUSR | S_IXGRP | S_IXOTH;
       if ((attr.mode & kExecutable) != 0) refuse_hook(path);
       attr.mode &= ~kExecutable;
-    } else if (role != GitRole::kConfig) {
-      // git reads as many bytes of a pointer as stat promised.
-      if (const auto size = shown_size(path)) attr.size = *size;
+    } else if (role != GitRole::kConfig || folders_.locate(path) == Location::kInside) {
+      // git reads as many bytes as stat promised.
+      if (const auto text = shown_text(path)) attr.size = text->size();
     }
   }
 
-  Result<size_t> shown_size(const RelPath& path) {
-    return TRY(load(path, *TRY(inner_.open(path, {.flags = O_RDONLY})))).size();
+  Result<std::string> shown_text(const RelPath& path) {
+    const std::unique_ptr<File> real = TRY(inner_.open(path, {.flags = O_RDONLY}));
+    return load(path, *real);
+  }
+
+  // git saves a config by renaming a draft, which it made from the text that it was shown.
+  Status restore_hidden(const RelPath& draft, const RelPath& config) {
+    const Result<Attr> attr = inner_.stat(draft);
+    if (!attr || !attr->is_file()) return {};
+    if (attr->size > kMaxServedSize) return os_error(printable(config.str()), EFBIG);
+    const std::unique_ptr<File> reader = TRY(inner_.open(draft, {.flags = O_RDONLY}));
+    const std::string text = TRY(reader->read(0, attr->size));
+    if (!has_hidden_settings(text)) return {};
+    const std::unique_ptr<File> writer = TRY(inner_.open(draft, {.flags = O_WRONLY | O_TRUNC}));
+    TRY(writer->write(0, git_role(config, options_) == GitRole::kConfig ? restore_git_settings(text)
+                                                                        : restore_settings(text)));
+    return writer->flush();
   }
 
   Result<std::string> load(const RelPath& path, File& real) {
     std::string text = TRY(real.read(0, kMaxGitConfigSize + 1));
     if (text.size() > kMaxGitConfigSize) return refuse({path, "", "it is larger than 1 MiB"});
     // Most files named `config` are not git's, and git can do nothing with them.
-    const bool suspect = folders_.locate(path) == Location::kSuspect;
-    if (suspect && git_role(path, options_) == GitRole::kConfig && is_malformed_git_config(text))
-      return text;
+    const bool is_git_config = git_role(path, options_) == GitRole::kConfig;
+    const bool suspect = is_git_config && folders_.locate(path) == Location::kSuspect;
+    if (suspect && is_malformed_git_config(text)) return text;
     auto checked = check_git_file(path, std::move(text), options_, [this](const RelPath& folder) {
       return is_object_store(folder);
     });
-    if (auto* refusal = std::get_if<GitRefusal>(&checked)) {
-      if (suspect)
-        refusal->why += "; until it is mounted again, git could reach any folder by a link";
-      return refuse(std::move(*refusal));
+    if (auto* refusal = std::get_if<GitRefusal>(&checked)) return refuse(std::move(*refusal));
+    auto& served = std::get<ServedConfig>(checked);
+    if (served.hidden.empty()) {
+      forget_refusals(path);
+      return std::move(served.text);
     }
-    forget_refusals(path);
-    return std::get<std::string>(std::move(checked));
+    constexpr size_t kMaxKeyShown = 200;
+    const std::string key = printable(served.hidden.front().substr(0, kMaxKeyShown));
+    // A file that may not be git's at all must never be served altered.
+    if (suspect)
+      return refuse({path, key, "it sets " + key + ", and git could take its folder for metadata"});
+    const size_t more = served.hidden.size() - 1;
+    refuse({path, key,
+            "it is served without " + key +
+                (more > 0 ? " and " + std::to_string(more) + " more" : "") +
+                ", which could run a program"});
+    return std::move(served.text);
   }
 
   bool is_object_store(const RelPath& folder) {
@@ -193,7 +227,7 @@ class GitGuardTree final : public GitGuard {
   }
 
   Error refuse(GitRefusal refusal) {
-    Error error{EACCES, printable(refusal.path.str()) + " is withheld from git: " + refusal.why};
+    Error error{EACCES, printable(refusal.path.str()) + ": " + refusal.why};
     const Lock lock(mutex_);
     const bool known = refusals_.contains(refusal.path);
     if (!known && refusals_.size() == kMaxRefusals) return error;

@@ -15,7 +15,8 @@ class GitGuard : public Tree {
   // `inner` must outlive it.
   static std::unique_ptr<GitGuard> create(Tree& inner, GitGuardOptions options);
 
-  // The files that were looked at and are withheld from git: at most 100, sorted by path.
+  // The files that were looked at and are withheld from git, whole or in part: at most 100, sorted
+  // by path.
   virtual std::vector<GitRefusal> refusals() const = 0;
 };
 

@@ -136,6 +136,22 @@ bool has_harmless_value(const GitSetting& setting, std::string_view value) {
 
 }  // namespace
 
+bool changes_meaning(const GitSetting& setting) {
+  if (setting.section == "core")
+    return !among_words(
+        setting.name,
+        "alternaterefscommand askpass editor fsmonitor fsmonitorhookversion gitproxy "
+        "hookspath pager sshcommand");
+  // Without partialClone, git fails at an object that is missing instead of fetching it.
+  if (setting.section == "extensions") return setting.name != "partialclone";
+  if (setting.section == "merge") return among_words(setting.name, "default driver recursive");
+  if (among_words(setting.section, "branch remote submodule"))
+    return among_words(setting.name,
+                       "mergeoptions partialclonefilter promisor pushdefault pushremote pushurl "
+                       "remote url vcs");
+  return among_words(setting.section, "attr filter include includeif lfs url");
+}
+
 bool is_harmless(const GitSetting& setting) {
   if (setting.section.empty() && !setting.subsection) return true;  // git has no such key
   return std::ranges::any_of(kHarmlessKeys,

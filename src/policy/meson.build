@@ -14,6 +14,7 @@ host_sources += files(
   'git_folders.cpp',
   'git_guard.cpp',
   'git_keys.cpp',
+  'hidden_settings.cpp',
   'host_repository.cpp',
   'ignore_edits.cpp',
   'rule_inputs.cpp',

@@ -93,8 +93,7 @@ def test_a_config_that_changes_after_the_check_is_not_read(mount, build):
     with (at / ".git/config").open("rb", buffering=0) as opened:
         build(at, "arm .git/config; cat .git/config > notes; cat notes > .git/config")
         assert opened.read() == before
-    with pytest.raises(PermissionError):
-        (at / ".git/config").read_bytes()
+    assert b"fsmonitor" not in (at / ".git/config").read_bytes()
     build(at, "git config --unset core.fsmonitor")
     assert (at / ".git/config").read_bytes() == before
 
@@ -181,6 +180,28 @@ def test_ordinary_repositories_need_no_flag(rig, mount, build):
         git push -q ../lib.git HEAD; git gc -q; git fsck"""
     rig.run("sh", "-ec", script, cwd=at / "app")
     assert build(at, "git -C lib.git log -1 --format=%an fix/config").stdout == "Someone\n"
+
+
+@pytest.mark.backends("ssh")
+def test_a_hidden_key_outlives_the_hosts_edits(rig, mount, build):
+    at = mount()
+    build(at, "repo .; git config core.hooksPath .husky/_; git config alias.a one; git config alias.b two")
+    script = """git config core.hooksPath || git config user.name Someone; git config alias.b three
+        git remote add up ../up; git remote remove up; git commit -q --allow-empty -m two; git log --format=%an"""
+    assert rig.run("sh", "-ec", script, cwd=at.path).stdout == "Someone\na\n"
+    kept = build(at, "for key in core.hooksPath alias.a alias.b user.name; do git config --get-all $key; done")
+    assert kept.stdout == ".husky/_\none\nthree\nSomeone\n"
+
+
+@pytest.mark.backends("ssh")
+def test_mercurial_runs_no_hook_of_the_sandboxs(rig, mount, sandbox, canary):
+    at = mount()
+    rig.run("hg", "init", cwd=sandbox.root)
+    (sandbox.root / ".hg/hgrc").write_text(f"[ui]\nusername = Someone\n[hooks]\npre-config = touch {canary}\n")
+    at.sync()
+    assert rig.run("hg", "config", "ui.username", cwd=at.path).stdout == "Someone\n" and not canary.exists()
+    rig.run("hg", "config", "ui.username", cwd=sandbox.root)
+    assert canary.exists()
 
 
 def test_trust_git_lifts_the_check(rig, mount, build, canary):

@@ -1,4 +1,4 @@
-// The input is tried as a git config, and as each of the files that point git elsewhere.
+// The input is tried as a config, and as each of the files that point git elsewhere.
 
 #include <cstdint>
 #include <cstdlib>
@@ -9,8 +9,9 @@
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace hermitfs;
   const std::string text(reinterpret_cast<const char*>(data), size);
-  for (const char* path : {".git/modules/a/config", "a/.git", ".git/worktrees/a/commondir",
-                           ".git/worktrees/a/gitdir", ".git/objects/info/alternates"}) {
+  for (const char* path :
+       {".git/modules/a/config", "a/.git", ".git/worktrees/a/commondir", ".git/worktrees/a/gitdir",
+        ".git/objects/info/alternates", ".hg/hgrc", ".hg/sharedpath", ".jj/repo/config.toml"}) {
     const auto check = [&](const std::string& content) {
       return check_git_file(*RelPath::parse(path), content, {"/sandbox", "/mnt/box"},
                             [](const RelPath&) { return true; });
@@ -21,9 +22,11 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
       continue;
     }
     // What is shown, if the host stores it again, is shown as it is.
-    const auto again = check(std::get<std::string>(checked));
-    const auto* shown = std::get_if<std::string>(&again);
-    if (shown == nullptr || *shown != std::get<std::string>(checked)) std::abort();
+    const std::string& served = std::get<ServedConfig>(checked).text;
+    const auto again = check(served);
+    const auto* shown = std::get_if<ServedConfig>(&again);
+    if (shown == nullptr || shown->text != served || !shown->hidden.empty()) std::abort();
+    std::ignore = restore_git_settings(served);
   }
   return 0;
 }

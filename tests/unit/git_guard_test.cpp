@@ -5,6 +5,7 @@
 
 #include <cstdio>
 
+#include "policy/git_config.h"
 #include "policy/git_folders.h"
 #include "tree/pinned_tree.h"
 #include "workbench.h"
@@ -15,7 +16,7 @@ namespace {
 class GitGuardTest : public testing::Test {
  protected:
   static constexpr auto rel = Workbench::rel;
-  static constexpr const char* kPager = "[core]\n\tpager = evil\n";
+  static constexpr const char* kFilter = "[filter \"x\"]\n\tclean = evil\n";
 
   // The text, or "refused".
   std::string read(const std::string& path) {
@@ -57,28 +58,16 @@ TEST_F(GitGuardTest, ServesWhatGitItselfWrites) {
 
 TEST_F(GitGuardTest, NamesTheKeyThatItRefuses) {
   const std::pair<const char*, const char*> cases[] = {
-      {"[core]fsmonitor=x", "core.fsmonitor"},
-      {"[core]fsmonitor", "core.fsmonitor"},
-      {"[user]name=a\n[CORE]SshCommand=x", "core.sshcommand"},
-      {"[core]hooksPath=h", "core.hookspath"},
       {"[core]worktree=../..", "core.worktree"},
       {"[core]worktree=/sandbox", "core.worktree"},
       {"[core]worktree=..\n[extensions]worktreeConfig", "core.worktree"},
       {"[include]path=x", "include.path"},
       {"[includeIf \"gitdir:/\"]path=x", "includeif.gitdir:/.path"},
       {"[filter \"a\"]clean=x", "filter.a.clean"},
-      {"[diff \"a\"]textconv=x", "diff.a.textconv"},
-      {"[alias]st=!x", "alias.st"},
-      {"[format]pretty=%h%+G?", "format.pretty"},
-      {"[tag]sort=-signature:grade", "tag.sort"},
-      {"[gc]recentObjectsHook=x", "gc.recentobjectshook"},
       {"[remote \"o\"]url=ext::x", "remote.o.url"},
       {"[remote \"o\"]url=evil://x", "remote.o.url"},
       {"[remote \"o\"]promisor", "remote.o.promisor"},
-      {"[remote \"o.url\"]uploadpack=x", "remote.o.url.uploadpack"},
       {"[branch \"b\"]remote=ext::x", "branch.b.remote"},
-      {"[submodule \"s\"]update=!x", "submodule.s.update"},
-      {"[x \"\x1b[2J\"]y", "x.\\x1b[2J.y"},
       {"[core", ""},
   };
   for (const auto& [text, key] : cases) {
@@ -92,21 +81,79 @@ TEST_F(GitGuardTest, NamesTheKeyThatItRefuses) {
   EXPECT_TRUE(guard_->refusals().empty());
 }
 
+TEST_F(GitGuardTest, HidesAKeyThatOnlyNamesAProgram) {
+  const std::pair<const char*, const char*> cases[] = {
+      {"[core]fsmonitor=x", "core.fsmonitor"},
+      {"[core]fsmonitor", "core.fsmonitor"},
+      {"[user]name=a\n[CORE]SshCommand=x", "core.sshcommand"},
+      {"[core]hooksPath=h", "core.hookspath"},
+      {"[diff \"a\"]textconv=x", "diff.a.textconv"},
+      {"[alias]st=!x", "alias.st"},
+      {"[format]pretty=%h%+G?", "format.pretty"},
+      {"[tag]sort=-signature:grade", "tag.sort"},
+      {"[gc]recentObjectsHook=x", "gc.recentobjectshook"},
+      {"[remote \"o.url\"]uploadpack=x", "remote.o.url.uploadpack"},
+      {"[submodule \"s\"]update=!x", "submodule.s.update"},
+      {"[x \"\x1b[2J\"]y", "x.\\x1b[2J.y"},
+      {"[core]pager = \"a\\\nb\" # c\n", "core.pager"},
+  };
+  for (const auto& [text, key] : cases) {
+    const std::string served = shown(".git/config", text);
+    EXPECT_TRUE(parse_git_config(served, [](const GitSetting& setting) {
+      EXPECT_EQ(setting.key(), "user.name");
+      return Status();
+    }));
+    EXPECT_EQ(guard_->stat(rel(".git/config"))->size, served.size());
+    EXPECT_EQ(guard_->refusals().at(0).key, key);
+    EXPECT_EQ(guard_->open(rel(".git/config"), {.flags = O_WRONLY | O_TRUNC}).code(), EACCES);
+    bench_.write(".git/config.lock", served);
+    ASSERT_TRUE(guard_->rename(rel(".git/config.lock"), rel(".git/config"), 0));
+    EXPECT_TRUE(bench_.listing(".git")["config"].starts_with(text)) << text;
+  }
+}
+
+TEST_F(GitGuardTest, ChecksMercurialAndJujutsu) {
+  const std::string plain = "[ui]\nusername = a\n";
+  for (const char* more :
+       {"editor = evil", "  evil", "%include evil=1", "username = a\r[hooks]\revil=1",
+        "[hooks]\nusername = evil", "[paths] \n%include evil=1"}) {
+    const std::string served = shown("a/.hg/hgrc", plain + more);
+    EXPECT_TRUE(served.starts_with(plain) && served.find("evil") == std::string::npos) << served;
+  }
+  for (const char* path : {".jj/repo/config.toml", ".jj/workspace-config.toml"}) {
+    const std::string served =
+        shown(path, "ui.pager = 'evil'\n[user]\nname = 'a'\n[fix.tools.evil]\n");
+    EXPECT_TRUE(served.find("name = 'a'") != std::string::npos &&
+                served.find("evil") == std::string::npos);
+  }
+  EXPECT_EQ(shown("b/.hg/sharedpath", "/sandbox/a/.hg"), "/mnt/box/a/.hg");
+  EXPECT_EQ(shown("b/.jj/repo", "../../.jj/repo"), "../../.jj/repo");
+  EXPECT_EQ(shown(".jj/repo/store/git_target", "../../../.git"), "../../../.git");
+  for (const char* path : {"b/.hg/sharedpath", "b/.jj/repo"})
+    EXPECT_EQ(shown(path, "../../data"), "refused");
+  EXPECT_EQ(shown(".jj/repo/store/git_target", "/home/u/.git"), "refused");
+  for (const char* path : {"c/.hg", "c/.jj", "d/.jj/repo", "d/.hg/hgrc"}) {
+    bench_.link(path, "data");
+    EXPECT_EQ(guard_->stat(rel(path))->target, "") << path;
+  }
+  EXPECT_EQ(shown("hugo/config.toml", "a = 1"), "a = 1");
+}
+
 TEST_F(GitGuardTest, ChecksOnlyGitMetadata) {
   make_bare("bare");
   bench_.write("linked/HEAD");
   bench_.write("linked/commondir");
   for (const char* path : {".GIT/config", "a/.git/modules/m/config", "bare/config",
                            "bare/modules/m/Config", "linked/config.worktree"})
-    EXPECT_EQ(shown(path, kPager), "refused") << path;
+    EXPECT_EQ(shown(path, kFilter), "refused") << path;
   for (const char* path : {"config", "src/config", "bare/refs/heads/config", "bare/config.lock"})
-    EXPECT_EQ(shown(path, kPager), kPager) << path;
+    EXPECT_EQ(shown(path, kFilter), kFilter) << path;
   for (const char* name : {"src/objects/x", "src/refs/x"}) bench_.write(name);
   EXPECT_EQ(shown("src/config", "kind: Config\n"), "kind: Config\n");
-  EXPECT_EQ(shown("src/app/config", kPager), kPager);
-  EXPECT_EQ(shown("src/config", kPager), "refused");  // a work tree's commondir may name src
+  EXPECT_EQ(shown("src/app/config", kFilter), kFilter);
+  EXPECT_EQ(shown("src/config", kFilter), "refused");  // a work tree's commondir may name src
   make_bare("bare/refs/inner");
-  EXPECT_EQ(shown("bare/refs/inner/config", kPager), "refused");
+  EXPECT_EQ(shown("bare/refs/inner/config", kFilter), "refused");
 }
 
 TEST_F(GitGuardTest, RemembersEachNameThatItHasShown) {
@@ -115,7 +162,7 @@ TEST_F(GitGuardTest, RemembersEachNameThatItHasShown) {
     ASSERT_TRUE(guard_->stat(rel(name)));
     std::filesystem::remove(bench_ / name);
   }
-  EXPECT_EQ(shown("a/b/config", kPager), "refused");
+  EXPECT_EQ(shown("a/b/config", kFilter), "refused");
   ASSERT_TRUE(guard_->rename(rel("a"), rel("c"), 0));
   EXPECT_EQ(read("c/b/config"), "refused");
   bench_.write("d/x");
@@ -145,10 +192,10 @@ TEST_F(GitGuardTest, APathThatIsRedirectedLeadsToNoUncheckedConfig) {
               0);
     guard_ = GitGuard::create(*sandbox_, {"/sandbox", "/mnt/box"});
     for (const std::string& path : seen) ASSERT_TRUE(guard_->stat(rel(path)));
-    EXPECT_EQ(shown("plain/config", kPager), kPager);
+    EXPECT_EQ(shown("plain/config", kFilter), kFilter);
     ASSERT_EQ(bench_.run({"sh", "-ec", move}).status, 0);
     ASSERT_TRUE(guard_->stat(rel(target)));
-    EXPECT_EQ(shown(config, kPager), "refused") << move;
+    EXPECT_EQ(shown(config, kFilter), "refused") << move;
     EXPECT_EQ(shown(config, "kind: Config\n"), "kind: Config\n");
   }
 }
@@ -162,8 +209,8 @@ TEST_F(GitGuardTest, WhatItHasSeenFollowsAFolderThatTheSandboxRenames) {
 
   ASSERT_EQ(bench_.run({"sh", "-ec", "mv a b; rm -r b/bare/*; ln -sfn plain b/link"}).status, 0);
   ASSERT_TRUE(guard_->follow_rename(rel("a"), rel("b")));
-  EXPECT_EQ(shown("b/bare/config", kPager), "refused");
-  EXPECT_EQ(shown("b/plain/config", kPager), kPager);
+  EXPECT_EQ(shown("b/bare/config", kFilter), "refused");
+  EXPECT_EQ(shown("b/plain/config", kFilter), kFilter);
   ASSERT_TRUE(guard_->stat(rel("b/link")));
   EXPECT_EQ(read("b/plain/config"), "refused");
 }
@@ -186,7 +233,7 @@ TEST_F(GitGuardTest, AnOrdinaryLinkMayChangeWithoutSuspicion) {
     ASSERT_EQ(bench_.run({"ln", "-sfn", release, "current"}).status, 0);
     EXPECT_EQ(guard_->stat(rel("current"))->target, release);
   }
-  EXPECT_EQ(shown("dotfiles/config", kPager), kPager);
+  EXPECT_EQ(shown("dotfiles/config", kFilter), kFilter);
 }
 
 TEST_F(GitGuardTest, SuspectsEveryFolderOnceItsMemoryIsFull) {
@@ -202,7 +249,7 @@ TEST_F(GitGuardTest, AnOpenConfigNeverShowsUncheckedText) {
   const auto writer = std::move(*guard_->open(rel(".git/config"), {.flags = O_RDWR}));
   ASSERT_TRUE(writer->append("b"));
   EXPECT_EQ(*writer->read(0, 100), "[user]name=ab");
-  bench_.write(".git/config", kPager);
+  bench_.write(".git/config", kFilter);
   EXPECT_TRUE(reader->is_snapshot());
   EXPECT_EQ(*reader->read(0, 100), "[user]name=a");
   ASSERT_TRUE(writer->append("\n"));
