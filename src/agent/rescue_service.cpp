@@ -1,13 +1,31 @@
+#include <algorithm>
 #include <deque>
 
 #include "agent/services.h"
 #include "base/mutex.h"
 #include "base/worker.h"
+#include "policy/default_rules.h"
 #include "sync/diff.h"
 #include "wire/seed_messages.h"
 
 namespace hermitfs {
 namespace {
+
+// Whether a package manager or a build can make the folder again. Of a Python environment that goes
+// only for its own subfolders, since some people keep their code beside those.
+bool is_reinstallable(PinnedTree& tree, const RelPath& folder) {
+  const auto has = [&](const RelPath& parent, std::string_view name) {
+    const Result<RelPath> path = parent.child(name);
+    return path && tree.stat(*path);
+  };
+  const std::string_view name = folder.name();
+  if (name == kNodeModules) return true;
+  if (has(folder, kPythonMarker)) return false;
+  const bool is_pythons =
+      name == "bin" || name == "include" || name == "lib" || name == "lib64" || name == "share";
+  return has(folder, kCacheMarker) ||
+         (is_pythons && !folder.parent().is_root() && has(folder.parent(), kPythonMarker));
+}
 
 // The diff runs on the worker, and each of its batches waits for a request to answer.
 class Rescue final : public sync::Sink {
@@ -19,7 +37,12 @@ class Rescue final : public sync::Sink {
 
   void run() {
     const InterruptScope scope([this] { return cancelled_.load(); });
-    const Status sent = sync::send_diff(*tree_, std::exchange(base, {}), *this);
+    const sync::Manifest listed = std::exchange(base, {});
+    const auto is_saved = [&](const RelPath& path, const Attr& attr) {
+      return !attr.is_folder() || !is_reinstallable(*tree_, path) ||
+             std::ranges::binary_search(listed, path, {}, &sync::ManifestEntry::path);
+    };
+    const Status sent = sync::send_diff(*tree_, listed, *this, is_saved);
     const Lock lock(mutex_);
     ending_ = sent ? Result<Deltas>(Deltas()) : sent.error();
     for (const Respond& respond : std::exchange(requests_, {})) respond(*ending_);

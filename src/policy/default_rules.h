@@ -11,8 +11,9 @@
 namespace hermitfs {
 
 // A folder that holds one of these is a Python environment or a cache, whatever its name.
-inline constexpr std::array<std::string_view, 2> kDependencyMarkers = {"pyvenv.cfg",
-                                                                       "CACHEDIR.TAG"};
+inline constexpr std::string_view kPythonMarker = "pyvenv.cfg";
+inline constexpr std::string_view kCacheMarker = "CACHEDIR.TAG";
+inline constexpr std::array kDependencyMarkers{kPythonMarker, kCacheMarker};
 inline constexpr std::string_view kNodeModules = "node_modules";
 
 // Each side's own, even if git tracks it.

@@ -12,7 +12,8 @@ constexpr size_t kMaxRescueNotes = 64 << 20;
 constexpr std::string_view kRescueNotesHeader =
     "hermitfs rescue archive 1\n"
     "workspace/ holds what differed from the seed, or from a mirror's folder on the host. What it "
-    "cannot show is listed here.\n\n";
+    "cannot show is listed here. Folders of dependencies and caches that the sandbox made are not "
+    "saved.\n\n";
 
 Error rescue_violation(const std::string& what) { return {EPROTO, "the agent sent " + what}; }
 

@@ -142,7 +142,8 @@ def test_commands_get_workdir_environment_and_terminal(openclaw, turn):
     assert "unavailable" in turn.exec("pwd", workdir="missing")
     value = "it's $HOME `id`\nand more"
     shown = turn.exec('printf "%s|" "$VALUE" "$FROM_CONFIG" "$HOME" "$HERMITFS_EXEC_SETUP"', env={"VALUE": value})
-    assert shown == f"{value}|yes|{turn.workdir}||"
+    home = shown.split("|")[2]
+    assert shown == f"{value}|yes|{home}||" and home not in ("", str(turn.workdir))
     spec = turn.exec_spec(command="test -t 0 && test -t 1 && echo terminal", env={}, usePty=True)
     assert openclaw.rig.run(*spec["argv"], env=spec["env"]).stdout.strip() == "terminal"
     with pytest.raises(ToolFailed, match="POSIX name"):

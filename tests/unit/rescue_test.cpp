@@ -64,6 +64,20 @@ class RescueTest : public SeedFixture {
   RescueOptions saving_{.archive_path = bench_ / "saved/work.tar.zst", .keep_free = 0};
 };
 
+TEST_F(RescueTest, SavesIgnoredWorkButNoDependencies) {
+  bench_.write("host/.gitignore", "results");
+  seed_or_fail();
+  for (const std::string path : {"results", ".env", "node_modules/a", "target/CACHEDIR.TAG",
+                                 "env/pyvenv.cfg", "env/lib/a", "env/main.py"})
+    bench_.write("box/root/" + path);
+  rescue_or_fail();
+  EXPECT_EQ(unpack(), (Listing{{".env", ""},
+                               {"env", "/"},
+                               {"env/main.py", ""},
+                               {"env/pyvenv.cfg", ""},
+                               {"results", ""}}));
+}
+
 TEST_F(RescueTest, SavesOnlyWhatDiffersFromTheSeed) {
   for (const char* path : {"same", "edited", "chmodded", "gone/a", "gone/b", "src/same", "z"})
     bench_.write(std::string("host/") + path, "seed");

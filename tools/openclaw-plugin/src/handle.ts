@@ -72,9 +72,16 @@ export function createHandle(id: string, params: FactoryParams, scope: Scope, mo
     return (await runShellCommand({ script, allowFailure: true })).code === 0 ? folder : null;
   }
 
+  // OpenClaw makes the workspace the home, where tools would leave their caches and settings in the
+  // user's project. So commands keep the sandbox's own, unless the user's config chose that one.
+  function withOwnHome(env: Record<string, string>): Record<string, string> {
+    const { HOME: home, ...rest } = env;
+    return home === workdir && params.cfg.docker.env?.HOME !== home ? rest : env;
+  }
+
   // A timeout or a cancel signals this process, and hermitfs passes that on to the command's group.
   async function buildExecSpec(request: ExecRequest): Promise<ExecSpec> {
-    const setup = setupScript(request.workdir ?? workdir, request.env);
+    const setup = setupScript(request.workdir ?? workdir, withOwnHome(request.env));
     await readyForCommand();
     return {
       argv: execArgv([...(request.usePty ? ["--pty"] : []), "-e", SETUP], LAUNCHER, id, request.command),
