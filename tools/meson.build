@@ -10,6 +10,7 @@ cli_sources = files(
   'hermitfs/forward_client.cpp',
   'hermitfs/forward_command.cpp',
   'hermitfs/job_commands.cpp',
+  'hermitfs/explain_paths.cpp',
   'hermitfs/list_commands.cpp',
   'hermitfs/live_trial.cpp',
   'hermitfs/main.cpp',

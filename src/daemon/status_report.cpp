@@ -40,7 +40,10 @@ nlohmann::json describe_expiry(std::optional<WallTime> expiry) {
 nlohmann::json describe_seed_exclusions(const Sandbox& sandbox) {
   nlohmann::json paths = nlohmann::json::array();
   for (const LeftOut& left : load_seed_exclusions(sandbox.state_folder()))
-    paths.push_back({{"path", printable(left.path.str())}, {"reason", left.reason()}});
+    paths.push_back(
+        {{"path", printable(left.path.str())},
+         {"reason",
+          left.reason() + (left.allow.empty() ? "" : "; `hermitfs push` then sends it")}});
   return paths;
 }
 

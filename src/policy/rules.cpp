@@ -31,6 +31,16 @@ bool leads_to_any(const std::list<FoldedPath>& listed, FoldedNames path, Rules::
   });
 }
 
+struct GuardedPaths {
+  std::list<FoldedPath> hooks;
+  std::list<FoldedPath> settings;
+
+  void add(const std::vector<RelPath>& hook_paths, const std::vector<RelPath>& protected_paths) {
+    for (const RelPath& path : hook_paths) hooks.emplace_back(path.str());
+    for (const RelPath& path : protected_paths) settings.emplace_back(path.str());
+  }
+};
+
 bool is_dependency_marker(std::string_view name) {
   return std::ranges::find(kDependencyMarkers, name) != kDependencyMarkers.end();
 }
@@ -101,8 +111,7 @@ bool steers_rules(std::string_view name) {
 struct Rules::Compiled {
   RuleSet source;
   IgnorePatterns patterns;
-  std::list<FoldedPath> hook_paths;
-  std::list<FoldedPath> protected_paths;
+  GuardedPaths guarded;
 };
 
 // Judges a path name by name, from the root down. It keeps the folders above the latest path.
@@ -123,6 +132,7 @@ class Rules::Judge {
     std::shared_ptr<const TreeFacts::Folder>
         facts;                                     // null for what is no folder, or is not entered
     std::shared_ptr<const Repository> repository;  // that its entries are in; null if not bound
+    std::shared_ptr<GuardedPaths> guarded;         // by a repository that starts here
   };
 
   Judge(std::shared_ptr<const Compiled> compiled, std::shared_ptr<TreeFacts> facts)
@@ -202,9 +212,17 @@ class Rules::Judge {
     return verdict;
   }
 
+  bool is_guarded(std::list<FoldedPath> GuardedPaths::*list, FoldedNames names,
+                  EntryType type) const REQUIRES(mutex_) {
+    return leads_to_any(rules_->guarded.*list, names, type) ||
+           std::ranges::any_of(above_, [&](const Level& level) {
+             return level.guarded && leads_to_any((*level.guarded).*list, names, type);
+           });
+  }
+
   Verdict held_rule(const Level& parent, const RelPath& path, FoldedNames names,
-                    EntryType type) const {
-    if (is_tool_file(names) || leads_to_any(rules_->hook_paths, names, type))
+                    EntryType type) const REQUIRES(mutex_) {
+    if (is_tool_file(names) || is_guarded(&GuardedPaths::hooks, names, type))
       return {Crossing::kHeld, Reason::kRunsAutomatically};
     if (parent.lifted != Reason::kDependencies &&
         is_unknown_dot_name(path.name(), type == EntryType::kFile))
@@ -212,9 +230,9 @@ class Rules::Judge {
     return {};
   }
 
-  Reason why_protected(FoldedNames names, EntryType type) const {
+  Reason why_protected(FoldedNames names, EntryType type) const REQUIRES(mutex_) {
     if (is_version_control_name(names.back())) return Reason::kVersionControl;
-    if (is_host_settings_name(names.back()) || leads_to_any(rules_->protected_paths, names, type))
+    if (is_host_settings_name(names.back()) || is_guarded(&GuardedPaths::settings, names, type))
       return Reason::kHostSettings;
     return Reason::kNone;
   }
@@ -225,6 +243,11 @@ class Rules::Judge {
     std::shared_ptr<const Repository> own;
     level.facts = facts_->folder(level.path, parent.repository.get(), own);
     level.repository = own ? own : parent.repository;
+    if (level.facts->has_git_entry) {
+      const GitSource::Guards guards = facts_->git().guards_at(level.path);
+      level.guarded = std::make_shared<GuardedPaths>();
+      level.guarded->add(guards.hook_paths, guards.protected_paths);
+    }
     return own != nullptr;
   }
 
@@ -340,9 +363,7 @@ Rules::Rules(std::shared_ptr<const Compiled> compiled, std::shared_ptr<TreeFacts
 Result<Rules> Rules::compile(RuleSet source, std::shared_ptr<TreeFacts> facts) {
   auto compiled = std::make_shared<Compiled>();
   compiled->patterns = TRY(IgnorePatterns::parse(source.ignore_text).within(".hermitignore"));
-  for (const RelPath& path : source.hook_paths) compiled->hook_paths.emplace_back(path.str());
-  for (const RelPath& path : source.protected_paths)
-    compiled->protected_paths.emplace_back(path.str());
+  compiled->guarded.add(source.hook_paths, source.protected_paths);
   compiled->source = std::move(source);
   return Rules(std::move(compiled), std::move(facts));
 }

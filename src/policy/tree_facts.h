@@ -28,6 +28,13 @@ class GitSource {
   // for as long as `generation` is the same.
   virtual std::shared_ptr<const Repository> repository_at(const RelPath& folder, bool has_git_entry,
                                                           uint64_t generation) = 0;
+  // The hooks and the settings of the work tree that repository_at() has just read. A RuleSet that
+  // was made before then lacks them.
+  struct Guards {
+    std::vector<RelPath> hook_paths;
+    std::vector<RelPath> protected_paths;
+  };
+  virtual Guards guards_at(const RelPath& /*folder*/) { return {}; }
   // The versions of the folder's .gitignore that count beside `current`.
   virtual std::vector<std::string> earlier_versions(const RelPath& folder,
                                                     const std::string& current) = 0;

@@ -64,6 +64,13 @@ class WorkspaceRules::HostGit final : public GitSource {
     return edits_->earlier_versions(file, current);
   }
 
+  Guards guards_at(const RelPath& folder) override {
+    const Lock lock(mutex_);
+    const auto found = known_.find(folder);
+    if (found == known_.end()) return {};
+    return {found->second.repository.hook_paths, found->second.repository.protected_paths};
+  }
+
   uint64_t edits_revision() override { return edits_->revision(); }
 
   Result<std::shared_ptr<void>> begin_edit(const RelPath& file) override {

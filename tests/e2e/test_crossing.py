@@ -1,5 +1,6 @@
 """What stays on each side by default, and what the sandbox can do about that."""
 
+import json
 import os
 import shutil
 
@@ -63,3 +64,20 @@ def test_no_edit_by_the_sandbox_sends_a_file_up(rig, mount, sandbox):
     rig.hermitfs("recreate", sandbox.source, *sandbox.options, "--force", "--discard")
     at = Mount(rig, sandbox, workspace=workspace)
     assert b"secret" not in contents(sandbox.root).values() and (sandbox.root / "lib/x").exists()
+
+
+def test_explain_shows_the_mounts_settings_and_a_paths_rule(rig, mount, sandbox):
+    workspace = repository(rig, {".gitignore": "# output\ndist/\n", "dist/kept": "", "src/a": ""}, "dist/kept")
+    at = mount("--read-only", mode="mirror", workspace=workspace)
+    for operand in (sandbox.source, at.path, workspace):
+        report = json.loads(rig.hermitfs("explain", operand, "--json").stdout)
+        shown = [report["settings"][name]["value"] for name in ("mode", "workspace", "read-only")]
+        assert shown == ["mirror", str(workspace), True] and report["recreate_needed"] is None
+
+    asked = ["../dist/out", "../dist/kept", ".github/ci.yml", "../.hermitignore"]
+    found = json.loads(rig.hermitfs("explain", "--json", "--", *asked, cwd=at / "src").stdout)["paths"]
+    assert [entry["class"] for entry in found] == ["own", "free", "held", "protected"]
+    assert "line 2 of .gitignore" in found[0]["reason"] and "tracks" in found[1]["reason"]
+    (workspace / ".hermitignore").write_text("".join(f"{entry['allow']}\n" for entry in found if entry["allow"]))
+    for path in ("dist/out", "src/.github/ci.yml"):
+        assert "crosses both ways" in rig.hermitfs("explain", workspace / path).stdout

@@ -8,6 +8,7 @@
 
 #include "base/codec.h"
 #include "policy/workspace_rules.h"
+#include "scoped_variable.h"
 #include "tree/tree_walk.h"
 #include "workbench.h"
 
@@ -17,23 +18,6 @@ namespace {
 class GitIgnoreTest : public testing::Test {
  protected:
   using Paths = std::set<std::string>;
-
-  GitIgnoreTest() {
-    set_variable("HOME", bench_.root());
-    set_variable("XDG_CONFIG_HOME", bench_ / ".config");
-    set_variable("XDG_STATE_HOME", bench_ / "state");
-  }
-  ~GitIgnoreTest() override {
-    for (const auto& [name, value] : variables_)
-      value ? ::setenv(name, value->c_str(), 1) : ::unsetenv(name);
-  }
-
-  void set_variable(const char* name, const std::string& value) {
-    const char* before = std::getenv(name);
-    variables_.emplace_back(name,
-                            before != nullptr ? std::optional<std::string>(before) : std::nullopt);
-    ::setenv(name, value.c_str(), 1);
-  }
 
   std::string shell(const std::string& script) {
     const ProgramResult done = bench_.run({"sh", "-ec", script});
@@ -112,7 +96,9 @@ class GitIgnoreTest : public testing::Test {
 
   Workbench bench_;
   std::mt19937 random_{11};
-  std::vector<std::pair<const char*, std::optional<std::string>>> variables_;
+  ScopedVariable home_{"HOME", bench_.root()};
+  ScopedVariable config_{"XDG_CONFIG_HOME", bench_ / ".config"};
+  ScopedVariable state_{"XDG_STATE_HOME", bench_ / "state"};
 };
 
 TEST_F(GitIgnoreTest, AgreesWithGitCheckIgnore) {
@@ -121,7 +107,8 @@ TEST_F(GitIgnoreTest, AgreesWithGitCheckIgnore) {
   std::string tracked;
   for (const std::string& file : files) {
     all += file + '\0';
-    if (random_() % 8 == 0) tracked += file + '\0';
+    // A tracked file in a/ keeps that workspace a part of the repository.
+    if (random_() % 8 == 0 || file == *files.lower_bound("a/")) tracked += file + '\0';
   }
   bench_.write("all", all);
   bench_.write("tracked", tracked);
@@ -174,7 +161,7 @@ TEST_F(GitIgnoreTest, RunsNothingOfTheWorkspaces) {
   fill({"x.key"});
   shell(R"(cd ws; git init -q; git add x.key; printf '#!/bin/sh\ntouch ~/ran' > git; chmod +x git
            git config core.fsmonitor "$PWD/git")");
-  set_variable("PATH", (bench_ / "ws").string() + ":/usr/bin:/bin");
+  const ScopedVariable path("PATH", (bench_ / "ws").string() + ":/usr/bin:/bin");
   EXPECT_EQ(crossing(), (Paths{"git", "x.key"}));
   EXPECT_FALSE(std::filesystem::exists(bench_ / "ran"));
 }

@@ -11,6 +11,8 @@
 #include "base/xdg.h"
 #include "daemon/mount_mode.h"
 #include "remotesync/sync_peer.h"
+#include "sandbox/settings.h"
+#include "scoped_variable.h"
 #include "sync/engine.h"
 #include "workbench.h"
 
@@ -280,7 +282,13 @@ TEST_F(SyncEngine, ALinkThatRestsIsWokenOnlyForTheHostsChanges) {
   options.linger = 300ms;
   Link link(options);
   const MountRequest request{.settings = {.workspace = {bench_ / "host"}}};
-  const auto mirror = std::move(*create_mirror_mode(link, request, "", bench_ / "state"));
+  const ScopedVariable state("XDG_STATE_HOME", bench_ / "state");
+  const ScopedVariable cache("XDG_CACHE_HOME", bench_ / "cache");
+  Settings settings;
+  ASSERT_TRUE(resolve_settings(settings, "box:work"));  // it is never dialled
+  const auto sandbox = Sandbox::acquire(settings, bench_ / "mount", [](const std::string&) {});
+  ASSERT_TRUE(sandbox) << sandbox.error().message;
+  const auto mirror = std::move(*create_mirror_mode(link, request, **sandbox));
   struct : ProgressSink {
     void notice(const std::string&) override {}
     void progress(const ProgressUpdate&) override {}

@@ -110,12 +110,15 @@ TEST_F(SyncLiar, GetsNothingPastTheRules) {
       {claim(".GIT", Kind::kFolder), claim(".GIT/config", Kind::kFile, "x"),
        claim(".envrc", Kind::kFile, "x"), claim(".hermitignore", Kind::kFile, "!.env"),
        claim(".hermitfs-0123456789abcdef.tmp", Kind::kFile, "x"), claim("bare", Kind::kFolder),
-       claim("bare/objects", Kind::kFolder), claim("bare/refs", Kind::kFile),
-       claim("absolute", Kind::kSymlink, "/etc"), claim("climbing", Kind::kSymlink, "../outside"),
+       claim("bare/HEAD", Kind::kFile, "x"), claim("bare/objects", Kind::kFolder),
+       claim("bare/refs", Kind::kFile), claim("absolute", Kind::kSymlink, "/etc"),
+       claim("climbing", Kind::kSymlink, "../outside"),
        claim("nul", Kind::kSymlink, std::string("..\0x", 4)),
        claim("guarded", Kind::kSymlink, ".env"), claim("out", Kind::kFolder),
        claim("out/canary", Kind::kFile, "x"), claim("shared/below", Kind::kFile, "x")});
-  for (const char* name : {".GIT", ".envrc", "bare", "absolute", "climbing", "nul", "guarded"})
+  EXPECT_PRED2(says, told, "left out: .env, .envrc, .GIT");
+  EXPECT_PRED2(says, told, "held: .hermitignore, bare");
+  for (const char* name : {"absolute", "climbing", "nul", "guarded"})
     EXPECT_PRED2(says, told, std::string("held: ") + name);
 }
 

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <filesystem>
 #include <nlohmann/json.hpp>
 
 #include "backends/backend.h"
@@ -9,6 +10,7 @@
 #include "base/text.h"
 #include "commands.h"
 #include "console.h"
+#include "explain_paths.h"
 #include "sandbox/locks.h"
 #include "sandbox/recorded_settings.h"
 #include "sandbox/saved_work.h"
@@ -184,17 +186,34 @@ std::vector<ExplainedSetting> explain_settings(const Settings& settings) {
 class ExplainCommand final : public Command {
  public:
   void declare(Arguments& arguments) override {
-    source_.declare(arguments, "The sandbox, as for mount");
+    source_.declare(arguments, "The sandbox, as for mount, or a path in its mount or workspace");
     arguments.flag("--json", json_, "Print JSON");
+    arguments.trailing(paths_, "Paths to show the rule for, in place of the settings");
   }
 
   Result<int> run() override {
+    Registry registry = TRY(Registry::open());
+    std::error_code missing;
+    const std::string operand = source_.text_or(".");
+    if (operand.find(':') == std::string::npos || std::filesystem::exists(operand, missing)) {
+      const Place place = TRY(Place::of(operand, registry));
+      if (paths_.empty() && source_.given() && !place.inside.is_root()) paths_ = {"."};
+      if (!paths_.empty()) return print_paths(place);
+      if (place.record) source_.set(place.record->source);
+    }
+
     MergedSettings merged{TRY(source_.resolve())};
-    const std::string source = merged.settings.source();
+    const std::optional<SandboxRecord> record = TRY(registry.find(merged.settings.source()));
+    if (!paths_.empty()) {
+      Place place = record ? TRY(Place::top_of(*record)) : Place();
+      if (merged.settings.workspace.given()) place.workspace = *merged.settings.workspace;
+      return print_paths(place);
+    }
     std::optional<ListedSandbox> listed;
-    if (const auto record = TRY(TRY(Registry::open()).find(source))) {
-      merged = TRY(merge_with_record(merged.settings, *record));
+    if (record) {
       listed = TRY(ListedSandbox::of(*record));
+      if (!listed->mountpoints.empty()) inherit_from_mount(listed->settings, merged.settings);
+      merged = TRY(merge_with_record(merged.settings, *record));
     }
     if (json_)
       TRY(print_json(merged, listed));
@@ -204,6 +223,22 @@ class ExplainCommand final : public Command {
   }
 
  private:
+  // A new mount would not get all of these from the record, but the one that runs has them.
+  static void inherit_from_mount(const Settings& mounted, Settings& asked) {
+    for (const Option& option : options_of(*asked.backend))
+      if (option.persistence != Option::Persistence::kAlias && !option.read(asked).given())
+        option.copy(mounted, asked);
+  }
+
+  Result<int> print_paths(const Place& place) const {
+    const ordered_json paths = TRY(explain_paths(place, paths_));
+    if (json_)
+      print_report({{"workspace", text_or_null(place.workspace)}, {"paths", paths}});
+    else
+      print_explained_paths(paths);
+    return 0;
+  }
+
   static Status print_json(const MergedSettings& merged,
                            const std::optional<ListedSandbox>& listed) {
     ordered_json settings;
@@ -230,6 +265,7 @@ class ExplainCommand final : public Command {
   }
 
   SourceArguments source_;
+  std::vector<std::string> paths_;
   bool json_ = false;
 };
 

@@ -17,6 +17,8 @@ class SourceArguments {
  public:
   void declare(Arguments& arguments, const std::string& help);
   bool given() const { return source_.has_value(); }
+  std::string text_or(const char* otherwise) const { return source_.value_or(otherwise); }
+  void set(std::string source) { source_ = std::move(source); }
   Result<Settings> resolve() const;
 
  private:
