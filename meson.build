@@ -43,6 +43,7 @@ subdir('src/agent')
 subdir('src/remotefs')
 subdir('src/remotesync')
 subdir('src/overlay')
+subdir('src/git')
 subdir('src/exec')
 subdir('src/transport')
 subdir('src/backends')
@@ -122,6 +123,15 @@ host_dep = declare_dependency(
   dependencies: [shared_dep, host_libraries],
 )
 hermitfs = executable('hermitfs', cli_sources, dependencies: host_dep, install: true)
+
+# Git finds the helper for hermitfs:: addresses by this name, which the same program answers to.
+custom_target(
+  output: 'git-remote-hermitfs',
+  command: ['ln', '-sf', 'hermitfs', '@OUTPUT@'],
+  depends: hermitfs,
+  build_by_default: true,
+)
+install_symlink('git-remote-hermitfs', pointing_to: 'hermitfs', install_dir: get_option('bindir'))
 
 if get_option('tests') and dependency('gtest', main: true, required: false).found()
   subdir('tests')

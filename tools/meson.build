@@ -15,6 +15,7 @@ cli_sources = files(
   'hermitfs/live_trial.cpp',
   'hermitfs/main.cpp',
   'hermitfs/mount_command.cpp',
+  'hermitfs/remote_helper.cpp',
   'hermitfs/removal_commands.cpp',
   'hermitfs/sandbox_report.cpp',
   'hermitfs/settings_flags.cpp',

@@ -8,6 +8,8 @@ agent_sources += files(
   'file_service.cpp',
   'file_tool.cpp',
   'forward_service.cpp',
+  'git_refs.cpp',
+  'git_service.cpp',
   'frame_socket.cpp',
   'hard_link_watcher.cpp',
   'output_spool.cpp',

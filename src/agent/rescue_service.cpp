@@ -39,6 +39,7 @@ class Rescue final : public sync::Sink {
     const InterruptScope scope([this] { return cancelled_.load(); });
     const sync::Manifest listed = std::exchange(base, {});
     const auto is_saved = [&](const RelPath& path, const Attr& attr) {
+      if (without_repository && path.str() == ".git") return false;
       return !attr.is_folder() || !is_reinstallable(*tree_, path) ||
              std::ranges::binary_search(listed, path, {}, &sync::ManifestEntry::path);
     };
@@ -70,6 +71,7 @@ class Rescue final : public sync::Sink {
   const uint64_t id;
   // Used only on the loop's thread, until that starts run().
   sync::Manifest base;
+  bool without_repository = false;
   bool started = false;
 
  private:
@@ -89,6 +91,7 @@ class RescueService final : public Service {
     server.handle<msg::BeginRescue>([this, &agent](const msg::BeginRescue& request) -> Status {
       if (rescue_) rescue_->cancel();
       rescue_ = std::make_shared<Rescue>(request.rescue, TRY(agent.tree()));
+      rescue_->without_repository = request.without_repository;
       return {};
     });
     server.handle<msg::ExtendManifest>([this](msg::ExtendManifest request) -> Status {

@@ -17,6 +17,9 @@ std::unique_ptr<Service> make_file_service(Agent& agent);
 // Connects the host's forwarded connections to ports on the sandbox's loopback.
 std::unique_ptr<Service> make_forward_service(Agent& agent);
 
+// Makes the workspace's git repository, reports its refs, and runs the host's scripts on it.
+std::unique_ptr<Service> make_git_service(Agent& agent);
+
 // Sends how the workspace differs from a manifest, as fast as the host asks for it.
 std::unique_ptr<Service> make_rescue_service(Agent& agent);
 

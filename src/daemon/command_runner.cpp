@@ -19,11 +19,12 @@ Status check_caller_waits(const ControlConnection& caller) {
 
 }  // namespace
 
-CommandRunner::CommandRunner(Sandbox& sandbox, Link& link, Commands& commands, MountMode& mode,
-                             Mount& mount, ControlServer& control)
+CommandRunner::CommandRunner(Sandbox& sandbox, Link& link, Commands& commands, git::Bridge& git,
+                             MountMode& mode, Mount& mount, ControlServer& control)
     : sandbox_(sandbox),
       link_(link),
       commands_(commands),
+      git_(git),
       mode_(mode),
       mount_(mount),
       ledger_(sandbox.state_folder()) {
@@ -97,6 +98,7 @@ Result<int> CommandRunner::run_between_barriers(const std::vector<std::string>& 
     exit_status = TRY(run(connection));
     return *exit_status;
   };
+  git_.before_command(caller);
   Result<int> status = mode_.run_command(words, attempt, caller);
   while (status.code() == kCommandNeverArrived && !exit_status)
     status = mode_.run_command(words, attempt, caller);
@@ -163,6 +165,7 @@ Result<ctl::DetachResult> CommandRunner::detach(CommandSpec spec, ControlConnect
 Result<std::optional<msg::CommandEnded>> CommandRunner::start_job(RemoteCommand& job,
                                                                   ControlConnection& caller) {
   const auto attempt = [&]() -> Result<std::optional<msg::CommandEnded>> {
+    git_.before_command(caller);
     const uint64_t connection = TRY(mode_.before_job(caller));
     TRY(sandbox_.backend().keep_for_jobs());
     TRY(check_caller_waits(caller));

@@ -5,6 +5,7 @@
 #include "daemon/control_server.h"
 #include "daemon/mount_mode.h"
 #include "exec/commands.h"
+#include "git/bridge.h"
 #include "sandbox/job_ledger.h"
 
 namespace hermitfs {
@@ -14,8 +15,8 @@ namespace hermitfs {
 class CommandRunner {
  public:
   // It handles its requests on `control`, and watches the jobs that earlier mounts left running.
-  CommandRunner(Sandbox& sandbox, Link& link, Commands& commands, MountMode& mode, Mount& mount,
-                ControlServer& control);
+  CommandRunner(Sandbox& sandbox, Link& link, Commands& commands, git::Bridge& git, MountMode& mode,
+                Mount& mount, ControlServer& control);
 
  private:
   Result<int> exec(ctl::Exec request, ControlConnection& caller);
@@ -39,6 +40,7 @@ class CommandRunner {
   Sandbox& sandbox_;
   Link& link_;
   Commands& commands_;
+  git::Bridge& git_;
   MountMode& mode_;
   Mount& mount_;
   const JobLedger ledger_;

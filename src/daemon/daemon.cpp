@@ -14,6 +14,7 @@
 #include "base/interrupt.h"
 #include "base/mount_table.h"
 #include "base/text.h"
+#include "daemon/git_requests.h"
 #include "daemon/log.h"
 #include "daemon/preflight.h"
 #include "daemon/relogin.h"
@@ -89,8 +90,9 @@ Status Daemon::start(ProgressSink& user) {
   const auto notify = [logged](const std::string& text) mutable { logged.notice(text); };
   sandbox_ = TRY(Sandbox::acquire(request_.settings, request_.mountpoint, notify));
   TRY(connect(logged));
-  ::umask(0);
+  const mode_t users_umask = ::umask(0);
   TRY(mode_->start(logged));
+  TRY(start_git(*git_, *sandbox_, users_umask, logged));
   TRY(InterruptScope::check());
   TRY(mount(state));
   state_folder_->unlock();
@@ -112,6 +114,7 @@ Status Daemon::connect(ProgressSink& user) {
   link_ = std::make_unique<Link>(std::move(options));
   commands_ = std::make_unique<Commands>(*link_);
   forwards_ = std::make_unique<Forwards>(*link_);
+  git_ = std::make_unique<git::Bridge>(*link_);
   if (*settings().mode == Mode::kMirror)
     mode_ = TRY(create_mirror_mode(*link_, request_, *sandbox_));
   else
@@ -152,7 +155,8 @@ Status Daemon::mount(MountpointState state) {
 
 // A request that acts on files starts with write_back(), to include writes through memory maps.
 Status Daemon::open_control_socket() {
-  runner_.emplace(*sandbox_, *link_, *commands_, *mode_, *mount_, control_);
+  runner_.emplace(*sandbox_, *link_, *commands_, *git_, *mode_, *mount_, control_);
+  handle_git_requests(control_, *git_, *sandbox_, *mode_, *mount_);
   control_.handle<ctl::Sync>([this](const ctl::Sync& request, ProgressSink& caller) {
     mount_->write_back();
     return mode_->sync(request, caller);
@@ -231,6 +235,7 @@ std::optional<WallTime> Daemon::save_before_expiry() {
 Result<int> Daemon::do_last_work() {
   // Warnings also show on the terminal of a daemon that runs in the foreground.
   LoggingSink user(shutdown_, spdlog::level::warn);
+  git_->finish(user);
   const bool clean = TRY(mode_->finish(user));
   const Result<std::string> saved = sandbox_->save_work(*link_);
   if (!saved) return saved.error().within("the sandbox will expire, and its work is not saved");

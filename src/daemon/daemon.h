@@ -64,6 +64,7 @@ class Daemon {
   std::unique_ptr<Link> link_;
   std::unique_ptr<Commands> commands_;
   std::unique_ptr<Forwards> forwards_;
+  std::unique_ptr<git::Bridge> git_;
   std::unique_ptr<MountMode> mode_;
   Mount* mount_ = nullptr;  // mode_ owns it
   std::optional<CommandRunner> runner_;

@@ -3,6 +3,7 @@ host_sources += files(
   'control_server.cpp',
   'control_socket.cpp',
   'daemon.cpp',
+  'git_requests.cpp',
   'log.cpp',
   'mirror_mode.cpp',
   'mount_client.cpp',

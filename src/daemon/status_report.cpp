@@ -1,5 +1,6 @@
 #include "base/json.h"
 #include "daemon/daemon.h"
+#include "daemon/git_requests.h"
 
 namespace hermitfs {
 namespace {
@@ -67,6 +68,7 @@ std::string Daemon::status_report() const {
       {"log", printable(log_path())},
       {"commands", commands_->running()},
       {"forwards", describe_forwards(*forwards_)},
+      {"git", describe_git(*git_)},
       {"link", describe_link(link_->status(), login_gate_->needs_login())},
       {"watch_problem", mount_->watch_problem()},
       {"expiry", describe_expiry(sandbox_->expiry())},

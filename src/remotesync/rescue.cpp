@@ -23,7 +23,8 @@ Result<RescueReport> download_rescue(Link& link, const sync::Manifest& base,
   const auto root = link.pin(false);
   if (root.code() == ENOENT) return RescueReport{};
   if (!root) return root.error();
-  TRY(link.call(msg::BeginRescue{.rescue = id}, {.connection = connection}));
+  TRY(link.call(msg::BeginRescue{.rescue = id, .without_repository = options.without_repository},
+                {.connection = connection}));
 
   // The replies can be ignored: a path that the agent never heard of is saved.
   for (auto first = base.begin(); first != base.end();) {

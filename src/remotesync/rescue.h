@@ -12,6 +12,7 @@ namespace hermitfs {
 struct RescueOptions {
   // Ends in .tar.zst, in a folder that exists. A file there is replaced only by a whole archive.
   std::string archive_path;
+  bool without_repository = false;  // leaves out the root's .git
 
   // Bounds on what a lying agent can make the host do.
   uint64_t max_entries = 10'000'000;

@@ -99,6 +99,7 @@ Result<Removal> remove_sandbox(Registry& registry, const std::string& source,
   if (removal.outcome == kRemoved)
     removal.saved = TRY(save_and_remove(registry, {registry, *record, lock.fd()}, options));
   removal.undo = TRY(keep_undo(*record));
+  if (!options.discard) TRY(keep_commits(*record, options.notify));
   TRY(registry.forget(*record));
   return removal;
 }

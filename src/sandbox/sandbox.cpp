@@ -50,6 +50,7 @@ Status Sandbox::open(const Settings& asked) {
     provisioned = provision(asked, lock);
   }
   TRY(provisioned);
+  if (record_.was_served()) earlier_root_ = record_.root_id;
   state_folder_ = TRY(record_.state_folder());
   cache_folder_ = TRY(record_.cache_folder());
   marker_.emplace(TRY(MountMarker::make(record_, mountpoint_)));
@@ -141,6 +142,7 @@ Status Sandbox::forget_dead(const Error& proof) {
   notify_(notice);
   if (const std::string undo = TRY(keep_undo(record_)); !undo.empty())
     notify_(explain_kept_undo(undo));
+  TRY(keep_commits(record_, notify_));
   return registry_.forget(record_);
 }
 

@@ -46,6 +46,11 @@ class Sandbox {
   // mirror mode. It also sends the agent workspace.
   Status prepare(Link& link, ProgressSink& user);
 
+  // Whether the root is new with this mount, and was seeded from its workspace.
+  bool was_just_seeded() const {
+    return record_.root_id != earlier_root_ && record_.seeded_from == *settings().workspace;
+  }
+
   // kEnding makes `mount`, `recreate` and `prune` wait for this mount instead of failing as busy.
   void set_stage(MountStage stage);
   // Updates the time of last use, which `prune` goes by. Cheap enough for every command.
@@ -81,7 +86,8 @@ class Sandbox {
   Clock::time_point touched_ GUARDED_BY(mutex_) = Clock::now();
   const std::string mountpoint_;
   const Notify notify_;
-  SandboxRecord record_;  // constant once prepare() has returned
+  SandboxRecord record_;                // constant once prepare() has returned
+  std::optional<FileId> earlier_root_;  // as an earlier mount served it
   std::string state_folder_;
   std::string cache_folder_;
   std::unique_ptr<Backend> backend_;

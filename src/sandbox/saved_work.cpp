@@ -17,6 +17,7 @@
 #include "base/io.h"
 #include "base/text.h"
 #include "base/xdg.h"
+#include "git/kept_commits.h"
 #include "policy/symlink_rule.h"
 #include "remotesync/rescue.h"
 #include "sandbox/recorded_settings.h"
@@ -189,7 +190,9 @@ WallTime time_to_save(const SandboxRecord& record) {
 
 Result<std::string> archive_work(Link& link, const SandboxRecord& record, const std::string& path) {
   const sync::Manifest base = TRY(rescue_base(record, path.substr(0, path.rfind('/'))));
-  const RescueReport report = TRY(rescue(link, base, {.archive_path = path}));
+  const bool is_home = git::is_repository_at_home(link, TRY(record.state_path()));
+  const RescueReport report =
+      TRY(rescue(link, base, {.archive_path = path, .without_repository = is_home}));
   if (!report.incomplete) return report.saved ? path : std::string();
   Error error = *report.incomplete;
   if (report.saved) error.message += fmt::format(" (the rest is in {})", printable(path));
@@ -208,6 +211,12 @@ std::string explain_kept_undo(const std::string& folder) {
       "What undo held is in {}: STEP/PATH there is your file as it was before that step, to copy "
       "back if you want it",
       printable(folder));
+}
+
+Status keep_commits(const SandboxRecord& record, const Notify& notify) {
+  const std::string kept = TRY(git::keep_commits(TRY(record.state_path()), record.id));
+  if (!kept.empty()) notify(git::explain_kept_commits(kept));
+  return {};
 }
 
 Result<std::vector<SavedWork>> list_kept_undo() {

@@ -25,6 +25,10 @@ Result<std::string> keep_undo(const SandboxRecord& record);
 // Says what that folder is, and how to get a file back from it.
 std::string explain_kept_undo(const std::string& folder);
 
+// Likewise moves out the host's copy of the sandbox's commits, if some have not come home, and says
+// where it is.
+Status keep_commits(const SandboxRecord& record, const Notify& notify);
+
 // Oldest first.
 Result<std::vector<SavedWork>> list_kept_undo();
 

@@ -34,7 +34,8 @@ struct AbandonSeed : ConnectionRequest<kSeedMethods + 4> {};
 // Starts a rescue, and ends any earlier one.
 struct BeginRescue : ConnectionRequest<kRescueMethods + 1> {
   uint64_t rescue = 0;  // names it in the requests below
-  HERMITFS_FIELDS(rescue)
+  bool without_repository = false;
+  HERMITFS_FIELDS(rescue, without_repository)
 };
 
 // All of these come before the first ReadRescue.

@@ -17,7 +17,7 @@ ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
 
 
 def check_installation(rig, prefix, cpus):
-    for name in "share/man/man1/hermitfs.1*", "share/bash-completion/completions/hermitfs":
+    for name in "share/man/man1/hermitfs.1*", "share/bash-completion/completions/hermitfs", "bin/git-remote-hermitfs":
         assert list(prefix.glob(name)), name
     agents = {path.name: path.read_bytes()[18] for path in (prefix / "libexec/hermitfs").glob("hermitfs-agent-*")}
     assert agents == {f"hermitfs-agent-{cpu}": ELF_MACHINES[cpu] for cpu in cpus}

@@ -37,6 +37,7 @@ int main(int argc, char** argv) {
   agent.add(make_command_service);
   agent.add(make_sync_service);
   agent.add(make_forward_service);
+  agent.add(make_git_service);
   agent.run();
   return 0;
 }

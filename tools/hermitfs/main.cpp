@@ -5,6 +5,7 @@
 #include "command_line.h"
 #include "commands.h"
 #include "fs/replay_helper.h"
+#include "remote_helper.h"
 
 int main(int argc, char** argv) {
   using namespace hermitfs;
@@ -14,6 +15,9 @@ int main(int argc, char** argv) {
   // A standard stream that is closed would otherwise become the next file or socket to be opened.
   for (int fd = 0; fd <= 2; ++fd)
     if (::fcntl(fd, F_GETFD) < 0) ::open("/dev/null", O_RDWR);
+
+  if (std::string_view(argv[0]).ends_with(kRemoteHelperName))
+    return run_remote_helper({argv + 1, argv + argc});
 
   const std::vector<CommandEntry> commands = {
       // A mount

@@ -68,6 +68,21 @@ void print_sync(const json& sync) {
   print_paths("Left alone", sync.at("left_alone"));
 }
 
+void print_git(const json& git) {
+  std::string waiting;
+  for (const json& branch : git.at("waiting"))
+    waiting += (waiting.empty() ? "" : ", ") + branch.get<std::string>();
+  std::string_view label = "Git";
+  if (!waiting.empty())
+    print_status_row(
+        std::exchange(label, ""),
+        "commits on " + waiting + " have not come home; run `hermitfs pull --commits`");
+  if (const std::string problem = text_at(git, "problem"); !problem.empty())
+    print_status_row(label, "problem: " + problem);
+  else if (waiting.empty())
+    print_status_row(label, "no commits to bring home");
+}
+
 void print_status(const json& status) {
   print_status_row("Mountpoint", text_at(status, "mountpoint"));
   print_status_row("Source", text_at(status, "source"));
@@ -83,6 +98,7 @@ void print_status(const json& status) {
   print_status_row("Commands", status.at("commands").dump() + " running");
   print_forwards("Forwards", status.value("forwards", json::array()));
   if (!status.at("sync").is_null()) print_sync(status.at("sync"));
+  if (const json git = status.value("git", json()); !git.is_null()) print_git(git);
   // A daemon of an earlier release reports neither.
   print_paths("Lost writes", status.value("lost_writes", json::array()));
   for (const json& text : status.value("damage", json::array())) print_status_row("Damage", text);

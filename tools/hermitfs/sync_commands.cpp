@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "commands.h"
 #include "console.h"
+#include "daemon/git_requests.h"
 #include "daemon/mount_client.h"
 #include "wire/control_messages.h"
 
@@ -59,12 +60,20 @@ class PullCommand final : public Command {
  public:
   void declare(Arguments& arguments) override {
     arguments.folder_operand(folder_);
-    arguments.required_option("--to", "DEST", destination_, "The folder to copy into");
+    arguments.option("--to", "DEST", to_, "The folder to copy into");
+    arguments.flag("--commits", commits_, "Bring the sandbox's commits to the workspace's branch");
     arguments.flag("--dry-run", request_.dry_run, "List the changes, and make none");
     arguments.flag("--accept-deletes", request_.accept_deletes, kAcceptDeletesHelp);
   }
 
   Result<int> run() override {
+    if (commits_ && to_) return usage_error("commits go to the workspace; leave out --to");
+    if (commits_)
+      return ask_for_sync(
+          TRY(find_mount(folder_)),
+          ctl::PullCommits{.dry_run = request_.dry_run, .accept_deletes = request_.accept_deletes});
+    if (!to_) return usage_error("--to is required");
+    destination_ = *to_;
     if (destination_.empty()) return usage_error("--to is empty");
     const MountClient client = TRY(find_mount(folder_));
     request_.destination = TRY(resolve_destination());
@@ -91,6 +100,8 @@ class PullCommand final : public Command {
 
   std::string folder_;
   std::string destination_;
+  std::optional<std::string> to_;
+  bool commits_ = false;
   ctl::Pull request_;
 };
 

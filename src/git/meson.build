@@ -1,0 +1,12 @@
+host_sources += files(
+  'bridge.cpp',
+  'bridge_commits.cpp',
+  'bridge_setup.cpp',
+  'fast_forward.cpp',
+  'inbound.cpp',
+  'kept_commits.cpp',
+  'outbound.cpp',
+  'repository.cpp',
+  'sandbox_repository.cpp',
+  'store.cpp',
+)
