@@ -42,7 +42,7 @@ def all_objects(root):
 
 def test_three_commits_come_home_beside_husky_and_a_venv(mount, sandbox, mode, project, host):
     files = {
-        ".gitignore": "node_modules\n.venv\n",
+        ".gitignore": "node_modules\n",
         ".husky/pre-commit": "true\n",
         "a": "old\n",
         "gone": "g",
@@ -66,7 +66,7 @@ def test_three_commits_come_home_beside_husky_and_a_venv(mount, sandbox, mode, p
         "mkdir -p .husky/_ node_modules .venv; touch node_modules/x .venv/pyvenv.cfg; echo '*' > .husky/_/.gitignore; "
         f"printf '#!/bin/sh\\ntouch \"$PWD/../hook-ran\"' > .husky/_/post-commit; chmod +x .husky/_/*; "
         "git config core.hooksPath .husky/_; "
-        "echo 2 >> a; git commit -qm one a; mkdir d; echo n > d/new; git add d; git commit -qm two; "
+        "echo 2 >> a; git commit -qm one a; mkdir d; echo n > d/new; git add -A -- . :!b; git commit -qm two; "
         "git rm -q gone; git commit -qm three; git rev-parse HEAD"
     ).stdout
     assert at.status()["git"]["waiting"] == ["main"]
