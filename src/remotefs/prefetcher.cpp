@@ -21,6 +21,7 @@ constexpr int64_t kListingCost = 32 << 10;
 constexpr int64_t kUnreadInMemory = BlockCache::kCapacity / 2;
 // After a pause this long the readers are taken to be done, and their credit lapses.
 constexpr auto kReadersPause = 2s;
+constexpr uint64_t kLargestShallowFile = 32 << 10;
 constexpr size_t kMaxRanges = 128;
 constexpr size_t kMaxUnreadFiles = 1 << 16;
 
@@ -79,16 +80,34 @@ void Prefetcher::missed(const RelPath& path, const Attr& attr) {
   // A miss has cost a round trip, so it is worth about what the link carries in a few.
   const auto worth =
       std::clamp(4 * static_cast<int64_t>(state_.link.window()), kFirstCredit, kLargestCredit);
-  const End end{path, std::min(worth, kFirstCredit * (1 + misses_++ / 2)) / 2};
+  const int64_t credit = fund_shallow_range(path, worth)
+                             ? kFirstCredit / 4
+                             : std::min(worth, kFirstCredit * (1 + misses_++ / 2));
+  const End end{path, credit / 2};
   ranges_.push_front({prefetch_scope(path), path, {end, end}});
-  if (ranges_.size() > kMaxRanges) ranges_.pop_back();
+  while (ranges_.size() > kMaxRanges) ranges_.pop_back();
   start();
+}
+
+bool Prefetcher::fund_shallow_range(const RelPath& path, int64_t credit) {
+  const RelPath packages = path.parent().parent();
+  const auto is_counterpart = [&](const Range& other) {
+    return other.origin.name() == path.name() && other.origin != path &&
+           other.origin.depth() == path.depth() && packages.contains(other.origin);
+  };
+  if (std::ranges::none_of(ranges_, is_counterpart)) return false;
+  auto range = std::ranges::find_if(
+      ranges_, [&](const Range& other) { return other.shallow && other.scope == packages; });
+  if (range == ranges_.end())
+    range = ranges_.insert(ranges_.begin(), {packages, path, {End{path}, End{path}}, true});
+  for (End& end : range->ends) end.credit = std::max(end.credit, credit / 2);
+  return !std::ranges::all_of(range->ends, &End::finished);
 }
 
 Prefetcher::Range* Prefetcher::find_range(const RelPath& path) {
   const RelPath scope = prefetch_scope(path);
   for (Range& range : ranges_)
-    if (range.scope == scope && range.end(Direction::kBackward).edge <= path &&
+    if (!range.shallow && range.scope == scope && range.end(Direction::kBackward).edge <= path &&
         path <= range.end(Direction::kForward).edge)
       return &range;
   return nullptr;
@@ -97,7 +116,8 @@ Prefetcher::Range* Prefetcher::find_range(const RelPath& path) {
 Prefetcher::Range* Prefetcher::find_neighbour(Range& range, Direction direction) {
   Range* nearest = nullptr;
   for (Range& other : ranges_)
-    if (other.scope == range.scope && is_beyond(other.origin, range.origin, direction) &&
+    if (!range.shallow && !other.shallow && other.scope == range.scope &&
+        is_beyond(other.origin, range.origin, direction) &&
         (nearest == nullptr || is_beyond(nearest->origin, other.origin, direction)))
       nearest = &other;
   return nearest;
@@ -159,7 +179,9 @@ Prefetcher::Batch Prefetcher::advance(Range& range, Direction direction) {
     if (end.finished || end.credit <= spent_at) return kStop;
     auto path = folder.child(name);
     if (!path) return kPass;
-    if (attr.is_folder() && !(range.scope.is_root() && is_commonly_skipped(name))) {
+    const bool skipped = (range.scope.is_root() && is_commonly_skipped(name)) ||
+                         (range.shallow && folder != range.scope);
+    if (attr.is_folder() && !skipped) {
       const InodeTable::Folder* listing = state_.inodes.listing(*path);
       if (listing != nullptr && !listing->entries.empty()) return kEnter;
       if (listing == nullptr && is_worth_listing_ahead(attr) && !unlistable_.contains(*path)) {
@@ -171,7 +193,9 @@ Prefetcher::Batch Prefetcher::advance(Range& range, Direction direction) {
     met = neighbour != nullptr &&
           !is_beyond(neighbour->end(opposite(direction)).edge, *path, direction);
     if (met) return kStop;
-    const int64_t cost = want(*path, attr, end, batch);
+    const uint64_t largest =
+        range.shallow ? kLargestShallowFile : largest_prefetched(end.ahead + end.credit);
+    const int64_t cost = attr.is_file() && attr.size <= largest ? want(*path, attr, batch) : 0;
     end.ahead += cost;
     end.credit -= std::max(cost, kEntryCost);
     end.edge = std::move(*path);
@@ -183,9 +207,7 @@ Prefetcher::Batch Prefetcher::advance(Range& range, Direction direction) {
   return batch;
 }
 
-int64_t Prefetcher::want(const RelPath& path, const Attr& attr, const End& end,
-                         Batch& batch) const {
-  if (!attr.is_file() || attr.size > largest_prefetched(end.ahead + end.credit)) return 0;
+int64_t Prefetcher::want(const RelPath& path, const Attr& attr, Batch& batch) const {
   const size_t before = batch.blocks.size();
   for (uint64_t index = 0; index * kPieceSize < attr.size; ++index)
     if (state_.blocks.is_missing(attr.id, index)) batch.blocks.push_back({path, attr, index});

@@ -20,6 +20,9 @@ namespace hermitfs {
 // ends, the more the more misses came just before it; reading a fetched file earns some for the end
 // that fetched it. So a walk in either direction draws one end along ahead of itself, and scattered
 // reads soon cover their part of the tree.
+//
+// A module loader picks a few of many packages instead, and starts each at the same name. Such
+// misses pay for a *shallow* range, which takes only the small files at the top of each package.
 class Prefetcher {
  public:
   explicit Prefetcher(RemoteState& state) : state_(state) {}
@@ -43,6 +46,7 @@ class Prefetcher {
     RelPath scope;   // the folder that it stays within
     RelPath origin;  // of the miss that started it
     std::array<End, 2> ends;
+    bool shallow = false;  // `scope` holds the packages; it merges with no other range
 
     End& end(Direction direction) { return ends.at(static_cast<size_t>(direction)); }
   };
@@ -60,13 +64,15 @@ class Prefetcher {
 
   Range* find_range(const RelPath& path);
   Range* find_neighbour(Range& range, Direction direction);
+  // False unless the miss is a module loader's, and there are packages left to fetch.
+  bool fund_shallow_range(const RelPath& path, int64_t credit);
   void note_activity();
   void start();
   void run();
   std::pair<Range*, Direction> neediest_end();
   Batch advance(Range& range, Direction direction) REQUIRES(state_.mutex);
-  // Adds what is needed of the file to `batch`, if the end can afford it. Returns the cost.
-  int64_t want(const RelPath& path, const Attr& attr, const End& end, Batch& batch) const;
+  // Adds what is needed of the file to `batch`, and returns the cost.
+  int64_t want(const RelPath& path, const Attr& attr, Batch& batch) const;
   void merge(Range& range, Range& neighbour, Direction direction);
   Status list(Lock& lock, const RelPath& folder) REQUIRES(state_.mutex);
   Status fetch(Lock& lock, Direction direction) REQUIRES(state_.mutex);

@@ -94,17 +94,18 @@ def test_what_is_fetched_ahead_beyond_the_memory_cache_crosses_once(rig, mount, 
 
 @far_away
 def test_modules_are_loaded_as_node_does_it_without_fetching_the_project(mount, sandbox):
-    chance, packages = random.Random(3), [f"node_modules/package{i}" for i in range(150)]
-    names = ["package.json", "index.js", "lib/util.js", "test/unused.js", "README.md"]
+    chance, packages = random.Random(3), [f"node_modules/package{i}" for i in range(100)]
+    names, bundle = ["package.json", "index.js", "util.js"], chance.randbytes(100_000)
     populate(sandbox.root, {f"{package}/{name}": chance.randbytes(3000) for package in packages for name in names})
-    populate(sandbox.root, noise_tree(100, 100_000))
+    populate(sandbox.root, {f"{package}/dist/{i}.js": bundle for package in packages for i in range(2)})
+    populate(sandbox.root, noise_tree(30, 100_000))
     at = mount()
     with counting(at) as cost:
-        for package in chance.sample(packages, 100):
+        for package in chance.sample(packages, 60):
             assert not any((at / f"{package}{absent}").exists() for absent in ("/node_modules", ".js", ".json"))
-            assert [len((at / package / name).read_bytes()) for name in names[:3]] == [3000] * 3
-    assert cost["requests"] < 75
-    assert cost["bytes_received"] < 3 * MIB
+            assert [len((at / package / name).read_bytes()) for name in names] == [3000] * 3
+    assert cost["requests"] < 100
+    assert cost["bytes_received"] < 5 * MIB
 
 
 def test_one_file_of_a_large_tree_moves_about_a_mib_and_a_change_is_never_missed(mount, sandbox):

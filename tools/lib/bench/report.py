@@ -82,7 +82,7 @@ def race_table(found: list[Standing]) -> str:
 
 
 def job_table(results: Results, setting: Setting) -> str:
-    found = {key[1:]: result for key, result in results.items() if key.setting == setting and key.workload in JOBS}
+    found = {(key.workload, key.system): result for key, result in results.items() if key.setting == setting}
     systems = [system for system in SYSTEMS if any((name, system) in found for name in JOBS)]
     rows = (
         [
