@@ -38,6 +38,7 @@ subdir('src/tree')
 subdir('src/policy')
 subdir('src/fs')
 subdir('src/sync')
+subdir('src/history')
 subdir('src/wire')
 subdir('src/agent')
 subdir('src/remotefs')
@@ -112,6 +113,7 @@ host_libraries = [
   libarchive,
   dependency('libcrypto'),
   dependency('libcurl', version: '>=7.85').partial_dependency(compile_args: true), # loaded on first use
+  dependency('libgit2', version: '>=1.5').partial_dependency(compile_args: true), # likewise
   dependency('libssh2'),
   dependency('mount').partial_dependency(link_args: true, links: true),
   dependency('nlohmann_json'),

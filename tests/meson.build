@@ -29,6 +29,7 @@ unit_sources = files(
   'unit/rescue_test.cpp',
   'unit/rules_test.cpp',
   'unit/seed_test.cpp',
+  'unit/history_test.cpp',
   'unit/sync_engine_test.cpp',
   'unit/sync_lying_agent_test.cpp',
   'unit/sync_parts_test.cpp',
@@ -39,6 +40,7 @@ unit_sources = files(
 executable(
   'unit-tests',
   unit_sources,
+  cpp_args: '-DHERMITFS_FIXTURES="@0@/fixtures"'.format(meson.current_source_dir()),
   dependencies: [host_dep, agent_dep, dependency('gtest', main: true)],
   build_by_default: false,
 )

@@ -19,6 +19,7 @@ agent_sources += files(
   'sandbox_init.cpp',
   'seed_service.cpp',
   'seed_staging.cpp',
+  'snapshots.cpp',
   'stage.cpp',
   'supervisor.cpp',
   'supervisor_spawner.cpp',

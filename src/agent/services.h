@@ -26,7 +26,7 @@ std::unique_ptr<Service> make_rescue_service(Agent& agent);
 // Receives the seed. All of its work is done on one thread, in the order of the requests.
 std::unique_ptr<Service> make_seed_service(Agent& agent);
 
-// The sandbox's side of mirror mode and of `pull`: a sync::Replica, on a thread of its own.
+// The sandbox's side of mirror mode and of the history: a sync::Replica, on a thread of its own.
 std::unique_ptr<Service> make_sync_service(Agent& agent);
 
 }  // namespace hermitfs

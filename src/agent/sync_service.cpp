@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "agent/services.h"
+#include "agent/snapshots.h"
 #include "base/interrupt.h"
 #include "base/worker.h"
 #include "sync/flush.h"
@@ -17,6 +18,10 @@ namespace {
 // Changes gather for this long before the host is told, so a short command's go with its exit.
 constexpr auto kGatherTime = 200ms;
 constexpr auto kTimeToMakeRoot = 15s;
+// A snapshot of a few files takes under a millisecond. A command waits for it, so that the two
+// are not mixed up, but not once the worker has been busy for this long, nor for polled folders.
+constexpr auto kLongestWaitForSnapshot = 100ms;
+constexpr auto kSlowPoll = 2ms;
 
 Error no_session() { return {ESTALE, "the sandbox's workspace was replaced"}; }
 
@@ -32,13 +37,19 @@ class SyncService final : public Service {
           const std::string cache =
               agent_.state_folder() + "/digests-" + Digest::of(agent_.root_path()).hex();
           reports_changes_ = request.mirrors;
+          takes_snapshots_ = !request.mirrors;
           post([=, this] { respond(open(request, *tree, cache)); });
         });
     serve<msg::SyncClose>([this](auto) { return close(); });
     serve<msg::SyncCaughtUp>([this](auto) { return caught_up(); });
-    serve<msg::SyncScan>([this](auto request) { return scan(std::move(request)); });
+    server.handle_later<msg::SyncScan>([this](msg::SyncScan request, auto respond) {
+      post([=, this, early_starts = early_starts_.load()] {
+        respond(replica_ ? scan(request, early_starts) : no_session());
+      });
+    });
     serve<msg::SyncApply>([this](auto request) { return apply(std::move(request)); });
-    serve<msg::SyncRead>([this](auto request) { return replica_->read(request.extents).take(); });
+    serve<msg::SyncRead>(
+        [this](auto request) { return snapshots_.read(*replica_, request.extents); });
     serve<msg::SyncChunks>([this](auto request) { return replica_->chunks(request.query).take(); });
     serve<msg::SyncPrecheck>(
         [this](auto request) { return replica_->precheck(request.first).take(); });
@@ -55,13 +66,14 @@ class SyncService final : public Service {
 
   void finish_requests(const std::function<void()>& done) override {
     if (reports_changes_ && (!held_.empty() || !has_root())) return hold_for_reseed(done);
-    worker_.idle() ? done() : worker_.post(done);
+    if (worker_.idle()) return done();
+    takes_snapshots_ ? wait_briefly(done) : worker_.post(done);
   }
 
   void report_changes(const std::function<void()>& done) override {
     if (!reports_changes_) return done();
     post([this, done] {
-      if (replica_ && mirrors_) {
+      if (replica_) {
         // After a failed scan, `more` makes the host ask again, and so learn of the failure.
         sync::Report report{.more = true};
         if (refresh(sync::ScanMode::kCommand)) {
@@ -134,11 +146,24 @@ class SyncService final : public Service {
     });
   }
 
+  void wait_briefly(const std::function<void()>& done) {
+    const auto go = [this, done, gone = std::make_shared<std::atomic<bool>>()](bool is_early) {
+      if (gone->exchange(true)) return;
+      if (is_early) ++early_starts_;
+      done();
+    };
+    const Clock::duration wait = busy_since_ + kLongestWaitForSnapshot - Clock::now();
+    if (polls_slowly_ || wait <= 0s) return go(true);
+    worker_.post([go] { go(false); });
+    agent_.loop().after(wait, [go] { go(true); });
+  }
+
   void release_held() {
     for (const std::function<void()>& done : std::exchange(held_, {})) done();
   }
 
   void post(std::function<void()> job) {
+    if (worker_.idle()) busy_since_ = Clock::now();
     worker_.post([this, job = std::move(job)] {
       const InterruptScope scope([this] { return ending_.load(); });
       if (!ending_) job();
@@ -153,11 +178,10 @@ class SyncService final : public Service {
     replica_ = std::make_unique<sync::Replica>(
         std::move(tree), TRY(Rules::compile(std::move(request.rules))), cache_path, nullptr);
     session_ = request.session;
-    mirrors_ = request.mirrors;
+    snapshots_ = {};
     dirty_ = false;
     sync::Index& index = replica_->index();
-    std::shared_ptr<UniqueFd> watcher;
-    if (mirrors_) watcher = std::make_shared<UniqueFd>(::fcntl(index.fd(), F_DUPFD_CLOEXEC, 0));
+    const auto watcher = std::make_shared<UniqueFd>(::fcntl(index.fd(), F_DUPFD_CLOEXEC, 0));
     agent_.loop().post([this, watcher] { listen_to(watcher); });
     TRY(refresh(sync::ScanMode::kFull));
 
@@ -170,6 +194,7 @@ class SyncService final : public Service {
   }
 
   Status close() {
+    snapshots_ = {};
     replica_.reset();
     agent_.loop().post([this] { listen_to(nullptr); });
     return {};
@@ -181,9 +206,16 @@ class SyncService final : public Service {
     return {};
   }
 
-  Result<sync::Report> scan(msg::SyncScan request) {
+  // `early_starts` is the count from when the request came.
+  Result<sync::Report> scan(msg::SyncScan request, uint64_t early_starts) {
     dirty_ = false;
+    const auto start = Clock::now();
     TRY(refresh(request.scan_mode, std::move(request.rehash)));
+    if (request.snapshot != 0) {
+      polls_slowly_ = Clock::now() - start > kSlowPoll && replica_->index().due();
+      snapshots_.take(*replica_, request.snapshot, early_starts_ != early_starts);
+    }
+    if (std::optional<sync::Report> queued = snapshots_.next_report()) return std::move(*queued);
     sync::Report report = replica_->take_updates();
     if (request.scan_mode != sync::ScanMode::kNone) replica_->attach_contents(report);
     return report;
@@ -203,7 +235,6 @@ class SyncService final : public Service {
       std::ignore = close();
       return scanned.error().within("in the sandbox");
     }
-    if (!mirrors_) return {};
     agent_.loop().post([this, due = replica_->index().due()] { await_changes(due); });
     return agent_.server().fenced([this] {
       replica_->remove_abandoned();
@@ -212,7 +243,7 @@ class SyncService final : public Service {
   }
 
   void poll_changes() {
-    if (!replica_ || !mirrors_) return;
+    if (!replica_) return;
     const bool unchanged =
         refresh(sync::ScanMode::kBackground) && replica_->index().changed().empty();
     if (!unchanged && !std::exchange(dirty_, true)) agent_.server().emit(msg::SyncDirty{});
@@ -220,9 +251,13 @@ class SyncService final : public Service {
 
   Agent& agent_;
   std::atomic<bool> ending_ = false;
+  std::atomic<uint64_t> early_starts_ = 0;  // commands that have not waited for the worker
+  std::atomic<bool> polls_slowly_ = false;
 
   // Used only on the loop's thread.
   bool reports_changes_ = false;       // the latest session is a mirror's
+  bool takes_snapshots_ = false;       // it is remote mode's
+  Clock::time_point busy_since_;       // of the worker
   std::shared_ptr<UniqueFd> watcher_;  // a duplicate, which outlives the session's own
   std::optional<Clock::time_point> next_poll_;
   std::vector<std::function<void()>> held_;  // commands that wait for a new root to be seeded
@@ -230,7 +265,7 @@ class SyncService final : public Service {
   // Used only on the worker's thread.
   std::unique_ptr<sync::Replica> replica_;  // null between sessions
   uint64_t session_ = 0;
-  bool mirrors_ = false;
+  Snapshots snapshots_;
   bool dirty_ = false;  // the host was sent SyncDirty, and has not scanned since
 
   Worker flusher_;  // waits for the disk, so that commands need not

@@ -31,9 +31,7 @@ Result<std::string> SandboxRecord::state_path() const {
   return TRY(state_home_path()) + "/sandboxes/" + id;
 }
 
-Result<std::string> SandboxRecord::manifest_path() const {
-  return TRY(state_folder()) + "/seed-manifest";
-}
+Result<std::string> SandboxRecord::history_path() const { return TRY(state_path()) + "/history"; }
 
 std::vector<RecordedOption> options_to_record(const Settings& settings) {
   std::vector<RecordedOption> options;

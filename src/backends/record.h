@@ -72,8 +72,8 @@ struct SandboxRecord {
   Result<std::string> cache_folder() const;
   // The state folder, without making it.
   Result<std::string> state_path() const;
-  // The seed's manifest, in the state folder.
-  Result<std::string> manifest_path() const;
+  // The history's folder, in the state folder. It is not made.
+  Result<std::string> history_path() const;
 };
 std::string_view name_of(SandboxRecord::State state);
 

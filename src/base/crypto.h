@@ -5,6 +5,8 @@
 
 namespace hermitfs {
 
+// The 32 bytes of the digest.
+std::string sha256(std::string_view bytes);
 std::string sha256_hex(std::string_view bytes);
 
 // `size` random bytes, as twice as many digits.

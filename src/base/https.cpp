@@ -4,13 +4,13 @@
 #include "base/https.h"
 
 #include <curl/curl.h>
-#include <dlfcn.h>
 #include <fmt/core.h>
 
 #include <array>
 #include <memory>
 
 #include "base/interrupt.h"
+#include "base/shared_library.h"
 #include "base/text.h"
 
 namespace hermitfs {
@@ -20,22 +20,15 @@ constexpr long kMaxRedirects = 10;
 constexpr long kStallSeconds = 30;
 
 struct CurlLibrary {
-  decltype(&curl_easy_init) init = nullptr;
-  decltype(&curl_easy_setopt) setopt = nullptr;
-  decltype(&curl_easy_perform) perform = nullptr;
-  decltype(&curl_easy_cleanup) cleanup = nullptr;
+  SharedLibrary library{"libcurl.so.4"};
+  decltype(&curl_easy_init) init = library.find<decltype(init)>("curl_easy_init");
+  decltype(&curl_easy_setopt) setopt = library.find<decltype(setopt)>("curl_easy_setopt");
+  decltype(&curl_easy_perform) perform = library.find<decltype(perform)>("curl_easy_perform");
+  decltype(&curl_easy_cleanup) cleanup = library.find<decltype(cleanup)>("curl_easy_cleanup");
 
   static Result<CurlLibrary> load() {
     CurlLibrary curl;
-    void* const library = ::dlopen("libcurl.so.4", RTLD_NOW | RTLD_LOCAL);
-    const auto find = [library]<class Function>(Function& function, const char* name) {
-      function = reinterpret_cast<Function>(::dlsym(library, name));
-      return function != nullptr;
-    };
-    if (library != nullptr && find(curl.init, "curl_easy_init") &&
-        find(curl.setopt, "curl_easy_setopt") && find(curl.perform, "curl_easy_perform") &&
-        find(curl.cleanup, "curl_easy_cleanup"))
-      return curl;
+    if (curl.library.is_whole()) return curl;
     return Error{ENOENT, "libcurl.so.4 cannot be loaded; install the libcurl4 package"};
   }
 };

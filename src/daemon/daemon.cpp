@@ -121,7 +121,7 @@ Status Daemon::connect(ProgressSink& user) {
     mode_ = create_remote_mode(*link_, request_, *sandbox_);
 
   TRY(link_->open([this] { mode_->warm_up(); }));
-  return sandbox_->prepare(*link_, user);
+  return sandbox_->prepare(*link_, request_.undo_quota, user);
 }
 
 Status Daemon::mount(MountpointState state) {
@@ -161,9 +161,17 @@ Status Daemon::open_control_socket() {
     mount_->write_back();
     return mode_->sync(request, caller);
   });
-  control_.handle<ctl::Undo>([this](ctl::Undo, ProgressSink& caller) {
+  control_.handle<ctl::Undo>([this](const ctl::Undo& request, ProgressSink& caller) {
     mount_->write_back();
-    return mode_->undo(caller);
+    return mode_->undo(request, caller);
+  });
+  control_.handle<ctl::Push>([this](const ctl::Push& request, ProgressSink& caller) {
+    mount_->write_back();
+    return mode_->push(request, caller);
+  });
+  control_.handle<ctl::FindHistory>([this](ctl::FindHistory request, ProgressSink& caller) {
+    if (request.is_for_reading) mode_->close_steps(caller);
+    return sandbox_->record().history_path();
   });
   control_.handle<ctl::Pull>([this](const ctl::Pull& request, ProgressSink& caller) {
     mount_->write_back();

@@ -11,6 +11,7 @@
 
 #include "base/text.h"
 #include "base/xdg.h"
+#include "daemon/mirror_history.h"
 #include "daemon/mount_mode.h"
 #include "daemon/sync_progress.h"
 #include "overlay/mirror_mount.h"
@@ -27,6 +28,11 @@ constexpr auto kMinSyncRetry = 1s;
 constexpr auto kMaxSyncRetry = 60s;
 constexpr size_t kMaxPathsInStatus = 1000;
 
+std::optional<Clock::time_point> earlier_of(std::optional<Clock::time_point> a,
+                                            std::optional<Clock::time_point> b) {
+  return a && b ? std::min(a, b) : a ? a : b;
+}
+
 class MirrorMode final : public MountMode {
  public:
   MirrorMode(Link& link, const MountRequest& request, const Sandbox& sandbox,
@@ -36,7 +42,7 @@ class MirrorMode final : public MountMode {
         sandbox_(sandbox),
         options_(std::move(options)),
         peer_(link, sandbox.id(), options_.host->root_path()) {
-    options_.should_pause = [this] { return callers_waiting_ > 0; };
+    options_.should_pause = [this] { return callers_waiting_ > 0 && may_pause_; };
     peer_.mirror([this] { wakeup_.notify(); });
   }
 
@@ -52,28 +58,35 @@ class MirrorMode final : public MountMode {
     // kBarrier is deep enough, since a new index scans everything anyway.
     const Notices notices = TRY(sync_both_ways(
         {.scan_mode = sync::ScanMode::kBarrier, .progress = show_sync_progress(user)}));
+    history_->start(link_.welcome().root_is_home());
     TRY(open_view());
     background_ = std::jthread([this](const std::stop_token& stop) { sync_in_background(stop); });
     show_notices(notices, user);
     return {};
   }
 
-  Result<Mount*> mount(MountOptions options) override { return view_->mount(std::move(options)); }
+  Result<Mount*> mount(MountOptions options) override {
+    options.listener = &history_->recorder();
+    return view_->mount(std::move(options));
+  }
 
-  Result<int> run_command(const std::vector<std::string>& /*words*/, const RunCommand& run,
+  Result<int> run_command(const std::vector<std::string>& words, const RunCommand& run,
                           ProgressSink& caller) override {
-    const Result<CommandStart> start = before_command();
-    const Result<int> status = start ? run_and_sync(*start, run, caller) : start.error();
+    const Result<CommandStart> start = before_command(&words);
+    const Result<int> status = start ? run_and_sync(*start, words, run, caller) : start.error();
     view_->catch_up();
     report_lost_writes(view_->sandbox(), caller);
     return status;
   }
 
   Result<uint64_t> before_job(ProgressSink& /*caller*/) override {
-    return TRY(before_command()).connection;
+    return TRY(before_command(nullptr)).connection;
   }
 
-  void job_ended(std::vector<std::string> /*words*/, std::optional<int> /*status*/) override {}
+  void job_ended(std::vector<std::string> words, std::optional<int> status) override {
+    history_->note_job_end(std::move(words), status);
+    wakeup_.notify();
+  }
 
   Result<ctl::SyncResult> sync(const ctl::Sync& request, ProgressSink& caller) override {
     TRY(view_->before_barrier());
@@ -85,22 +98,28 @@ class MirrorMode final : public MountMode {
     return result;
   }
 
-  Result<ctl::SyncResult> undo(ProgressSink& caller) override {
-    Permit engine = TRY(take_engine(Priority::kHigh));
-    const size_t paths = TRY(engine_->undo());
-    const Status sent = run_pass(engine, [this] { return engine_->push_and_wait(); });
-    const Notices notices = engine_->problems().take_notices();
-    engine.reset();
-    show_notices(notices, caller);
-    caller.notice(fmt::format("gave back {} path{}", paths, paths == 1 ? "" : "s"));
-    if (!sent) caller.notice("the sandbox is yet to follow: " + sent.error().message);
-    return ctl::SyncResult{};
+  Result<ctl::SyncResult> undo(const ctl::Undo& request, ProgressSink& caller) override {
+    return with_history(
+        caller, [&](const auto& barrier) { return history_->undo(request, barrier, caller); });
   }
 
-  Result<ctl::SyncResult> pull(const ctl::Pull& /*request*/, ProgressSink& /*caller*/) override {
-    return Error{EINVAL,
-                 "in mirror mode the workspace on the host is the copy; run `hermitfs sync`, and "
-                 "copy from there"};
+  Result<ctl::SyncResult> pull(const ctl::Pull& request, ProgressSink& caller) override {
+    return with_history(
+        caller, [&](const auto& barrier) { return history_->pull(request, barrier, caller); });
+  }
+
+  Result<ctl::SyncResult> push(const ctl::Push& /*request*/, ProgressSink& /*caller*/) override {
+    return Error{
+        EINVAL,
+        "a mirror sends the workspace's changes by itself, and `hermitfs sync` waits for them; "
+        "to send a path that is left out, allow it in .hermitignore"};
+  }
+
+  void close_steps(ProgressSink& caller) override {
+    const InterruptScope scope(
+        [end = Clock::now() + kLongestWaitForSteps] { return Clock::now() > end; });
+    const Result<Permit> engine = take_engine(Priority::kHigh);
+    if (!engine || !history_->close_steps(link_.connection() != 0)) caller.notice(kStillRecording);
   }
 
   void add_status(nlohmann::json& report) const override {
@@ -112,11 +131,13 @@ class MirrorMode final : public MountMode {
     };
     using enum sync::Problem::Topic;
     add_file_status(view_->sandbox(), view_->git_guard(), report);
+    history_->add_status(report);
     const Lock lock(mutex_);
-    report["sync"] = {{"pending", engine_->pending()}, {"undo_steps", engine_->undo_depth()},
-                      {"problem", last_error_},        {"conflicts", paths(kConflict)},
-                      {"held", paths(kHeld)},          {"left_out", paths(kLeftOut)},
-                      {"unreadable", paths(kFailed)},  {"left_alone", paths(kLeftAlone)}};
+    report["sync"] = {
+        {"pending", engine_->pending()}, {"undo_steps", report["history"]["undo_steps"]},
+        {"problem", last_error_},        {"conflicts", paths(kConflict)},
+        {"held", paths(kHeld)},          {"left_out", paths(kLeftOut)},
+        {"unreadable", paths(kFailed)},  {"left_alone", paths(kLeftAlone)}};
   }
 
   // The last sync, which also flushes both disks.
@@ -143,14 +164,53 @@ class MirrorMode final : public MountMode {
   // The engine's state when a command began, to tell the command's changes from earlier ones.
   struct CommandStart {
     uint64_t connection = 0;  // only a command that starts on it is sure to see the host's changes
-    uint64_t first_undo_step = 0;
+    uint64_t id = 0;          // in the history
     uint64_t engine_mark = 0;
     uint64_t removed_files = 0;  // the wipe guard's count
   };
 
   Status open_engine() {
-    engine_ = TRY(sync::Engine::open(options_, peer_));
+    if (!history_)
+      history_ = TRY(MirrorHistory::open(sandbox_, request_, options_.host, peer_,
+                                         [this](const RelPath& path) { return admit_loss(path); }));
+    engine_ = TRY(sync::Engine::open(options_, peer_, history_->recorder()));
+    history_->attach(*engine_);
     return {};
+  }
+
+  // For an agent that is about to remove or empty a file through the mount.
+  Status admit_loss(const RelPath& path) {
+    const Permit engine = TRY(take_engine(Priority::kHigh));
+    if (engine_->wipe_guard().admit_loss(path)) return {};
+    engine_->problems().announce(
+        "held: deletions through the mount were refused, since they would take most of the "
+        "workspace; "
+        "`hermitfs sync --accept-deletes` lets them go on, and `hermitfs undo` gives back the "
+        "others");
+    return os_error("the wipe guard", EPERM);
+  }
+
+  // `work` has the engine, and gets a function that runs a barrier. Others may have the engine
+  // during the first barrier alone, so that what a later one does belongs to `work`'s step.
+  template <class Work>
+  Result<ctl::SyncResult> with_history(ProgressSink& caller, const Work& work) {
+    std::ignore = view_->before_barrier();
+    Permit engine = TRY(take_engine(Priority::kHigh));
+    bool is_first = true;
+    const MirrorHistory::RunBarrier barrier = [&](bool accept_deletes) {
+      may_pause_ = std::exchange(is_first, false);
+      const sync::Engine::Barrier wanted{.scan_mode = sync::ScanMode::kBarrier,
+                                         .accept_deletes = accept_deletes,
+                                         .progress = show_sync_progress(caller)};
+      Status synced =
+          record_outcome(run_pass(engine, [&] { return engine_->run_barrier(wanted); }));
+      may_pause_ = true;
+      return synced;
+    };
+    const Result<HistoryReport> report = work(barrier);
+    engine.reset();
+    if (!view_->after_sync()) view_->catch_up();  // an undo needs no link
+    return show_report(TRY(report), caller);
   }
 
   Status open_view() {
@@ -167,34 +227,38 @@ class MirrorMode final : public MountMode {
   }
 
   // Returns once the host's changes are on their way, so that a command sent next will see them.
-  Result<CommandStart> before_command() {
+  // A job has no `words` yet.
+  Result<CommandStart> before_command(const std::vector<std::string>* words) {
     TRY(view_->before_barrier());
     Permit engine;
     TRY(record_outcome(run_pass(engine, [this] { return engine_->push(); })));
-    return CommandStart{peer_.connection(), engine_->undo_log().cut(), engine_->mark(),
+    return CommandStart{peer_.connection(), history_->begin(words), engine_->mark(),
                         engine_->wipe_guard().removed_files()};
   }
 
-  Result<int> run_and_sync(const CommandStart& start, const RunCommand& run, ProgressSink& caller) {
+  Result<int> run_and_sync(const CommandStart& start, const std::vector<std::string>& words,
+                           const RunCommand& run, ProgressSink& caller) {
     const Result<int> status = run(start.connection);
-    const Result<Notices> notices = after_command(start, static_cast<bool>(status));
+    const Result<Notices> notices = after_command(start, words, status);
     if (notices) show_notices(*notices, caller);
     if (notices || !status) return status;
     return notices.error().within(
         fmt::format("the command exited with {}, but its changes are not all here yet", *status));
   }
 
-  // `exited` says that the agent reported the command's exit, and so has announced its changes.
-  Result<Notices> after_command(const CommandStart& start, bool exited) {
+  // With an exit `status`, the agent has announced the command's changes too.
+  Result<Notices> after_command(const CommandStart& start, const std::vector<std::string>& words,
+                                const Result<int>& status) {
     Permit engine;
     const Status synced = run_pass(engine, [&] {
       return engine_->run_barrier(
-          {.scan_mode = exited ? sync::ScanMode::kNone : sync::ScanMode::kBarrier,
+          {.scan_mode = status ? sync::ScanMode::kNone : sync::ScanMode::kBarrier,
            .command_mark = start.engine_mark});
     });
+    history_->note_end(start.id, words, status ? std::optional(*status) : std::nullopt);
     if (!engine) return synced.error();
-    const Status joined = engine_->undo_log().join_since(start.first_undo_step);
-    TRY(record_outcome(synced ? joined : synced));
+    history_->close_ended();
+    TRY(record_outcome(synced));
     announce_removals(start.removed_files);
     return engine_->problems().take_notices();
   }
@@ -204,8 +268,9 @@ class MirrorMode final : public MountMode {
     Permit engine = TRY(take_engine(Priority::kHigh));
     const uint64_t removed_files = engine_->wipe_guard().removed_files();
     const Status synced = run_pass(engine, [&] { return engine_->run_barrier(barrier); });
-    if (engine) engine_->undo_log().cut();
+    if (engine) history_->cut();
     TRY(record_outcome(synced));
+    TRY(history_->fetch_held());
     if (!barrier.accept_deletes) announce_removals(removed_files);
     return engine_->problems().take_notices();
   }
@@ -274,7 +339,8 @@ class MirrorMode final : public MountMode {
       Status outcome;
       if (const Result<Permit> engine = take_engine(Priority::kBackground)) {
         outcome = background_pass();
-        due = engine_->due();
+        history_->tend([this] { return callers_waiting_ > 0; });
+        due = earlier_of(engine_->due(), history_->recorder().due());
       }
       if (outcome || outcome.code() == sync::kPaused) {
         retry = kMinSyncRetry;
@@ -291,6 +357,10 @@ class MirrorMode final : public MountMode {
   Status background_pass() {
     if (const Status watched = engine_->watch_host(); !watched) return record_outcome(watched);
     const LinkStatus::State state = link_.status().state;
+    if (state == LinkStatus::State::kUp && history_->has_ended()) {
+      TRY(record_outcome(engine_->run_barrier({.scan_mode = sync::ScanMode::kBarrier})));
+      history_->close_ended();
+    }
     const bool wakes =
         state == LinkStatus::State::kResting && engine_->needs_push() && !last_pass_failed();
     return state == LinkStatus::State::kUp || wakes ? record_outcome(engine_->run_background())
@@ -319,6 +389,7 @@ class MirrorMode final : public MountMode {
   sync::EngineOptions options_;
   EventFd wakeup_;  // wakes the background thread
   SyncPeer peer_;
+  std::unique_ptr<MirrorHistory> history_;
   std::unique_ptr<sync::Engine> engine_;  // from start() on; see take_engine()
   std::unique_ptr<MirrorMount> view_;
 
@@ -327,6 +398,7 @@ class MirrorMode final : public MountMode {
   bool engine_taken_ GUARDED_BY(mutex_) = false;
   std::string last_error_ GUARDED_BY(mutex_);  // empty if the latest pass succeeded
   std::atomic<size_t> callers_waiting_ = 0;    // changed under mutex_; a pass reads it without
+  std::atomic<bool> may_pause_ = true;
 
   std::jthread background_;
 };
@@ -340,8 +412,7 @@ Result<std::unique_ptr<MountMode>> create_mirror_mode(Link& link, const MountReq
   ::mallopt(M_ARENA_MAX, 1);
   sync::EngineOptions options{.host = TRY(PinnedTree::pin(*request.settings.workspace)),
                               .state_folder = sandbox.state_folder() + "/mirror",
-                              .read_only = *request.settings.read_only,
-                              .undo_quota = request.undo_quota};
+                              .read_only = *request.settings.read_only};
   TRY(make_private_folder(options.state_folder));
   return std::make_unique<MirrorMode>(link, request, sandbox, std::move(options));
 }

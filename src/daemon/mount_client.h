@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "base/mount_table.h"
 #include "wire/control_connection.h"
@@ -24,7 +25,19 @@ struct MountClient {
   }
 };
 
-// The mount that `folder` lies in. It never waits for the sandbox.
+// A sandbox whose history names a folder of the host as its workspace, or as its last mountpoint.
+struct HistoryLocation {
+  std::string source;
+  std::string history_folder;
+  std::vector<std::string> mountpoints;
+  RelPath folder;  // find_histories()'s argument, relative to that folder
+};
+
+// For a resolved path outside every mount. Of nested workspaces, only the innermost counts.
+Result<std::vector<HistoryLocation>> find_histories(const std::string& path);
+
+// The mount that `folder` lies in, or the one mount in whose workspace it lies. It never waits for
+// the sandbox.
 Result<MountClient> find_mount(const std::string& folder);
 
 }  // namespace hermitfs

@@ -47,8 +47,12 @@ class MountMode {
   // absent if it is unknown. It never waits, so the link's thread may call it.
   virtual void job_ended(std::vector<std::string> words, std::optional<int> status) = 0;
   virtual Result<ctl::SyncResult> sync(const ctl::Sync& request, ProgressSink& caller) = 0;
-  virtual Result<ctl::SyncResult> undo(ProgressSink& caller) = 0;
+  virtual Result<ctl::SyncResult> undo(const ctl::Undo& request, ProgressSink& caller) = 0;
   virtual Result<ctl::SyncResult> pull(const ctl::Pull& request, ProgressSink& caller) = 0;
+  virtual Result<ctl::SyncResult> push(const ctl::Push& request, ProgressSink& caller) = 0;
+  // Closes the steps of what has changed so far. It tells `caller` if that takes more than a
+  // moment.
+  virtual void close_steps(ProgressSink& caller) = 0;
   // Fills in this mode's keys of `status --json`. It never waits for the sandbox.
   virtual void add_status(nlohmann::json& report) const = 0;
 
@@ -67,12 +71,5 @@ Result<std::unique_ptr<MountMode>> create_mirror_mode(Link& link, const MountReq
 // lack a write, and is true if there is any. The second fills in their keys of `status --json`.
 bool report_lost_writes(RemoteTree& tree, ProgressSink& user);
 void add_file_status(RemoteTree& tree, const GitGuard* git_guard, nlohmann::json& report);
-
-// Remote mode's pull(). It brings the destination up to date with the sandbox's workspace, under
-// the destination's rules, and lists the changes ("add src/main.c"). It replaces and deletes only
-// what an earlier pull put there. A missing destination is made, but not its parent. It needs the
-// link's one sync session.
-Result<ctl::SyncResult> pull_workspace(Link& link, const Sandbox& sandbox, const ctl::Pull& request,
-                                       ProgressSink& caller);
 
 }  // namespace hermitfs

@@ -92,6 +92,8 @@ Status apply_mount_option(MountRequest& request, const std::string& option) {
     request.executable = option == "exec";
   } else if (option == "trust_git" || option == "trust-git") {
     request.trust_git = true;
+  } else if (option == "agent_writes" || option == "agent-writes") {
+    request.agent_writes = true;
   } else if (option.starts_with("undo_quota=") || option.starts_with("undo-quota=")) {
     request.undo_quota = TRY(parse_undo_quota(option.substr(option.find('=') + 1)));
   } else if (std::ranges::count(kPassedToFuse, option) > 0) {

@@ -13,8 +13,9 @@ struct MountRequest {
   std::string mountpoint;
   bool trust_git = false;
   bool executable = false;
-  std::vector<std::string> fuse_options;  // beyond those that the members above imply
-  uint64_t undo_quota = uint64_t{4} << 30;
+  std::vector<std::string> fuse_options;    // beyond those that the members above imply
+  uint64_t undo_quota = uint64_t{4} << 30;  // of the history
+  bool agent_writes = false;                // writes through the mount count like a command's
   bool foreground = false;
   // mount(8) is the caller, and has added options of its own.
   bool from_mount_helper = false;

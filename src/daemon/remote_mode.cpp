@@ -6,6 +6,7 @@
 
 #include "base/text.h"
 #include "daemon/mount_mode.h"
+#include "daemon/remote_history.h"
 #include "policy/git_guard.h"
 #include "remotefs/remote_tree.h"
 #include "tree/pinned_tree.h"
@@ -18,24 +19,26 @@ constexpr size_t kMaxLostWritesNamed = 10;
 class RemoteMode final : public MountMode {
  public:
   RemoteMode(Link& link, const MountRequest& request, const Sandbox& sandbox)
-      : link_(link), request_(request), sandbox_(sandbox) {}
+      : link_(link), request_(request), sandbox_(sandbox), history_(link, request, sandbox) {}
   ~RemoteMode() override {
     if (tree_) tree_->observe(nullptr);
   }
 
-  Status start(ProgressSink& /*user*/) override {
+  Status start(ProgressSink& user) override {
     const std::optional<RootInfo> root = link_.welcome().root;
     if (!root) return Error{ENOENT, "the sandbox's workspace vanished just now"};
     root_path_ = root->path;
     tree_ = RemoteTree::create(link_, sandbox_.cache_folder());
     if (!request_.trust_git)
       git_guard_ = GitGuard::create(*tree_, {root_path_, request_.mountpoint, request_.executable});
-    return refuse_mounting_over_root();
+    TRY(refuse_mounting_over_root());
+    return history_.start(user);
   }
 
   Result<Mount*> mount(MountOptions options) override {
     options.root_path = root_path_;
     options.observed = true;
+    options.listener = history_.listener();
     Tree& tree = git_guard_ ? static_cast<Tree&>(*git_guard_) : *tree_;
     mount_ = TRY(Mount::create(tree, options));
     tree_->observe(&mount_->observer());
@@ -43,47 +46,70 @@ class RemoteMode final : public MountMode {
   }
 
   // The agent orders the command after earlier requests, and reports its changes before its end.
-  Result<int> run_command(const std::vector<std::string>& /*words*/, const RunCommand& run,
+  Result<int> run_command(const std::vector<std::string>& words, const RunCommand& run,
                           ProgressSink& caller) override {
     const Result<uint64_t> connection = link_.connect();
-    const Result<int> status = connection ? run(*connection) : connection.error();
+    const Result<int> status =
+        connection ? history_.record_command(words, [&] { return run(*connection); })
+                   : connection.error();
     if (connection) mount_->catch_up();
     report_lost_writes(*tree_, caller);
     return status;
   }
 
-  Result<uint64_t> before_job(ProgressSink& /*caller*/) override { return link_.connect(); }
+  Result<uint64_t> before_job(ProgressSink& /*caller*/) override {
+    const uint64_t connection = TRY(link_.connect());
+    history_.begin_job();
+    return connection;
+  }
 
-  void job_ended(std::vector<std::string> /*words*/, std::optional<int> /*status*/) override {}
+  void job_ended(std::vector<std::string> words, std::optional<int> status) override {
+    history_.end_job(std::move(words), status);
+  }
 
   Result<ctl::SyncResult> sync(const ctl::Sync& /*request*/, ProgressSink& caller) override {
     TRY(link_.call(msg::Barrier{}));
     mount_->catch_up();
-    return ctl::SyncResult{.clean = !report_lost_writes(*tree_, caller)};
+    return with_lost_writes(TRY(history_.sync(caller)), caller);
   }
 
-  Result<ctl::SyncResult> undo(ProgressSink& /*caller*/) override {
-    return Error{EINVAL, "there is nothing to undo: in remote mode, no command changes the host"};
+  Result<ctl::SyncResult> undo(const ctl::Undo& request, ProgressSink& caller) override {
+    return shown_on_mount(history_.undo(request, caller));
   }
 
   Result<ctl::SyncResult> pull(const ctl::Pull& request, ProgressSink& caller) override {
-    const Lock lock(pull_mutex_);
-    TRY(link_.call(msg::Barrier{}));
-    ctl::SyncResult result = TRY(pull_workspace(link_, sandbox_, request, caller));
-    if (report_lost_writes(*tree_, caller)) result.clean = false;
-    return result;
+    return with_lost_writes(TRY(history_.pull(request, caller)), caller);
   }
+
+  Result<ctl::SyncResult> push(const ctl::Push& request, ProgressSink& caller) override {
+    return shown_on_mount(history_.push(request, caller));
+  }
+
+  void close_steps(ProgressSink& caller) override { history_.close_steps(caller); }
 
   void add_status(nlohmann::json& report) const override {
     add_file_status(*tree_, git_guard_.get(), report);
+    history_.add_status(report);
   }
 
   Result<bool> finish(ProgressSink& user) override {
     for (const std::string& text : tree_->damage()) user.notice(text);
+    history_.finish(user);
     return !report_lost_writes(*tree_, user);
   }
 
  private:
+  ctl::SyncResult with_lost_writes(ctl::SyncResult result, ProgressSink& caller) {
+    if (report_lost_writes(*tree_, caller)) result.clean = false;
+    return result;
+  }
+
+  // After changes that were made in the sandbox, but not through the mount.
+  Result<ctl::SyncResult> shown_on_mount(Result<ctl::SyncResult> result) {
+    if (link_.connection() != 0 && link_.call(msg::Barrier{})) mount_->catch_up();
+    return result;
+  }
+
   // An SSH host may be this very machine. If its workspace overlaps the mountpoint, the agent would
   // read from the mount that it serves.
   Status refuse_mounting_over_root() {
@@ -108,11 +134,11 @@ class RemoteMode final : public MountMode {
   Link& link_;
   const MountRequest& request_;
   const Sandbox& sandbox_;
+  RemoteHistory history_;
   std::string root_path_;  // in the sandbox
   std::unique_ptr<RemoteTree> tree_;
   std::unique_ptr<GitGuard> git_guard_;  // null with --trust-git
   std::unique_ptr<Mount> mount_;
-  Mutex pull_mutex_;  // the agent has one sync session, so pulls take turns
 };
 
 }  // namespace

@@ -77,6 +77,7 @@ std::string Daemon::status_report() const {
       {"git_refusals", nlohmann::json::array()},
       {"lost_writes", nlohmann::json::array()},
       {"damage", nlohmann::json::array()},
+      {"history", nullptr},
       {"sync", nullptr},
   };
   mode_->add_status(report);

@@ -1,6 +1,6 @@
 #pragma once
 
-// How the sync engine's reports reach the user, for mirror mode and for `pull`.
+// How the sync engine's reports reach the user, in both modes.
 
 #include <fmt/core.h>
 

@@ -52,7 +52,8 @@ Result<dev_t> device_at(const std::string& mountpoint) {
 }  // namespace
 
 Mount::Mount(Tree& tree, const MountOptions& options)
-    : filesystem_(tree, *this, options.root_path, options.observed),
+    : listened_(options.listener != nullptr ? with_listener(tree, *options.listener) : nullptr),
+      filesystem_(listened_ ? *listened_ : tree, *this, options.root_path, options.observed),
       events_(std::make_unique<EventRelay>(filesystem_, tree, options.mountpoint)) {}
 
 Result<std::unique_ptr<Mount>> Mount::create(Tree& tree, const MountOptions& options) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "fs/filesystem.h"
+#include "tree/write_listener.h"
 
 struct fuse_session;
 
@@ -28,6 +29,8 @@ struct MountOptions {
   bool observed = false;
   // For libfuse, one option each, after the defaults: nosuid, nodev, noexec, default_permissions.
   std::vector<std::string> fuse_options;
+  // Hears of the changes that are made through the mount. It may be null.
+  WriteListener* listener = nullptr;
 };
 
 // A Tree shown through FUSE. It applies the symlink rule; every other rule is the Tree's. It never
@@ -60,6 +63,7 @@ class Mount final : private KernelNotifier {
   int invalidate_entry(const NodeTable::Name& entry) override;
   int expire_entry(const NodeTable::Name& entry) override;
 
+  const std::unique_ptr<Tree> listened_;
   Filesystem filesystem_;
   const std::unique_ptr<EventRelay> events_;
   CallbackData callback_data_{&filesystem_, events_.get()};

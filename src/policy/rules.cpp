@@ -374,6 +374,13 @@ Rules Rules::bound_to(std::shared_ptr<PinnedTree> tree) const {
                                                  std::make_shared<SummarySource>(source().git))};
 }
 
+Result<Rules> Rules::allowing(const std::vector<RelPath>& paths) const {
+  if (paths.empty()) return *this;
+  RuleSet wider = source();
+  for (const RelPath& path : paths) wider.ignore_text += "\n!" + IgnorePatterns::quote(path);
+  return compile(std::move(wider), facts_);
+}
+
 const RuleSet& Rules::source() const { return compiled_->source; }
 
 bool Rules::wants_git_history() const {

@@ -99,6 +99,8 @@ class Rules {
   static Result<Rules> compile(RuleSet source, std::shared_ptr<TreeFacts> facts = nullptr);
   // These rules if they are bound already. Otherwise they know of git what source() says.
   Rules bound_to(std::shared_ptr<PinnedTree> tree) const;
+  // These rules, as if .hermitignore ended in a `!` line for each of `paths`.
+  Result<Rules> allowing(const std::vector<RelPath>& paths) const;
   const RuleSet& source() const;
   void look_again() const;
   // Whether .hermitignore has `!/.git`. No `.git` crosses as files, whatever it says.

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "base/text.h"
+#include "history/seed_recorder.h"
 #include "policy/symlink_rule.h"
 #include "policy/workspace_rules.h"
 #include "sync/diff.h"
@@ -101,14 +102,17 @@ class SeedUpload final : sync::Sink {
 
   Result<SeedReport> run(const std::vector<SeedSource>& sources) {
     if (options_.progress) counter_.emplace(sources);
-    ::unlink(options_.manifest_path.c_str());  // it would be an earlier sandbox's
+    if (options_.history != nullptr) recorder_.emplace(*options_.history);
     for (const SeedSource& source : sources) TRY(send(source));
 
     const Permit waiting = link_.count_wait();
     const auto published = link_.start(msg::PublishSeed{}, sending_);
+    // While the sandbox flushes. If this fails, the first listing starts the history instead.
+    if (recorder_ && !recorder_->store()) recorder_.reset();
     while (!in_flight_.empty()) TRY(await_oldest());
     if (!TRY(published.take())) return SeedReport{};
-    if (!options_.manifest_path.empty()) TRY(store_manifest(options_.manifest_path, manifest_));
+    if (recorder_)
+      std::ignore = recorder_->published(options_.placement == SeedOptions::Placement::kInPlace);
 
     report_.seeded = true;
     if (options_.progress)
@@ -137,26 +141,12 @@ class SeedUpload final : sync::Sink {
     return sync::send_diff(*source.tree, {}, *this, goes);
   }
 
-  void add_to_manifest(const sync::Delta& delta) {
-    sync::Node node = delta.wanted;
-    if (delta.first && delta.last && delta.hole == 0) {
-      node.digest = Digest::of(delta.data);
-    } else {
-      if (delta.first) hasher_ = Hasher();
-      hasher_.add_zeros(delta.hole);
-      hasher_.add(delta.data);
-      if (!delta.last) return;
-      node.digest = hasher_.digest();
-    }
-    manifest_.push_back(sync::ManifestEntry::of(delta.path, node));
-  }
-
   Status apply(std::vector<sync::Delta> deltas) override {
     TRY(InterruptScope::check());
     Sent sent;
     for (sync::Delta& delta : deltas) {
       TRY(source_->adapt(delta));
-      if (!source_->for_agent_folder) add_to_manifest(delta);
+      if (recorder_ && !source_->for_agent_folder) recorder_->add(delta);
       if (!delta.wanted.is_file()) continue;
       sent.files += delta.last ? 1 : 0;
       sent.bytes += delta.data.size() + delta.hole;
@@ -192,8 +182,7 @@ class SeedUpload final : sync::Sink {
   const SendOptions sending_;
   std::optional<SeedCounter> counter_;
   const SeedSource* source_ = nullptr;  // that is being sent
-  sync::Manifest manifest_;
-  Hasher hasher_;               // of a file that goes in several pieces
+  std::optional<history::SeedRecorder> recorder_;
   std::deque<Sent> in_flight_;  // bounded by the Link's window
   Clock::time_point next_progress_;
   SeedReport report_;

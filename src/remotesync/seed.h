@@ -10,6 +10,10 @@
 
 namespace hermitfs {
 
+namespace history {
+class History;
+}
+
 struct SeedProgress {
   uint64_t files = 0;  // stored in the sandbox so far
   uint64_t bytes = 0;
@@ -37,8 +41,8 @@ struct SeedOptions {
   std::string agent_workspace;
   std::string agent_folder;
 
-  // The file on the host that will list what was seeded, for rescue(); empty for none.
-  std::string manifest_path;
+  // The history that is to start with this seed; null for none.
+  history::History* history = nullptr;
   // Runs on the caller's thread, at most 20 times a second and once at the end.
   std::function<void(const SeedProgress&)> progress;
 };

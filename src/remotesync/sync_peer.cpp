@@ -21,6 +21,12 @@ constexpr size_t kLongestMessage = 1000;
 
 Error session_lost() { return {ECONNRESET, "the connection to the sandbox was lost"}; }
 
+Error folders_overlap() {
+  return {EINVAL,
+          "the folders on the host and in the sandbox are the same one, or one lies in the other; "
+          "choose folders that are apart"};
+}
+
 Error malformed(std::string_view what) {
   return {EPROTO, fmt::format("the sandbox's agent sent {}", what)};
 }
@@ -141,11 +147,17 @@ struct SyncPeer::Probe {
 SyncPeer::SyncPeer(Link& link, std::string sandbox_id, const std::string& host_folder)
     : link_(link),
       sandbox_id_(std::move(sandbox_id)),
-      host_location_(sync::FolderLocation::of(host_folder)) {}
+      host_location_(host_folder.empty() ? sync::FolderLocation()
+                                         : sync::FolderLocation::of(host_folder)) {}
 
 SyncPeer::~SyncPeer() { close(); }
 
 void SyncPeer::mirror(std::function<void()> wake) {
+  mirrors_ = true;
+  follow(std::move(wake));
+}
+
+void SyncPeer::follow(std::function<void()> wake) {
   wake_ = std::move(wake);
   link_.on<msg::SyncDirty>([this](msg::SyncDirty) {
     if (!dirty_.exchange(true)) wake_();
@@ -164,8 +176,7 @@ void SyncPeer::mirror(std::function<void()> wake) {
 // The root is the one that was pinned last. If that is gone, open() finds out.
 Result<sync::Peer::Root> SyncPeer::connect() {
   close();
-  const uint64_t connection = TRY(link_.connect());
-  if (std::exchange(connection_, connection) != connection) probe_.reset();
+  connection_ = TRY(link_.connect());
   const msg::Welcome welcome = link_.welcome();
   if (!welcome.root) return replace_root();
   root_ = welcome.root->attr.id;
@@ -175,14 +186,13 @@ Result<sync::Peer::Root> SyncPeer::connect() {
 
 Error SyncPeer::replace_root() {
   Error gone{ESTALE, "the sandbox's workspace was moved, replaced or removed"};
-  if (!wake_) return gone;
+  if (!mirrors_) return gone;
   // Where a bind mount still shows the deleted folder, only a new agent can see another.
   if (TRY(link_.pin(true)).attr.links == 0) link_.reconnect(gone.message);
   return gone;
 }
 
 Future<SyncPeer::Probe> SyncPeer::start_probe() {
-  if (const auto known = std::move(probe_)) return ready_future<Probe>(*known);
   Future<Probe> probe;
   const auto deliver = [probe, asked_ns = wall_clock_ns()](Result<msg::SyncFacts> facts) {
     if (!facts) return probe.set(facts.error());
@@ -196,18 +206,13 @@ Future<SyncPeer::Probe> SyncPeer::start_probe() {
 Status SyncPeer::check(const Probe& probe) {
   const msg::SyncFacts& facts = probe.facts;
   if (facts.root != root_) return replace_root();
-  if (facts.location.overlaps(host_location_))
-    return Error{EINVAL,
-                 "the folders on the host and in the sandbox are the same one, or one lies in the "
-                 "other; choose folders that are apart"};
+  root_location_ = facts.location;
+  if (root_location_.overlaps(host_location_)) return folders_overlap();
   return facts.clock_ns < 0 ? malformed("a time before 1970") : Status();
 }
 
-Status SyncPeer::check_apart() {
-  TRY(connect());
-  const Permit waiting = link_.count_wait();
-  probe_ = std::make_unique<Probe>(TRY(start_probe().take()));
-  return check(*probe_);
+Status SyncPeer::check_apart(const std::string& folder) const {
+  return root_location_.overlaps(sync::FolderLocation::of(folder)) ? folders_overlap() : Status();
 }
 
 Result<sync::Peer::Opening> SyncPeer::open(const RuleSet& rules, const sync::BucketSums& assumed) {
@@ -222,7 +227,7 @@ Result<sync::Peer::Opening> SyncPeer::open(const RuleSet& rules, const sync::Buc
                               .root = root_,
                               .rules = rules,
                               .assumed = assumed,
-                              .mirrors = wake_ != nullptr};
+                              .mirrors = mirrors_};
   const Future<Opening> actual;
   const auto opened = [box, actual](Result<msg::SyncOpened> reply) {
     if (!reply) return actual.set(reply.error());
@@ -231,6 +236,7 @@ Result<sync::Peer::Opening> SyncPeer::open(const RuleSet& rules, const sync::Buc
   };
   const Future<Probe> probed = start_probe();
   TRY(link_.send(request, opened, {.connection = connection_, .deadline = kScanDeadline}));
+  is_requested_ = true;
   const Permit waiting = link_.count_wait();
   const Probe probe = TRY(probed.take());
   TRY(check(probe));
@@ -248,6 +254,7 @@ void SyncPeer::caught_up() {
 }
 
 void SyncPeer::close() {
+  is_requested_ = false;
   if (is_open()) ask(msg::SyncClose{});
   mid_file_.reset();
   waiting_.reset();
@@ -287,6 +294,12 @@ Status SyncPeer::scan(sync::ScanMode scan_mode, std::vector<RelPath> rehash) {
   const bool awaited = scan_mode != sync::ScanMode::kBackground || !rehash.empty();
   return send_for_report(msg::SyncScan{.scan_mode = scan_mode, .rehash = std::move(rehash)}, {},
                          awaited);
+}
+
+Status SyncPeer::snapshot(uint64_t number, sync::ScanMode scan_mode, bool awaited) {
+  if (!takes_snapshots()) return session_lost();
+  dirty_ = false;
+  return send_for_report(msg::SyncScan{.scan_mode = scan_mode, .snapshot = number}, {}, awaited);
 }
 
 Status SyncPeer::apply(std::vector<sync::Delta> deltas) {

@@ -16,7 +16,7 @@ namespace hermitfs {
 // agent has one session, so a Link has one of these at a time.
 class SyncPeer final : public sync::Peer {
  public:
-  // A root that overlaps `host_folder` is refused.
+  // A root that overlaps `host_folder` is refused. It may be empty, for none.
   SyncPeer(Link& link, std::string sandbox_id, const std::string& host_folder);
   ~SyncPeer() override;
 
@@ -25,9 +25,13 @@ class SyncPeer final : public sync::Peer {
   // thread whenever there may be something to do.
   void mirror(std::function<void()> wake);
 
-  // Fails if the root overlaps `host_folder`, for a caller that must know before it makes that
-  // folder. Otherwise open() checks it.
-  Status check_apart();
+  // Likewise for remote mode's history, at any time. A root that is gone is an error.
+  void follow(std::function<void()> wake);
+
+  // Fails if the root of the latest session overlaps that folder of the host.
+  Status check_apart(const std::string& folder) const;
+  // Whether snapshot() would succeed.
+  bool takes_snapshots() const { return is_open() && is_requested_; }
 
   Result<Root> connect() override;
   Result<Opening> open(const RuleSet& rules, const sync::BucketSums& assumed) override;
@@ -40,6 +44,7 @@ class SyncPeer final : public sync::Peer {
   uint64_t connection() const { return connection_; }
 
   Status scan(sync::ScanMode scan_mode, std::vector<RelPath> rehash) override;
+  Status snapshot(uint64_t number, sync::ScanMode scan_mode, bool awaited) override;
   Status apply(std::vector<sync::Delta> deltas) override;
   Result<std::optional<sync::Report>> next_report() override;
   Future<sync::ExtentData> read(std::vector<sync::Extent> extents) override;
@@ -63,12 +68,14 @@ class SyncPeer final : public sync::Peer {
   Link& link_;
   const std::string sandbox_id_;
   const sync::FolderLocation host_location_;
-  std::function<void()> wake_;  // null unless it mirrors
+  std::function<void()> wake_;
+  bool mirrors_ = false;
   std::atomic<bool> dirty_ = false;
 
-  uint64_t connection_ = 0;
+  std::atomic<uint64_t> connection_ = 0;
+  std::atomic<bool> is_requested_ = false;  // the session has been asked for
   FileId root_;
-  std::unique_ptr<Probe> probe_;  // from check_apart(), for the next open() on its connection
+  sync::FolderLocation root_location_;
   bool caught_up_ = false;
   Permit mid_file_;  // keeps the link from resting in the middle of a file
   Permit waiting_;   // so that the replies to one pipelined run count as one round trip

@@ -9,6 +9,7 @@
 #include "base/xdg.h"
 #include "remotesync/seed.h"
 #include "sandbox/sandbox.h"
+#include "sandbox/saved_work.h"
 #include "tree/tree_walk.h"
 
 namespace hermitfs {
@@ -31,8 +32,8 @@ struct SeedExclusions {
 
 class Sandbox::Preparation {
  public:
-  Preparation(Sandbox& sandbox, Link& link, ProgressSink& user)
-      : sandbox_(sandbox), link_(link), user_(user) {}
+  Preparation(Sandbox& sandbox, Link& link, uint64_t history_quota, ProgressSink& user)
+      : sandbox_(sandbox), link_(link), history_quota_(history_quota), user_(user) {}
 
   Status run() {
     TRY(backend_.set_home(link_.welcome().home));
@@ -72,10 +73,13 @@ class Sandbox::Preparation {
     TRY(remove_tree(TRY(record_.cache_folder())));
     TRY(record_.cache_folder());
     record_.root_path.clear();
+    // A mirror's history goes on, since its workspace does.
+    if (*settings_.mode == Mode::kRemote)
+      if (const std::string kept = TRY(keep_undo(record_)); !kept.empty())
+        sandbox_.notify_(explain_kept_undo(kept));
     if (!shares_machine()) return {};
     record_.owned = false;
     record_.seeded_from.clear();
-    ::unlink(TRY(record_.manifest_path()).c_str());
     return forget_agent_folder_unless_ours();
   }
 
@@ -151,9 +155,9 @@ class Sandbox::Preparation {
   }
 
   Status seed_root(SeedOptions::Placement placement) {
-    SeedOptions options{.workspace = *settings_.workspace,
-                        .placement = placement,
-                        .manifest_path = TRY(record_.manifest_path())};
+    const auto history = TRY(open_history(record_, history_quota_, sandbox_.notify_));
+    SeedOptions options{
+        .workspace = *settings_.workspace, .placement = placement, .history = history.get()};
     // On a shared machine, nothing is put beside a folder that was there before us.
     const bool with_agent = !settings_.agent_workspace->empty() && !(shares_machine() && root_);
     if (with_agent) TRY(add_agent_workspace(options));
@@ -259,6 +263,7 @@ class Sandbox::Preparation {
 
   Sandbox& sandbox_;
   Link& link_;
+  const uint64_t history_quota_;
   ProgressSink& user_;
   Backend& backend_ = *sandbox_.backend_;
   const Settings& settings_ = sandbox_.settings();
@@ -268,14 +273,14 @@ class Sandbox::Preparation {
   std::optional<FolderProbe> agent_probe_;
 };
 
-Status Sandbox::prepare(Link& link, ProgressSink& user) {
+Status Sandbox::prepare(Link& link, uint64_t history_quota, ProgressSink& user) {
   const SandboxLock lock = TRY(SandboxLock::take(record_.source, notify_));
   if (auto latest = TRY(registry_.find(record_.source)); latest && latest->id == record_.id)
     record_ = std::move(*latest);
   else
     return Error{ESTALE, printable(record_.source) + " was replaced just now; mount it again"};
   if (settings().backend->traits.shares_machine()) record_.options = options_to_record(settings());
-  return Preparation(*this, link, user).run();
+  return Preparation(*this, link, history_quota, user).run();
 }
 
 std::vector<LeftOut> load_seed_exclusions(const std::string& state_folder) {

@@ -5,7 +5,7 @@
 //   auto sandbox = TRY(Sandbox::acquire(settings, mountpoint, notify));
 //   Link link(sandbox->link_options());
 //   TRY(link.open());
-//   TRY(sandbox->prepare(link, user));
+//   TRY(sandbox->prepare(link, history_quota, user));
 //   ... serve; mark_used() on use, and save_work() at save_time() and at unmount ...
 
 #include <memory>
@@ -36,6 +36,7 @@ class Sandbox {
   const Settings& settings() const { return backend_->settings(); }
   // Letters, digits and underscores; the same until the sandbox is recreated.
   const std::string& id() const { return record_.id; }
+  const SandboxRecord& record() const { return record_; }
   // This sandbox's own, on the host. They exist, and are removed with it.
   const std::string& state_folder() const { return state_folder_; }
   const std::string& cache_folder() const { return cache_folder_; }
@@ -44,7 +45,7 @@ class Sandbox {
   LinkOptions link_options() { return backend_->link_options(record_, mountpoint_); }
   // Leaves the root existing and pinned: seeded in remote mode, and ready for the first sync in
   // mirror mode. It also sends the agent workspace.
-  Status prepare(Link& link, ProgressSink& user);
+  Status prepare(Link& link, uint64_t history_quota, ProgressSink& user);
 
   // Whether the root is new with this mount, and was seeded from its workspace.
   bool was_just_seeded() const {

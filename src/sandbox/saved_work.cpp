@@ -5,24 +5,24 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
-#include <charconv>
+#include <array>
 #include <filesystem>
-#include <map>
 #include <set>
 
 #include "base/atomic_file.h"
 #include "base/blocks.h"
-#include "base/damage.h"
 #include "base/interrupt.h"
 #include "base/io.h"
 #include "base/text.h"
 #include "base/xdg.h"
 #include "git/kept_commits.h"
+#include "history/migration.h"
+#include "history/seed_recorder.h"
 #include "policy/symlink_rule.h"
 #include "remotesync/rescue.h"
 #include "sandbox/recorded_settings.h"
 #include "sync/baseline.h"
-#include "sync/undo_log.h"
+#include "sync/sparse_writer.h"
 #include "tree/pinned_tree.h"
 #include "tree/tree_walk.h"
 
@@ -41,16 +41,23 @@ sync::Manifest last_synced(const std::string& baseline_path) {
   return manifest;
 }
 
-Result<sync::Manifest> seeded(const std::string& path, const std::string& aside_folder) {
-  Result<sync::Manifest> manifest = sync::load_manifest(path);
-  if (manifest) return manifest;
-  const std::string aside = damaged_path(aside_folder + path.substr(path.rfind('/')));
-  TRY(check_call(::rename(path.c_str(), aside.c_str()),
-                 "cannot set aside the damaged " + printable(path)));
-  spdlog::warn(
-      "the list of what was seeded is damaged, so every file is saved; it is set aside as {}",
-      printable(aside));
-  return sync::Manifest();
+bool has_history(const SandboxRecord& record) {
+  const std::string state = record.state_path().value_or("");
+  return std::ranges::any_of(
+      std::array{"/history", "/seed-manifest", "/mirror/undo"},
+      [&](const char* name) { return ::access((state + name).c_str(), F_OK) == 0; });
+}
+
+void log_warning(const std::string& text) { spdlog::warn("{}", text); }
+
+// If the history cannot be read, every file is saved.
+sync::Manifest seeded(const SandboxRecord& record) {
+  if (!has_history(record)) return {};
+  const auto history = open_history(record, UINT64_MAX, log_warning);
+  Result<sync::Manifest> manifest = history ? history::seed_manifest(**history) : history.error();
+  if (manifest) return std::move(*manifest);
+  log_warning(manifest.error().message);
+  return {};
 }
 
 // A file is read, since its size and time can outlast its content in a power cut.
@@ -68,13 +75,12 @@ bool has_content_of(PinnedTree& workspace, const Attr& attr, const sync::Manifes
 }
 
 // What a rescue need not save: the paths that the sandbox was seeded with, or had at a mirror's
-// last sync, as far as the host's workspace still has them on its disk. A damaged manifest is set
-// aside in `aside_folder`, since its own folder may be about to go with the sandbox.
-Result<sync::Manifest> rescue_base(const SandboxRecord& record, const std::string& aside_folder) {
+// last sync, as far as the host's workspace still has them on its disk.
+Result<sync::Manifest> rescue_base(const SandboxRecord& record) {
   const Settings settings = TRY(recorded_settings(record));
   const bool mirrors = *settings.mode == Mode::kMirror;
-  sync::Manifest listed = mirrors ? last_synced(TRY(record.state_path()) + "/mirror/baseline.db")
-                                  : TRY(seeded(TRY(record.manifest_path()), aside_folder));
+  sync::Manifest listed =
+      mirrors ? last_synced(TRY(record.state_path()) + "/mirror/baseline.db") : seeded(record);
   sync::Manifest base;
   const auto workspace = PinnedTree::pin(mirrors ? *settings.workspace : record.seeded_from);
   if (!workspace) return base;
@@ -92,7 +98,7 @@ Result<sync::Manifest> rescue_base(const SandboxRecord& record, const std::strin
   return base;
 }
 
-// Beside the store's steps, whose names are numbers.
+// In the folder of a history that is kept.
 constexpr const char* kVersionsFolder = "files";
 constexpr const char* kSourceFile = "source";
 constexpr const char* kKeptUndoExtension = ".undo";
@@ -104,73 +110,78 @@ Status make_parents(PinnedTree& tree, const RelPath& path) {
   return tree.make(folder, S_IFDIR | S_IRWXU);
 }
 
-// `file` is the entry's kept file, as a path in the store.
-Status name_version(PinnedTree& store, const std::string& name, const RelPath& file,
-                    const sync::UndoLog::Entry& entry) {
-  const RelPath path = TRY(RelPath::parse(name));
-  TRY(make_parents(store, path));
-  if (entry.before.is_symlink()) return store.symlink(path, entry.target);
-  TRY(store.link(file, path));
-  // After a crash between an entry and its change, the workspace still has this very file.
-  if (TRY(store.stat(path)).links > 2) return {};
-  return store.change(path, {.mode = entry.before.mode, .mtime_ns = entry.before.mtime_ns});
-}
-
-// Adds the kept files that it gave a name to `named`, with number 0 for any symlink. A path that
-// one step replaced twice gets STEP.2/PATH, and so on, for its later versions.
-void name_step(PinnedTree& store, const sync::UndoLog& log, uint64_t step,
-               std::set<RelPath>& named) {
-  const auto entries = log.entries(step);
-  if (!entries) return;
-  std::map<RelPath, int> versions;
-  for (const sync::UndoLog::Entry& entry : *entries) {
-    if (entry.file == 0 && !entry.before.is_symlink()) continue;
-    const int version = ++versions[entry.path];
-    const std::string name =
-        fmt::format("{}/{}{}/{}", kVersionsFolder, step,
-                    version == 1 ? "" : fmt::format(".{}", version), entry.path.str());
-    const Result<RelPath> file =
-        RelPath::parse(log.file_path(step, entry.file).substr(store.root_path().size() + 1));
-    if (file && name_version(store, name, *file, entry)) named.insert(*file);
+// Holes stay holes. False if the store lacks that version.
+Result<bool> export_version(history::Store& store, PinnedTree& folder, const RelPath& name,
+                            const history::StepEntry& entry) {
+  const sync::Node& node = entry.before;
+  const history::ContentId id = TRY(store.find_anywhere(entry.path, node));
+  if (id == 0) return false;
+  history::ContentReader reader(store, id);
+  TRY(make_parents(folder, name));
+  if (node.is_symlink()) {
+    TRY(folder.symlink(name, TRY(reader.read(0, node.size))));
+    return true;
   }
+  sync::SparseWriter file{TRY(folder.open_fd(name, O_WRONLY | O_CREAT | O_EXCL, 0600))};
+  TRY(reader.for_each(
+      0, node.size, [&](std::string_view block) { return file.write(block); },
+      [&](uint64_t hole) { return file.size += hole, Status(); }));
+  TRY(file.finish());
+  TRY(folder.change(name, {.mode = node.mode, .mtime_ns = node.mtime_ns}));
+  return true;
 }
 
-// Links the other kept files into files/unnamed: those whose log is damaged, or was retired.
-Status gather_unnamed(PinnedTree& store, const std::set<RelPath>& named) {
-  TreeWalk walk(store);
-  TRY(walk.enter({}));
-  while (const std::optional<TreeWalk::Item> found = TRY(walk.next())) {
-    const std::string& name = found->path.str();
-    if (name == kVersionsFolder || name == kSourceFile || found->path.name() == "log") continue;
-    if (found->attr.is_folder()) TRY(walk.enter(found->path));
-    if (!found->attr.is_file() || named.contains(found->path)) continue;
-    const RelPath path = TRY(RelPath::parse(fmt::format("{}/unnamed/{}", kVersionsFolder, name)));
-    TRY(make_parents(store, path));
-    TRY(store.link(found->path, path));
+// Writes out what each step has replaced on the host, other than by a person's own hand. Returns
+// whether anything is there, or could not be read.
+Result<bool> export_replaced(history::History& history) {
+  TRY(remove_tree(history.folder() + "/" + kVersionsFolder));  // of an attempt that was killed
+  TRY(history.steps().close_abandoned());
+  const auto folder = TRY(PinnedTree::pin(history.folder()));
+  bool has_any = false;
+  TRY(history.steps().for_each([&](const history::Step& step) -> Result<bool> {
+    if (!bare_undo_takes(step.info.kind)) return true;
+    std::set<RelPath> exported;
+    for (const history::StepEntry& entry : TRY(history.steps().entries(step.id))) {
+      if (entry.place == history::kSandbox || !history::has_bytes(entry.before) ||
+          entry.before.same_content(entry.after) || entry.undone_by != 0 ||
+          !exported.insert(entry.path).second)
+        continue;
+      const Result<RelPath> name =
+          RelPath::parse(fmt::format("{}/{}/{}", kVersionsFolder, step.number, entry.path.str()));
+      has_any |= !name || export_version(history.store(), *folder, *name, entry).value_or(true);
+    }
+    return true;
+  }));
+  return has_any;
+}
+
+// What was set aside in it as damaged, or could not be migrated, may hold such files too.
+bool holds_unread_files(const std::string& folder) {
+  return std::ranges::any_of(list_folder(folder), [](const std::filesystem::path& file) {
+    return file.filename().native().find(".damaged-") != std::string::npos ||
+           file.native().ends_with(history::kUnmigratedFolder);
+  });
+}
+
+// The history is moved whole, by one rename, so nothing depends on its being readable.
+Result<std::string> move_history(const SandboxRecord& record) {
+  const std::string folder = TRY(record.history_path());
+  const bool has_versions = [&] {
+    const auto history = open_history(record, UINT64_MAX, log_warning);
+    return history ? export_replaced(**history).value_or(true) : true;
+  }();
+  // Whatever stopped the migration must not cost what it has yet to take in.
+  const std::string unmigrated = TRY(record.state_path()) + "/mirror/undo";
+  if (::rename(unmigrated.c_str(), (folder + "/undo").c_str()) != 0 && errno != ENOENT)
+    return os_error(printable(unmigrated));
+  if (!has_versions && !holds_unread_files(folder)) {
+    TRY(remove_tree(folder));
+    return std::string();
   }
-  return {};
-}
-
-Status name_versions(PinnedTree& store) {
-  TRY(remove_tree(store.root_path() + "/" + kVersionsFolder));  // of an attempt that was killed
-  const auto log = TRY(sync::UndoLog::open(store.root_path(), UINT64_MAX));
-  std::set<RelPath> named;
-  for (const Entry& entry : TRY(store.list({}))) {
-    const char* const end = entry.name.data() + entry.name.size();
-    if (uint64_t step = 0; std::from_chars(entry.name.data(), end, step).ptr == end)
-      name_step(store, *log, step, named);
-  }
-  return gather_unnamed(store, named);
-}
-
-// The store is moved whole, by one rename, so nothing depends on its logs being readable. The
-// folder for users holds hard links to the store's numbered files.
-Result<std::string> move_store(const SandboxRecord& record, const std::string& folder) {
-  const auto store = TRY(PinnedTree::pin(folder));
-  TRY(name_versions(*store));
-  if (::access((folder + "/" + kVersionsFolder).c_str(), F_OK) != 0) return std::string();
+  TRY(make_folders(folder + "/" + kVersionsFolder));
   TRY(write_atomically(folder + "/" + kSourceFile, record.source, AtomicFile::kVolatile));
-  const UniqueFd opened = TRY(store->open_fd({}, O_RDONLY | O_DIRECTORY));
+  const UniqueFd opened =
+      TRY(own_fd(::open(folder.c_str(), O_RDONLY | O_CLOEXEC), printable(folder)));
 
   const std::string stem = TRY(state_home("saved")) + "/" + record.id;
   std::string kept = stem + kKeptUndoExtension;
@@ -183,13 +194,25 @@ Result<std::string> move_store(const SandboxRecord& record, const std::string& f
 
 }  // namespace
 
+Result<std::unique_ptr<history::History>> open_history(const SandboxRecord& record, uint64_t quota,
+                                                       const Notify& notify) {
+  const std::string folder = TRY(record.history_path());
+  std::unique_ptr<history::History> history =
+      TRY(history::History::open_or_create(folder, quota, notify));
+  const std::string workspace = *TRY(recorded_settings(record)).workspace;
+  const std::string state = TRY(record.state_path());
+  TRY(history::migrate(*history, state, workspace, notify)
+          .within("cannot migrate " + printable(state)));
+  return history;
+}
+
 WallTime time_to_save(const SandboxRecord& record) {
   const std::chrono::seconds lifetime(record.expires_s - record.created_s);
   return time_from_seconds(record.expires_s) - std::min<std::chrono::seconds>(lifetime / 4, 5min);
 }
 
 Result<std::string> archive_work(Link& link, const SandboxRecord& record, const std::string& path) {
-  const sync::Manifest base = TRY(rescue_base(record, path.substr(0, path.rfind('/'))));
+  const sync::Manifest base = TRY(rescue_base(record));
   const bool is_home = git::is_repository_at_home(link, TRY(record.state_path()));
   const RescueReport report =
       TRY(rescue(link, base, {.archive_path = path, .without_repository = is_home}));
@@ -200,9 +223,8 @@ Result<std::string> archive_work(Link& link, const SandboxRecord& record, const 
 }
 
 Result<std::string> keep_undo(const SandboxRecord& record) {
-  const std::string folder = TRY(record.state_path()) + "/mirror/undo";
-  if (::access(folder.c_str(), F_OK) != 0) return std::string();
-  const Result<std::string> kept = move_store(record, folder);
+  if (!has_history(record)) return std::string();
+  const Result<std::string> kept = move_history(record);
   return kept ? kept : kept.error().within("cannot keep what undo holds");
 }
 

@@ -18,14 +18,8 @@ constexpr size_t kMaxInlineBytes = 1 << 20;
 // The last attempt at a change reuses nothing.
 constexpr int kMaxAttempts = 3;
 
-bool moves_aside(const Change& change) { return change.aside && change.to == Role::kSandbox; }
-
-uint16_t owner_read_bits(const Node& node) {
-  return node.is_folder() ? S_IRUSR | S_IXUSR : node.is_file() ? S_IRUSR : 0;
-}
-
 bool needs_content(const Change& change) {
-  return change.source.is_file() && change.source.size > 0 && !moves_aside(change) &&
+  return change.source.is_file() && change.source.size > 0 && !change.aside &&
          !change.source.same_content(change.expected);
 }
 
@@ -124,12 +118,9 @@ void ChangeDispatcher::find_reuse(const Change& change, TransferItem& item,
 }
 
 TransferItem ChangeDispatcher::make_item(const Change& change) const {
-  if (moves_aside(change)) return {.delta = {.path = change.path, .aside = change.aside}};
-  Delta delta{.path = change.aside.value_or(change.path),
-              .expected = change.aside ? Node() : change.expected,
-              .wanted = change.source};
+  if (change.aside) return {.delta = {.path = change.path, .aside = change.aside}};
+  Delta delta{.path = change.path, .expected = change.expected, .wanted = change.source};
   if (change.keeps_mode) delta.wanted.mode = change.expected.mode;
-  // Without these bits, the host could neither sync nor undo the path again.
   if (change.to == Role::kHost && ::geteuid() != 0)
     delta.wanted.mode |= owner_read_bits(delta.wanted);
   if (delta.wanted.is_file()) {
@@ -143,8 +134,7 @@ TransferItem ChangeDispatcher::make_item(const Change& change) const {
 }
 
 Status ChangeDispatcher::record_outcome(Role to, const Outcome& outcome) {
-  if (in_flight_[to].empty())
-    return Error{EPROTO, "the agent reports a change that nobody asked for"};
+  if (in_flight_[to].empty()) return unasked_outcome();
   const Change change = std::move(in_flight_[to].front());
   in_flight_[to].pop_front();
   if (outcome.code == 0) {
@@ -190,13 +180,10 @@ void ChangeDispatcher::infer_outcomes(Role to) {
 void ChangeDispatcher::record_success(const Change& change, const Node& result) {
   failures_.erase(change.path);
   const Role to = change.to;
+  if (to == Role::kSandbox) recorder_.pushed(change.path, result);
   if (change.aside) {
-    sync_state_.observe(to, moves_aside(change) ? change.path : *change.aside, result);
-    if (moves_aside(change))
-      stale_.sandbox.push_back(*change.aside);
-    else  // so that the copy does not come again once it is merged and deleted
-      sync_state_.set_base(change.path,
-                           {.nodes = {change.expected, change.source}, .supplied = true});
+    sync_state_.observe(to, change.path, result);
+    stale_.sandbox.push_back(*change.aside);
     return announce_conflict(change);
   }
   const BaselineEntry earlier = sync_state_.at(change.path).base;

@@ -8,6 +8,7 @@
 #include "sync/clock_skew.h"
 #include "sync/problems.h"
 #include "sync/reconcile.h"
+#include "sync/recorder.h"
 #include "sync/sync_state.h"
 #include "sync/transfer.h"
 
@@ -21,11 +22,12 @@ inline constexpr int kPaused = EINPROGRESS;
 class ChangeDispatcher {
  public:
   // `should_pause` may be null.
-  ChangeDispatcher(Both<Side*> sides, SyncState& sync_state, Problems& problems,
+  ChangeDispatcher(Both<Side*> sides, SyncState& sync_state, Problems& problems, Recorder& recorder,
                    std::function<bool()> should_pause)
       : sides_(sides),
         sync_state_(sync_state),
         problems_(problems),
+        recorder_(recorder),
         should_pause_(std::move(should_pause)) {}
 
   ClockSkew& clock_skew() { return clock_skew_; }
@@ -96,6 +98,7 @@ class ChangeDispatcher {
   Both<Side*> sides_;
   SyncState& sync_state_;
   Problems& problems_;
+  Recorder& recorder_;
   const std::function<bool()> should_pause_;
   ClockSkew clock_skew_;
   InlineContents inline_contents_;

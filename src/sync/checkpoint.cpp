@@ -54,10 +54,7 @@ Status Checkpointer::start() {
 
 // SQLite holds no lock on its write-ahead log, so opening and closing that here releases none.
 Future<Done> Checkpointer::flush_state() {
-  std::vector<RelPath> paths{*RelPath::parse("baseline.db-wal")};
-  if (undo_ != nullptr)
-    for (const std::string& name : undo_->take_unflushed())
-      paths.push_back(*RelPath::parse("undo/" + name));
+  const std::vector<RelPath> paths{*RelPath::parse("baseline.db-wal")};
   Future<Done> flushed;
   flusher_.post([flushed, state = state_, paths] { flushed.set(flush_paths(*state, paths)); });
   return flushed;

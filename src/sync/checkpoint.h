@@ -7,7 +7,7 @@
 #include "base/worker.h"
 #include "sync/baseline.h"
 #include "sync/side.h"
-#include "sync/undo_log.h"
+#include "tree/pinned_tree.h"
 
 namespace hermitfs::sync {
 
@@ -15,10 +15,9 @@ namespace hermitfs::sync {
 // Baseline's journal, and then drops those entries. Only finish() waits for a disk.
 class Checkpointer {
  public:
-  // `state` is the folder of the baseline and of `undo`, which may be null.
-  Checkpointer(Both<Side*> sides, Baseline& baseline, std::shared_ptr<PinnedTree> state,
-               UndoLog* undo)
-      : sides_(sides), baseline_(baseline), state_(std::move(state)), undo_(undo) {}
+  // `state` is the baseline's folder.
+  Checkpointer(Both<Side*> sides, Baseline& baseline, std::shared_ptr<PinnedTree> state)
+      : sides_(sides), baseline_(baseline), state_(std::move(state)) {}
 
   // When advance() is to be called next, if at all.
   std::optional<Clock::time_point> due() const;
@@ -43,7 +42,6 @@ class Checkpointer {
   const Both<Side*> sides_;
   Baseline& baseline_;
   const std::shared_ptr<PinnedTree> state_;
-  UndoLog* const undo_;
   std::optional<Clock::time_point> start_at_;
   std::optional<Running> running_;
   Worker flusher_;

@@ -18,57 +18,15 @@ constexpr uint64_t kAverageChunksPerFile = 16384;
 constexpr uint64_t kMinHoleInChunks = 4;
 constexpr uint64_t kGearWindow = 64;
 
-// Finds cuts with a gear hash, whose top bits depend on the last 64 bytes.
-class Chunker {
- public:
-  Chunker(uint64_t average, Chunks& chunks)
-      : least_(average / 2), most_(average * 4), threshold_(UINT64_MAX / least_), chunks_(chunks) {
-    for (size_t byte = 0; byte < gears_.size(); ++byte)
-      gears_[byte] = Digest::of(std::string(1, static_cast<char>(byte))).low;
-  }
-
-  void add(std::string_view bytes) {
-    while (!bytes.empty()) {
-      const std::optional<size_t> end = find_cut(bytes);
-      const std::string_view part = bytes.substr(0, end.value_or(bytes.size()));
-      hasher_.add(part);
-      length_ += part.size();
-      bytes.remove_prefix(part.size());
-      if (end) cut();
-    }
-  }
-
-  void cut() {
-    if (length_ == 0) return;
-    chunks_.list.push_back({std::exchange(length_, 0), hasher_.digest()});
-    hasher_ = Hasher();
-  }
-
- private:
-  // How many of `bytes` complete the current chunk, if they do.
-  std::optional<size_t> find_cut(std::string_view bytes) {
-    const auto missing_to = [this](uint64_t length) { return length - std::min(length, length_); };
-    const size_t least = missing_to(least_);
-    const size_t most = missing_to(most_);
-    const size_t end = std::min(bytes.size(), most);
-    uint64_t rolling = rolling_;
-    for (size_t at = missing_to(least_ - kGearWindow); at < end;) {
-      rolling = (rolling << 1) + gears_[static_cast<unsigned char>(bytes[at++])];
-      if (rolling <= threshold_ && at >= least) return at;
-    }
-    rolling_ = rolling;
-    return end == most ? std::optional(end) : std::nullopt;
-  }
-
-  const uint64_t least_;
-  const uint64_t most_;
-  const uint64_t threshold_;
-  Chunks& chunks_;
-  std::array<uint64_t, 256> gears_{};
-  uint64_t rolling_ = 0;
-  uint64_t length_ = 0;
-  Hasher hasher_;
-};
+const std::array<uint64_t, 256>& gears() {
+  static const auto kGears = [] {
+    std::array<uint64_t, 256> table{};
+    for (size_t byte = 0; byte < table.size(); ++byte)
+      table[byte] = Digest::of(std::string(1, static_cast<char>(byte))).low;
+    return table;
+  }();
+  return kGears;
+}
 
 // The first hole of at least `least` bytes from `offset` on; an empty one at `end` if there is
 // none.
@@ -117,6 +75,39 @@ bool continues(const Span& earlier, const Span& later) {
 }
 
 }  // namespace
+
+void Chunker::add(std::string_view bytes) {
+  while (!bytes.empty()) {
+    const std::optional<size_t> end = find_cut(bytes);
+    const std::string_view part = bytes.substr(0, end.value_or(bytes.size()));
+    hasher_.add(part);
+    length_ += part.size();
+    bytes.remove_prefix(part.size());
+    if (end) cut();
+  }
+}
+
+void Chunker::cut() {
+  if (length_ == 0) return;
+  chunks_.list.push_back({std::exchange(length_, 0), hasher_.digest()});
+  hasher_ = Hasher();
+}
+
+// How many of `bytes` complete the current chunk, if they do.
+std::optional<size_t> Chunker::find_cut(std::string_view bytes) {
+  const auto missing_to = [this](uint64_t length) { return length - std::min(length, length_); };
+  const size_t least = missing_to(least_);
+  const size_t most = missing_to(most_);
+  const size_t end = std::min(bytes.size(), most);
+  const uint64_t* const table = gears().data();
+  uint64_t rolling = rolling_;
+  for (size_t at = missing_to(least_ - kGearWindow); at < end;) {
+    rolling = (rolling << 1) + table[static_cast<unsigned char>(bytes[at++])];
+    if (rolling <= threshold_ && at >= least) return at;
+  }
+  rolling_ = rolling;
+  return end == most ? std::optional(end) : std::nullopt;
+}
 
 uint64_t average_chunk_size(uint64_t file_size) {
   return std::max(kMinAverage, std::bit_ceil(file_size / kAverageChunksPerFile));

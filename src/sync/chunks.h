@@ -40,6 +40,29 @@ struct Chunks {
   HERMITFS_FIELDS(list, has_prefix)
 };
 
+// Cuts a stream of bytes with a gear hash, whose top bits depend on the last 64 bytes. A chunk is
+// from half the average to four times as long. Each one is added to `chunks` once it is whole.
+class Chunker {
+ public:
+  Chunker(uint64_t average, Chunks& chunks)
+      : least_(average / 2), most_(average * 4), threshold_(UINT64_MAX / least_), chunks_(chunks) {}
+
+  void add(std::string_view bytes);
+  // Ends the current chunk here.
+  void cut();
+
+ private:
+  std::optional<size_t> find_cut(std::string_view bytes);
+
+  const uint64_t least_;
+  const uint64_t most_;
+  const uint64_t threshold_;
+  Chunks& chunks_;
+  uint64_t rolling_ = 0;
+  uint64_t length_ = 0;
+  Hasher hasher_;
+};
+
 // A range of a new file: a hole, bytes to reuse from the old file, or bytes to send.
 struct Span {
   uint64_t length = 0;

@@ -9,7 +9,6 @@
 #include "base/xdg.h"
 #include "sync/flush.h"
 #include "sync/recovery.h"
-#include "sync/undo.h"
 
 namespace hermitfs::sync {
 namespace {
@@ -18,22 +17,6 @@ constexpr int kMaxRestarts = 20;
 // An editor that saves .hermitignore leaves it empty or missing for a moment, in which nothing may
 // go up.
 constexpr auto kRulesDebounce = 500ms;
-// A report that announces more counts for at least this much, so that an endless listing ends.
-constexpr uint64_t kMinReportMemory = 1 << 20;
-
-Result<UniqueFd> lock_state(const std::string& folder) {
-  TRY(make_private_folder(folder));
-  const std::string path = folder + "/lock";
-  UniqueFd lock = TRY(own_fd(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600), path));
-  if (::flock(lock.get(), LOCK_EX | LOCK_NB) == 0) return lock;
-  return Error{EBUSY, "another hermitfs is syncing with this sandbox; unmount it or let it end"};
-}
-
-Error listing_too_long() {
-  return {EFBIG,
-          "the sandbox lists more paths than the limit of about two million; delete some there, or "
-          "name their folder in .hermitignore"};
-}
 
 OnProgress running_totals(OnProgress progress) {
   return [progress = std::move(progress), files = uint64_t{0}, bytes = uint64_t{0}](
@@ -44,16 +27,23 @@ OnProgress running_totals(OnProgress progress) {
 
 }  // namespace
 
-Result<std::unique_ptr<Engine>> Engine::open(EngineOptions options, Peer& peer) {
+Result<UniqueFd> lock_state(const std::string& folder) {
+  TRY(make_private_folder(folder));
+  const std::string path = folder + "/lock";
+  UniqueFd lock = TRY(own_fd(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600), path));
+  if (::flock(lock.get(), LOCK_EX | LOCK_NB) == 0) return lock;
+  return Error{EBUSY, "another hermitfs is syncing with this sandbox; unmount it or let it end"};
+}
+
+Result<std::unique_ptr<Engine>> Engine::open(EngineOptions options, Peer& peer,
+                                             Recorder& recorder) {
   const std::string folder = options.state_folder;
   UniqueFd lock = TRY(lock_state(folder));
   auto rule_source = std::make_unique<WorkspaceRules>(options.host->root_path(), false);
   Rules rules = TRY(rule_source->current());
-  std::unique_ptr<UndoLog> undo_log;
-  if (!options.one_way) undo_log = TRY(UndoLog::open(folder + "/undo", options.undo_quota));
 
-  std::unique_ptr<Engine> engine(new Engine(std::move(options), peer, std::move(rule_source),
-                                            std::move(rules), std::move(undo_log)));
+  std::unique_ptr<Engine> engine(
+      new Engine(std::move(options), peer, std::move(rule_source), std::move(rules), recorder));
   engine->state_lock_ = std::move(lock);
   TRY(engine->open_baseline());
   return engine;
@@ -65,10 +55,9 @@ Status Engine::open_baseline() {
   if (opened.code() == kDamaged) {
     problems_.announce(fmt::format(
         "the record of what was synced was damaged, and is now {}. This is a first sync again: "
-        "nothing is deleted, and {}",
-        printable(TRY(Database::set_aside(path))),
-        options_.one_way ? "a file that differs arrives as a conflict copy"
-                         : "what the sandbox has beyond the host's files stays there, left alone"));
+        "nothing is deleted, and what the sandbox has beyond the host's files stays there, left "
+        "alone",
+        printable(TRY(Database::set_aside(path)))));
     sync_state_ = SyncState();
     opened = Baseline::open(path, sync_state_);
   }
@@ -79,28 +68,28 @@ Status Engine::open_baseline() {
   has_old_digests_ = !identity_.empty() && !baseline.header().has_new_digests;
   wipe_guard_.resume({baseline.header().holding_deletions, baseline.header().lost_files});
   checkpointer_.emplace(Both<Side*>{&host_, &peer_}, baseline,
-                        TRY(PinnedTree::pin(options_.state_folder)), undo_log_.get());
+                        TRY(PinnedTree::pin(options_.state_folder)));
   return {};
 }
 
 Engine::Engine(EngineOptions options, Peer& peer, std::unique_ptr<WorkspaceRules> rule_source,
-               Rules rules, std::unique_ptr<UndoLog> undo_log)
+               Rules rules, Recorder& recorder)
     : options_(std::move(options)),
       peer_(peer),
       rule_source_(std::move(rule_source)),
       rules_(std::move(rules)),
-      undo_log_(std::move(undo_log)),
-      inbound_(*options_.host, sync_state_, rules_, undo_log_.get()),
+      history_(recorder),
+      inbound_(*options_.host, sync_state_, rules_, &history_),
       host_(options_.host, rules_, options_.state_folder + "/digests", &inbound_),
-      wipe_guard_(sync_state_, options_.one_way),
-      dispatcher_({&host_, &peer_}, sync_state_, problems_, options_.should_pause),
-      recorder_(sync_state_, problems_, rules_, options_.one_way) {
-  if (!options_.one_way)
-    problems_.set_pull_command("hermitfs pull " + shell_word(options_.host->root_path()));
+      wipe_guard_(sync_state_),
+      dispatcher_({&host_, &peer_}, sync_state_, problems_, history_, options_.should_pause),
+      recorder_(sync_state_, problems_, rules_) {
+  problems_.set_pull_command("hermitfs pull " + shell_word(options_.host->root_path()));
 }
 
 Status Engine::watch_host(ScanMode scan_mode) {
   Status scanned = scan_host(scan_mode);
+  history_.commit(peer_.is_open() ? &sync_state_ : nullptr, rules_);
   update_counters();
   return scanned;
 }
@@ -110,8 +99,10 @@ Status Engine::run_background() {
   return run([this]() -> Status {
     if (!peer_.is_open()) TRY(open_session());
     if (peer_.is_dirty()) TRY(peer_.scan(ScanMode::kBackground, {}));
-    if (checkpointer_) TRY(checkpointer_->advance());
-    return run_rounds(Pass::kBackground, {});
+    TRY(checkpointer_->advance());
+    TRY(run_rounds(Pass::kBackground, {}));
+    if (!must_plan_) history_.synced(sync_state_, rules_);
+    return {};
   });
 }
 
@@ -124,7 +115,7 @@ std::optional<Clock::time_point> Engine::due() const {
     no_later_than(new_rules_->second);
   } else if (peer_.is_open()) {
     if (must_plan_ && !peer_.is_busy()) no_later_than(Clock::now());
-    if (checkpointer_) no_later_than(checkpointer_->due());
+    no_later_than(checkpointer_->due());
   }
   return due;
 }
@@ -155,14 +146,15 @@ Status Engine::run_barrier(Barrier barrier) {
     // Requested first, so that the two sides scan at the same time.
     if (peer_.is_open() && barrier.scan_mode != ScanMode::kNone)
       TRY(peer_.scan(barrier.scan_mode, {}));
-    if (identity_.empty() && !options_.one_way) TRY(seed_while_scanning(barrier));
+    if (identity_.empty()) TRY(seed_while_scanning(barrier));
     TRY(scan_and_open(full ? ScanMode::kFull : barrier.rescan()));
-    return run_rounds(Pass::kBarrier, barrier);
+    TRY(run_rounds(Pass::kBarrier, barrier));
+    history_.synced(sync_state_, rules_);
+    return {};
   });
 }
 
 Status Engine::finish() {
-  if (!baseline_ || !checkpointer_) return {};
   return run([this]() -> Status {
     TRY(save());
     if (baseline_->has_journal() && !peer_.is_open()) TRY(open_session());
@@ -188,47 +180,6 @@ Status Engine::seed_while_scanning(const Barrier& barrier) {
   return {};
 }
 
-Status Engine::preview(bool accept_deletes) {
-  checkpointer_.reset();
-  baseline_.reset();
-  TRY(run([this] { return scan_and_open(ScanMode::kFull); }));
-  const PlanOptions everything = plan_options(Pass::kBarrier, {});
-  Plan plan = reconcile(sync_state_, everything);
-  recorder_.record(plan, everything);
-  for (const Change& change : plan.additions.host) sync_state_.note_arrival(change.path);
-  std::ranges::for_each(plan.additions.host, on_pull_);
-  if (may_remove(plan.host_removals, accept_deletes))
-    std::ranges::for_each(removals_from_host(plan.host_removals, options_.one_way), on_pull_);
-  return {};
-}
-
-Result<size_t> Engine::undo() {
-  TRY(scan_host(ScanMode::kBarrier));
-  // While deletions are held, every command advises an undo. That undo must restore the held files,
-  // not take back the work of those later commands.
-  const bool hold_is_earlier = wipe_guard_.state().holding && !TRY(latest_step_held(*undo_log_));
-  const Result<Undone> undone = hold_is_earlier ? Undone{.held_deletions = true}
-                                                : undo_latest(*undo_log_, host_.index(), problems_);
-  TRY(read_reports(Role::kHost));
-  const Undone done = TRY(undone);
-  size_t paths = done.paths;
-  wipe_guard_.credit(done.recovered);
-  if (done.held_deletions && wipe_guard_.state().holding) {
-    // Without a baseline for the host they seem new there, and go up again.
-    for (const Row* held : reconcile(sync_state_, plan_options(Pass::kBarrier, {})).host_removals) {
-      sync_state_.set_base(held->first, {.nodes = {.sandbox = held->second.now.sandbox}});
-      ++paths;
-    }
-    may_remove({}, false);
-    needs_push_ = must_plan_ = true;
-  }
-  TRY(save());
-  update_counters();
-  // A step that only held deletions, which have since been resolved, has nothing to undo.
-  if (paths == 0 && !done.had_changes) return undo();
-  return paths;
-}
-
 Status Engine::run(const std::function<Status()>& pass) {
   Status status;
   for (int restarts = 0; restarts <= kMaxRestarts; ++restarts) {
@@ -246,6 +197,7 @@ Status Engine::run(const std::function<Status()>& pass) {
     if (status.code() != ECONNRESET && status.code() != ESTALE) break;
   }
   if (!needs_push_) peer_.caught_up();
+  history_.commit(peer_.is_open() ? &sync_state_ : nullptr, rules_);
   dispatcher_.announce_split_links();
   update_counters();
   return status;
@@ -254,12 +206,11 @@ Status Engine::run(const std::function<Status()>& pass) {
 void Engine::abandon_transfers() {
   host_.abandon();
   dispatcher_.forget_paused();
-  if (checkpointer_) checkpointer_->abandon();
+  checkpointer_->abandon();
 }
 
 void Engine::update_counters() {
   pending_ = sync_state_.dirty().size() - std::min(stuck_, sync_state_.dirty().size());
-  if (undo_log_) undo_depth_ = undo_log_->depth();
 }
 
 // The rules depend on whether the sandbox's root is its home, which the first connection tells.
@@ -293,12 +244,13 @@ Status Engine::scan_host(ScanMode scan_mode) {
     TRY(host_.scan(scan_mode, {}));
   }
   new_rules_.reset();
-  if (baseline_) host_.remove_abandoned();  // a preview has none, and changes nothing
+  host_.remove_abandoned();
   return read_reports(Role::kHost);
 }
 
 Status Engine::open_session() {
   abandon_transfers();
+  history_.lost_track(false);
   const FileId& own = options_.host->root_id();
   const Peer::Root root = TRY(peer_.connect());
   const std::string identity = fmt::format("{} {} {}", root.identity, own.inode, own.birth_ns);
@@ -316,11 +268,9 @@ Status Engine::open_session() {
 
   // What the sandbox has already is left alone. These marks are saved together with the identity,
   // and before anything is sent.
-  if (!options_.one_way) {
-    for (const auto& [path, state] : sync_state_.rows())
-      if (!state.now.sandbox.absent())
-        sync_state_.set_base(path, {.nodes = {.sandbox = state.now.sandbox}, .left_alone = true});
-  }
+  for (const auto& [path, state] : sync_state_.rows())
+    if (!state.now.sandbox.absent())
+      sync_state_.set_base(path, {.nodes = {.sandbox = state.now.sandbox}, .left_alone = true});
   identity_ = identity;
   boots_ = boots;
   return save();
@@ -332,7 +282,7 @@ Status Engine::recover(const Both<std::string>& boots) {
     return !boots_[role].empty() && boots_[role] != boots[role];
   };
   const Both<bool> sides{crashed(Role::kHost), crashed(Role::kSandbox)};
-  if (baseline_ && (sides.host || sides.sandbox)) {
+  if (sides.host || sides.sandbox) {
     TRY(save());
     if (const size_t paths =
             TRY(recover_unflushed(sync_state_, *baseline_, sides, {&host_, &peer_}));
@@ -347,11 +297,12 @@ Status Engine::recover(const Both<std::string>& boots) {
 }
 
 Status Engine::forget_sandbox() {
-  if (!identity_.empty() && !options_.one_way)
+  if (!identity_.empty())
     problems_.announce(
         "the workspace's folder is a new one, in the sandbox or on the host: the sandbox is seeded "
         "again, and nothing that it holds now comes down");
   identity_.clear();
+  history_.lost_track(true);
   sync_state_.forget_sandbox();
   dispatcher_.forget();
   may_remove({}, true);
@@ -398,13 +349,16 @@ void Engine::record_update(Role role, Update update) {
     large_files_[path] = ++large_updates_;
   else
     large_files_.erase(path);
+  if (role == Role::kHost)
+    history_.host_changed(path, sync_state_.at(path).now.host, node);
+  else
+    history_.sandbox_changed(update);
   if (!open_for_writing && dispatcher_.allow_retry_if_in_use(role, path)) needs_push_ = true;
   sync_state_.observe(role, path, node);
   if (update.content) dispatcher_.cache_content(std::move(*update.content));
 }
 
 Status Engine::save() {
-  if (!baseline_) return {};
   const WipeGuard::State& guard = wipe_guard_.state();
   return baseline_->save({identity_, guard.holding, guard.lost, boots_, !has_old_digests_},
                          sync_state_);

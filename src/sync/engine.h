@@ -13,8 +13,8 @@
 #include "sync/inbound_policy.h"
 #include "sync/peer.h"
 #include "sync/plan_recorder.h"
+#include "sync/recorder.h"
 #include "sync/replica.h"
-#include "sync/undo_log.h"
 #include "sync/wipe_guard.h"
 
 namespace hermitfs::sync {
@@ -23,17 +23,17 @@ struct EngineOptions {
   std::shared_ptr<PinnedTree> host;
   // For this pair of trees alone. One engine at a time may have it.
   std::string state_folder;
-  // For `pull`: nothing goes up, and there is no undo.
-  bool one_way = false;
   // Nothing comes down.
   bool read_only = false;
-  uint64_t undo_quota = 0;
   // The sandbox's listing is refused once the SyncState would take more memory than this.
   uint64_t listing_limit = uint64_t{768} << 20;
   // Whether another caller is waiting for the engine. A pass then returns kPaused between two
   // pieces of a large file, and must be called again.
   std::function<bool()> should_pause;
 };
+
+// The lock that an Engine holds on its state folder. EBUSY if another one has it.
+Result<UniqueFd> lock_state(const std::string& folder);
 
 // Syncs a folder on the host with a Peer. A pass scans both sides, and then plans and applies
 // changes in rounds until none is left. A pass that loses its connection starts again on the next.
@@ -52,7 +52,8 @@ class Engine {
     ScanMode rescan() const { return command_mark ? ScanMode::kCommand : ScanMode::kBarrier; }
   };
 
-  static Result<std::unique_ptr<Engine>> open(EngineOptions options, Peer& peer);
+  static Result<std::unique_ptr<Engine>> open(EngineOptions options, Peer& peer,
+                                              Recorder& recorder);
 
   // The background's work, after the first barrier. watch_host() needs no link. Call both when the
   // Peer has something, when fd() is readable, and at due().
@@ -71,26 +72,30 @@ class Engine {
   Status run_barrier(Barrier barrier);
   // Returns once the baseline and its files are on both disks. It is the last pass of an object.
   Status finish();
-  // Tells on_pull()'s listener what a barrier would do, and changes neither side. The object must
-  // not be used afterwards.
-  Status preview(bool accept_deletes);
-  // Returns how many paths it restored on the host. push_and_wait() then takes them to the sandbox.
-  Result<size_t> undo();
 
-  UndoLog& undo_log() { return *undo_log_; }
-  const WipeGuard& wipe_guard() const { return wipe_guard_; }
+  // For an undo, in engine_undo.cpp.
+  // Makes changes in the sandbox that the next pass takes for the sandbox's own.
+  Status apply_to_sandbox(Source& from, std::vector<TransferItem>& items,
+                          const TransferOptions& options, std::vector<Outcome>& outcomes);
+  // The paths whose deletion the wipe guard holds.
+  std::set<RelPath> held_deletions() const;
+  // Has the next pass send the host's files at those paths to the sandbox again.
+  void give_back(const std::set<RelPath>& held);
+  // The host has again what it had before it accepted the sandbox's changes from these `bases`.
+  Status hold_again(const std::map<RelPath, Node>& bases);
+
+  const Rules& rules() const { return rules_; }
+  ClockSkew clock_skew() { return dispatcher_.clock_skew(); }
+  WipeGuard& wipe_guard() { return wipe_guard_; }
   uint64_t mark() const { return large_updates_; }
-  // `listener` is called with each change to the host, just before it is tried.
-  void on_pull(std::function<void(const Change&)> listener) { on_pull_ = std::move(listener); }
   // `listener` is told of every row at once, again after a change of rules, and of each row that
   // has changed when a plan has considered it. `held` says that its change may not come down.
   using RowListener = std::function<void(const Rules& rules, const Row& row, bool held)>;
   void on_planned(RowListener listener);
 
-  // These three are thread-safe.
+  // These two are thread-safe.
   Problems& problems() { return problems_; }
   size_t pending() const { return pending_; }
-  size_t undo_depth() const { return undo_depth_; }
 
  private:
   enum class Pass { kBackground, kPush, kBarrier };
@@ -103,7 +108,7 @@ class Engine {
   };
 
   Engine(EngineOptions options, Peer& peer, std::unique_ptr<WorkspaceRules> rule_source,
-         Rules rules, std::unique_ptr<UndoLog> undo_log);
+         Rules rules, Recorder& recorder);
 
   Status open_baseline();
   Status run(const std::function<Status()>& pass);
@@ -141,15 +146,14 @@ class Engine {
   Rules rules_;
   SyncState sync_state_;
   std::optional<Baseline> baseline_;
-  std::unique_ptr<UndoLog> undo_log_;
+  Recorder& history_;
   Problems problems_;
   InboundPolicy inbound_;
   Replica host_;
   WipeGuard wipe_guard_;
   ChangeDispatcher dispatcher_;
   PlanRecorder recorder_;
-  std::optional<Checkpointer> checkpointer_;  // whenever there is a baseline
-  std::function<void(const Change&)> on_pull_;
+  std::optional<Checkpointer> checkpointer_;  // like the baseline, never empty after open()
   RowListener on_planned_;
   bool must_tell_all_ = false;  // on_planned_ knows the rows by other rules
 
@@ -165,7 +169,6 @@ class Engine {
   bool must_plan_ = true;
   size_t stuck_ = 0;  // dirty rows that only the user can resolve
   std::atomic<size_t> pending_ = 0;
-  std::atomic<size_t> undo_depth_ = 0;
 };
 
 }  // namespace hermitfs::sync

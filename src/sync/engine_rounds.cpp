@@ -22,6 +22,7 @@ Status Engine::run_rounds(Pass pass, const Barrier& barrier) {
     if (pass == Pass::kBackground && peer_.is_busy()) return {};
     TRY(read_reports(Role::kSandbox));
     TRY(rehash_stale(pass == Pass::kBackground ? ScanMode::kBackground : barrier.rescan()));
+    history_.commit(&sync_state_, rules_);
     if (pass == Pass::kBackground && !must_plan_) return {};
 
     TRY(dispatcher_.cancel_stale());
@@ -88,7 +89,6 @@ Status Engine::rehash_stale(ScanMode scan_mode) {
 
 Result<Plan> Engine::make_plan(const PlanOptions& plan_options) {
   Plan plan = reconcile(sync_state_, plan_options);
-  if (options_.one_way) return plan;
   Rows fresh = plan.conflicts;
   std::erase_if(fresh, [&](const Row* row) { return dispatcher_.is_blocked(row->first); });
   if (TRY(resolve_prefixes(fresh, sync_state_, {&host_, &peer_})))
@@ -97,8 +97,7 @@ Result<Plan> Engine::make_plan(const PlanOptions& plan_options) {
 }
 
 PlanOptions Engine::plan_options(Pass pass, const Barrier& barrier, size_t limit) const {
-  return {.one_way = options_.one_way,
-          .changes_host = pass != Pass::kPush,
+  return {.changes_host = pass != Pass::kPush,
           .limit = limit,
           .veto = [this, barrier](const Change& change) { return veto(change, barrier); }};
 }
@@ -155,7 +154,7 @@ Result<Engine::Next> Engine::execute(Plan plan, Pass pass, const Barrier& barrie
     const auto part = removals.first(std::min(removals.size(), kMinPlanLimit));
     removals = removals.subspan(part.size());
     TRY(save());
-    TRY(apply_to_host(removals_from_host(part, options_.one_way), barrier.progress));
+    TRY(apply_to_host(removals_from_host(part), barrier.progress));
   }
   // A .gitignore that has crossed changes what both sides list. The background scans by itself.
   if (changes_rules && pass == Pass::kBarrier) {
@@ -166,16 +165,13 @@ Result<Engine::Next> Engine::execute(Plan plan, Pass pass, const Barrier& barrie
 }
 
 Status Engine::apply_to_host(std::vector<Change> changes, const OnProgress& progress) {
-  if (on_pull_) std::ranges::for_each(changes, on_pull_);
   TRY(dispatcher_.send(Role::kHost, std::move(changes), progress));
   return read_reports(Role::kHost);
 }
 
 bool Engine::may_remove(const Rows& removals, bool accepted) {
-  const bool was_holding = wipe_guard_.state().holding;
   const bool allowed = wipe_guard_.allows(removals, accepted);
   recorder_.mark_held(removals, allowed ? 0 : wipe_guard_.held_files(), wipe_guard_.state().lost);
-  if (!allowed && undo_log_ && !was_holding) std::ignore = undo_log_->note_held_deletions();
   return allowed;
 }
 

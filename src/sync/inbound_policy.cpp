@@ -35,7 +35,7 @@ std::optional<Problem> InboundPolicy::veto(const Change& change) const {
         change.source.same_content(change.expected))
       return {};
     TRY(check_space(change.source.size));
-    return change.expected.is_file() ? check_undo_room(change.path) : Status();
+    return change.expected.is_file() ? check_history_room(change.path) : Status();
   };
   const Status allowed = check();
   if (allowed) return std::nullopt;
@@ -48,19 +48,19 @@ Status InboundPolicy::precheck(const Delta& delta) {
     TRY(check_link(delta.path, delta.data));
   TRY(check_space(delta.new_bytes()));
   const bool is_replaced = delta.expected.is_file() && !delta.appends;
-  return is_replaced && delta.wanted.size >= kLargeFile ? check_undo_room(delta.path) : Status();
+  return is_replaced && delta.wanted.size >= kLargeFile ? check_history_room(delta.path) : Status();
 }
 
 Status InboundPolicy::before_change(const RelPath& path, const Node& before, const Node& after,
                                     bool appends) {
   Rules::SandboxEdit edit = TRY(rules_.begin_sandbox_edit(path));
-  if (undo_ != nullptr) TRY(undo_->keep(host_, path, before, after, appends));
+  if (recorder_ != nullptr) TRY(recorder_->keep(path, before, after, appends));
   edit_ = std::move(edit);
   return {};
 }
 
 void InboundPolicy::cancel() {
-  if (undo_ != nullptr) undo_->cancel();
+  if (recorder_ != nullptr) recorder_->cancel();
 }
 
 std::optional<Problem> InboundPolicy::check_rules(const RelPath& path, const Node& node) const {
@@ -117,9 +117,9 @@ Status InboundPolicy::check_not_side_file(const RelPath& path) const {
                "it has the name of a side file of the database " + printable(database->str())};
 }
 
-Status InboundPolicy::check_undo_room(const RelPath& path) const {
+Status InboundPolicy::check_history_room(const RelPath& path) const {
   const Result<Attr> attr = host_.stat(path);
-  return undo_ != nullptr && attr ? undo_->check_room(stored_size(*attr)) : Status();
+  return recorder_ != nullptr && attr ? recorder_->check_room(stored_size(*attr)) : Status();
 }
 
 Status InboundPolicy::check_space(uint64_t bytes) const {

@@ -5,18 +5,19 @@
 #include "policy/rules.h"
 #include "sync/apply.h"
 #include "sync/reconcile.h"
+#include "sync/recorder.h"
 #include "sync/sync_state.h"
-#include "sync/undo_log.h"
 
 namespace hermitfs::sync {
 
-// Checks every change to the host, and records it for undo. It does not trust the agent: the rules
+// Checks every change to the host, and has it recorded. It does not trust the agent: the rules
 // are applied again, to what the host itself can see.
 class InboundPolicy final : public ApplyHooks {
  public:
-  // `undo` may be null. `rules` may change while this lives.
-  InboundPolicy(PinnedTree& host, const SyncState& sync_state, const Rules& rules, UndoLog* undo)
-      : host_(host), sync_state_(sync_state), rules_(rules), undo_(undo) {}
+  // `recorder` may be null. `rules` may change while this lives.
+  InboundPolicy(PinnedTree& host, const SyncState& sync_state, const Rules& rules,
+                Recorder* recorder)
+      : host_(host), sync_state_(sync_state), rules_(rules), recorder_(recorder) {}
 
   // Why a change to the host must not be made. Called before any content is fetched for it.
   std::optional<Problem> veto(const Change& change) const;
@@ -33,13 +34,13 @@ class InboundPolicy final : public ApplyHooks {
   Status check_destination(const RelPath& place) const;
   Status check_not_side_file(const RelPath& path) const;
   Status check_space(uint64_t bytes) const;
-  Status check_undo_room(const RelPath& path) const;
+  Status check_history_room(const RelPath& path) const;
   Rules::IsGitFolder git_folders() const;
 
   PinnedTree& host_;
   const SyncState& sync_state_;
   const Rules& rules_;
-  UndoLog* const undo_;
+  Recorder* const recorder_;
   Rules::SandboxEdit edit_;
 };
 

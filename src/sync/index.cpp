@@ -55,7 +55,7 @@ Index::Index(std::shared_ptr<PinnedTree> tree, Rules rules, std::string cache_pa
 
 Index::~Index() {
   drain_watcher();
-  if (unsaved_digests_ > 0) save_digests();
+  if (unsaved_digests_ > 0 && !cache_path_.empty()) save_digests();
 }
 
 void Index::set_rules(Rules rules) {
@@ -118,7 +118,7 @@ Status Index::refresh(ScanMode scan_mode) {
 
 // It runs after the scans, so that a line that was written before a file applies to that file.
 Status Index::follow_rules(ScanMode scan_mode) {
-  for (int rescans = 0; !judged_folders_.empty(); ++rescans) {
+  for (int rescans = 0; !judged_folders_.empty() && !is_examined_; ++rescans) {
     rules_.look_again();
     std::set<RelPath> changed;
     for (const RelPath& folder : std::exchange(judged_folders_, {})) {
@@ -147,6 +147,17 @@ void Index::invalidate(const RelPath& path) {
   queue_.add_at(path, {});
   database_stamps_.erase(path);
   if (const auto found = records_.find(path); found != records_.end()) found->second.id = {};
+}
+
+Verdict Index::judge(const RelPath& path, const Attr& attr) const {
+  return is_examined_ ? Verdict() : rules_.judge(path, Rules::type_of(attr.mode));
+}
+
+Result<Index::Record> Index::examine(const RelPath& path) {
+  is_examined_ = true;
+  const RelPath folder = path.parent();
+  if (!folder.is_root() && !records_.contains(folder)) TRY(examine(folder));
+  return rescan(path);
 }
 
 Result<Index::Record> Index::rescan(const RelPath& path) {
@@ -262,8 +273,8 @@ Status Index::scan_path(const RelPath& path, Scan how) {
     Scan first = how;
     if (how.scan_mode == ScanMode::kBackground && attr->size > 0)
       first.scan_mode = ScanMode::kBarrier;
-    const Verdict verdict = rules_.judge(path, Rules::type_of(attr->mode));
-    if (TRY(visit(path, *attr, verdict, first)))
+    const Verdict verdict = judge(path, *attr);
+    if (TRY(visit(path, *attr, verdict, first)) && !is_examined_)
       TRY(descend(path, how));
     else if (attr->is_folder() && records_.at(path).node.is_folder())
       return {};
@@ -294,7 +305,7 @@ Status Index::descend(const RelPath& top, Scan how) {
       temp_files_.insert(path);
       continue;
     }
-    const Verdict verdict = rules_.judge(path, Rules::type_of(attr.mode));
+    const Verdict verdict = judge(path, attr);
     if (TRY(visit(path, attr, verdict, how))) TRY(enter(walk, path, how));
   }
   return {};
@@ -467,7 +478,7 @@ bool Index::is_being_written(const RelPath& path, const Attr& attr, int64_t now_
 
 bool Index::is_watched(const RelPath& path, const Attr& attr) {
   if (attr.links > 1) recheck_.insert(path);
-  return attr.links == 1 && !unwatched_folders_.contains(path.parent());
+  return attr.links == 1 && !is_examined_ && !unwatched_folders_.contains(path.parent());
 }
 
 Status Index::note_failure(const RelPath& path, const Error& error) {

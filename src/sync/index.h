@@ -38,7 +38,7 @@ class Index {
   };
   using Records = std::map<RelPath, Record>;
 
-  // Digests are kept in `cache_path` for the next object.
+  // Digests are kept in `cache_path` for the next object, unless that is empty.
   Index(std::shared_ptr<PinnedTree> tree, Rules rules, std::string cache_path);
   ~Index();
 
@@ -67,6 +67,9 @@ class Index {
   bool is_settling() const { return settles_at_.has_value(); }
   // Makes the next refresh rehash the file, whatever its stamp says.
   void invalidate(const RelPath& path);
+  // In place of refresh(), for an index that is to hold only some paths: scans this one and the
+  // folders above it, and enters none of them. The rules then leave nothing out.
+  Result<Record> examine(const RelPath& path);
   // Scans one path now.
   Result<Record> rescan(const RelPath& path);
   // Records a file that sync has just written, so that it need not be read back.
@@ -98,6 +101,7 @@ class Index {
   Status scan_path(const RelPath& path, Scan how);
   bool may_defer(const RelPath& folder) const;
   Status descend(const RelPath& top, Scan how);
+  Verdict judge(const RelPath& path, const Attr& attr) const;
   void note_judged(RelPath folder);
   Status enter(TreeWalk& walk, const RelPath& folder, const Scan& how);
   // Returns whether `path` is a folder to enter.
@@ -137,6 +141,7 @@ class Index {
   std::set<RelPath> judged_folders_;  // whose fingerprints have been relied on since their check
   std::optional<Clock::time_point> settles_at_;
 
+  bool is_examined_ = false;  // see examine()
   bool must_scan_all_ = true;
   std::set<RelPath> unentered_;
   RescanQueue queue_;

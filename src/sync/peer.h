@@ -8,6 +8,15 @@
 
 namespace hermitfs::sync {
 
+// A report that announces more counts for at least this much, so that an endless listing ends.
+inline constexpr uint64_t kMinReportMemory = 1 << 20;
+
+inline Error listing_too_long() {
+  return {EFBIG,
+          "the sandbox lists more paths than the limit of about two million; delete some there, or "
+          "name their folder in .hermitignore"};
+}
+
 // The sandbox's side, at the far end of a link. A session lasts for one connection at most. When it
 // is lost, calls fail with ECONNRESET or ESTALE. Results are well formed, but need not be true.
 class Peer : public Side {
@@ -33,6 +42,11 @@ class Peer : public Side {
   virtual void caught_up() = 0;
   virtual void close() = 0;
   virtual bool is_open() const = 0;
+
+  // From any thread: as scan(), but its reports say no more than it found, and the last one has
+  // `number`. Unless they are `awaited`, next_report() does not wait for them. It fails at once if
+  // no session is open or on its way.
+  virtual Status snapshot(uint64_t number, ScanMode scan_mode, bool awaited) = 0;
 
   // Whether next_report() would wait.
   virtual bool is_busy() const = 0;

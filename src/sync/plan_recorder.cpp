@@ -9,12 +9,25 @@
 namespace hermitfs::sync {
 namespace {
 
-constexpr size_t kDigestTagLength = 12;
-
 // What the sandbox did to a path, given what it has left there.
 const char* verb_for(const Node& left) {
   return left.absent() ? "deleted" : left.is_file() ? "emptied" : "replaced";
 }
+
+// What to say of a path at which either side has something that is not syncable.
+std::optional<Problem> problem_of_unsyncable(const Row& row, const Rules& rules) {
+  const auto& [path, state] = row;
+  const Role role = state.now.host.is_unsyncable() && !state.now.sandbox.is_unavailable()
+                        ? Role::kHost
+                        : Role::kSandbox;
+  if (!state.now[role].is_unsyncable()) return std::nullopt;
+  // Side files come and go with each connection, and their content crosses in the database.
+  const Node& other = state.now[opposite(role)];
+  if (state.now[role].kind == Kind::kSideFile && !other.is_syncable()) return std::nullopt;
+  return problem_of_node(role, path, state.now[role], rules);
+}
+
+}  // namespace
 
 Problem problem_of_node(Role role, const RelPath& path, const Node& node, const Rules& rules) {
   const auto left_out = [](std::string why) { return Problem{Problem::Topic::kLeftOut, why}; };
@@ -47,24 +60,8 @@ Problem problem_of_node(Role role, const RelPath& path, const Node& node, const 
   }
 }
 
-// What to say of a path at which either side has something that is not syncable.
-std::optional<Problem> problem_of_unsyncable(const Row& row, const Rules& rules) {
-  const auto& [path, state] = row;
-  const Role role = state.now.host.is_unsyncable() && !state.now.sandbox.is_unavailable()
-                        ? Role::kHost
-                        : Role::kSandbox;
-  if (!state.now[role].is_unsyncable()) return std::nullopt;
-  // Side files come and go with each connection, and their content crosses in the database.
-  const Node& other = state.now[opposite(role)];
-  if (state.now[role].kind == Kind::kSideFile && !other.is_syncable()) return std::nullopt;
-  return problem_of_node(role, path, state.now[role], rules);
-}
-
-}  // namespace
-
 void PlanRecorder::record(Plan& plan, const PlanOptions& options) {
-  for (const Row* row : std::exchange(plan.conflicts, {}))
-    one_way_ ? copy_aside(*row, plan, options) : set_aside(*row, plan, options);
+  for (const Row* row : std::exchange(plan.conflicts, {})) set_aside(*row, plan, options);
   for (const Row* row : std::exchange(plan.waiting, {}))
     problems_.set(row->first, problem_of_unsyncable(*row, rules_).value());
   for (const auto& [path, problem] : plan.vetoes) problems_.set(path, problem);
@@ -84,9 +81,9 @@ void PlanRecorder::mark_held(const Rows& removals, size_t files, uint64_t earlie
     if (held && has_parent(Role::kSandbox, path))
       problems_.set(path,
                     {.topic = Problem::Topic::kHeld,
-                     .reason = fmt::format("the sandbox {} it; `hermitfs {} --accept-deletes` "
+                     .reason = fmt::format("the sandbox {} it; `hermitfs sync --accept-deletes` "
                                            "does so on the host too",
-                                           verb_for(state.now.sandbox), one_way_ ? "pull" : "sync"),
+                                           verb_for(state.now.sandbox)),
                      .fails_sync = true,
                      .quiet = true});
     else
@@ -96,11 +93,11 @@ void PlanRecorder::mark_held(const Rows& removals, size_t files, uint64_t earlie
 
 std::string PlanRecorder::summarise_wipe(size_t files, uint64_t earlier) const {
   return fmt::format(
-      "held: the sandbox deleted or emptied {} file{}, {}most of the workspace; {}", files,
-      files == 1 ? "" : "s", earlier > 0 ? fmt::format("which with {} before is ", earlier) : "",
-      one_way_ ? "pull with --accept-deletes to do so in the copy too"
-               : "`hermitfs sync --accept-deletes` does so on the host too, and `hermitfs undo` "
-                 "gives them back to the sandbox");
+      "held: the sandbox deleted or emptied {} file{}, {}most of the workspace; `hermitfs sync "
+      "--accept-deletes` does so on the host too, and `hermitfs undo` gives them back to the "
+      "sandbox",
+      files, files == 1 ? "" : "s",
+      earlier > 0 ? fmt::format("which with {} before is ", earlier) : "");
 }
 
 void PlanRecorder::record_row(const Row& row, const BaselineEntry& entry,
@@ -112,9 +109,7 @@ void PlanRecorder::record_row(const Row& row, const BaselineEntry& entry,
 
 void PlanRecorder::record_no_change(const Row& row) {
   const auto& [path, state] = row;
-  std::optional<Problem> problem;
-  // A pull says nothing about paths that only its destination has.
-  if (!one_way_ || !state.now.sandbox.absent()) problem = problem_of_unsyncable(row, rules_);
+  std::optional<Problem> problem = problem_of_unsyncable(row, rules_);
   if (!problem && state.now.host.is_syncable() && is_conflict_name(path.name()))
     problem = {.topic = Problem::Topic::kConflict,
                .reason =
@@ -143,7 +138,7 @@ void PlanRecorder::announce_kept(const Row& row) {
                   place_of(on_host ? Role::kHost : Role::kSandbox)));
 }
 
-// Resolves a mirror's conflict by renaming the sandbox's version there. Later rounds then find two
+// Resolves a conflict by renaming the sandbox's version there. Later rounds then find two
 // new paths, and sync each as usual.
 void PlanRecorder::set_aside(const Row& row, Plan& plan, const PlanOptions& options) {
   const auto& [path, state] = row;
@@ -157,24 +152,6 @@ void PlanRecorder::set_aside(const Row& row, Plan& plan, const PlanOptions& opti
     sync_state_.set_base(*aside, {.left_alone = true});
   else
     sync_state_.set_base(path, {});
-}
-
-// Resolves a pull's conflict with a copy, named by its digest so that the next pull finds it.
-void PlanRecorder::copy_aside(const Row& row, Plan& plan, const PlanOptions& options) {
-  const auto& [path, state] = row;
-  const Node& source = state.now.sandbox;
-  Change change{.path = path, .expected = state.now.host, .source = source};
-  if (auto veto = options.veto(change)) return problems_.set(path, std::move(*veto));
-  const Result<RelPath> aside =
-      conflict_path(path, source.digest.hex().substr(0, kDigestTagLength));
-  const Node beside = aside ? sync_state_.at(*aside).now.host : Node();
-  if (source.is_file() && beside.same_content(source)) return;
-  if (!source.is_file() || !aside || !beside.absent()) {
-    return problems_.set(path, {Problem::Topic::kConflict,
-                                "the destination has something else there; move it away", true});
-  }
-  change.aside = *aside;
-  plan.additions.host.push_back(std::move(change));
 }
 
 Result<RelPath> PlanRecorder::free_conflict_path(const RelPath& path) const {

@@ -9,12 +9,15 @@
 
 namespace hermitfs::sync {
 
+// What to say of a node that is not syncable.
+Problem problem_of_node(Role role, const RelPath& path, const Node& node, const Rules& rules);
+
 // Does the bookkeeping of a Plan: baseline entries, problems, and names for conflict copies.
 class PlanRecorder {
  public:
   // `rules` may change while this lives.
-  PlanRecorder(SyncState& sync_state, Problems& problems, const Rules& rules, bool one_way)
-      : sync_state_(sync_state), problems_(problems), rules_(rules), one_way_(one_way) {}
+  PlanRecorder(SyncState& sync_state, Problems& problems, const Rules& rules)
+      : sync_state_(sync_state), problems_(problems), rules_(rules) {}
 
   // Records all but the plan's additions and removals, and adds to those the changes that resolve
   // its conflicts. `options` are the ones that it was made with.
@@ -30,7 +33,6 @@ class PlanRecorder {
   std::string summarise_wipe(size_t files, uint64_t earlier) const;
   void announce_kept(const Row& row);
   void set_aside(const Row& row, Plan& plan, const PlanOptions& options);
-  void copy_aside(const Row& row, Plan& plan, const PlanOptions& options);
   Result<RelPath> free_conflict_path(const RelPath& path) const;
   // Whether that side has the folder that holds `path`.
   bool has_parent(Role role, const RelPath& path) const;
@@ -38,7 +40,6 @@ class PlanRecorder {
   SyncState& sync_state_;
   Problems& problems_;
   const Rules& rules_;
-  const bool one_way_;
 };
 
 }  // namespace hermitfs::sync

@@ -54,10 +54,6 @@ class Planner {
     std::vector<const Row*> rows;  // from the top down; null for one that is unknown
   };
 
-  Action action_for(const PathState& state) const {
-    return options_.one_way ? decide_one_way(state) : decide(state);
-  }
-
   const Parents& parents_of(const RelPath& path) {
     RelPath folder = path.parent();
     if (folder == parents_folder_) return parents_;
@@ -69,7 +65,7 @@ class Planner {
       parents_.rows.insert(parents_.rows.begin(), row);
       if (row == nullptr) continue;
       const PathState& state = row->second;
-      parents_.blocked |= action_for(state) == Action::kWait || refused_.contains(row);
+      parents_.blocked |= decide(state) == Action::kWait || refused_.contains(row);
       parents_.failed |= refused_.contains(row) && has_failed(row->first);
       parents_.left_alone |= state.base.left_alone && state.now.host.absent();
     }
@@ -82,7 +78,7 @@ class Planner {
     if ((parents.left_alone || state.base.left_alone) && state.now.host.absent())
       return (state.now.sandbox.absent() ? plan_.no_change : plan_.left_alone).push_back(&row);
     if (parents.blocked && state.now != Both<Node>()) return note_unstored(state, parents.failed);
-    switch (action_for(state)) {
+    switch (decide(state)) {
       case Action::kNoChange:
         return plan_.no_change.push_back(&row);
       case Action::kPush:
@@ -100,8 +96,7 @@ class Planner {
     const Node& source = row.second.now[opposite(to)];
     const bool removes = source.absent() ||
                          (row.second.now[to].is_folder() && !source.is_folder()) ||
-                         (to == Role::kHost && is_guarded(row.second, options_.one_way) &&
-                          loses_content(row.second));
+                         (to == Role::kHost && is_guarded(row.second) && loses_content(row.second));
     if (to == Role::kHost && !options_.changes_host) {
       ++plan_.deferred;
       return;
@@ -164,7 +159,7 @@ class Planner {
         const Node& node = inner.second.now[to];
         if (node.absent() || node.kind == Kind::kSideFile || removed_.contains(&inner)) continue;
         emptied = false;
-        is_final &= action_for(inner.second) == Action::kNoChange || kept_folders_.contains(&inner);
+        is_final &= decide(inner.second) == Action::kNoChange || kept_folders_.contains(&inner);
       }
     }
     if (emptied) {
@@ -217,26 +212,13 @@ Action decide(const PathState& state) {
   return host.size == 0 ? Action::kPull : sandbox.size == 0 ? Action::kPush : Action::kConflict;
 }
 
-bool is_guarded(const PathState& state, bool one_way) {
-  return state.base.nodes.host.is_syncable() && state.base.supplied != one_way;
+bool is_guarded(const PathState& state) {
+  return state.base.nodes.host.is_syncable() && state.base.supplied;
 }
 
 bool loses_content(const PathState& state) {
   const auto& [host, sandbox] = state.now;
   return host.has_content() && (sandbox.kind != host.kind || (sandbox.size == 0 && host.size > 0));
-}
-
-Action decide_one_way(const PathState& state) {
-  const auto& [host, sandbox] = state.now;
-  const bool came_down =
-      host.is_syncable() && !state.base.supplied && !state.content_changed(Role::kHost);
-  if (sandbox.absent()) return came_down ? Action::kPull : Action::kNoChange;
-  if (host.is_unsyncable() || sandbox.is_unsyncable()) return decide_unsyncable(state.now);
-  if (host.absent()) return Action::kPull;
-  if (!state.changed(Role::kSandbox) || host == sandbox) return Action::kNoChange;
-  if (came_down) return Action::kPull;
-  const bool nothing_new = host.same_content(sandbox) || !state.content_changed(Role::kSandbox);
-  return nothing_new ? Action::kNoChange : Action::kConflict;
 }
 
 Plan reconcile(const SyncState& sync_state, const PlanOptions& options) {
@@ -256,11 +238,10 @@ Rows unguarded_deletions(const Rows& removals) {
   return deletions;
 }
 
-std::vector<Change> removals_from_host(std::span<const Row* const> rows, bool one_way) {
+std::vector<Change> removals_from_host(std::span<const Row* const> rows) {
   std::vector<Change> changes;
   for (const Row* row : rows)
-    if ((one_way ? decide_one_way : decide)(row->second) == Action::kPull)
-      changes.push_back(change_for(Role::kHost, *row));
+    if (decide(row->second) == Action::kPull) changes.push_back(change_for(Role::kHost, *row));
   return changes;
 }
 

@@ -23,12 +23,9 @@ enum class Action : uint8_t {
 
 // What to do about one path, regardless of its folders.
 Action decide(const PathState& state);
-// Likewise for a pull, in which nothing goes up, and only what came down may be replaced.
-Action decide_one_way(const PathState& state);
 
-// Whether the wipe guard protects the host's file: in a mirror one that the host supplied, and in a
-// pull one that came down.
-bool is_guarded(const PathState& state, bool one_way);
+// Whether the wipe guard protects the host's file: one that the host supplied.
+bool is_guarded(const PathState& state);
 // Whether the host's file would be gone, empty or of another type if it followed the sandbox.
 bool loses_content(const PathState& state);
 
@@ -40,15 +37,13 @@ struct Change {
   Node source;    // what the other has
   // The sender has not changed the mode, so the receiver keeps its own.
   bool keeps_mode = false;
-  // For a conflict: the name that the sandbox's version gets. In the sandbox it is moved there. On
-  // the host it is copied there.
+  // For a conflict: the name that the sandbox's version is moved to, there.
   std::optional<RelPath> aside;
 
   bool operator==(const Change&) const = default;
 };
 
 struct PlanOptions {
-  bool one_way = false;
   bool changes_host = true;  // if not, that is left for a later plan
   size_t limit = SIZE_MAX;   // roughly, of additions and of removals from the sandbox
   // Why a change must not be made, if it must not.
@@ -81,6 +76,6 @@ Plan reconcile(const SyncState& sync_state, const PlanOptions& options);
 // Those of a Plan's host_removals that only delete what the sandbox made itself.
 Rows unguarded_deletions(const Rows& removals);
 // The changes for some of a Plan's host_removals. A path that the host has edited since is skipped.
-std::vector<Change> removals_from_host(std::span<const Row* const> rows, bool one_way);
+std::vector<Change> removals_from_host(std::span<const Row* const> rows);
 
 }  // namespace hermitfs::sync

@@ -18,6 +18,8 @@ namespace hermitfs::sync {
 inline constexpr size_t kBatchBytes = 128 << 10;
 // From this size on, a transfer is worth a round trip to prepare, and pauses for commands.
 inline constexpr uint64_t kLargeFile = 8 << 20;
+// A snapshot keeps the bytes of the changed files up to this size, until the host has read them.
+inline constexpr uint64_t kMaxStashedFile = 1 << 20;
 
 // Which paths a scan covers.
 enum class ScanMode : uint8_t {
@@ -35,7 +37,8 @@ struct Extent {
   uint64_t offset = 0;
   uint64_t length = 0;
   bool of_symlink = false;
-  HERMITFS_FIELDS(path, offset, length, of_symlink)
+  Digest digest;  // of the whole content that is meant
+  HERMITFS_FIELDS(path, offset, length, of_symlink, digest)
 };
 
 // An instruction that turns `expected` at `path` into `wanted`. New content takes one or more
@@ -104,9 +107,14 @@ struct Report {
   bool more = false;  // more updates follow in a later report
   // A few of the files that a scan in ScanMode::kCommand left for later.
   std::vector<RelPath> postponed;
-  HERMITFS_FIELDS(outcomes, updates, more, postponed)
+  // The number of the snapshot that this report completes, if any. See Peer::snapshot().
+  uint64_t snapshot = 0;
+  bool is_late = false;  // a command has started without waiting for that snapshot
+  HERMITFS_FIELDS(outcomes, updates, more, postponed, snapshot, is_late)
 
-  bool empty() const { return outcomes.empty() && updates.empty() && !more && postponed.empty(); }
+  bool empty() const {
+    return outcomes.empty() && updates.empty() && !more && postponed.empty() && snapshot == 0;
+  }
 };
 
 // One piece for each Extent: shorter than asked, or empty, if the file has changed.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <deque>
 
+#include "sync/flush.h"
+
 namespace hermitfs::sync {
 namespace {
 
@@ -158,7 +160,7 @@ class TransferStream {
       *span.basis_offset += length;
     } else {
       length = std::min<uint64_t>(length, kBatchBytes);
-      await({item.origin, item.offset, length, piece.wanted.is_symlink()});
+      await({item.origin, item.offset, length, piece.wanted.is_symlink(), piece.wanted.digest});
     }
     item.offset += length;
     span.length -= length;
@@ -232,6 +234,22 @@ class TransferStream {
 Result<size_t> transfer(Source& from, Sink& to, std::vector<TransferItem>& items,
                         const TransferOptions& options) {
   return TransferStream(from, to, options).run(items);
+}
+
+Status transfer_and_flush(Source& from, Side& to, std::vector<TransferItem>& items,
+                          const TransferOptions& options, std::vector<Outcome>& outcomes,
+                          const std::function<Status(Report)>& on_updates) {
+  std::vector<RelPath> paths;
+  for (const TransferItem& item : items)
+    if (paths.size() <= kMaxPathsToFlush) paths.push_back(item.delta.path);
+  TRY(transfer(from, to, items, options));
+  to.flush(std::move(paths));
+  while (std::optional<Report> report = TRY(to.next_report())) {
+    std::ranges::move(std::exchange(report->outcomes, {}), std::back_inserter(outcomes));
+    if (outcomes.size() > items.size()) return unasked_outcome();
+    TRY(on_updates(std::move(*report)));
+  }
+  return {};
 }
 
 }  // namespace hermitfs::sync

@@ -45,4 +45,19 @@ struct TransferOptions {
 Result<size_t> transfer(Source& from, Sink& to, std::vector<TransferItem>& items,
                         const TransferOptions& options);
 
+// For changes that no plan has made. It also starts their flush, and waits for their outcomes.
+// Whatever else `to` reports meanwhile goes to `on_updates`.
+Status transfer_and_flush(Source& from, Side& to, std::vector<TransferItem>& items,
+                          const TransferOptions& options, std::vector<Outcome>& outcomes,
+                          const std::function<Status(Report)>& on_updates);
+
+inline Error unasked_outcome() {
+  return {EPROTO, "the agent reports a change that nobody asked for"};
+}
+
+// Without these bits, the host could neither sync nor undo the path again.
+inline uint16_t owner_read_bits(const Node& node) {
+  return node.is_folder() ? S_IRUSR | S_IXUSR : node.is_file() ? S_IRUSR : 0;
+}
+
 }  // namespace hermitfs::sync

@@ -22,8 +22,7 @@ constexpr std::array kVendorMarkers{"modules.txt"sv, "autoload.php"sv};
 // a project's own, and reinstalling them is no wipe.
 class DependencyFolders {
  public:
-  DependencyFolders(const SyncState& sync_state, bool one_way)
-      : sync_state_(sync_state), one_way_(one_way) {}
+  explicit DependencyFolders(const SyncState& sync_state) : sync_state_(sync_state) {}
 
   bool hold(const RelPath& path) {
     RelPath folder = path.parent();
@@ -38,7 +37,7 @@ class DependencyFolders {
   bool is_one(const RelPath& folder) const {
     const auto has = [&](std::string_view marker) {
       const Result<RelPath> path = folder.child(marker);
-      return path && is_guarded(sync_state_.at(*path), one_way_);
+      return path && is_guarded(sync_state_.at(*path));
     };
     return std::ranges::find(kDependencyNames, folder.name()) != kDependencyNames.end() ||
            std::ranges::any_of(kDependencyMarkers, has) ||
@@ -46,7 +45,6 @@ class DependencyFolders {
   }
 
   const SyncState& sync_state_;
-  const bool one_way_;
   RelPath latest_folder_;  // siblings mostly come in a row
   bool latest_answer_ = false;
 };
@@ -79,19 +77,19 @@ struct WipeGuard::Losses {
 WipeGuard::Losses WipeGuard::assess(const Rows& removals) const {
   Losses losses;
   if (removals.empty()) return losses;
-  DependencyFolders dependencies(sync_state_, one_way_);
+  DependencyFolders dependencies(sync_state_);
   const Rows arrived = by_content(sync_state_.arrivals(), Role::kSandbox);
   auto arrival = arrived.begin();
   for (const Row* removal : by_content(removals, Role::kHost)) {
     const auto& [path, state] = *removal;
     const Digest& digest = state.now.host.digest;
-    const bool guarded = is_guarded(state, one_way_);
+    const bool guarded = is_guarded(state);
     const bool counts = guarded && !dependencies.hold(path);
     while (arrival != arrived.end() && (*arrival)->second.now.sandbox.digest < digest) ++arrival;
     // In a dependency folder, a moved file would be guarded no longer.
     if (arrival != arrived.end() && (*arrival)->second.now.sandbox.digest == digest &&
         !(counts && dependencies.hold((*arrival)->first))) {
-      if (guarded && !one_way_) losses.move_targets.push_back(*arrival);
+      if (guarded) losses.move_targets.push_back(*arrival);
       ++arrival;
       continue;
     }
@@ -103,32 +101,60 @@ WipeGuard::Losses WipeGuard::assess(const Rows& removals) const {
   return losses;
 }
 
+WipeGuard::Remainder WipeGuard::count_remainder(const Losses& losses, uint64_t enough) const {
+  Remainder left;
+  DependencyFolders dependencies(sync_state_);
+  const auto count = [&](const RelPath& path) {
+    if (counted_.contains(path) || dependencies.hold(path)) return true;
+    ++left.files;
+    left.visible += is_hidden(path) ? 0 : 1;
+    return left.files < enough || left.visible == 0;
+  };
+  if (survivors_) return survivors_(count), left;
+  for (const Row& row : sync_state_.rows())
+    if (is_guarded(row.second) && row.second.now.host.has_content() &&
+        !losses.guarded.contains(&row) && !count(row.first))
+      break;
+  return left;
+}
+
 bool WipeGuard::is_wipe(const Losses& losses) const {
   if (losses.guarded.empty()) return false;
   // Once held, they are not let through just because the host has supplied more since.
   if (state_.holding) return true;
   const uint64_t lost = state_.lost + losses.guarded.size();
-  bool takes_most = lost > kFreeLosses;
-  bool takes_all = lost > 1 && !std::ranges::all_of(losses.guarded, [](const Row* row) {
-                     return is_hidden(row->first);
-                   });
-  DependencyFolders dependencies(sync_state_, one_way_);
-  uint64_t left = 0;
-  for (const Row& row : sync_state_.rows()) {
-    if (!takes_most && !takes_all) break;
-    const auto& [path, state] = row;
-    if (!is_guarded(state, one_way_) || !state.now.host.has_content() ||
-        losses.guarded.contains(&row) || counted_.contains(path) || dependencies.hold(path))
-      continue;
-    if (++left >= lost) takes_most = false;
-    if (!is_hidden(path)) takes_all = false;
+  if (lost == 1) return false;
+  const Remainder left = count_remainder(losses, lost);
+  const bool takes_visible =
+      !std::ranges::all_of(losses.guarded, [](const Row* row) { return is_hidden(row->first); });
+  return (lost > kFreeLosses && left.files < lost) || (takes_visible && left.visible == 0);
+}
+
+bool WipeGuard::admit_loss(const RelPath& path) {
+  const auto row = sync_state_.rows().find(path);
+  if (row == sync_state_.rows().end() || !is_guarded(row->second) || counted_.contains(path) ||
+      !row->second.now.host.has_content() || DependencyFolders(sync_state_).hold(path))
+    return true;
+  if (admissible_ > 0) {
+    --admissible_;
+  } else {
+    const Losses loss{.guarded = {&*row}};
+    if (is_wipe(loss)) return false;
+    // Counting anew for each file would take quadratic time.
+    const uint64_t lost = state_.lost + 1;
+    const Remainder left = count_remainder(loss, 3 * lost);
+    if (left.files > lost && left.visible > 0)
+      admissible_ = std::min((left.files - lost) / 2, left.visible - 1);
   }
-  return takes_most || takes_all;
+  ++state_.lost;
+  counted_.insert(path);
+  return true;
 }
 
 bool WipeGuard::allows(const Rows& removals, bool accepted) {
   std::erase_if(counted_,
                 [this](const RelPath& path) { return !loses_content(sync_state_.at(path)); });
+  admissible_ = 0;
   const Losses losses = assess(removals);
   state_.holding = !accepted && is_wipe(losses);
   held_files_ = state_.holding ? losses.files : 0;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <set>
 
 #include "sync/sync_state.h"
@@ -20,7 +21,12 @@ class WipeGuard {
     uint64_t lost = 0;
   };
 
-  WipeGuard(SyncState& sync_state, bool one_way) : sync_state_(sync_state), one_way_(one_way) {}
+  // Visits guarded files that are to stay, until `visit` returns false.
+  using Survivors = std::function<void(const std::function<bool(const RelPath&)>& visit)>;
+
+  // A SyncState that has only some of the tree's paths needs `survivors`.
+  explicit WipeGuard(SyncState& sync_state, Survivors survivors = nullptr)
+      : sync_state_(sync_state), survivors_(std::move(survivors)) {}
 
   const State& state() const { return state_; }
   // As an earlier process left it.
@@ -31,6 +37,8 @@ class WipeGuard {
   bool allows(const Rows& removals, bool accepted);
   // Between barriers: those of `removals` that need not wait for one.
   Rows allowed_early(const Rows& removals);
+  // Whether a program may remove or empty the host's file, which then counts as lost.
+  bool admit_loss(const RelPath& path);
   // After an undo has given back this many.
   void credit(uint64_t files) { state_.lost -= std::min(files, state_.lost); }
 
@@ -41,14 +49,22 @@ class WipeGuard {
  private:
   struct Losses;
 
+  struct Remainder {
+    uint64_t files = 0;
+    uint64_t visible = 0;  // of those, outside the top-level dot-names
+  };
+
   Losses assess(const Rows& removals) const;
+  // It stops counting at `enough` files, once one of them is visible.
+  Remainder count_remainder(const Losses& losses, uint64_t enough) const;
   bool is_wipe(const Losses& losses) const;
 
   SyncState& sync_state_;
-  const bool one_way_;
+  const Survivors survivors_;
   State state_;
   // Removals that were allowed but have not happened yet, as when a program has the file open.
   std::set<RelPath> counted_;
+  uint64_t admissible_ = 0;  // losses that admit_loss() may allow without counting again
   size_t held_files_ = 0;
   uint64_t removed_files_ = 0;
 };

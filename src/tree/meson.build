@@ -8,3 +8,4 @@ shared_sources += files(
   'xattrs.cpp',
 )
 host_sources += files('workspace_events.cpp')
+host_sources += files('write_listener.cpp')

@@ -27,39 +27,60 @@ bool is_never_inherited(std::string_view attribute) {
 }
 
 // The paths are in /proc, because the xattr calls that take a descriptor refuse an O_PATH one.
-void copy_extended_attributes(const std::string& from, const std::string& to, mode_t mode,
-                              bool user_xattrs) {
-  if (::listxattr(from.c_str(), nullptr, 0) <= 0) return;
+Xattrs read_inherited_attributes(const std::string& path) {
+  Xattrs attributes;
+  if (::listxattr(path.c_str(), nullptr, 0) <= 0) return attributes;
   std::string names(XATTR_LIST_MAX, '\0');
-  names.resize(std::max<ssize_t>(0, ::listxattr(from.c_str(), names.data(), names.size())));
+  names.resize(std::max<ssize_t>(0, ::listxattr(path.c_str(), names.data(), names.size())));
   std::string value(XATTR_SIZE_MAX, '\0');
   for (size_t at = 0; at < names.size(); at = names.find('\0', at) + 1) {
     const char* name = &names[at];
-    if (is_never_inherited(name) || (!user_xattrs && is_user_xattr(name))) continue;
-    const ssize_t size = ::getxattr(from.c_str(), name, value.data(), value.size());
-    if (size < 0) continue;
-    // Setting a `user.` attribute needs write permission, and setting an ACL changes the mode.
-    if (::setxattr(to.c_str(), name, value.data(), size, 0) != 0 && errno == EACCES &&
-        ::chmod(to.c_str(), mode | S_IWUSR) == 0)
-      ::setxattr(to.c_str(), name, value.data(), size, 0);
-    ::chmod(to.c_str(), mode);
+    if (is_never_inherited(name)) continue;
+    const ssize_t size = ::getxattr(path.c_str(), name, value.data(), value.size());
+    if (size >= 0) attributes.push_back({name, value.substr(0, size)});
   }
+  return attributes;
+}
+
+// Setting a `user.` attribute needs write permission, and setting an ACL changes the mode.
+void write_inherited_attribute(const std::string& path, const Xattr& attribute, mode_t mode) {
+  const auto set = [&] {
+    return ::setxattr(path.c_str(), attribute.name.c_str(), attribute.value.data(),
+                      attribute.value.size(), 0);
+  };
+  if (set() != 0 && errno == EACCES && ::chmod(path.c_str(), mode | S_IWUSR) == 0) set();
+  ::chmod(path.c_str(), mode);
 }
 
 }  // namespace
 
-void inherit_ownership(int from_fd, int to_fd, bool user_xattrs) {
-  struct stat from {};
-  struct stat to {};
-  if (::fstat(from_fd, &from) != 0 || ::fstat(to_fd, &to) != 0) return;
-  if (S_ISREG(from.st_mode) && S_ISREG(to.st_mode))
-    copy_extended_attributes(proc_path(from_fd), proc_path(to_fd), to.st_mode & ALLPERMS,
-                             user_xattrs);
-  if (from.st_uid == to.st_uid && from.st_gid == to.st_gid) return;
+std::optional<Ownership> read_ownership(int fd) {
+  struct stat file {};
+  if (::fstat(fd, &file) != 0) return std::nullopt;
+  return Ownership{file.st_uid, file.st_gid,
+                   S_ISREG(file.st_mode) ? read_inherited_attributes(proc_path(fd)) : Xattrs()};
+}
+
+void apply_ownership(const Ownership& ownership, int fd) {
+  struct stat file {};
+  if (::fstat(fd, &file) != 0) return;
+  if (S_ISREG(file.st_mode))
+    for (const Xattr& attribute : ownership.attributes)
+      write_inherited_attribute(proc_path(fd), attribute, file.st_mode & ALLPERMS);
+  if (ownership.user == file.st_uid && ownership.group == file.st_gid) return;
   // Only root may give a file away, but its owner may choose among their own groups.
-  if (::fchownat(to_fd, "", from.st_uid, from.st_gid, AT_EMPTY_PATH) != 0 &&
-      from.st_gid != to.st_gid)
-    std::ignore = ::fchownat(to_fd, "", -1, from.st_gid, AT_EMPTY_PATH);
+  if (::fchownat(fd, "", ownership.user, ownership.group, AT_EMPTY_PATH) != 0 &&
+      ownership.group != file.st_gid)
+    std::ignore = ::fchownat(fd, "", -1, ownership.group, AT_EMPTY_PATH);
+}
+
+void inherit_ownership(int from_fd, int to_fd, bool user_xattrs) {
+  std::optional<Ownership> ownership = read_ownership(from_fd);
+  if (!ownership) return;
+  if (!user_xattrs)
+    std::erase_if(ownership->attributes,
+                  [](const Xattr& each) { return is_user_xattr(each.name); });
+  apply_ownership(*ownership, to_fd);
 }
 
 }  // namespace hermitfs

@@ -127,15 +127,44 @@ struct Sync {
 struct Undo {
   static constexpr std::string_view kName = "undo";
   using Reply = SyncResult;
+  std::optional<int64_t> step;
+  std::optional<int64_t> to;
+  bool redo = false;
+  bool dry_run = false;
+  std::vector<RelPath> paths;
+  HERMITFS_FIELDS(step, to, redo, dry_run, paths)
 };
 
 struct Pull {
   static constexpr std::string_view kName = "pull";
   using Reply = SyncResult;
-  std::string destination;  // resolved, and outside every mount
+  std::string destination;  // resolved, and outside every mount; empty for the workspace
   bool dry_run = false;
   bool accept_deletes = false;
-  HERMITFS_FIELDS(destination, dry_run, accept_deletes)
+  std::optional<int64_t> at;
+  std::vector<RelPath> paths;
+  // Whether to name a path is to accept or fetch it, and an error if the sandbox never had it.
+  bool accepts_paths = true;
+  HERMITFS_FIELDS(destination, dry_run, accept_deletes, at, paths, accepts_paths)
+};
+
+struct Push {
+  static constexpr std::string_view kName = "push";
+  using Reply = SyncResult;
+  bool dry_run = false;
+  bool accept_deletes = false;
+  std::vector<RelPath> paths;
+  HERMITFS_FIELDS(dry_run, accept_deletes, paths)
+};
+
+// Asks where the history is. A daemon of 0.1.0 refuses it, and would ignore the later members of
+// Undo and Pull.
+struct FindHistory {
+  static constexpr std::string_view kName = "find-history";
+  using Reply = std::string;  // its folder, which need not exist
+  // First closes the steps of what has changed so far, but waits only briefly for the sandbox.
+  bool is_for_reading = false;
+  HERMITFS_FIELDS(is_for_reading)
 };
 
 struct GetStatus {

@@ -37,7 +37,8 @@ struct SyncOpen : ConnectionRequest<kSyncMethods + 2, SyncOpened> {
   FileId root;
   RuleSet rules;
   sync::BucketSums assumed;
-  bool mirrors = false;  // if not, the agent changes nothing and sends no events
+  // If not, it is for snapshots: no command waits for a large scan, nor sends its changes along.
+  bool mirrors = false;
   HERMITFS_FIELDS(session, root, rules, assumed, mirrors)
 };
 
@@ -46,7 +47,8 @@ struct SyncClose : ConnectionRequest<kSyncMethods + 3> {};
 struct SyncScan : ConnectionRequest<kSyncMethods + 4, sync::Report> {
   sync::ScanMode scan_mode = sync::ScanMode::kNone;
   std::vector<RelPath> rehash;
-  HERMITFS_FIELDS(scan_mode, rehash)
+  uint64_t snapshot = 0;  // see sync::Peer::snapshot()
+  HERMITFS_FIELDS(scan_mode, rehash, snapshot)
 };
 
 // Its reply has only outcomes.

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from rig import contents, populate, wait_until
+from rig.history import history_file, spoil_chunks
 
 STEPS = ["mount", "files", "bulk", "exec", "signals", "terminal", "reconnect", "unmount", "removal"]
 
@@ -97,27 +98,20 @@ def test_a_damaged_database_is_found_and_left_as_it_is(rig, sandbox, mount, chec
 
 
 @pytest.mark.backends("local")
-@pytest.mark.parametrize("damage", ["zeroed", "cut", "byte"])
-def test_so_is_a_damaged_seed_manifest(rig, mount, damage):
-    mount(workspace=populate(rig.folder(), {"seeded": "text"})).unmount()
-    (path,) = rig.state.glob("sandboxes/*/seed-manifest")
-    sound = path.read_bytes()
-    damaged = {"zeroed": bytes(len(sound)), "cut": sound[:40], "byte": sound.replace(b"seeded", b"seedes")}[damage]
-    path.write_bytes(damaged)
-    ((failed, detail),) = failures(doctor(rig)).items()
-    assert (failed, f"{path} is damaged" in detail, path.read_bytes()) == ("manifest", True, damaged)
-
-
-@pytest.mark.backends("local")
-def test_so_is_a_damaged_undo_log(rig, mirror):
+@pytest.mark.parametrize("damage", ["zeroed", "cut", "content"])
+def test_so_is_a_damaged_history(rig, mirror, damage):
     at = mirror({"file": "old"})
     at.shell("echo new > file")
     assert failures(doctor(rig)) == {}
-    (path,) = rig.state.glob("sandboxes/*/mirror/undo/*/log")
-    damaged = bytes(path.stat().st_size)
-    path.write_bytes(damaged)
+    at.unmount()
+    path = history_file(rig)
+    if damage == "content":
+        spoil_chunks(rig)
+    else:
+        path.write_bytes(bytes(path.stat().st_size) if damage == "zeroed" else path.read_bytes()[:5000])
+    damaged = path.read_bytes()
     ((failed, detail),) = failures(doctor(rig)).items()
-    assert (failed, "damaged" in detail, path.read_bytes()) == ("undo", True, damaged)
+    assert (failed, "damaged" in detail, path.read_bytes()) == ("history", True, damaged)
 
 
 def live(sandbox):

@@ -1,7 +1,7 @@
 """Both sides of a mirror work at once, while links are cut, processes killed, disks filled and power lost.
 
 Each write is a line that no other write has. At the end, every line that was acknowledged is in the tree, in a
-conflict copy or in undo, unless a worker removed it on purpose, having read it.
+conflict copy or in the history, unless a worker removed it on purpose, having read it.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ import pytest
 
 from rig import contents
 from rig.disks import fill_up
+from rig.history import stored_bytes
 from rig.mirroring import MirrorOnDisks, agents
 
 pytestmark = [pytest.mark.backends("ssh"), pytest.mark.concurrent]
@@ -166,9 +167,5 @@ def test_every_acknowledged_line_is_kept(rig, sandbox, seed):
         for root in pair.roots.values()
     )
     assert tree == other
-    kept = {
-        line
-        for data in [*tree.values(), *contents(next(rig.state.glob("sandboxes/*/mirror/undo"))).values()]
-        for line in data.split()
-    }
+    kept = {line for data in [*tree.values(), stored_bytes(pair.rig)] for line in data.split()}
     assert len(ledger.written) > 100 and ledger.written - ledger.removed - kept == set()

@@ -6,6 +6,7 @@ import sqlite3
 import pytest
 
 from rig import Mount, contents, populate, wait_until
+from rig.history import spoil_chunks
 from rig.mirroring import MirrorOnDisks, numbered, paths
 
 pytestmark = pytest.mark.backends("ssh")
@@ -175,25 +176,10 @@ def test_a_damaged_baseline_is_set_aside(rig, mirror, sandbox, damage):
     assert [contents(sandbox.root)[name] for name in paths(at, "left_alone")] == 2 * [b"the sandbox's"]
 
 
-@pytest.mark.parametrize("damage", ["zeroed log", "empty log", "zeroed end", "changed file", "missing file"])
-def test_a_damaged_undo_step_costs_no_kept_file(rig, mirror, damage):
-    at = mirror({"earlier": "earlier", "a": "old a", "b": "old b"})
-    at.shell("echo new > earlier")
-    at.shell("echo new | tee a b")
-    (step,) = (folder for folder in rig.state.glob("sandboxes/*/mirror/undo/*") if (folder / "2").exists())
-    log = (step / "log").read_bytes()
-    if damage == "missing file":
-        (step / "2").unlink()
-    elif damage == "changed file":
-        (step / "2").write_text("old ?")
-    else:
-        intact = {"zeroed log": 0, "empty log": 0, "zeroed end": len(log) * 3 // 4}[damage]
-        (step / "log").write_bytes(log[:intact].ljust(0 if damage == "empty log" else len(log), b"\0"))
-
-    told = rig.hermitfs("undo", at.path, check=False).stderr
-    assert "damaged" in told and "upgrade" not in told
-    everywhere = [*contents(at.workspace).values(), *contents(step.parent).values()]
-    assert b"old a" in everywhere and (damage.endswith("file") or b"old b" in everywhere)
-    assert (at / "b").read_text() in ("new\n", "old b") and (at / "earlier").read_text() == "new\n"
-    rig.hermitfs("undo", at.path)
-    assert (at / "earlier").read_text() == "earlier"
+def test_a_damaged_version_is_not_given_back(rig, mirror):
+    at = mirror({"a": "old a"})
+    at.shell("echo new > a")
+    spoil_chunks(rig)
+    refused = rig.hermitfs("undo", at.path, check=False)
+    assert refused.returncode == 1 and "damaged" in refused.stderr
+    assert (at / "a").read_text() == "new\n"

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from rig import CommandFailed, contents, populate, wait_until
+from rig.history import history_file
 
 local = pytest.mark.backends("local")
 
@@ -121,17 +122,14 @@ def test_what_undo_holds_can_be_copied_back(rig, sandbox, mirror, how):
 
 
 @local
-def test_a_version_whose_log_is_damaged_is_kept_too(rig, mirror):
+def test_a_damaged_history_is_kept_too(rig, mirror):
     at = mirror({"a": "precious"})
     at.shell("echo ruined >a")
     at.unmount()
-    for log in state_of(rig).glob("undo/*/log"):
-        log.write_bytes(bytes(log.stat().st_size))
-    said = rig.hermitfs("recreate", at.sandbox.source).stdout
-    (kept,) = rig.state.glob("saved/*.undo/files")
-    assert f"What undo held is in {kept}: STEP/PATH" in said
-    assert list(contents(kept / "unnamed").values()) == [b"precious"]
-    assert str(kept) in rig.hermitfs("list").stdout
+    damaged = b"?" + history_file(rig).read_bytes()[1:]
+    history_file(rig).write_bytes(damaged)
+    rig.hermitfs("recreate", at.sandbox.source)
+    assert damaged in contents(rig.state / "saved").values()
 
 
 @local

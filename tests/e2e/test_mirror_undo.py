@@ -96,7 +96,7 @@ def test_undo_refuses_a_file(mirror, name):
     at = mirror({"a": "old", "gone": "old"})
     at.shell("echo new > a; rm gone")
     refused = at.rig.hermitfs("undo", at / name, check=False)
-    assert refused.returncode == 2 and "whole step" in refused.stderr
+    assert refused.returncode == 2 and f" -- {name}" in refused.stderr
     assert contents(at.workspace) == {"a": b"new\n"}
 
 
@@ -160,8 +160,7 @@ def test_undo_covers_a_whole_command_and_repeats(mirror, sandbox):
     told = at.rig.hermitfs("undo", at.path).stderr
     assert contents(at.workspace) == contents(sandbox.root) == after_first | {"newer": b"the host's"}
     assert os.readlink(at.workspace / "link") == "edited"
-    kept = told.partition("its earlier content is in ")[2].splitlines()[0]
-    assert at.rig.run("cat", kept).stdout == "0"
+    assert "undo --step" in told and "newer" in told
 
     at.unmount()
     at = Mount(at.rig, sandbox, mode="mirror", workspace=at.workspace)
@@ -170,11 +169,11 @@ def test_undo_covers_a_whole_command_and_repeats(mirror, sandbox):
     assert "nothing to undo" in at.rig.hermitfs("undo", at.path, check=False).stderr
 
 
-def test_old_steps_give_way_and_what_cannot_be_kept_is_held(mirror):
-    at = mirror({"a": "a" * 600_000, "b": "b" * 600_000, "big": "c" * 2_000_000}, "--undo-quota", 1)
+def test_the_host_s_own_version_stays_and_what_cannot_be_kept_is_held(mirror):
+    at = mirror({"a": os.urandom(600_000), "b": os.urandom(600_000), "big": os.urandom(2_000_000)}, "--undo-quota", 1)
     at.shell("echo new > a")
-    at.shell("echo new > b")
-    assert at.status()["sync"]["undo_steps"] == 1
-    assert "--undo-quota" in at.shell("echo new > big").stderr
-    assert paths(at, "held") == ["big"] and (at / "big").stat().st_size == 2_000_000
+    assert "--undo-quota" in at.shell("echo new | tee b big").stderr
+    assert paths(at, "held") == ["b", "big"] and (at.workspace / "big").stat().st_size == 2_000_000
     assert at.sync(check=False).returncode == 1
+    at.rig.hermitfs("undo", at.path, "--", "a", check=False)
+    assert (at.workspace / "a").stat().st_size == 600_000

@@ -54,7 +54,7 @@ def test_it_replaces_only_what_it_put_there(rig, pull, sandbox):
     found = contents(copy)
     copies = {name.partition(".")[0]: found.pop(name) for name in list(found) if ".conflict-" in name}
     assert copies == {"rival": b"theirs", "edited": b"2\n"}
-    wanted = {"rival": "ours", "alike": "alike", "own": "own", "edited": "by the user", "lost": "1", "shape/a": "a"}
+    wanted = {"rival": "ours", "own": "own", "edited": "by the user", "lost": "1", "shape/a": "a"}
     assert found == {name: text.encode() for name, text in wanted.items()}
     assert sorted(contents(sandbox.root)) == ["edited", "lost", "rival", "shape/a"]
 
@@ -112,4 +112,4 @@ def test_bad_destinations(rig, pull, sandbox):
 @one_backend
 def test_sync_and_undo_in_remote_mode(rig, pull):
     assert pull.at.sync().stderr == ""
-    assert "remote mode" in rig.hermitfs("undo", pull.at.path, check=False).stderr
+    assert "nothing to undo" in rig.hermitfs("undo", pull.at.path, check=False).stderr

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from rig import contents, populate, wait_until
+from rig.history import history_file
 
 pytestmark = pytest.mark.backends("ssh")
 
@@ -64,13 +65,12 @@ def test_a_content_cache_of_the_first_format_is_refilled(rig, mount, sandbox):
         at.unmount()
 
 
-def test_a_damaged_seed_manifest_is_set_aside_and_everything_is_saved(rig, mount, sandbox):
+def test_a_damaged_history_is_set_aside_and_everything_is_saved(rig, mount, sandbox):
     mount(workspace=populate(rig.folder("workspace"), FILES)).unmount()
-    (manifest,) = rig.state.rglob("seed-manifest")
-    change_a_byte(manifest, b"fil")
+    change_a_byte(history_file(rig), b"SQLite")
     removed = rig.hermitfs("recreate", sandbox.source, "--force")
-    (aside,) = rig.state.glob("saved/seed-manifest.damaged-*")
-    assert str(aside) in removed.stderr
+    (aside,) = rig.state.glob("saved/*.undo/history.db.damaged-*")
+    assert aside.name in removed.stderr and str(aside.parent) in removed.stdout
     (archive,) = rig.state.glob("saved/*.tar.zst")
     rig.run("tar", "-xf", archive, "-C", unpacked := rig.folder("unpacked"))
     assert contents(unpacked / "workspace") == FILES

@@ -1,12 +1,12 @@
 // The input is tried as a seed's manifest, and spelled out into a lying agent's deltas.
 
 #include <fuzzer/FuzzedDataProvider.h>
-#include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstdlib>
 #include <filesystem>
 
-#include "base/io.h"
+#include "history/migration.h"
 #include "remotesync/rescue_receiver.h"
 
 namespace hermitfs {
@@ -41,13 +41,11 @@ Status fuzz_rescue(const RescueOptions& options, FuzzedDataProvider input) {
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace hermitfs;
-  const UniqueFd manifest(::memfd_create("manifest", 0));
-  std::ignore =
-      write_all(manifest.get(), "hermitfs seed manifest 1\n" + std::string(data, data + size));
   std::string folder = std::filesystem::temp_directory_path() / "rescue-fuzz-XXXXXX";
   if (::mkdtemp(folder.data()) == nullptr) std::abort();
 
-  std::ignore = sync::load_manifest(proc_path(manifest.get()));
+  std::ignore =
+      history::parse_manifest("hermitfs seed manifest 1\n" + std::string(data, data + size));
   const RescueOptions options{.archive_path = folder + "/work.tar.zst",
                               .max_content = 1 << 20,
                               .max_archive = 2000,

@@ -17,7 +17,7 @@ void observe_report(SyncState& sync_state, Role role, const Report& report) {
 
 void check_plan(SyncState& sync_state) {
   const Plan plan = reconcile(sync_state, {});
-  for (const auto& changes : {plan.additions.host, removals_from_host(plan.host_removals, false)})
+  for (const auto& changes : {plan.additions.host, removals_from_host(plan.host_removals)})
     for (const Change& change : changes)
       if (!change.expected.absent() && !change.expected.is_empty_file() &&
           sync_state.at(change.path).content_changed(Role::kHost))

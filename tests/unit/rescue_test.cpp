@@ -1,6 +1,6 @@
 #include "remotesync/rescue.h"
 
-#include "base/damage.h"
+#include "history/seed_recorder.h"
 #include "remotesync/rescue_receiver.h"
 #include "seed_fixture.h"
 
@@ -35,7 +35,7 @@ class RescueTest : public SeedFixture {
   }
 
   RescueReport rescue_or_fail() {
-    auto report = rescue(link(), *sync::load_manifest(options_.manifest_path), saving_);
+    auto report = rescue(link(), *history::seed_manifest(*history_), saving_);
     EXPECT_TRUE(report) << report.error().message;
     return report ? *report : RescueReport{};
   }
@@ -122,15 +122,6 @@ TEST_F(RescueTest, WithoutASeedSavesEverythingCommitsIncluded) {
   EXPECT_EQ(bench_.run({"git", "-C", "out/workspace", "log", "--format=%s"}).out, "rescued\n");
 }
 
-TEST_F(RescueTest, AManifestOfALaterFormatOnlyMakesItSaveMore) {
-  bench_.write("host/a", "seed");
-  seed_or_fail();
-  bench_.write("manifest",
-               "hermitfs seed manifest 3" + read_file(options_.manifest_path, 1000)->substr(24));
-  rescue_or_fail();
-  EXPECT_EQ(unpack(), (Listing{{"a", "seed"}}));
-}
-
 TEST_F(RescueTest, AFolderThatBecameALinkIsSavedAsOne) {
   bench_.write("host/a/inner", "seed");
   bench_.write("host/b", "seed");
@@ -139,31 +130,6 @@ TEST_F(RescueTest, AFolderThatBecameALinkIsSavedAsOne) {
   rescue_or_fail();
   EXPECT_EQ(unpack(), (Listing{{"a", "-> b"}}));
   EXPECT_TRUE(notes_have("deleted: a/inner"));
-}
-
-TEST_F(RescueTest, EveryChangedOrMissingByteOfAManifestIsNoticed) {
-  bench_.write("host/a", "seed");
-  seed_or_fail();
-  const std::string manifest = *read_file(options_.manifest_path, 1000);
-  EXPECT_EQ(sync::load_manifest(options_.manifest_path)->size(), 1);
-  for (size_t at = 0; at < manifest.size(); ++at) {
-    std::string changed = manifest;
-    changed[at] ^= 0x10;
-    for (const std::string& damaged : {changed, manifest.substr(0, at)}) {
-      bench_.write("manifest", damaged);
-      EXPECT_EQ(sync::load_manifest(options_.manifest_path).code(), kDamaged) << at;
-    }
-  }
-}
-
-TEST_F(RescueTest, AManifestOfTheFirstFormatStillCounts) {
-  bench_.write("host/a", "seed");
-  seed_or_fail();
-  const std::string manifest = *read_file(options_.manifest_path, 1000);
-  bench_.write("manifest",
-               "hermitfs seed manifest 1" + manifest.substr(24, manifest.rfind("end ") - 24));
-  EXPECT_FALSE(rescue_or_fail().saved);
-  EXPECT_EQ(bench_.listing("saved"), Listing{});
 }
 
 TEST_F(RescueTest, SaysWhenItIsNotWhole) {

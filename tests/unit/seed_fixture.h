@@ -2,6 +2,7 @@
 
 #include "agent/services.h"
 #include "agent_thread.h"
+#include "history/history.h"
 #include "remotesync/seed.h"
 #include "workbench.h"
 
@@ -40,7 +41,9 @@ class SeedFixture : public testing::Test {
 
   UsualUmask umask_;
   Workbench bench_;
-  SeedOptions options_{.workspace = bench_ / "host", .manifest_path = bench_ / "manifest"};
+  const std::unique_ptr<history::History> history_ =
+      std::move(*history::History::open_or_create(bench_ / "history", 1 << 30, {}));
+  SeedOptions options_{.workspace = bench_ / "host", .history = history_.get()};
   std::optional<Link> link_;
 };
 

@@ -71,7 +71,7 @@ TEST_F(SeedTest, NeverReseeds) {
   bench_.write("box/root/work", "theirs");
   EXPECT_FALSE(seed_or_fail().seeded);
   EXPECT_EQ(bench_.listing("box"), (Listing{{"root", "/"}, {"root/work", "theirs"}}));
-  EXPECT_FALSE(std::filesystem::exists(options_.manifest_path));
+  EXPECT_EQ(history_->settings()->knowledge, history::HistorySettings::Knowledge::kNothing);
 }
 
 TEST_F(SeedTest, FillsAnEmptyRoot) {
@@ -97,7 +97,7 @@ TEST_F(SeedTest, AFileThatShrinksFailsItAndLeavesNothing) {
   ASSERT_FALSE(report);
   EXPECT_NE(report.error().message.find("big: it changed"), std::string::npos);
   EXPECT_EQ(bench_.listing("box"), Listing{});
-  EXPECT_FALSE(std::filesystem::exists(options_.manifest_path));
+  EXPECT_EQ(history_->settings()->knowledge, history::HistorySettings::Knowledge::kNothing);
 }
 
 TEST_F(SeedTest, ReclaimsOnlyStagesThatNobodyHolds) {

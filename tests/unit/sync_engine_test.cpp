@@ -10,11 +10,10 @@
 #include "agent_thread.h"
 #include "base/xdg.h"
 #include "daemon/mount_mode.h"
+#include "recorded_mirror.h"
 #include "remotesync/sync_peer.h"
 #include "sandbox/settings.h"
 #include "scoped_variable.h"
-#include "sync/engine.h"
-#include "workbench.h"
 
 namespace hermitfs::sync {
 namespace {
@@ -43,6 +42,9 @@ class TamperedPeer final : public Peer {
   bool is_dirty() const override { return true; }
   Status scan(ScanMode scan_mode, std::vector<RelPath> rehash) override {
     return tampered(real_.scan(scan_mode, std::move(rehash)));
+  }
+  Status snapshot(uint64_t number, ScanMode scan_mode, bool awaited) override {
+    return real_.snapshot(number, scan_mode, awaited);
   }
   Status apply(std::vector<Delta> deltas) override {
     return tampered(real_.apply(std::move(deltas)));
@@ -104,17 +106,14 @@ struct Session {
       : link(agent.link_options(bench)), real_peer(link, "box", bench / "host") {
     real_peer.mirror([] {});
     EXPECT_TRUE(link.open());
-    engine = std::move(*Engine::open({.host = *PinnedTree::pin(bench / "host"),
-                                      .state_folder = bench / "state",
-                                      .undo_quota = 1 << 30},
-                                     peer));
+    mirror.emplace(bench, peer, 1 << 30);
   }
   ~Session() { link.close(); }
 
   Link link;
   SyncPeer real_peer;
   TamperedPeer peer{real_peer};
-  std::unique_ptr<Engine> engine;
+  std::optional<RecordedMirror> mirror;
 };
 
 class SyncEngine : public testing::Test {
@@ -127,7 +126,7 @@ class SyncEngine : public testing::Test {
     session_.reset();
     session_.emplace(bench_, agent_);
   }
-  Engine& engine() { return *session_->engine; }
+  Engine& engine() { return *session_->mirror->engine; }
   void run_barrier() {
     const Status settled = engine().run_barrier({.accept_deletes = true});
     ASSERT_TRUE(settled) << settled.error().message;
@@ -359,6 +358,17 @@ class SyncProperty : public SyncEngine, public testing::WithParamInterface<int> 
     return found;
   }
 
+  Contents stored_contents() {
+    history::Store& store = session_->mirror->history->store();
+    Contents found;
+    const auto stored = store.list();
+    for (const history::StoredContent& content : *stored) {
+      const std::string start = *history::ContentReader(store, content.id).read(0, 20);
+      found.insert(start.substr(0, start.find('.')));
+    }
+    return found;
+  }
+
   // Each path with its content, mode and, for a file, time.
   Workbench::Listing portrait(const char* side) const {
     Workbench::Listing found = bench_.listing(side);
@@ -390,11 +400,11 @@ class SyncProperty : public SyncEngine, public testing::WithParamInterface<int> 
     const Contents on_host = contents("host");
     const Contents in_sandbox = contents("box");
     ever_on_host_.merge(contents("host"));
-    engine().undo_log().cut();
+    session_->mirror->recorder->cut();
     sync();
     ever_on_host_.merge(contents("host"));
     Contents kept = contents("host");
-    kept.merge(contents("state/undo"));
+    kept.merge(stored_contents());
     for (const std::string& content : on_host) ASSERT_TRUE(kept.contains(content)) << content;
     kept.merge(contents("box"));
     for (const std::string& content : in_sandbox)
@@ -417,21 +427,6 @@ TEST_P(SyncProperty, TheTreesConvergeAndNothingIsLost) {
     check_that_nothing_is_lost([this] { run_barrier(); });
     EXPECT_EQ(portrait("host"), portrait("box")) << "in round " << round;
     EXPECT_EQ(engine().pending(), 0U);
-  }
-}
-
-// Without cuts, an undo takes the host back to where it was before the sync.
-TEST_P(SyncProperty, UndoReversesAnySync) {
-  remount();
-  for (int round = 0; round < 15 && !HasFailure(); ++round) {
-    run_barrier();
-    for (unsigned edits = 2 + random_() % 10; edits > 0; --edits) edit(one_in(3) ? "host" : "box");
-    const Workbench::Listing before = portrait("host");
-    engine().undo_log().cut();
-    run_barrier();
-    if (portrait("host") == before || one_in(2)) continue;
-    EXPECT_TRUE(engine().undo());
-    EXPECT_EQ(portrait("host"), before) << "in round " << round;
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include "recorded_mirror.h"
 #include "remotesync/sync_peer.h"
 #include "scripted_agent.h"
 #include "sync/engine.h"
@@ -21,11 +22,8 @@ class SyncLiar : public testing::Test {
     bench_.link("host/out", bench_ / "outside");
     peer_.mirror([] {});
     EXPECT_TRUE(link_.open());
-    engine_ = std::move(*Engine::open({.host = *PinnedTree::pin(bench_ / "host"),
-                                       .state_folder = bench_ / "state",
-                                       .undo_quota = 1 << 20,
-                                       .listing_limit = 8 << 20},
-                                      peer_));
+    mirror_.emplace(bench_, peer_, 1 << 20, EngineOptions{.listing_limit = 8 << 20});
+    engine_ = mirror_->engine.get();
     EXPECT_TRUE(engine_->run_barrier({}));
     before_ = bench_.listing("host");
   }
@@ -102,7 +100,8 @@ class SyncLiar : public testing::Test {
       {.dial = ScriptedAgent::dialer([this](auto& agent, auto& frame) { answer(agent, frame); }),
        .mount_key = "test"}};
   SyncPeer peer_{link_, "box", bench_ / "host"};
-  std::unique_ptr<Engine> engine_;
+  std::optional<RecordedMirror> mirror_;
+  Engine* engine_ = nullptr;
 };
 
 TEST_F(SyncLiar, GetsNothingPastTheRules) {
@@ -187,12 +186,12 @@ TEST_F(SyncLiar, AFloodOfUpdatesEnds) {
   EXPECT_PRED2(says, sync_with(std::vector<Update>()), "a flood of changes");
 }
 
-TEST_F(SyncLiar, IsProbedOnceForEachSessionEvenIfCheckedFirst) {
-  ASSERT_TRUE(peer_.check_apart() && engine_->push());
+TEST_F(SyncLiar, IsProbedOnceForEachSession) {
+  ASSERT_TRUE(engine_->push());
   peer_.close();
   ASSERT_TRUE(engine_->push());
   const std::lock_guard lock(mutex_);
-  EXPECT_EQ(probes_, 3);
+  EXPECT_EQ(probes_, 2);
 }
 
 TEST_F(SyncLiar, AnOutcomeOfNothingIsRefused) {

@@ -15,7 +15,6 @@
 #include "sync/baseline.h"
 #include "sync/recovery.h"
 #include "sync/replica.h"
-#include "sync/undo.h"
 #include "workbench.h"
 
 namespace hermitfs::sync {
@@ -353,59 +352,6 @@ TEST(SyncFormats, FilesThatFormat1HashedInAnotherWayDoNotSeemEdited) {
     EXPECT_FALSE(sync_state.at(rel(path)).changed(Role::kHost));
   for (const char* path : {"edited", "small"})
     EXPECT_TRUE(sync_state.at(rel(path)).changed(Role::kHost));
-}
-
-struct UndoEntry1 {
-  RelPath path;
-  Node before;
-  Node after;
-  std::string target;
-  uint64_t file = 0;
-  HERMITFS_FIELDS(path, before, after, target, file)
-};
-
-TEST_F(SyncReplica, AnUndoLogOfFormat1IsUndone) {
-  std::string log = "hermitfs undo 1\n";
-  const Node old{Kind::kFile, 0, 0644, 3, 7, Digest::of("old")};
-  protozero::pbf_writer(log).add_bytes(1,
-                                       encode(UndoEntry1{Workbench::rel("file"), old, {}, "", 1}));
-  bench_.write("undo/1/log", log);
-  bench_.write("undo/1/1", "old, and written to later");
-  start();
-  Problems problems;
-  ASSERT_TRUE(UndoLog::check(bench_ / "undo"));
-  ASSERT_TRUE(undo_latest(**UndoLog::open(bench_ / "undo", 1 << 20), replica_->index(), problems));
-  EXPECT_EQ(bench_.listing("tree"), (Workbench::Listing{{"file", "old, and written to later"}}));
-}
-
-TEST(SyncUndoLog, EntriesCountAgainstTheQuota) {
-  const Workbench bench;
-  const auto tree = *PinnedTree::pin(bench.root());
-  constexpr uint64_t kQuota = 16 << 10;
-  const auto log = std::move(*UndoLog::open(bench / "undo", kQuota));
-  for (const char* delta : {"undo/1/log", "undo/2/log"}) {
-    Status kept;
-    for (uint64_t count = 0; kept && count < kQuota; ++count)
-      kept = log->keep(*tree, Workbench::rel("folder"), {}, {.kind = Kind::kFolder}, false);
-    EXPECT_EQ(kept.code(), EDQUOT);
-    EXPECT_NEAR(fs::file_size(bench / delta), kQuota, 200);
-    EXPECT_EQ(log->depth(), 1U);
-    log->cut();
-  }
-}
-
-TEST(SyncFormats, AnUndoLogSurvivesATornEntry) {
-  const Workbench bench;
-  const auto tree = *PinnedTree::pin(bench.root());
-  {
-    const auto log = std::move(*UndoLog::open(bench / "undo", 1 << 20));
-    for (const char* path : {"first", "second"})
-      ASSERT_TRUE(log->keep(*tree, Workbench::rel(path), {}, {.kind = Kind::kFolder}, false));
-  }
-  fs::resize_file(bench / "undo/1/log", fs::file_size(bench / "undo/1/log") - 3);
-  const auto entries = (*UndoLog::open(bench / "undo", 1 << 20))->entries(1);
-  ASSERT_EQ(entries->size(), 1U);
-  EXPECT_EQ(entries->front().path.str(), "first");
 }
 
 }  // namespace

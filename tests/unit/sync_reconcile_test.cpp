@@ -73,21 +73,6 @@ TEST(SyncReconcile, WhatTheSandboxHeldFirstNeverComesDown) {
         << c.name;
 }
 
-TEST(SyncReconcile, ACopyReplacesOnlyWhatCameDown) {
-  const MergeCase cases[] = {
-      {"new", kNothing, kNothing, kA, kPull},
-      {"edited", kA, kA, kB, kPull},
-      {"deleted", kA, kA, kNothing, kPull},
-      {"lost from the copy", kA, kNothing, kA, kPull},
-      {"own", kNothing, kA, kNothing, kNoChange},
-      {"own edit", kA, kB, kA, kNoChange},
-      {"own edit, deleted", kA, kB, kNothing, kNoChange},
-      {"rival", kA, kB, kC, kConflict},
-  };
-  for (const MergeCase& c : cases)
-    EXPECT_EQ(decide_one_way({{c.host, c.sandbox}, {{c.base, c.base}}}), c.want) << c.name;
-}
-
 class SyncPlan : public testing::Test {
  protected:
   using Paths = std::vector<std::string>;
@@ -115,8 +100,7 @@ TEST_F(SyncPlan, AnEditRevivesItsFolders) {
   state("d/other/same", kA, kA, kNothing);
   const Plan plan = reconcile(sync_state_, {});
   EXPECT_EQ(paths(plan.additions.sandbox), (Paths{"d", "d/e", "d/e/edited"}));
-  EXPECT_EQ(paths(removals_from_host(plan.host_removals, false)),
-            (Paths{"d/other/same", "d/other"}));
+  EXPECT_EQ(paths(removals_from_host(plan.host_removals)), (Paths{"d/other/same", "d/other"}));
 }
 
 TEST_F(SyncPlan, AFolderWithAnEditDoesNotGiveWayToAFile) {
@@ -165,8 +149,7 @@ TEST_F(SyncPlan, AnEditSinceThePlanIsNotRemoved) {
   state("same", kA, kA, kNothing);
   const Plan plan = reconcile(sync_state_, {});
   sync_state_.observe(Role::kHost, *RelPath::parse("edited"), kB);
-  for (const bool one_way : {false, true})
-    EXPECT_EQ(paths(removals_from_host(plan.host_removals, one_way)), Paths{"same"});
+  EXPECT_EQ(paths(removals_from_host(plan.host_removals)), Paths{"same"});
 }
 
 TEST(SyncReconcile, AConflictNameFitsAndSplitsNoCharacter) {

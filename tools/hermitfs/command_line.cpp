@@ -191,7 +191,8 @@ void Arguments::operands(const std::string& name, std::vector<std::string>& valu
 void Arguments::folder_operand(std::string& folder) {
   folder = ".";
   const auto store = [&folder](const std::string& text) { folder = text; };
-  add_single(app_, "DIR", store, "A folder inside a mount (default: the current one)");
+  add_single(app_, "DIR", store,
+             "A folder inside a mount or its workspace (default: the current one)");
 }
 
 void Arguments::trailing(std::vector<std::string>& words, const std::string& help) {

@@ -21,7 +21,13 @@ std::unique_ptr<Command> make_kill_command();
 // sync_commands.cpp
 std::unique_ptr<Command> make_sync_command();
 std::unique_ptr<Command> make_pull_command();
+std::unique_ptr<Command> make_push_command();
 std::unique_ptr<Command> make_undo_command();
+std::unique_ptr<Command> make_redo_command();
+
+// review_commands.cpp
+std::unique_ptr<Command> make_log_command();
+std::unique_ptr<Command> make_diff_command();
 
 // list_commands.cpp, removal_commands.cpp and doctor_command.cpp
 std::unique_ptr<Command> make_list_command();

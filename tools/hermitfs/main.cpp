@@ -34,8 +34,13 @@ int main(int argc, char** argv) {
 
       // Its files
       {"sync", make_sync_command, "Return once the host and the sandbox agree"},
-      {"pull", make_pull_command, "Copy what is new in the remote folder to this machine"},
-      {"undo", make_undo_command, "Give back what the last command or sync changed on the host"},
+      {"log", make_log_command, "List the steps that have changed the workspace"},
+      {"diff", make_diff_command, "Show what a pull would bring, or what a step changed"},
+      {"pull", make_pull_command,
+       "Merge the sandbox's changes into the workspace, or another folder"},
+      {"push", make_push_command, "Merge the workspace's changes into the sandbox"},
+      {"undo", make_undo_command, "Take back a step, or a part of it"},
+      {"redo", make_redo_command, "Take back the latest undo"},
 
       // Sandboxes
       {"list", make_list_command, "List the sandboxes on record, and the work saved from them"},

@@ -84,7 +84,9 @@ class MountCommand final : public Command {
     arguments.flag("--trust-git", request_.trust_git,
                    "Serve git configuration that could run programs on this machine");
     arguments.option("--undo-quota", "MIB", undo_quota_,
-                     "How much replaced content mirror mode keeps for undo (4096)");
+                     "How much disk space the history may take (4096)");
+    arguments.flag("--agent-writes", request_.agent_writes,
+                   "Count writes through the mount like a command's, for undo and the wipe guard");
     arguments.hidden_flag("--from-mount-helper", request_.from_mount_helper);
     arguments.option("-o", "OPTIONS", mount_options_,
                      "Mount options: ro, exec, allow_other, port=N, IdentityFile=FILE, ...");

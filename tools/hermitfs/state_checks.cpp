@@ -4,8 +4,7 @@
 
 #include "base/text.h"
 #include "base/xdg.h"
-#include "sync/manifest.h"
-#include "sync/undo_log.h"
+#include "history/history.h"
 
 namespace hermitfs {
 namespace {
@@ -27,13 +26,8 @@ Status check_baseline(const SandboxRecord& record) {
   return Database::check(TRY(record.state_path()) + "/mirror/baseline.db");
 }
 
-Status check_undo(const SandboxRecord& record) {
-  return sync::UndoLog::check(TRY(record.state_path()) + "/mirror/undo");
-}
-
-Status check_manifest(const SandboxRecord& record) {
-  TRY(sync::load_manifest(TRY(record.manifest_path())));
-  return {};
+Status check_history(const SandboxRecord& record) {
+  return history::History::check(TRY(record.history_path()));
 }
 
 Status check_content_cache(const SandboxRecord& record) {
@@ -59,9 +53,8 @@ void examine_sandbox_state(const SandboxRecord& record, DoctorReport& report) {
       report.add(name, with_way_out(sound.error().within(printable(record.source)), way_out));
   };
   note("baseline", check_baseline(record), kMountSetsAside);
-  note("undo", check_undo(record), "`undo` gives back what it can, and keeps the rest");
-  note("manifest", check_manifest(record),
-       "the next save of the sandbox's work sets it aside, and takes every file");
+  note("history", check_history(record),
+       "`undo` gives back what it can, and a mount sets aside a history that it cannot read");
   note("cache", check_content_cache(record), kMountSetsAside);
 }
 

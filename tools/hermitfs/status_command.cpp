@@ -83,6 +83,15 @@ void print_git(const json& git) {
     print_status_row(label, "no commits to bring home");
 }
 
+void print_history(const json& history) {
+  print_status_row(
+      "History",
+      fmt::format("{} steps in {}; {} paths wait to be pulled", history.at("steps").dump(),
+                  format_size(history.at("bytes")), history.at("to_pull").dump()));
+  if (const std::string problem = text_at(history, "problem"); !problem.empty())
+    print_status_row("", "problem: " + problem);
+}
+
 void print_status(const json& status) {
   print_status_row("Mountpoint", text_at(status, "mountpoint"));
   print_status_row("Source", text_at(status, "source"));
@@ -97,6 +106,8 @@ void print_status(const json& status) {
   }
   print_status_row("Commands", status.at("commands").dump() + " running");
   print_forwards("Forwards", status.value("forwards", json::array()));
+  if (const json history = status.value("history", json()); !history.is_null())
+    print_history(history);
   if (!status.at("sync").is_null()) print_sync(status.at("sync"));
   if (const json git = status.value("git", json()); !git.is_null()) print_git(git);
   // A daemon of an earlier release reports neither.

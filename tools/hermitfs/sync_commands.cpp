@@ -7,12 +7,14 @@
 #include "console.h"
 #include "daemon/git_requests.h"
 #include "daemon/mount_client.h"
+#include "path_arguments.h"
 #include "wire/control_messages.h"
 
 namespace hermitfs {
 namespace {
 
 constexpr const char* kAcceptDeletesHelp = "Let through deletions that were held";
+constexpr const char* kDryRunHelp = "List the changes, and make none";
 
 template <class Request>
 Result<int> ask_for_sync(const MountClient& client, const Request& request) {
@@ -21,6 +23,13 @@ Result<int> ask_for_sync(const MountClient& client, const Request& request) {
   console.clear_bar();
   fmt::print("{}", synced.output);
   return synced.clean ? 0 : kExitFailure;
+}
+
+// A daemon of 0.1.0 would ignore what it does not know of a request, and do more than was asked.
+Status check_daemon_has_history(const MountClient& client) {
+  Console console;
+  TRY(client.call(ctl::FindHistory{}, console));
+  return {};
 }
 
 class SyncCommand final : public Command {
@@ -38,69 +47,102 @@ class SyncCommand final : public Command {
 
 class UndoCommand final : public Command {
  public:
-  void declare(Arguments& arguments) override { arguments.folder_operand(folder_); }
+  explicit UndoCommand(bool redo) : request_{.redo = redo} {}
+
+  void declare(Arguments& arguments) override {
+    arguments.flag("--dry-run", request_.dry_run, kDryRunHelp);
+    if (request_.redo) return where_.declare_folder(arguments);
+    arguments.option("--step", "N", step_, "Take back this step, in place of the latest");
+    arguments.option("--to", "N", to_, "Take back every step after this one; 0 is the start");
+    where_.declare(arguments,
+                   "With PATHs, it takes back only what the latest step to touch each did there.");
+  }
+
   Result<int> run() override {
-    const MountClient client = TRY(find_mount(folder_));
-    // A name that is gone counts too: it is most likely the file that the user wants back.
-    std::error_code missing;
-    if (folder_ != "." && !client.folder.is_root() &&
-        !std::filesystem::is_directory(folder_, missing))
-      return usage_error(fmt::format(
-          "{} is not a folder. Undo takes back a whole step, and no single file; for that, run: "
-          "hermitfs undo {}",
-          printable(folder_), printable(client.mount.mountpoint)));
-    return ask_for_sync(client, ctl::Undo{});
+    if (step_ && to_) return usage_error("give either --step or --to");
+    request_.step = TRY(parse_step("--step", step_));
+    request_.to = TRY(parse_step("--to", to_));
+    const MountClient client = TRY(where_.find_mount(request_.redo ? "redo" : "undo"));
+    request_.paths = TRY(where_.paths(client.folder));
+    if (encode(request_) != encode(ctl::Undo{})) TRY(check_daemon_has_history(client));
+    return ask_for_sync(client, request_);
   }
 
  private:
-  std::string folder_;
+  PathArguments where_;
+  std::optional<std::string> step_;
+  std::optional<std::string> to_;
+  ctl::Undo request_;
+};
+
+class PushCommand final : public Command {
+ public:
+  void declare(Arguments& arguments) override {
+    arguments.flag("--dry-run", request_.dry_run, kDryRunHelp);
+    arguments.flag("--accept-deletes", request_.accept_deletes, kAcceptDeletesHelp);
+    where_.declare(arguments, "With PATHs, it sends only those, even if each side keeps its own.");
+  }
+
+  Result<int> run() override {
+    const MountClient client = TRY(where_.find_mount("push"));
+    request_.paths = TRY(where_.paths(client.folder));
+    return ask_for_sync(client, request_);
+  }
+
+ private:
+  PathArguments where_;
+  ctl::Push request_;
 };
 
 class PullCommand final : public Command {
  public:
   void declare(Arguments& arguments) override {
-    arguments.folder_operand(folder_);
-    arguments.option("--to", "DEST", to_, "The folder to copy into");
+    arguments.option("--to", "DEST", to_, "The folder to merge into, in place of the workspace");
+    arguments.option("--at", "N", at_, "Bring the files as they were at this step");
+    arguments.flag("--dry-run", request_.dry_run, kDryRunHelp);
     arguments.flag("--commits", commits_, "Bring the sandbox's commits to the workspace's branch");
-    arguments.flag("--dry-run", request_.dry_run, "List the changes, and make none");
     arguments.flag("--accept-deletes", request_.accept_deletes, kAcceptDeletesHelp);
+    where_.declare(arguments,
+                   "With PATHs, it brings only those, even if they are held or each side's own.");
   }
 
   Result<int> run() override {
-    if (commits_ && to_) return usage_error("commits go to the workspace; leave out --to");
+    if (commits_ && (to_ || at_))
+      return usage_error("commits go to the workspace; leave out --to and --at");
+    if (to_ && to_->empty()) return usage_error("--to is empty");
+    request_.at = TRY(parse_step("--at", at_));
+    const MountClient client = TRY(where_.find_mount("pull"));
+    request_.paths = TRY(where_.paths(client.folder));
+    if (commits_ && !request_.paths.empty()) return usage_error("--commits takes no PATH");
     if (commits_)
-      return ask_for_sync(
-          TRY(find_mount(folder_)),
-          ctl::PullCommits{.dry_run = request_.dry_run, .accept_deletes = request_.accept_deletes});
-    if (!to_) return usage_error("--to is required");
-    destination_ = *to_;
-    if (destination_.empty()) return usage_error("--to is empty");
-    const MountClient client = TRY(find_mount(folder_));
-    request_.destination = TRY(resolve_destination());
-    if (folder_contains(request_.destination, client.mount.mountpoint))
-      return Error{EINVAL, printable(destination_) + " holds the mount; choose another folder"};
+      return ask_for_sync(client, ctl::PullCommits{.dry_run = request_.dry_run,
+                                                   .accept_deletes = request_.accept_deletes});
+    if (to_) request_.destination = TRY(resolve_destination(*to_));
+    if (to_ && folder_contains(request_.destination, client.mount.mountpoint))
+      return Error{EINVAL, printable(*to_) + " holds the mount; choose another folder"};
+    if (!to_ || at_ || !request_.paths.empty()) TRY(check_daemon_has_history(client));
     return ask_for_sync(client, request_);
   }
 
  private:
   // Its last name need not exist.
-  Result<std::string> resolve_destination() const {
+  static Result<std::string> resolve_destination(const std::string& destination) {
     const MountTable mounts = TRY(MountTable::read());
-    Result<Location> found = mounts.locate(destination_);
+    Result<Location> found = mounts.locate(destination);
     if (found.code() == ENOENT) {
-      std::filesystem::path path(destination_);
+      std::filesystem::path path(destination);
       if (!path.has_filename()) path = path.parent_path();
       found = mounts.locate(path.has_parent_path() ? path.parent_path() : ".");
       if (found) found->path = found->path / path.filename();
     }
     if (found && found->mount)
-      return Error{EINVAL, printable(destination_) + " is in a mount; choose a folder on the host"};
+      return Error{EINVAL, printable(destination) + " is in a mount; choose a folder on the host"};
     return TRY(found).path;
   }
 
-  std::string folder_;
-  std::string destination_;
+  PathArguments where_;
   std::optional<std::string> to_;
+  std::optional<std::string> at_;
   bool commits_ = false;
   ctl::Pull request_;
 };
@@ -109,6 +151,8 @@ class PullCommand final : public Command {
 
 std::unique_ptr<Command> make_sync_command() { return std::make_unique<SyncCommand>(); }
 std::unique_ptr<Command> make_pull_command() { return std::make_unique<PullCommand>(); }
-std::unique_ptr<Command> make_undo_command() { return std::make_unique<UndoCommand>(); }
+std::unique_ptr<Command> make_push_command() { return std::make_unique<PushCommand>(); }
+std::unique_ptr<Command> make_undo_command() { return std::make_unique<UndoCommand>(false); }
+std::unique_ptr<Command> make_redo_command() { return std::make_unique<UndoCommand>(true); }
 
 }  // namespace hermitfs

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from bench.races import GREP, same_lines, turns
 from bench.results import Figure, Result
-from bench.trial import MIB, Trial, expect, spread, write_noise
+from bench.trial import MIB, PATIENCE, Trial, expect, spread, write_noise
 from rig import Mount, contents, populate
 
 PREFETCH_BUDGET_MIB = 2
@@ -169,6 +169,25 @@ def idle(trial: Trial) -> Result:
     )
 
 
+def review(trial: Trial, files: int) -> Result:
+    """`log`, `diff`, `pull` and `undo` of a step that changes 30 files."""
+    count = trial.sized(files)
+    workspace = spread(trial.rig.folder("workspace"), count, lambda i: b"// %d\n" % i)
+    changed = sorted(str(path.relative_to(workspace)) for path in workspace.rglob("*.h"))[:: max(1, count // 30)][:30]
+    time.sleep(SETTLING)
+    mount = Mount(trial.rig, trial.sandbox, workspace=workspace)
+    times: dict[str, list[float]] = {name: [] for name in ("log", "diff", "pull", "undo")}
+    for turn in range(5):
+        mount.shell(f"echo turn {turn} | tee -a {' '.join(changed)}")
+        mount.sync(timeout=PATIENCE)
+        for name, taken in times.items():
+            start = time.monotonic()
+            said = trial.run(trial.rig.binary, name, mount.path)
+            taken.append(time.monotonic() - start)
+            expect(name == "log" or all(path in said for path in changed), f"{name} missed a file")
+    return Result(figures=[Figure(name, statistics.median(taken), "s", 0.2) for name, taken in times.items()])
+
+
 # With the systems that run them.
 LIMITS: dict[str, tuple[Callable[[Trial], Result], list[str]]] = {
     "small_read": (small_read, ["hermitfs"]),
@@ -179,5 +198,7 @@ LIMITS: dict[str, tuple[Callable[[Trial], Result], list[str]]] = {
     "scale_100k": (lambda trial: scale(trial, 100_000), ["hermitfs"]),
     "scale_1m": (lambda trial: scale(trial, 1_000_000), ["hermitfs"]),
     "flat_100k": (lambda trial: scale(trial, 100_000, flat=True), ["hermitfs"]),
+    "review_1k": (lambda trial: review(trial, 1000), ["hermitfs"]),
+    "review_100k": (lambda trial: review(trial, 100_000), ["hermitfs"]),
     "idle": (idle, ["hermitfs"]),
 }

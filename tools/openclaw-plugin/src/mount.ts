@@ -147,7 +147,7 @@ export class Mount {
     if (first) await fs.mkdir(this.point, { mode: 0o700 });
     await fs.rm(this.workdirFile, { force: true }); // this mount may make a new sandbox
     try {
-      await this.hermitfs("mount", `openclaw://${this.scopeFile}`, this.point);
+      await this.hermitfs("mount", `openclaw://${this.scopeFile}`, this.point, "--agent-writes");
     } catch (error) {
       if (await this.isLive()) return; // another process was quicker
       if (first) await fs.rmdir(this.point);

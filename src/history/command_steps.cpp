@@ -1,0 +1,58 @@
+#include "history/command_steps.h"
+
+namespace hermitfs::history {
+namespace {
+
+constexpr size_t kMaxCommandBytes = 4096;
+
+// Cut short, and without the values that `env NAME=VALUE` would show.
+std::vector<std::string> words_to_keep(const std::vector<std::string>& words) {
+  std::vector<std::string> kept;
+  size_t bytes = 0;
+  bool sets_variables = false;
+  for (const std::string& word : words) {
+    const size_t equals = word.find('=');
+    const bool is_value = sets_variables && equals != word.npos;
+    sets_variables = word == "env" || word.ends_with("/env") ||
+                     (sets_variables && (is_value || word.starts_with('-')));
+    const std::string shown = is_value ? word.substr(0, equals) + "=..." : word;
+    if (bytes + shown.size() > kMaxCommandBytes) {
+      kept.push_back(shown.substr(0, kMaxCommandBytes - bytes) + "...");
+      break;
+    }
+    bytes = std::min(kMaxCommandBytes, bytes + shown.size() + 1);
+    kept.push_back(shown);
+  }
+  return kept;
+}
+
+}  // namespace
+
+Status CommandSteps::begin(uint64_t id, const std::vector<std::string>& words, OpenStep& step) {
+  const Status was_cut = cut(step);
+  running_[id] = {words_to_keep(words), history_.steps().latest_number().value_or(INT64_MAX)};
+  return was_cut;
+}
+
+Status CommandSteps::end(uint64_t id, const std::vector<std::string>& words,
+                         std::optional<int> status, OpenStep& step) {
+  const auto began = running_.extract(id);
+  const std::optional<int64_t> since = began ? std::optional(began.mapped().since) : std::nullopt;
+  step.info = {
+      .kind = StepKind::kCommand, .words = words_to_keep(words), .status = status, .since = since};
+  const Result<int64_t> number = history_.close(step);
+  step.info = {};
+  if (TRY(number) != 0 || !began || began.mapped().latest_part == 0) return {};
+  return history_.steps().set_ending(began.mapped().latest_part, status, since);
+}
+
+Status CommandSteps::cut(OpenStep& step) {
+  Running* const command = running_.empty() ? nullptr : &running_.rbegin()->second;
+  if (command != nullptr) step.info = {.kind = StepKind::kCommand, .words = command->words};
+  const Result<int64_t> number = history_.close(step);
+  step.info = {};
+  if (TRY(number) != 0 && command != nullptr) command->latest_part = *number;
+  return {};
+}
+
+}  // namespace hermitfs::history

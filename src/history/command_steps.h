@@ -1,0 +1,42 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "history/history.h"
+
+namespace hermitfs::history {
+
+// A step is closed once nothing has changed for this long, unless a command is at work on it.
+inline constexpr auto kQuietStepTime = std::chrono::seconds(2);
+// Nothing stays out of a closed step for longer than this.
+inline constexpr auto kLongestOpenStep = std::chrono::minutes(5);
+
+// Closes the steps of the sandbox's changes, each under the name of the command that was running.
+class CommandSteps {
+ public:
+  explicit CommandSteps(History& history) : history_(history) {}
+
+  // What `step` holds so far is not this command's. `id` grows with each command, and is never 0.
+  Status begin(uint64_t id, const std::vector<std::string>& words, OpenStep& step);
+  // With an `id` that was never begun, it is the end of a job.
+  Status end(uint64_t id, const std::vector<std::string>& words, std::optional<int> status,
+             OpenStep& step);
+  // The commands that are running go on in a later step.
+  Status cut(OpenStep& step);
+  bool is_idle() const { return running_.empty(); }
+
+ private:
+  struct Running {
+    std::vector<std::string> words;
+    int64_t since = 0;
+    int64_t latest_part = 0;  // the number of a step that was cut off it
+  };
+
+  History& history_;
+  std::map<uint64_t, Running> running_;
+};
+
+}  // namespace hermitfs::history

@@ -1,0 +1,281 @@
+#include "history/remote_recorder.h"
+
+#include <algorithm>
+
+#include "history/mirror_recorder.h"
+
+namespace hermitfs::history {
+namespace {
+
+using Knowledge = HistorySettings::Knowledge;
+
+// As for a mirror, about two million paths.
+constexpr uint64_t kSnapshotLimit = uint64_t{768} << 20;
+constexpr size_t kMaxSnapshotInlineBytes = 1 << 20;
+
+}  // namespace
+
+bool RemoteRecorder::mark(Mark mark) {
+  return queue(std::move(mark), sync::ScanMode::kCommand, false);
+}
+
+bool RemoteRecorder::queue(Mark mark, sync::ScanMode scan_mode, bool awaited) {
+  const Lock lock(mutex_);
+  const bool is_sent = static_cast<bool>(peer_.snapshot(++last_mark_, scan_mode, awaited));
+  marks_.push_back({std::move(mark), last_mark_, std::exchange(writes_, {}), is_sent});
+  return is_sent;
+}
+
+void RemoteRecorder::note_write(const RelPath& path, bool below) {
+  const Lock lock(mutex_);
+  writes_.add(path, below);
+}
+
+bool RemoteRecorder::has_writes() const {
+  const Lock lock(mutex_);
+  return !writes_.empty();
+}
+
+bool RemoteRecorder::has_marks() const {
+  const Lock lock(mutex_);
+  return !marks_.empty();
+}
+
+bool RemoteRecorder::is_behind() const {
+  const Lock lock(mutex_);
+  return !marks_.empty() || !writes_.empty() || peer_.is_dirty();
+}
+
+void RemoteRecorder::fetch_later(Nodes versions) {
+  const Lock lock(mutex_);
+  wanted_.merge(versions);
+}
+
+Status RemoteRecorder::ending_session(Status status) {
+  progress_ = nullptr;
+  if (!status) peer_.close();
+  return status;
+}
+
+Status RemoteRecorder::advance(const Rules& rules, const sync::OnProgress& progress) {
+  progress_ = progress;
+  return ending_session([&]() -> Status {
+    if (peer_.is_open() && rules_) TRY(read_reports());
+    if (!peer_.is_open() || !rules_ || rules_->source() != rules.source()) TRY(open(rules));
+    rules_ = rules;
+    Lock lock(mutex_);
+    const Nodes wanted = std::exchange(wanted_, {});
+    lock.unlock();
+    const Status fetched = fetch(history_, peer_, wanted, Need::kCopy);
+    return lacks_room(fetched.code()) ? Status() : fetched;
+  }());
+}
+
+Status RemoteRecorder::catch_up(const Rules& rules, sync::ScanMode scan_mode,
+                                const sync::OnProgress& progress) {
+  constexpr int kMaxAttempts = 20;
+  Status recorded;
+  for (int attempt = 0; attempt < kMaxAttempts; ++attempt) {
+    recorded = advance(rules, progress);
+    if (recorded) {
+      progress_ = progress;
+      const bool is_sent = queue({}, scan_mode, true);
+      recorded = ending_session(is_sent ? read_reports() : os_error("snapshot", ECONNRESET));
+    }
+    if (recorded.code() != ECONNRESET) break;
+  }
+  return recorded;
+}
+
+Status RemoteRecorder::open(const Rules& rules) {
+  TRY(peer_.connect());
+  updates_.clear();
+  received_ = 0;
+  Paths& paths = history_.paths();
+  const Knowledge knowledge = TRY(history_.settings()).knowledge;
+  if (knowledge == Knowledge::kNothing) TRY(paths.clear());
+  is_listing_ = knowledge != Knowledge::kAll;
+  sync::BucketSums assumed = sync::BucketSums::sized_for(TRY(paths.count()));
+  TRY(paths.for_each({}, [&](const RelPath& path, const PathRecord& record) {
+    return assumed.add(path, record.reported()), true;
+  }));
+  uint64_t lost_marks = 0;
+  {
+    const Lock lock(mutex_);
+    lost_marks = last_mark_;
+  }
+  const sync::Peer::Opening opening = TRY(peer_.open(rules.source(), assumed));
+  rules_ = rules;
+  clock_skew_.measure(opening.min_skew_ns, opening.max_skew_ns);
+  // The agent lists the buckets that differ, so what it does not name in those is gone.
+  if (opening.actual.sums != assumed.sums)
+    TRY(paths.for_each({}, [&](const RelPath& path, const PathRecord& record) {
+      if (!record.reported().absent() && assumed.differs_at(path, opening.actual))
+        updates_[path] = {};
+      return true;
+    }));
+  TRY(read_reports());
+  if (is_listing_) TRY(record_listing());
+
+  // A command that is still running brings a snapshot with its end, which serves for its start too.
+  Lock lock(mutex_);
+  const bool is_served =
+      !marks_.empty() && (marks_.back().mark.kind == Mark::Kind::kCommandStart ||
+                          (marks_.back().is_sent && marks_.back().number > lost_marks));
+  const bool is_needed = !marks_.empty() || !updates_.empty();
+  lock.unlock();
+  if (is_needed && !is_served && queue({}, sync::ScanMode::kCommand, true)) TRY(read_reports());
+  const auto unkept = fetch_pending(progress_);
+  return unkept ? Status() : unkept.error();
+}
+
+Status RemoteRecorder::read_reports() {
+  while (std::optional<sync::Report> report = TRY(peer_.next_report())) {
+    if (!report->outcomes.empty()) return sync::unasked_outcome();
+    TRY(take(std::move(*report)));
+  }
+  return {};
+}
+
+Status RemoteRecorder::take(sync::Report report) {
+  uint64_t memory = 0;
+  for (sync::Update& update : report.updates) {
+    memory += sync::SyncState::memory_of(update.path);
+    updates_[update.path] = screened(*rules_, update.path, update.node);
+    if (update.content && (inline_bytes_ += update.content->size()) <= kMaxSnapshotInlineBytes)
+      inline_contents_.try_emplace(Digest::of(*update.content), std::move(*update.content));
+  }
+  received_ += report.more ? std::max(memory, sync::kMinReportMemory) : memory;
+  if (received_ > kSnapshotLimit) return sync::listing_too_long();
+  if (report.snapshot == 0) return {};
+  if (is_listing_) TRY(record_listing());
+  return record_snapshot(report.snapshot, report.is_late);
+}
+
+// What the workspace has already is neither fetched nor pending.
+Status RemoteRecorder::record_listing() {
+  Paths& paths = history_.paths();
+  const std::optional<PlaceRecord> place = TRY(history_.workspace());
+  Nodes agreed;
+  if (options_.workspace && place) {
+    sync::Index index(options_.workspace, Rules(), "");
+    for (const auto& [path, node] : updates_)
+      if (node.is_syncable() && TRY(index.examine(path)).node.same_content(node))
+        agreed.emplace(path, node);
+  }
+  TRY(history_.make_room_for(updates_));
+  TRY(history_.tables().transact([&]() -> Status {
+    TRY(paths.observe(agreed, Paths::Origin::kSeed, nullptr));
+    TRY(paths.observe(updates_, Paths::Origin::kSandbox, nullptr));
+    return history_.set_knowledge(Knowledge::kAll);
+  }));
+  if (options_.workspace)
+    std::ignore = copy_from_workspace(history_, *options_.workspace, agreed, Need::kCopy);
+  updates_.clear();
+  received_ = 0;
+  is_listing_ = false;
+  return {};
+}
+
+// The bytes come first, so that a step never lacks what could have been kept.
+Status RemoteRecorder::store_bytes(const Nodes& nodes) {
+  if (!options_.workspace) return {};
+  Nodes earlier;
+  Nodes changed;
+  for (const auto& [path, node] : nodes) {
+    const Node newest = TRY(history_.paths().at(path)).newest;
+    if (node.is_unsyncable() || newest.same_content(node)) continue;
+    earlier.emplace(path, newest);
+    changed.emplace(path, node);
+  }
+  // The Copier may not have come to the seed's versions yet.
+  const Result<Nodes> copied =
+      copy_from_workspace(history_, *options_.workspace, earlier, Need::kNewest);
+  if (copied.code() == EINTR) return copied.error();
+  const Status fetched =
+      fetch(history_, peer_, changed, Need::kNewest,
+            {.inline_contents = std::exchange(inline_contents_, {}), .progress = progress_});
+  inline_bytes_ = 0;
+  return lacks_room(fetched.code()) ? Status() : fetched;
+}
+
+// Marks that got no snapshot of their own share this one, which goes to the last command to end.
+Status RemoteRecorder::record_snapshot(uint64_t number, bool is_late) {
+  std::vector<Mark> marks;
+  MountWrites writes;
+  {
+    const Lock lock(mutex_);
+    for (const Queued& queued : marks_) {
+      if (queued.number > number) break;
+      marks.push_back(queued.mark);
+      writes.merge(MountWrites(queued.writes));
+    }
+  }
+  const auto ends = [](const Mark& mark) { return mark.kind == Mark::Kind::kCommandEnd; };
+  if (marks.empty()) return {};
+  // The command did not wait for it, and so may have made some of these changes.
+  if (is_late && marks.back().kind == Mark::Kind::kCommandStart &&
+      std::ranges::none_of(marks, ends))
+    return {};
+  const auto last_end = std::find_if(marks.rbegin(), marks.rend(), ends);
+  const Mark* owner = last_end != marks.rend() ? &*last_end : &marks.back();
+
+  TRY(history_.make_room_for(updates_));
+  TRY(store_bytes(updates_));
+  Nodes by_mount;
+  for (const auto& [path, node] : updates_)
+    if (writes.contains(path)) by_mount.emplace(path, node);
+  const auto record = [&]() -> Status {
+    const auto observe = [&](const Nodes& nodes, const OpenStep& step) {
+      return history_.paths().observe(nodes, Paths::Origin::kSandbox,
+                                      options_.workspace ? &step : nullptr);
+    };
+    OpenStep mount_step(options_.agent_writes ? StepKind::kAgentWrite : StepKind::kMountWrite);
+    TRY(observe(by_mount, mount_step));
+    TRY(history_.close(mount_step));
+    for (const Mark& mark : marks) {
+      OpenStep step;
+      if (&mark == owner) TRY(observe(updates_, step));
+      TRY(mark.kind == Mark::Kind::kCut ? commands_.cut(step)
+          : ends(mark)                  ? commands_.end(mark.command, mark.words, mark.status, step)
+                                        : commands_.begin(mark.command, mark.words, step));
+    }
+    return {};
+  };
+  TRY(updates_.empty() ? record() : history_.tables().transact(record));
+  updates_.clear();
+  received_ = 0;
+  const Lock lock(mutex_);
+  marks_.erase(marks_.begin(), marks_.begin() + std::ssize(marks));
+  return {};
+}
+
+Result<std::vector<std::pair<RelPath, Error>>> RemoteRecorder::fetch_pending(
+    const sync::OnProgress& progress) {
+  std::vector<std::pair<RelPath, Error>> unkept;
+  const std::optional<PlaceRecord> place = TRY(history_.workspace());
+  if (!options_.workspace || !place) return unkept;
+  Nodes lacking;
+  for (const auto& [path, base] : TRY(history_.paths().pending(place->id))) {
+    const PathRecord record = TRY(history_.paths().at(path));
+    if (!record.hidden_by && has_bytes(record.newest) && !record.newest.same_content(base) &&
+        !TRY(history_.store().find(path, record.newest)))
+      lacking.emplace(path, record.newest);
+  }
+  const Status fetched = fetch(history_, peer_, lacking, Need::kNewest, {.progress = progress});
+  if (fetched) return unkept;
+  if (!lacks_room(fetched.code())) return fetched.error();
+  for (const auto& [path, node] : lacking)
+    if (!TRY(history_.store().find(path, node))) unkept.emplace_back(path, fetched.error());
+  return unkept;
+}
+
+Status RemoteRecorder::apply(sync::Source& from, std::vector<sync::TransferItem>& items,
+                             const sync::TransferOptions& options,
+                             std::vector<sync::Outcome>& outcomes) {
+  return ending_session(
+      sync::transfer_and_flush(from, peer_, items, options, outcomes,
+                               [this](sync::Report report) { return take(std::move(report)); }));
+}
+
+}  // namespace hermitfs::history

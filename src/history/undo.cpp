@@ -1,0 +1,383 @@
+#include "history/undo.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <ranges>
+
+#include "base/text.h"
+#include "history/merge.h"
+
+namespace hermitfs::history {
+namespace {
+
+// The entries that one undo takes back.
+struct Selection {
+  std::vector<StepEntry> entries;
+  std::map<int64_t, Step> steps;  // by id
+};
+
+class Selector {
+ public:
+  Selector(History& history, const UndoOptions& options)
+      : history_(history), steps_(history.steps()), options_(options) {}
+
+  bool is_explicit() const { return options_.step || options_.to; }
+
+  // Empty if there is nothing to undo. A later call passes over these entries.
+  Result<Selection> next() {
+    selection_ = {};
+    if (options_.step) {
+      TRY(add(TRY(steps_.at(*options_.step)), options_.paths));
+    } else if (options_.to) {
+      TRY(history_.last_entry_of(*options_.to));
+      for (const Step& step : TRY(steps_.after(*options_.to, INT64_MAX)))
+        if (step.info.kind != StepKind::kWorkspace) TRY(add(step, options_.paths));
+    } else if (options_.paths.empty()) {
+      TRY(add_latest());
+    } else {
+      for (const RelPath& path : options_.paths) TRY(add_latest_touching(path));
+    }
+    std::ranges::sort(selection_.entries, {}, &StepEntry::id);
+    return std::move(selection_);
+  }
+
+ private:
+  // Returns whether it found an entry at or below one of `paths`.
+  Result<bool> add(const Step& step, const PathSet& paths) {
+    std::vector<StepEntry> entries = TRY(steps_.entries(step.id));
+    std::erase_if(entries, [&](const StepEntry& entry) {
+      return taken_.contains(entry.id) || (entry.undone_by != 0 && !is_explicit());
+    });
+    const auto chosen = [&](const StepEntry& entry) { return is_chosen(paths, entry.path); };
+    if (std::ranges::none_of(entries, chosen)) return false;
+    for (StepEntry& entry : entries) {
+      const bool held_them = entry.before.is_folder() && !entry.after.is_folder() &&
+                             is_above_chosen(paths, entry.path);
+      if (!chosen(entry) && !held_them) continue;
+      taken_.insert(entry.id);
+      selection_.entries.push_back(std::move(entry));
+    }
+    selection_.steps.emplace(step.id, step);
+    return true;
+  }
+
+  // Nobody can tell whose changes those are that came while a command ran, so they go with it.
+  Status add_latest() {
+    std::optional<int64_t> since;
+    return steps_.for_each([&](const Step& step) -> Result<bool> {
+      const StepKind kind = step.info.kind;
+      if (since && step.number <= *since) return false;
+      const bool is_wanted = since           ? kind == StepKind::kCommand || kind == StepKind::kSync
+                             : options_.redo ? kind == StepKind::kUndo
+                                             : bare_undo_takes(kind);
+      if (!is_wanted || step.is_undone || !TRY(add(step, {})) || since) return true;
+      since = step.info.since;
+      return since.has_value();
+    });
+  }
+
+  Status add_latest_touching(const RelPath& path) {
+    for (const int64_t number : TRY(steps_.touching(path))) {
+      const Step step = TRY(steps_.at(number));
+      if (step.info.kind <= StepKind::kMountWrite && TRY(add(step, {path}))) break;
+    }
+    return {};
+  }
+
+  History& history_;
+  Steps& steps_;
+  const UndoOptions& options_;
+  std::set<int64_t> taken_;
+  Selection selection_;
+};
+
+// What a selection's entries of one path in one place add up to.
+struct Reversal : Transition {
+  std::vector<int64_t> entries;  // the latest first
+  int64_t step = 0;              // the number of the earliest
+  bool is_broken = false;        // something else changed the path between two of them
+  bool has_failed = false;       // so another undo is to try again
+};
+using Reversals = std::map<RelPath, Reversal>;
+
+std::map<Place, Reversals> add_up(const Selection& selection) {
+  std::map<Place, Reversals> places;
+  for (const StepEntry& entry : std::views::reverse(selection.entries)) {
+    Reversal& reversal = places[entry.place][entry.path];
+    if (reversal.entries.empty()) reversal.before = reversal.after = entry.after;
+    reversal.entries.push_back(entry.id);
+    reversal.step = selection.steps.at(entry.step).number;
+    if (entry.changes_path() && !reversal.changes_path() && !reversal.is_broken)
+      reversal.before = reversal.after = entry.after;
+    reversal.is_broken |= entry.changes_path() && !same_version(entry.after, reversal.before);
+    if (reversal.is_broken) continue;
+    if (entry.changes_path()) reversal.before = entry.before;
+    if (entry.changes_path()) reversal.ownership = entry.ownership;
+    if (entry.base_before) reversal.base_before = entry.base_before;
+    if (!reversal.base_after) reversal.base_after = entry.base_after;
+  }
+  return places;
+}
+
+std::string describe(const Selection& selection) {
+  const auto number = [](const auto& step) { return step.second.number; };
+  const auto [first, last] = std::ranges::minmax_element(selection.steps, {}, number);
+  return first == last ? fmt::format("step {}", number(*first))
+                       : fmt::format("steps {} to {}", number(*first), number(*last));
+}
+
+// Takes back one selection: first in the sandbox, then in each folder.
+class Rewind {
+ public:
+  Rewind(Operation& operation, const UndoOptions& options, const Selection& selection,
+         Undone& undone)
+      : operation_(operation),
+        options_(options),
+        selection_(selection),
+        undone_(undone),
+        places_(add_up(selection)) {}
+
+  // Returns false if every path was as before those steps already.
+  Result<bool> run() {
+    const std::vector<PlaceRecord> folders = TRY(paths_.places());
+    for (const PlaceRecord& folder : folders)
+      if (folder.mirrored) TRY(leave_to_sync(folder));
+    TRY(rewind_sandbox());
+    for (const PlaceRecord& folder : folders) TRY(rewind_folder(folder));
+    if (!operation_.dry_run) TRY(operation_.history.tables().transact([this] { return mark(); }));
+    return had_work_;
+  }
+
+ private:
+  // Where the two sides of a mirror agree, the host is changed, and the sync does the rest.
+  Status leave_to_sync(const PlaceRecord& mirror) {
+    is_mirror_ = true;
+    for (const auto& [path, reversal] : places_[kSandbox]) {
+      const bool is_on_host = places_[mirror.id].contains(path);
+      if (options_.given_back.contains(path) ||
+          (is_on_host &&
+           (operation_.sandbox == nullptr || !TRY(paths_.is_pending(mirror.id, path)))))
+        left_to_sync_.insert(path);
+    }
+    return {};
+  }
+
+  void name_as_changed(const RelPath& path, const Reversal& reversal) {
+    if (!reversal.before.has_content() && !reversal.after.has_content() && !reversal.is_broken)
+      return;
+    had_work_ = true;
+    if (!named_.insert(path).second) return;
+    const std::string name = printable(path.str());
+    std::string line =
+        fmt::format("not {}: {}: it has changed since", options_.redo ? "redone" : "undone", name);
+    if (reversal.before.has_content() || reversal.is_broken)
+      line += fmt::format(
+          "; to get the earlier version, move it away and run `hermitfs undo --step "
+          "{} -- {}`",
+          reversal.step, name);
+    operation_.problems.announce(std::move(line));
+  }
+
+  // A restored file gets the present time, so that a build sees the change.
+  Result<Incomings> select(Target& target, Reversals& reversals, const PathSet& skipped) {
+    Incomings incomings;
+    const int64_t now_ns = target.now_ns();
+    for (const auto& [path, reversal] : reversals) {
+      if (skipped.contains(path)) continue;
+      if (reversal.is_broken) name_as_changed(path, reversal);
+      if (!reversal.changes_path()) continue;
+      const Node present = TRY(target.look(path));
+      const bool is_untouched = same_version(present, reversal.after) ||
+                                (present.is_folder() && reversal.after.is_folder());
+      const bool was_moved_away =
+          present.absent() && options_.step && options_.paths.contains(path);
+      if (present.is_unavailable() || is_untouched || was_moved_away) {
+        Node wanted = reversal.before;
+        // A mirror's sync must find a held path just as it last agreed on it.
+        if (wanted.is_file() && !(is_mirror_ && target.role() == sync::Role::kSandbox))
+          wanted.mtime_ns = now_ns;
+        incomings[path] = {present.is_unavailable() ? reversal.after : present, wanted, true,
+                           reversal.ownership};
+      } else if (!same_version(present, reversal.before)) {
+        name_as_changed(path, reversal);
+      }
+    }
+    return incomings;
+  }
+
+  Status carry_out(Merge& merge, Reversals& reversals) {
+    TRY(merge.plan());
+    TRY(merge.apply());
+    for (const auto& [path, incoming] : merge.incomings()) {
+      const auto reversal = reversals.find(path);
+      if (merge.kept().contains(path))
+        name_as_changed(
+            path, reversal != reversals.end() ? reversal->second : places_[kSandbox].at(path));
+      else if (!merge.settled().contains(path) && reversal != reversals.end())
+        had_work_ = reversal->second.has_failed = true;
+    }
+    for (const Edit& edit : merge.edits()) {
+      had_work_ = true;
+      // A version that is gone or damaged would block every later undo.
+      const int code = edit.outcome.code();
+      if ((code == ENOENT || code == kDamaged) && reversals.contains(edit.path))
+        reversals.at(edit.path).has_failed = false;
+    }
+    return {};
+  }
+
+  Status rewind_sandbox() {
+    SandboxTarget sandbox(operation_, Paths::Origin::kSandbox);
+    Reversals& reversals = places_[kSandbox];
+    Merge merge(sandbox, TRY(select(sandbox, reversals, left_to_sync_)),
+                Merge::OnConflict::kKeepOurs);
+    TRY(carry_out(merge, reversals));
+    for (const Edit& edit : merge.edits())
+      if (edit.outcome && reversals.contains(edit.path)) restored_in_sandbox_.insert(edit.path);
+    return {};
+  }
+
+  // The entries with which later steps brought the undone changes to this folder.
+  Result<std::map<RelPath, StepEntry>> applications(Place place) {
+    std::map<RelPath, StepEntry> found;
+    for (const RelPath& path : options_.redo ? PathSet() : restored_in_sandbox_) {
+      const Reversal& reversal = places_[kSandbox].at(path);
+      std::optional<StepEntry> entry = TRY(operation_.history.steps().latest_entry(place, path));
+      if (entry && !places_[place].contains(path) && entry->id > reversal.entries.front() &&
+          same_version(entry->base_after.value_or(entry->after), reversal.after))
+        found.emplace(path, std::move(*entry));
+    }
+    return found;
+  }
+
+  Status rewind_folder(PlaceRecord place) {
+    Reversals& reversals = places_[place.id];
+    const std::map<RelPath, StepEntry> applied = TRY(applications(place.id));
+    if (reversals.empty() && applied.empty()) return {};
+    const bool is_workspace =
+        operation_.workspace && operation_.workspace->root_path() == place.folder;
+    const auto tree = is_workspace ? operation_.workspace : PinnedTree::pin(place.folder);
+    if (!tree) {
+      had_work_ = true;
+      operation_.problems.announce("not undone in " + tree.error().message, true);
+      return {};
+    }
+    const Rules rules = TRY(options_.rules_of(**tree));
+    FolderTarget folder(operation_, place.id, *tree, TRY(rules_accepting(rules, options_.paths)));
+    Incomings incomings = TRY(select(folder, reversals, {}));
+    for (const auto& [path, entry] : applied) {
+      const Reversal& reversal = places_[kSandbox].at(path);
+      if (!entry.changes_path()) continue;
+      Node wanted = reversal.before;
+      if (wanted.is_file()) wanted.mtime_ns = folder.now_ns();
+      const Node present = TRY(folder.look(path));
+      if (same_version(present, entry.after))
+        incomings[path] = {reversal.after, wanted, same_version(wanted, entry.before),
+                           entry.ownership};
+      else if (!same_version(present, wanted))
+        name_as_changed(path, reversal);
+    }
+    Merge merge(folder, std::move(incomings), Merge::OnConflict::kKeepOurs);
+    TRY(carry_out(merge, reversals));
+
+    const auto recovered = std::ranges::count_if(merge.edits(), [](const Edit& edit) {
+      return edit.outcome && sync::loses_content({.now = {edit.wanted, edit.expected}});
+    });
+    if (place.mirrored) undone_.recovered += recovered;
+    place.lost -= std::min<uint64_t>(place.lost, recovered);
+    if (operation_.dry_run) return {};
+    return operation_.history.tables().transact([&]() -> Status {
+      TRY(rewind_bases(place, folder, merge, applied));
+      return paths_.store_place(place);
+    });
+  }
+
+  Status rewind_bases(const PlaceRecord& place, FolderTarget& folder, const Merge& merge,
+                      const std::map<RelPath, StepEntry>& applied) {
+    const auto rewind = [&](const RelPath& path, const Node& from, const Node& to) -> Status {
+      const Node present = TRY(folder.look(path));
+      if (place.mirrored && !same_version(to, TRY(paths_.at(path)).newest))
+        undone_.held_again.emplace(path, to);
+      had_work_ = true;
+      return move_base(operation_, place.id, path, present, from, to);
+    };
+    for (const auto& [path, reversal] : places_[place.id]) {
+      // A push's base goes back only if the sandbox's file did.
+      const bool is_back = reversal.changes_path() ? merge.settled().contains(path)
+                                                   : !places_[kSandbox].contains(path) ||
+                                                         restored_in_sandbox_.contains(path);
+      if (reversal.changes_base() && is_back &&
+          same_version(TRY(paths_.base(place.id, path)), *reversal.base_after))
+        TRY(rewind(path, *reversal.base_after, *reversal.base_before));
+    }
+    for (const auto& [path, entry] : applied) {
+      const Reversal& reversal = places_[kSandbox].at(path);
+      if (merge.settled().contains(path) && !merge.kept().contains(path))
+        TRY(rewind(path, reversal.after, reversal.before));
+      else if (!entry.changes_path() && entry.base_before)
+        TRY(rewind(path, reversal.after, *entry.base_before));
+    }
+    return {};
+  }
+
+  Status mark() {
+    Steps& steps = operation_.history.steps();
+    // To take back an undo is to do its steps again.
+    if (options_.paths.empty())
+      for (const auto& [id, step] : selection_.steps)
+        if (step.info.kind == StepKind::kUndo) TRY(steps.unmark_undone(id));
+    PathSet failed;
+    for (const auto& [place, reversals] : places_)
+      for (const auto& [path, reversal] : reversals)
+        if (reversal.has_failed) failed.insert(path);
+    for (const StepEntry& entry : selection_.entries)
+      if (!failed.contains(entry.path)) TRY(steps.mark_undone(entry.id, operation_.step.id));
+    return {};
+  }
+
+  Operation& operation_;
+  const UndoOptions& options_;
+  const Selection& selection_;
+  Undone& undone_;
+  Paths& paths_ = operation_.history.paths();
+  std::map<Place, Reversals> places_;
+  bool is_mirror_ = false;
+  bool had_work_ = false;
+  PathSet left_to_sync_;
+  PathSet restored_in_sandbox_;
+  PathSet named_;
+};
+
+Error nothing_to_undo(const UndoOptions& options) {
+  if (options.redo) return {ENOENT, "there is nothing to redo"};
+  if (options.paths.empty()) return {ENOENT, "there is nothing to undo"};
+  return {ENOENT,
+          fmt::format("there is nothing to undo at {}{}", printable(options.paths.begin()->str()),
+                      options.paths.size() > 1 ? " or the other paths" : "")};
+}
+
+}  // namespace
+
+Result<Undone> undo(Operation& operation, const UndoOptions& options) {
+  operation.step = OpenStep(options.redo ? StepKind::kRedo : StepKind::kUndo);
+  Undone undone;
+  for (Selector selector(operation.history, options);;) {
+    const Selection selection = TRY(selector.next());
+    // While deletions are held, every command advises an undo. That undo must give those files
+    // back, and not take back the work of the later commands.
+    if (!options.given_back.empty() &&
+        std::ranges::none_of(selection.entries, [&](const StepEntry& entry) {
+          return options.given_back.contains(entry.path);
+        })) {
+      operation.step.info.detail = "held deletions";
+      return undone;
+    }
+    if (selection.entries.empty()) return nothing_to_undo(options);
+    operation.step.info.detail = describe(selection);
+    const bool had_work = TRY(Rewind(operation, options, selection, undone).run());
+    if (had_work || selector.is_explicit() || !options.given_back.empty()) return undone;
+  }
+}
+
+}  // namespace hermitfs::history

@@ -1,0 +1,167 @@
+"""`log`, `diff`, `pull`, `push`, `undo` and `redo`, on the history that the host keeps."""
+
+import json
+import os
+import pty
+import shutil
+
+import pytest
+
+from rig import contents, populate
+
+pytestmark = pytest.mark.backends("ssh")
+both_modes = pytest.mark.parametrize("mode", ["remote", "mirror"])
+LINES = "".join(f"line {n}\n" for n in range(20))
+
+
+@pytest.fixture
+def project(rig, mount):
+    """Mounts a workspace that holds `files`. `at.do(COMMAND, ...)` runs hermitfs in that workspace."""
+
+    def mounted(files, *options, mode="remote"):
+        at = mount(*options, mode=mode, workspace=populate(rig.folder("workspace"), files))
+        at.do = lambda *argv, **more: rig.hermitfs(*argv, cwd=at.workspace, **more)
+        at.steps = lambda: json.loads(at.do("log", "--json").stdout)["steps"][::-1]
+        return at
+
+    return mounted
+
+
+@both_modes
+def test_each_command_is_a_step(project, mode):
+    at = project({"a": "a\n", "b": "b\n"}, mode=mode)
+    at.shell("echo 1 > a; echo new > c")
+    at.exec("true")
+    at.exec("env", "TOKEN=secret", "sh", "-c", "rm b; exit 3", check=False)
+    at.sync()
+    found = [(step["kind"], step["status"], step["added"], step["modified"], step["deleted"]) for step in at.steps()]
+    assert found == [("command", 0, 1, 1, 0), ("command", 3, 0, 0, 1)]
+    at.unmount()
+    log = at.do("log").stdout
+    assert "echo 1 > a" in log and "secret" not in log
+    assert at.do("diff", "--step", 1, "--name-status").stdout == "M\ta\nA\tc\n"
+    assert "-a\n+1\n" in at.do("diff", "--step", 1).stdout
+
+
+def test_git_applies_the_diff(rig, project, sandbox):
+    files = {"text": LINES, "moved": LINES * 2, "gone": "x\n", "script": "s\n", "binary": b"\0old", "dead": b"\0"}
+    at = project(files | {"shape": "file", "emptied": b"\0\1"})
+    copy = shutil.copytree(at.workspace, rig.folder() / "copy")
+    populate(sandbox.root, {'odd "name"\té\n': "no newline", "new binary": os.urandom(5000), "empty": ""})
+    at.shell(
+        "sed -i s/7/seven/ text; mkdir d; mv moved d/; rm gone dead shape; chmod +x script; printf '\\0new' > binary;"
+        "ln -s text link; ln -s text shape; : > emptied"
+    )
+    at.sync()
+    patch = at.do("diff", "--binary", text=False)
+    assert b"rename from moved" in patch.stdout and b"pull --at" in patch.stderr
+    rig.run("git", "apply", "--binary", cwd=copy, input=patch.stdout, text=False)
+    assert contents(copy) == contents(sandbox.root)
+    assert os.access(copy / "script", os.X_OK) and os.readlink(copy / "shape") == "text"
+    assert "text" in at.do("diff", "--stat").stdout
+
+
+def test_the_sandbox_cannot_steer_a_terminal(rig, project):
+    at = project({"a": "a\n"})
+    at.shell("printf '\\033]0;title\\007\\n' > a")
+    at.sync()
+    assert "+\x1b]0;title\x07\n" in at.do("diff").stdout
+    master, terminal = pty.openpty()
+    rig.callback(os.close, master)
+    rig.callback(os.close, terminal)
+    at.do("diff", stdout=terminal, env={"PAGER": "sed s/^/paged:/", "TERM": "xterm", "NO_COLOR": ""})
+    shown = os.read(master, 1 << 16)
+    assert b"paged:\x1b[32m+" in shown and b"\x1b]" not in shown and b"\x07" not in shown
+
+
+def test_pull_at_brings_what_was_reviewed(project):
+    at = project({"a": "a\n"})
+    at.shell("echo reviewed > a")
+    at.sync()
+    assert "--at 1" in at.do("diff").stderr
+    at.shell("echo later > a; echo later > b")
+    at.do("pull", "--at", 1)
+    assert contents(at.workspace) == {"a": b"reviewed\n"}
+    assert at.do("pull").stdout == "update a\nadd b\n"
+    assert at.do("diff").stdout == ""
+
+
+def test_pull_and_push_merge_by_line(project, sandbox):
+    at = project({"merged": LINES, "rival": "0\n"})
+    populate(at.workspace, {"merged": LINES.replace("line 1\n", "host\n"), "rival": "host\n", "own": "own"})
+    at.shell("sed -i 's/line 18/sandbox/' merged; echo sandbox > rival")
+    assert "conflict: rival" in at.do("pull", check=False).stderr
+    (copy,) = at.workspace.glob("rival.conflict-*")
+    assert (copy.read_text(), (at.workspace / "rival").read_text()) == ("sandbox\n", "host\n")
+    assert (at.workspace / "merged").read_text() == LINES.replace("line 1\n", "host\n").replace("line 18", "sandbox")
+    copy.unlink()
+    at.do("push")
+    assert contents(sandbox.root) == contents(at.workspace) == contents(at.path)
+    assert at.do("pull").stdout == ""
+
+
+@both_modes
+def test_naming_a_path_accepts_it_unless_it_is_protected(project, mode):
+    at = project({"a": "a\n"}, mode=mode)
+    at.shell("echo run > .mcp.json; mkdir -p node_modules/p .git/hooks; echo p > node_modules/p/f; : > .git/hooks/x")
+    at.do("pull", check=False)
+    assert contents(at.workspace) == {"a": b"a\n"}
+    assert "+run\n" in at.do("diff", "--", ".mcp.json").stdout
+    at.do("pull", "--", ".mcp.json", "node_modules/p")
+    assert at.do("pull", "--", ".git/hooks/x", check=False).returncode == 1
+    assert contents(at.workspace) == {"a": b"a\n", ".mcp.json": b"run\n", "node_modules/p/f": b"p\n"}
+
+
+@both_modes
+def test_undo_and_redo_reach_both_sides(project, sandbox, mode):
+    at = project({"a": "0\n", "b": "0\n"}, mode=mode)
+    states = [contents(at.workspace)]
+    for script in ("echo 1 > a; echo 1 > b", "rm a; mkdir d; echo 2 > d/c"):
+        at.shell(script)
+        states.append(contents(sandbox.root))
+    at.do("pull")
+    for command, state in [
+        (["undo", "--step", 2, "--dry-run"], states[2]),
+        (["undo", "--step", 2], states[1]),
+        (["redo"], states[2]),
+        (["undo", "--to", 0], states[0]),
+        (["redo"], states[2]),
+    ]:
+        at.do(*command)
+        assert contents(at.workspace) == contents(sandbox.root) == state, command
+
+
+@both_modes
+def test_undo_of_a_path_leaves_the_rest(project, sandbox, mode):
+    at = project({"a": "0\n", "b": "0\n"}, mode=mode)
+    at.shell("echo 1 > a; echo 1 > b")
+    at.shell("echo 2 > b")
+    assert at.do("undo", "--", "a").stdout == "update a\n"
+    assert contents(sandbox.root) == {"a": b"0\n", "b": b"2\n"}
+
+
+@both_modes
+@pytest.mark.parametrize("agent", [False, True])
+def test_a_bare_undo_passes_over_a_person_s_writes(project, sandbox, mode, agent):
+    at = project({"a": "0\n", "b": "0\n"}, *["--agent-writes"] * agent, mode=mode)
+    at.shell("echo 1 > a")
+    (at / "b").write_text("1\n")
+    at.do("undo")
+    assert contents(sandbox.root) == ({"a": b"1\n", "b": b"0\n"} if agent else {"a": b"0\n", "b": b"1\n"})
+    assert [step["kind"] for step in at.steps()] == ["command", "agent" if agent else "mount", "undo"]
+
+
+def test_an_agent_cannot_wipe_a_mirror_through_the_mount(project):
+    at = project({f"src/f{n}": str(n) for n in range(60)}, "--agent-writes", mode="mirror")
+    with pytest.raises(PermissionError):
+        shutil.rmtree(at / "src")
+    at.do("undo")
+    assert len(contents(at.workspace)) == 60
+
+
+def test_a_mount_without_a_workspace_downloads_nothing(rig, mount):
+    at = mount()
+    at.shell("head -c 3000000 /dev/urandom > big")
+    at.sync()
+    assert at.link()["bytes_received"] < 100_000
+    assert "--workspace" in rig.hermitfs("log", at.path, check=False).stderr
