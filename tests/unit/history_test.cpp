@@ -97,6 +97,7 @@ TEST_F(HistoryTest, BytesThatAreNotWhatWasClaimedAreNotStored) {
 
 TEST_F(HistoryTest, IntermediateVersionsGiveWayBeforeTheHostsOwnAndTheNewest) {
   reopen(2 << 20);
+  ASSERT_TRUE(history_->set_workspace(bench_ / "host", false));
   const std::string own = random_bytes(300'000);
   const RelPath path = Workbench::rel("file");
   bench_.write("host/file", own);
