@@ -92,7 +92,7 @@ Status Daemon::start(ProgressSink& user) {
   TRY(connect(logged));
   const mode_t users_umask = ::umask(0);
   TRY(mode_->start(logged));
-  TRY(start_git(*git_, *sandbox_, users_umask, logged));
+  TRY(start_git(*git_, *sandbox_, request_.mountpoint, users_umask, logged));
   TRY(InterruptScope::check());
   TRY(mount(state));
   state_folder_->unlock();

@@ -22,8 +22,8 @@ struct PullCommits {
 }  // namespace ctl
 
 // Once the sandbox has its files.
-Status start_git(git::Bridge& bridge, const Sandbox& sandbox, mode_t users_umask,
-                 ProgressSink& user);
+Status start_git(git::Bridge& bridge, const Sandbox& sandbox, const std::string& mountpoint,
+                 mode_t users_umask, ProgressSink& user);
 
 // Serves `pull --commits` and git-remote-hermitfs.
 void handle_git_requests(ControlServer& control, git::Bridge& bridge, const Sandbox& sandbox,

@@ -21,6 +21,7 @@ inline constexpr uint64_t kMaxFetchSize = uint64_t{4} << 30;
 struct BridgeOptions {
   std::string state_folder;  // the sandbox's
   std::string sandbox_id;
+  std::string mountpoint;
   std::string workspace;  // on the host; empty for none
   bool mirror = false;
   bool seeded = false;  // this mount copied the workspace to a remote sandbox
@@ -72,7 +73,8 @@ class Bridge {
   // For git-remote-hermitfs.
   Result<GitRefs> list(const ctl::ListGitRefs& request);
   Status fetch(const ctl::FetchGitRefs& request);
-  Status push(const ctl::PushGitRef& request);
+  // Returns the files that it changed in a remote sandbox, and that the workspace has alike.
+  Result<std::vector<RelPath>> push(const ctl::PushGitRef& request);
 
  private:
   enum class Task { kBuild, kKeep, kFollow };
@@ -95,6 +97,7 @@ class Bridge {
   Status send_update(Store& store, const Repository& source, const Id& commit, Depth depth,
                      SandboxRepository::Update update);
   Status move_host_branch(Store& store, const Head& head, const Id& to, const PullRequest& request);
+  std::vector<RelPath> clean_changes(const Id& from, const Id& to) const;
   std::string tracking_ref(const std::string& ref) const;
 
   // bridge.cpp

@@ -104,11 +104,10 @@ Status Bridge::move_host_branch(Store& store, const Head& head, const Id& to,
   if (!is_within(workspace_->repository, head.commit, to))
     return Error{EEXIST, "it has commits of its own; merge the sandbox's, or rebase them"};
   FastForward forward(*workspace_, store, TRY(rules()), head.commit, to, request.accepted);
-  TRY(forward.check());
+  TRY(forward.check(options_.mountpoint));
   if (request.dry_run) return {};
   // The sandbox's files belong to another commit then, and a mirror's workspace has them already.
-  if (!options_.mirror && (!request.bring_files || store.to_host(store.tips.id_of("HEAD")) != to))
-    return forward.check_out();
+  if (!options_.mirror && store.to_host(store.tips.id_of("HEAD")) != to) return forward.check_out();
   const bool settled = TRY(request.bring_files(forward.free_paths()));
   if (!settled)
     return Error{EAGAIN, "not all of their files could come; settle that, and try again"};
@@ -196,7 +195,24 @@ Status Bridge::fetch(const ctl::FetchGitRefs& request) {
   return copy_offered(store, callers_repository(request.git_dir), request.refs);
 }
 
-Status Bridge::push(const ctl::PushGitRef& request) {
+// Nothing unless `to` is the host's HEAD. Paths with uncommitted changes are left out.
+std::vector<RelPath> Bridge::clean_changes(const Id& from, const Id& to) const {
+  std::vector<RelPath> paths;
+  if (!workspace_ || workspace_->repository.head().value_or({}).commit != to) return paths;
+  const auto differing = [&](const std::string& command, const Ids& commits) {
+    std::vector<std::string> words = {command, "-r", "-z", "--name-only", "--relative"};
+    words.insert(words.end(), commits.begin(), commits.end());
+    return split_records(workspace_->from_inside().run(words).value_or({}), '\0');
+  };
+  const std::vector<std::string> listed = differing("diff-index", {to});
+  const std::set<std::string> dirty(listed.begin(), listed.end());
+  for (const std::string& name : differing("diff-tree", {from, to}))
+    if (Result<RelPath> path = RelPath::parse(name); path && !dirty.contains(name))
+      paths.push_back(std::move(*path));
+  return paths;
+}
+
+Result<std::vector<RelPath>> Bridge::push(const ctl::PushGitRef& request) {
   using Update = SandboxRepository::Update;
   if (options_.read_only) return Error{EROFS, "the mount is read-only"};
   const std::string& ref = request.listed.name;
@@ -213,7 +229,10 @@ Status Bridge::push(const ctl::PushGitRef& request) {
     if (request.source.empty()) return Error{EBUSY, "it is checked out in the sandbox"};
     update.kind = options_.mirror ? Update::Kind::kIndex : Update::Kind::kFiles;
   }
-  if (request.source.empty()) return send_update(store, source, {}, Depth::kAll, update);
+  if (request.source.empty()) {
+    TRY(send_update(store, source, {}, Depth::kAll, update));
+    return std::vector<RelPath>();
+  }
 
   const Ids ids = TRY(source.resolve({request.source, request.source + "^{commit}"}));
   if (ids[1].empty()) return Error{EINVAL, "only commits can be pushed"};
@@ -228,7 +247,9 @@ Status Bridge::push(const ctl::PushGitRef& request) {
     tag.shipment.packs = {TRY(pack_objects(store, source, {ids[0]}))};
     TRY(SandboxRepository(link_, store).update(tag));
   }
-  return send_update(store, source, ids[1], Depth::kAll, update);
+  TRY(send_update(store, source, ids[1], Depth::kAll, update));
+  if (update.kind != Update::Kind::kFiles) return std::vector<RelPath>();
+  return clean_changes(request.listed.id, ids[1]);
 }
 
 }  // namespace hermitfs::git

@@ -34,12 +34,12 @@ FastForward::FastForward(const Workspace& workspace, const Store& store, Rules r
       to_(std::move(to)),
       accepted_(std::move(accepted)) {}
 
-Status FastForward::check() {
+Status FastForward::check(const std::string& mountpoint) {
   TRY(check_idle());
   TRY(read_changes());
   TRY(check_contents_came_down());
   TRY(judge_changes());
-  TRY(check_rules());
+  TRY(check_rules(mountpoint));
   TRY(check_own_files());
   if (const auto tried = host_.run({"read-tree", "-n", "-m", "-i", old_tree_, to_}); !tried)
     return Error{tried.code(),
@@ -148,9 +148,9 @@ bool FastForward::is_in_work_tree(const Change& change) const {
 
 // The branch stays rather than move without such a file, which the next `git stash` or
 // `git checkout` would then write unasked.
-Status FastForward::check_rules() const {
+Status FastForward::check_rules(const std::string& mountpoint) const {
   std::string reasons;
-  std::string command = "hermitfs pull --commits " + shell_quote(workspace_.path) + " --";
+  std::string command = "hermitfs pull --commits " + shell_quote(mountpoint) + " --";
   bool can_be_accepted = true;
   std::set<RelPath> named;
   for (const Change& change : changes_) {

@@ -18,8 +18,8 @@ class FastForward {
   FastForward(const Workspace& workspace, const Store& store, Rules rules, Id from, Id to,
               std::vector<RelPath> accepted);
 
-  // Changes nothing. An error says why the branch must stay, and how to go on.
-  Status check();
+  // Changes nothing. An error says why the branch must stay, and how to go on at that mount.
+  Status check(const std::string& mountpoint);
   // After check(): the workspace's paths that the commits change, and that cross freely.
   const std::vector<RelPath>& free_paths() const { return free_paths_; }
 
@@ -42,7 +42,7 @@ class FastForward {
   Result<Verdict> judge_link(const Change& change, const Rules::IsGitFolder& is_git) const;
   bool is_accepted(const Change& change) const;
   bool is_in_work_tree(const Change& change) const;
-  Status check_rules() const;
+  Status check_rules(const std::string& mountpoint) const;
   Status check_own_files() const;
   Status move(const char* how);
 

@@ -172,16 +172,16 @@ def test_a_subfolder_keeps_the_rest_at_home(mount, sandbox, mode, project, host)
     if mode == "remote":
         host(top, f"git push -q hermitfs::{at.path} main")
     assert at.shell("git log --format=%s; git status -s").stdout == "both\ntwo\none\nfirst\n"
-    at.shell("git rm -q new; git commit -qm three")
+    at.shell("sed -i s/c/d/ a; git commit -qam three")
     pull(at)
     assert (
         host(top, "git log -3 --format=%s; git diff --name-only HEAD~; git status -s")
-        == "three\nboth\nOUTSIDE\napps/web/new\n"
+        == "three\nboth\nOUTSIDE\napps/web/a\n"
     )
     assert b"OUTSIDE" not in all_objects(sandbox.root)
 
 
-def test_what_would_be_checked_out_obeys_the_rules(mount, mode, project, host):
+def test_what_would_be_checked_out_obeys_the_rules(rig, mount, mode, project, host):
     folder = project({"a": "a\n", ".gitignore": "local\n"})
     (folder / "local").write_text("the host's")
     first = host(folder, "git rev-parse HEAD")
@@ -198,6 +198,12 @@ def test_what_would_be_checked_out_obeys_the_rules(mount, mode, project, host):
         assert refused.returncode == 1 and f"  {name}: " in refused.stderr and "hermitfs/" in refused.stderr
         assert host(folder, "git rev-parse HEAD; git status -s") == first
     assert (folder / "local").read_text() == "the host's"
+
+    made = at.shell(
+        f"git reset -q --hard {first.strip()}; echo x > .envrc; git add .envrc; git commit -qm wanted; git rev-parse HEAD"
+    ).stdout
+    host(rig.home, pull(at, check=False).stderr.partition("To accept that, run: ")[2])
+    assert host(folder, "git rev-parse HEAD; git status -s; cat .envrc") == made + "x\n"
 
     malformed = "tree $(git rev-parse HEAD^{tree})\\nauthor nobody\\n\\nbad\\n"
     at.shell(f'git update-ref HEAD $(printf "{malformed}" | git hash-object -w -t commit --literally --stdin)')
@@ -222,6 +228,19 @@ def test_the_hosts_own_work_is_never_lost(mount, mode, project, host):
     [kept] = host(folder, "git for-each-ref --format='%(refname:short)' refs/remotes").split()
     assert diverged.returncode == 1 and kept in diverged.stderr
     assert host(folder, f"git rev-parse {kept}; git log -1 --format=%s") == made + "mine\n"
+
+
+def test_commits_and_pull_agree_in_remote_mode(rig, mount, project, host):
+    folder = project({"a": "1\n2\n3\n4\n5\n", "b": "b\n"})
+    host(folder, "echo dirty > b")
+    at = mount(workspace=folder)
+    at.shell("sed -i s/1/one/ a; echo more >> b; git commit -qam work; echo later > uncommitted")
+    host(folder, "sed -i s/5/five/ a")
+    pull(at)
+    assert host(folder, "git status -s; cat a b") == " M a\none\n2\n3\n4\nfive\ndirty\nmore\n"
+    at.shell("sed -i s/one/ONE/ a")
+    rig.hermitfs("pull", at.path)
+    assert host(folder, "git status -s; head -1 a") == " M a\n?? uncommitted\nONE\n"
 
 
 def test_a_mirror_follows_the_hosts_head(mount, project, host):

@@ -113,9 +113,9 @@ class PullCommand final : public Command {
     request_.at = TRY(parse_step("--at", at_));
     const MountClient client = TRY(where_.find_mount("pull"));
     request_.paths = TRY(where_.paths(client.folder));
-    if (commits_ && !request_.paths.empty()) return usage_error("--commits takes no PATH");
     if (commits_)
-      return ask_for_sync(client, ctl::PullCommits{.dry_run = request_.dry_run,
+      return ask_for_sync(client, ctl::PullCommits{.accepted = request_.paths,
+                                                   .dry_run = request_.dry_run,
                                                    .accept_deletes = request_.accept_deletes});
     if (to_) request_.destination = TRY(resolve_destination(*to_));
     if (to_ && folder_contains(request_.destination, client.mount.mountpoint))
