@@ -8,11 +8,13 @@
 Ask for `mode` as well to run in both modes. Marks: backends("ssh", ...) narrows the backends,
 link(rtt_ms=20, mbit=100) slows the link, timeout(SECONDS) replaces the default, `concurrent`
 adds a test to the run under ThreadSanitizer, and `plain_build` keeps it out of all sanitizer runs.
+With --rotate-backends, a test that names no backends runs on only one of them, unless it is in BACKEND_SPECIFIC.
 """
 
 import functools
 import signal
 import threading
+import zlib
 
 import pytest
 
@@ -20,6 +22,9 @@ from rig import BACKENDS, Mount, Rig, SshServer, populate
 
 # OpenSSH's first choices cost more than most tests do. The benchmark keeps them, as users do.
 SshServer.common_settings = "KexAlgorithms curve25519-sha256\nCiphers aes128-gcm@openssh.com,aes128-ctr"
+
+# The files whose subject works differently on each backend. Above the link, files behave the same on all.
+BACKEND_SPECIFIC = ("test_exec", "test_forward", "test_jobs", "test_openclaw", "test_sandboxes")
 
 
 def pytest_configure():
@@ -38,15 +43,18 @@ def pytest_addoption(parser):
         default=",".join(BACKENDS),
         help="only these, comma-separated; a test that suits none of them keeps its own",
     )
+    parser.addoption("--rotate-backends", action="store_true", help="share the backends out among the tests")
 
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         wanted = metafunc.config.getoption("backends").split(",")
-        mark = metafunc.definition.get_closest_marker("backends")
-        metafunc.parametrize(
-            "backend", ([name for name in mark.args if name in wanted] or mark.args) if mark else wanted
-        )
+        mark, file = metafunc.definition.get_closest_marker("backends"), metafunc.definition.path.name
+        if mark:
+            wanted = [name for name in mark.args if name in wanted] or mark.args
+        elif metafunc.config.getoption("rotate_backends") and not file.startswith(BACKEND_SPECIFIC):
+            wanted = [wanted[zlib.crc32(metafunc.definition.name.encode()) % len(wanted)]]
+        metafunc.parametrize("backend", wanted)
 
 
 def pytest_collection_modifyitems(items):

@@ -55,7 +55,8 @@ def test_no_route_brings_git_metadata_or_an_escaping_link(rig, mirror, sandbox):
         "sh",
         "-ec",
         "git init -q nested; git init -q --bare innocent; mkdir file upper; echo 'gitdir: ../innocent' > file/.git;"
-        "mkdir upper/.GIT; echo x > upper/.GIT/config; mv becomes .git; mkdir half/REFS; echo x > half/HEAD; echo x > half/config;"
+        "mkdir upper/.GIT; echo x > upper/.GIT/config; mv becomes .git;"
+        "mkdir half/REFS; echo x > half/HEAD; echo x > half/config;"
         "mkdir work; echo x > work/HEAD; echo .. > work/commondir;"
         "ln -s .git/hooks hooks-link; ln -s innocent/config config-link; ln -s /etc/passwd absolute;"
         "ln -s ../.. plain/climbing; ln -s plain/../.. winding; ln -s out/file through; ln -s plain .vscode;"
