@@ -304,22 +304,14 @@ bool EventRelay::relay_missed() {
   lock.unlock();
   if (is_watched) record_outcome(replayer_.touch(node));
 
-  // A watched file that is gone has no name left under which an event could have come.
+  // The watcher of a file hears nothing of its folder, and the change may have been to that file.
   for (const NodeId file : nodes_.files_of(node)) {
     lock.lock();
     const bool is_file_watched = watches_.masks.contains(file);
     lock.unlock();
-    if (is_file_watched && is_gone(file)) record_outcome(replayer_.touch(file));
+    if (is_file_watched) record_outcome(replayer_.touch(file));
   }
   return true;
-}
-
-bool EventRelay::is_gone(NodeId file) {
-  const auto details = nodes_.details(file);
-  return details && std::ranges::none_of(details->paths, [&](const RelPath& path) {
-           const Result<Attr> now = tree_.stat(path);
-           return now && now->is_same(details->id, details->type);
-         });
 }
 
 Status EventRelay::replay(const NodeEvent& event) {

@@ -72,7 +72,6 @@ class EventRelay final : private EventSink {
   void scan();
   bool relay_next();
   bool relay_missed();
-  bool is_gone(NodeId file);
   Status replay(const NodeEvent& event);
   Status replay_move(const NodeEvent& event, Replayer::Step step);
   NodeId find_former(const std::optional<Name>& name, bool is_folder);

@@ -128,7 +128,9 @@ bool RemoteEvents::keep(const std::set<RelPath>& folders) {
       if (had_gap) missed.push_back({PathEvent::Kind::kMissed, folder, true});
       continue;
     }
-    if (listing == nullptr && had_gap) missed.push_back({PathEvent::Kind::kMissed, folder, true});
+    // Polling shows only what changes after a folder's first listing, which may follow the watch.
+    if ((listing == nullptr && had_gap) || (lacks_watches_ && !kept_.contains(folder)))
+      missed.push_back({PathEvent::Kind::kMissed, folder, true});
     if (state_.client.queued() - queued < kMaxListingsForWatchers) state_.lister.refresh(folder);
     again = true;
   }
