@@ -1,5 +1,7 @@
 #include "fs/invalidator.h"
 
+#include "fs/notice_helper.h"
+
 namespace hermitfs {
 namespace {
 // The Tree's own cache may have had the data for most of a second already.
@@ -142,6 +144,7 @@ void Invalidator::await_queue(Lock& lock) {
 }
 
 void Invalidator::run() {
+  NoticeHelper helper;
   for (;; deliver_due()) {
     Lock lock(mutex_);
     if (stopped_) return;

@@ -60,8 +60,8 @@ class Invalidator final : public TreeObserver {
   void begin_read(NodeId node);
   void end_read(NodeId node);
   // Around a call of the Replayer's helper, which holds folders' locks while it waits for us. A
-  // notice about a name waits for such a lock in a way that no signal ends, so a daemon that was
-  // killed just then could never exit. The call also starts only after all notices so far.
+  // notice about a name waits for such a lock in a way that no signal ends, which is for good
+  // if the NoticeHelper is killed with us. The call also starts only after all notices so far.
   void begin_replay();
   void end_replay();
   // Has the kernel write out what was changed through memory maps.

@@ -12,6 +12,7 @@ host_sources += files(
   'invalidator.cpp',
   'mount.cpp',
   'node_table.cpp',
+  'notice_helper.cpp',
   'replay_callbacks.cpp',
   'replay_helper.cpp',
   'replayer.cpp',

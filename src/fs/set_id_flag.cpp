@@ -11,6 +11,8 @@
 #include <cstddef>
 #include <utility>
 
+#include "fs/notice_helper.h"
+
 namespace hermitfs {
 namespace {
 
@@ -28,7 +30,7 @@ ssize_t write_fuse_reply(int fd, iovec* parts, int count, void* /*user_data*/) {
   if (std::exchange(answers_init, false) && count == 2 &&
       parts[1].iov_len >= offsetof(fuse_init_out, max_background))
     static_cast<fuse_init_out*>(parts[1].iov_base)->flags |= FUSE_HANDLE_KILLPRIV_V2;
-  return ::writev(fd, parts, count);
+  return NoticeHelper::write(fd, {parts, static_cast<size_t>(count)});
 }
 
 }  // namespace

@@ -4,12 +4,14 @@
 
 #include "command_line.h"
 #include "commands.h"
+#include "fs/notice_helper.h"
 #include "fs/replay_helper.h"
 #include "remote_helper.h"
 
 int main(int argc, char** argv) {
   using namespace hermitfs;
   if (argc == 2 && argv[1] == kReplayHelperFlag) return run_replay_helper();
+  if (argc == 2 && argv[1] == kNoticeHelperFlag) return run_notice_helper();
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGIO, SIG_IGN);  // see sync::has_writer()
   // A standard stream that is closed would otherwise become the next file or socket to be opened.
