@@ -141,6 +141,8 @@ bool CommandProcess::has_exited() const {
   return ::waitid(P_PID, pid_, &info, WEXITED | WNOWAIT | WNOHANG) != 0 || info.si_pid != 0;
 }
 
+bool CommandProcess::group_lives() const { return has_live_member(pid_); }
+
 void CommandProcess::signal_group(int number) const { signal_process_group(pid_, number); }
 
 int CommandProcess::release() {

@@ -36,6 +36,7 @@ class CommandProcess {
                                                        Streams& streams);
 
   bool has_exited() const;
+  bool group_lives() const;
   void signal_group(int number) const;
   // After the exit: returns the status, and lets what the command left in the background live on.
   int release();

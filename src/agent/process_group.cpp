@@ -124,6 +124,14 @@ void signal_process_group(pid_t group, int number) {
     signal_members(group, number);
 }
 
+bool has_live_member(pid_t group) {
+  return std::ranges::any_of(list_tasks("/proc"), [group](pid_t pid) {
+    if (::getpgid(pid) != group) return false;
+    const std::optional<TaskState> state = read_task_state(folder_of_process(pid));
+    return state && state->letter != 'Z';
+  });
+}
+
 ForeignGroup::ForeignGroup(pid_t id) : id_(id), leader_start_(start_of_process(id)) {}
 
 // The kernel gives no new process the number of a group that still has members.

@@ -11,6 +11,9 @@ namespace hermitfs {
 // and none slips through by forking meanwhile. The caller sees to it that `group` is not reused.
 void signal_process_group(pid_t group, int number);
 
+// Whether a member has yet to exit, as far as /proc shows.
+bool has_live_member(pid_t group);
+
 // A group whose leader is not our child, so that its number may come to name another group.
 class ForeignGroup {
  public:

@@ -14,6 +14,7 @@ constexpr std::array kOutputStreams = {OutputStream::kStdout, OutputStream::kStd
 // What the command wrote before its exit fits in this, since no pipe holds more by default.
 constexpr size_t kMaxPipeSize = 1 << 20;
 constexpr auto kEndOfInputInterval = 100ms;
+constexpr auto kGroupCheckInterval = 50ms;
 constexpr ssize_t kUsualPipeSize = 64 << 10;
 
 // For a stream that carries bulk data, which then moves in whole pieces. Not for every stream,
@@ -161,7 +162,7 @@ void RunningCommand::resize(TerminalSize size) {
 }
 
 void RunningCommand::terminate(Clock::duration time_to_clean_up) {
-  terminating_ = true;
+  kill_at_ = Clock::now() + time_to_clean_up;
   signal(SIGTERM);
   // An interactive shell ignores SIGTERM, and passes this one on to its jobs.
   if (terminal_) signal(SIGHUP);
@@ -178,7 +179,12 @@ void RunningCommand::check_for_exit() {
 
 void RunningCommand::finish_if_done() {
   if (status_ || !exited_ || streams_.outputs[0] || streams_.outputs[1]) return;
-  if (terminating_) signal(SIGKILL);
+  if (kill_at_) {
+    // A shell dies of SIGTERM at once, while the server that it started is still cleaning up.
+    if (Clock::now() < *kill_at_ && process_->group_lives())
+      return loop_.after(kGroupCheckInterval, [this] { finish_if_done(); });
+    signal(SIGKILL);
+  }
   close_input();
   status_ = std::exchange(process_, nullptr)->release();
   callbacks_.on_change();

@@ -76,7 +76,7 @@ class RunningCommand final : public SupervisedCommand {
   int discarded_streams_ = 0;
 
   bool exited_ = false;
-  bool terminating_ = false;
+  std::optional<Clock::time_point> kill_at_;  // from terminate() on
   std::optional<int> status_;
 };
 

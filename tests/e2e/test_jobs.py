@@ -10,7 +10,7 @@ import uuid
 import pytest
 
 from rig import Mount, contents, wait_until
-from rig.commands import AWAIT_GO, read_until, running, sleeper, supervisors
+from rig.commands import AWAIT_GO, read_until, running, sleeper, start, supervisors
 
 PIPE = subprocess.PIPE
 over_ssh = pytest.mark.backends("ssh")
@@ -112,6 +112,16 @@ def test_leaving_attach_leaves_the_job_running(rig, mount):
     assert clients[3].wait(20) == 128 + signal.SIGTERM
 
 
+@pytest.mark.backends("ssh", "openshell")
+def test_kill_lets_the_children_of_a_job_clean_up(rig, mount):
+    at = mount()
+    server = f"trap 'sleep 0.3; echo saved >state; exit' TERM; touch state; {AWAIT_GO}"
+    job = detach(at, f'sh -c "{server}" >/dev/null 2>&1; echo unreached')
+    wait_until((at / "state").exists)
+    rig.hermitfs("kill", at.path, job)
+    assert (at / "state").read_text() == "saved\n"
+
+
 @over_ssh
 def test_a_job_is_never_held_back_and_keeps_its_latest_output(mount):
     at = mount()
@@ -154,6 +164,7 @@ def test_what_cannot_be_a_job_and_one_that_is_lost(rig, mount):
         (["exec", "--detach", "--", "no-such-program"], 127, "command not found"),
         (["exec", "missing", "--detach", "--", "true"], 125, "cannot enter"),
         (["exec", "--detach", "--grace", "1h", "--", "true"], 125, "does not apply to a job"),
+        (["exec", "--detach", "--forward", "0:8000", "--", "true"], 125, "then run `hermitfs forward`"),
         (["exec", "--grace", "soon", "--", "true"], 125, "not a duration"),
         (["attach", "0badcafe"], 125, "has no job 0badcafe"),
         (["kill", "0badcafe"], 1, "has no job 0badcafe"),
@@ -201,3 +212,18 @@ def test_the_channel_rests_while_only_a_job_runs(rig, sandbox, mount):
     wait_until(lambda: at.link()["state"] == "resting")
     (sandbox.root / "go").touch()
     assert attach(at, job).returncode == 3
+
+
+@pytest.mark.backends("crabbox")
+def test_a_busy_channel_pauses_beside_a_job_but_not_under_a_command(rig, sandbox, mount):
+    at = mount("--max-open", "300ms")
+    job = detach(at, f"{AWAIT_GO}; exit 3")
+    first = at.link()["connections"]
+    wait_until(lambda: (at / "busy").write_text("text") and at.link()["connections"] > first)
+    client = start(at, "echo; read line; sleep 0.6; echo; read line", stdin=PIPE)
+    before = at.link()["connections"]
+    os.write(client.stdin.fileno(), b"\n")
+    assert (client.stdout.readline(), at.link()["connections"]) == (b"\n", before)
+    client.communicate(b"\n")
+    (sandbox.root / "go").touch()
+    assert (client.returncode, attach(at, job).returncode) == (0, 3)
