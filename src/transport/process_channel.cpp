@@ -1,6 +1,9 @@
 #include "transport/process_channel.h"
 
 #include <poll.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <array>
 #include <csignal>
@@ -56,7 +59,7 @@ class ProcessChannel final : public Channel {
     Result<Process> process = launch(program);
     started.set_value(process ? Status() : Status(process.error()));
     if (!process) return;
-    read_stderr_until_closed();
+    watch_until_closed(*process);
     closing_.clear();  // shows ThreadSanitizer that the last use of the sockets came first
     // Gives the program a moment to end by itself, before ~Process signals it.
     input_ = {};
@@ -64,11 +67,20 @@ class ProcessChannel final : public Channel {
     process->wait(50ms);
   }
 
-  void read_stderr_until_closed() {
-    std::array<pollfd, 2> watched{{{closing_.fd(), POLLIN, 0}, {errors_.get(), POLLIN, 0}}};
+  void watch_until_closed(Process& process) {
+    const UniqueFd exited(static_cast<int>(::syscall(SYS_pidfd_open, process.pid(), 0)));
+    std::array<pollfd, 3> watched{
+        {{closing_.fd(), POLLIN, 0}, {errors_.get(), POLLIN, 0}, {exited.get(), POLLIN, 0}}};
     std::array<char, 4096> buffer;
     while (watched[0].revents == 0) {
-      if (::poll(watched.data(), watched.size(), -1) <= 0 || watched[1].revents == 0) continue;
+      if (::poll(watched.data(), watched.size(), -1) <= 0) continue;
+      if (watched[2].revents != 0) {
+        watched[2].fd = -1;
+        // What it leaves behind may hold its stdout open, as bubblewrap's first process does. One
+        // that succeeds may have gone into the background, as setsid does.
+        if (process.wait(0s).value_or(0) != 0) ::shutdown(output_.get(), SHUT_RD);
+      }
+      if (watched[1].revents == 0) continue;
       const ssize_t got = TEMP_FAILURE_RETRY(::read(errors_.get(), buffer.data(), buffer.size()));
       if (got > 0) {
         stderr_.add({buffer.data(), static_cast<size_t>(got)});

@@ -43,6 +43,15 @@ def test_a_command_outlives_its_agent_and_a_job_its_mount(rig):
     assert rig.hermitfs("attach", at.path, job, check=False).returncode == 3
 
 
+def test_an_agent_s_death_is_noticed_while_bubblewrap_holds_its_streams(rig):
+    disk = rig.folder("disk")
+    at = mount(rig, "--via", bubblewrap(disk), workspace=rig.folder())
+    client = start(at, f"echo; {AWAIT_GO}; exit 4")
+    kill_agents(rig)
+    (disk / "hermitfs/box/go").touch()
+    assert (client.wait(20), "did not answer" in rig.logs()) == (4, False)
+
+
 def test_a_whole_life_in_bubblewrap_removes_nothing(rig, mode):
     disk, workspace = rig.folder("a disk"), populate(rig.folder(), {"seeded": "text"})
     via = bubblewrap(disk)
