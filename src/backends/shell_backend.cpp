@@ -56,12 +56,19 @@ Status ShellBackend::explained(Status status) const {
   return status.code() == kShellClosed ? explain_exit(status.error().message) : status;
 }
 
-Result<std::unique_ptr<Channel>> ShellBackend::dial(const SandboxRecord& /*record*/,
+Result<std::unique_ptr<Channel>> ShellBackend::dial(const SandboxRecord& record,
                                                     const Attempt& attempt) {
   const Program program = TRY(shell_program(attempt.first));
   auto shell = TRY(open_process_channel(program));
-  const Deadline deadline{attempt.stop, program.may_prompt ? 10min : 1min, shell_start_limit()};
-  TRY(explained(start_agent(*shell, *settings().remote_dir, deadline)));
+  const Deadline deadline{attempt.stop, program.may_prompt ? 10min : 1min,
+                          shell_starts_late_ ? Clock::duration() : shell_start_limit()};
+  const Status started = explained(start_agent(*shell, *settings().remote_dir, deadline));
+  if (started.code() == kShellStartedLate) {
+    shell_starts_late_ = true;
+    shell.reset();
+    return dial(record, attempt);
+  }
+  TRY(started);
   return shell;
 }
 

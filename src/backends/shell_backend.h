@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+
 #include "backends/backend.h"
 
 namespace hermitfs {
@@ -27,6 +29,8 @@ class ShellBackend : public Backend {
   Status explained(Status status) const;
   Result<std::unique_ptr<Channel>> dial(const SandboxRecord& record,
                                         const Attempt& attempt) override;
+
+  std::atomic<bool> shell_starts_late_ = false;
 };
 
 }  // namespace hermitfs

@@ -46,6 +46,7 @@ constexpr std::array kForcedSshOptions{
     "EscapeChar=none",
 };
 
+constexpr auto kSshConnectTimeout = 15s;
 constexpr const char* kShellWithoutSshAgent = "exec env -u SSH_AUTH_SOCK /bin/sh";
 
 // No option can take back a SendEnv of the user's configuration, so ssh gets only variables that
@@ -127,7 +128,7 @@ class SshBackend final : public ShellBackend {
     add_flag(program.argv, "-F", *ssh().config);
     add_flag(program.argv, "-p", *ssh().port);
     for (const std::string& option : *ssh().options) add_flag(program.argv, "-o", option);
-    add_flag(program.argv, "-o", "ConnectTimeout=15");
+    add_flag(program.argv, "-o", fmt::format("ConnectTimeout={}", kSshConnectTimeout / 1s));
     // A shared connection keeps whatever its master forwards, so one that only the configuration
     // file names is not used. If its master forwards ssh-agent, sshd tells later sessions too.
     add_flag(program.argv, "-o", "ControlPath=none");
@@ -138,7 +139,14 @@ class SshBackend final : public ShellBackend {
   }
 
   // ssh leaves its input unread until the login is done.
-  Clock::duration shell_start_limit() const override { return 15s; }
+  Clock::duration shell_start_limit() const override {
+    const std::string_view key = "connecttimeout=";
+    for (const std::string& option : *ssh().options)
+      if (to_lower(option).starts_with(key))
+        if (const auto seconds = parse_number(option.substr(key.size())))
+          return std::chrono::seconds(std::min<uint64_t>(*seconds, 3600));
+    return kSshConnectTimeout;
+  }
 
   Error explain_exit(const std::string& output) const override {
     const std::string target = printable(*settings().name);

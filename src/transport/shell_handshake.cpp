@@ -4,7 +4,9 @@
 #include <linux/sockios.h>
 #include <poll.h>
 #include <sys/ioctl.h>
+#include <sys/socket.h>
 
+#include <algorithm>
 #include <optional>
 
 #include "base/interrupt.h"
@@ -44,7 +46,8 @@ Status ShellHandshake::send_script(std::string_view script) {
 }
 
 // fish, for one, runs nothing before the end of its input. So where a startup file replaces the
-// login shell with it, no answer ever comes.
+// login shell with it, no answer ever comes. Ending the input tells that from a slow login: fish
+// then exits at once.
 Status ShellHandshake::await_shell_start() {
   std::optional<Clock::time_point> script_read_at;
   const auto overdue = [&] {
@@ -53,10 +56,17 @@ Status ShellHandshake::await_shell_start() {
       script_read_at = Clock::now();
     return script_read_at && Clock::now() - *script_read_at > deadline_.shell_start;
   };
-  const InterruptScope scope(overdue);
-  const Result<ScriptMessage> greeting = await("shell");
-  if (greeting) return {};
-  if (greeting.code() != EINTR || !overdue()) return greeting.error();
+  {
+    const InterruptScope scope(overdue);
+    const Result<ScriptMessage> greeting = await("shell");
+    if (greeting) return {};
+    if (greeting.code() != EINTR || !overdue()) return greeting.error();
+  }
+  ::shutdown(channel_.write_fd(), SHUT_WR);
+  deadline_.limit = std::min(deadline_.limit, Deadline().limit);
+  const Result<ScriptMessage> late = await("shell");
+  if (late) return Error{kShellStartedLate, "the sandbox's shell was slow to start"};
+  if (late.code() == EINTR) return late.error();
   return Error{
       ETIMEDOUT,
       fmt::format("the login succeeded, but no shell answered within {} s. A startup file "

@@ -23,6 +23,9 @@ inline constexpr const char* kDefineSay = R"(say() { printf '\n<hermitfs-%s>\n' 
 // output, which only the backend can explain.
 inline constexpr int kShellClosed = ECONNABORTED;
 
+// The shell did start, but only after Deadline::shell_start, when its input had been closed.
+inline constexpr int kShellStartedLate = ETIME;
+
 struct Deadline {
   std::stop_token stop;
   Clock::duration limit = 60s;  // for each step; an upload goes on for as long as it moves

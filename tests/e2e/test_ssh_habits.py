@@ -105,13 +105,15 @@ def test_after_two_refused_logins_the_same_mount_command_asks_again(rig, sandbox
 
 @pytest.mark.plain_build
 @pytest.mark.skipif(not pwd.getpwuid(os.geteuid()).pw_shell.endswith("bash"), reason="needs bash as the login shell")
-def test_a_bashrc_that_execs_fish_is_pointed_at_and_the_advice_works(sandbox, mount):
+def test_a_bashrc_that_execs_fish_is_pointed_at_and_a_slow_one_is_waited_for(sandbox, mount):
+    # ssh obeys the first of the two, so only the shell's time is short.
+    impatient = ("--ssh-command", "ssh -o ConnectTimeout=30", "-o", "ConnectTimeout=1")
     bashrc = sandbox.server.home / ".bashrc"
     bashrc.write_text("exec fish\n")
-    with pytest.raises(CommandFailed, match="within 15 s.*~/.bashrc") as failure:
-        mount()
-    bashrc.write_text(str(failure.value).rpartition(": ")[2] + "\n")
-    assert mount().shell("echo ok").stdout == "ok\n"
+    with pytest.raises(CommandFailed, match="within 1 s.*~/.bashrc") as failure:
+        mount(*impatient)
+    bashrc.write_text(str(failure.value).rpartition(": ")[2] + "\nsleep 1.2\n")
+    assert mount(*impatient).shell("echo ok").stdout == "ok\n"
 
 
 @pytest.mark.parametrize(
