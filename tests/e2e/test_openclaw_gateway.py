@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from rig import Rig, SshServer, is_mounted, populate, wait_until
+from rig.commands import AWAIT_GO
 from rig.openclaw import OpenClaw, ToolFailed, Turn, install, ssh_settings
 from rig.standins import PYTHON, Crabbox, OpenShell
 
@@ -246,7 +247,12 @@ def test_list_explain_and_recreate(openclaw, request, turn):
     explained = openclaw.cli("sandbox", "explain", "--json", "--session", f"agent:main:{request.node.name}")
     assert json.loads(explained.stdout)["sandbox"]["runtimeWorkdir"] == str(turn.workdir)
 
-    openclaw.cli("sandbox", "recreate", "--session", entry["sessionKey"], "--force")
+    job = openclaw.rig.hermitfs("exec", mountpoint(openclaw, turn), "--detach", "--", "sh", "-c", AWAIT_GO).stdout
+    recreate = ("sandbox", "recreate", "--session", entry["sessionKey"], "--force")
+    refused = openclaw.cli(*recreate, check=False)
+    assert f"is running job {job.strip()}" in refused.stdout + refused.stderr
+    (turn.workdir / "go").touch()
+    openclaw.cli(*recreate)
     assert not turn.workdir.parent.exists()
     assert not mountpoint(openclaw, turn).parent.exists()
     archives = openclaw.rig.state.rglob("*.tar.zst")

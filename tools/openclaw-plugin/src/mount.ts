@@ -99,7 +99,8 @@ export class Mount {
   async remove(): Promise<void> {
     await this.unmount();
     try {
-      if (await this.storedScope()) await this.hermitfs("recreate", `openclaw://${this.scopeFile}`, "--force");
+      // Without --force, which would end a running job: OpenClaw's pruning comes here too.
+      if (await this.storedScope()) await this.hermitfs("recreate", `openclaw://${this.scopeFile}`);
     } catch (error) {
       // It never came up, or hermitfs has removed it already.
       if (!String(error).includes("is not on record")) throw error;
