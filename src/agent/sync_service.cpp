@@ -23,7 +23,7 @@ constexpr auto kTimeToMakeRoot = 15s;
 constexpr auto kLongestWaitForSnapshot = 100ms;
 constexpr auto kSlowPoll = 2ms;
 
-Error no_session() { return {ESTALE, "the sandbox's workspace was replaced"}; }
+Error no_session() { return {ESTALE, "the remote folder was replaced"}; }
 
 class SyncService final : public Service {
  public:

@@ -26,7 +26,7 @@ class RemoteMode final : public MountMode {
 
   Status start(ProgressSink& user) override {
     const std::optional<RootInfo> root = link_.welcome().root;
-    if (!root) return Error{ENOENT, "the sandbox's workspace vanished just now"};
+    if (!root) return Error{ENOENT, "the remote folder vanished just now"};
     root_path_ = root->path;
     tree_ = RemoteTree::create(link_, sandbox_.cache_folder());
     if (!request_.trust_git)

@@ -185,7 +185,7 @@ Result<sync::Peer::Root> SyncPeer::connect() {
 }
 
 Error SyncPeer::replace_root() {
-  Error gone{ESTALE, "the sandbox's workspace was moved, replaced or removed"};
+  Error gone{ESTALE, "the remote folder was moved, replaced or removed"};
   if (!mirrors_) return gone;
   // Where a bind mount still shows the deleted folder, only a new agent can see another.
   if (TRY(link_.pin(true)).attr.links == 0) link_.reconnect(gone.message);
