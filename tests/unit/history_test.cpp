@@ -97,12 +97,14 @@ TEST_F(HistoryTest, BytesThatAreNotWhatWasClaimedAreNotStored) {
 
 TEST_F(HistoryTest, IntermediateVersionsGiveWayBeforeTheHostsOwnAndTheNewest) {
   reopen(2 << 20);
-  ASSERT_TRUE(history_->set_workspace(bench_ / "host", false));
+  const Place place = history_->set_workspace(bench_ / "host", false)->id;
   const std::string own = random_bytes(300'000);
   const RelPath path = Workbench::rel("file");
   bench_.write("host/file", own);
   ASSERT_TRUE(history_->paths().observe({{path, file_with(own)}}, Paths::Origin::kSeed, nullptr));
   ASSERT_TRUE(history_->keep(**PinnedTree::pin(bench_ / "host"), path, file_with(own), true));
+  // As if a pull had deleted it, so that the history has the only copy.
+  ASSERT_TRUE(history_->paths().set_base(place, path, {}));
   std::vector<std::string> versions;
   for (int i = 0; i < 12; ++i)
     ASSERT_TRUE(sandbox_writes("file", versions.emplace_back(random_bytes(300'000))));
