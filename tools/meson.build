@@ -19,6 +19,7 @@ cli_sources = files(
   'hermitfs/path_arguments.cpp',
   'hermitfs/remote_helper.cpp',
   'hermitfs/removal_commands.cpp',
+    'hermitfs/restore_flag.cpp',
   'hermitfs/review_commands.cpp',
   'hermitfs/sandbox_report.cpp',
   'hermitfs/settings_flags.cpp',

@@ -35,6 +35,12 @@ struct SandboxRecord {
     kRemovingPending,  // likewise, for one that never got ready
   };
 
+  enum class RestoreStage {
+    kNone,
+    kDue,  // the sandbox's history is that of the old one, and the root is yet to be filled from it
+    kSent,  // whatever the root holds came from there, but no mount has started on it yet
+  };
+
   std::string source;
   std::string id;  // letters, digits and underscores; a lease's id where there is one
   State state = State::kPending;
@@ -58,9 +64,11 @@ struct SandboxRecord {
   std::string provider;    // the one that the backend's CLI chose, if the user named none
   // `expires_s` is the deletion itself. Otherwise it may be an idle deadline, which use moves on.
   bool expiry_is_final = false;
+  RestoreStage restore_stage = RestoreStage::kNone;
+  std::string restored_from;  // a source
   HERMITFS_FIELDS(source, id, state, options, policy_digest, created_s, used_s, expires_s, owned,
                   provider_id, seeding, seeded_from, root_path, root_id, agent_folder, agent_sent,
-                  agent_folder_id, provider, expiry_is_final)
+                  agent_folder_id, provider, expiry_is_final, restore_stage, restored_from)
 
   bool removing() const { return state == State::kRemoving || state == State::kRemovingPending; }
   bool never_ready() const { return state == State::kPending || state == State::kRemovingPending; }

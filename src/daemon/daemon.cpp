@@ -88,10 +88,10 @@ Status Daemon::start(ProgressSink& user) {
 
   LoggingSink logged(user, spdlog::level::info);
   const auto notify = [logged](const std::string& text) mutable { logged.notice(text); };
-  sandbox_ = TRY(Sandbox::acquire(request_.settings, request_.mountpoint, notify));
+  sandbox_ = TRY(Sandbox::acquire(request_.settings, request_.mountpoint, notify, request_.start));
   TRY(connect(logged));
   const mode_t users_umask = ::umask(0);
-  TRY(mode_->start(logged));
+  TRY(sandbox_->note_start(mode_->start(logged)));
   TRY(start_git(*git_, *sandbox_, request_.mountpoint, users_umask, logged));
   TRY(InterruptScope::check());
   TRY(mount(state));
@@ -109,7 +109,11 @@ Status Daemon::start(ProgressSink& user) {
 Status Daemon::connect(ProgressSink& user) {
   LinkOptions options = sandbox_->link_options();
   login_gate_.emplace(keeping_users_umask(std::move(options.dial)));
-  options.dial = [this](const std::stop_token& stop) { return login_gate_->dial(stop); };
+  options.dial = [this](const std::stop_token& stop) {
+    Result<std::unique_ptr<Channel>> channel = login_gate_->dial(stop);
+    if (channel.code() == ESTALE) machine_gone_ = true;  // see Backend::link_options()
+    return channel;
+  };
   options.mount_key = TRY(state_folder_->claim_key());
   link_ = std::make_unique<Link>(std::move(options));
   commands_ = std::make_unique<Commands>(*link_);
@@ -120,7 +124,9 @@ Status Daemon::connect(ProgressSink& user) {
   else
     mode_ = create_remote_mode(*link_, request_, *sandbox_);
 
-  TRY(link_->open([this] { mode_->warm_up(); }));
+  TRY(link_->open([this] {
+    if (!sandbox_->changes_history()) mode_->warm_up();
+  }));
   return sandbox_->prepare(*link_, request_.undo_quota, user);
 }
 
@@ -203,6 +209,9 @@ Result<int> Daemon::serve() {
   if (unmounted_) {
     fuse_thread_.join();
     spdlog::info("unmounted");
+  } else if (!signals_.pending()) {
+    spdlog::warn("the sandbox's machine is gone: ending, so that the next mount restores it");
+    link_->close();
   } else {
     spdlog::warn(
         "{}: ending. {} stays mounted, and dead, until `hermitfs unmount` or `hermitfs "
@@ -223,8 +232,16 @@ void Daemon::await_unmount_or_signal() {
   std::optional<WallTime> save_time = sandbox_->save_time();
   std::array<pollfd, 2> events{{{unmount_event_.fd(), POLLIN, 0}, {signals_.fd(), POLLIN, 0}}};
   // In short steps, since poll's clock stands still while the machine sleeps.
-  while (::poll(events.data(), events.size(), save_time ? 1000 : -1) <= 0)
+  const auto timeout = [&] { return request_.ends_with_machine ? 250 : save_time ? 1000 : -1; };
+  for (Clock::time_point next_lookup; ::poll(events.data(), events.size(), timeout()) <= 0;) {
     if (save_time && wall_time_now() >= *save_time) save_time = save_before_expiry();
+    if (!request_.ends_with_machine) continue;
+    if (machine_gone_) return;
+    // A link that rests would not notice.
+    if (Clock::now() < next_lookup) continue;
+    if (sandbox_->has_run_out()) return;
+    next_lookup = Clock::now() + 30s;
+  }
 }
 
 // Returns when to save again, since work may go on in the sandbox, and this save may have failed.

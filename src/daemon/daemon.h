@@ -60,6 +60,7 @@ class Daemon {
   // Each of these uses those above it.
   std::optional<MountStateFolder> state_folder_;
   std::unique_ptr<Sandbox> sandbox_;
+  std::atomic<bool> machine_gone_ = false;
   std::optional<LoginGate> login_gate_;
   std::unique_ptr<Link> link_;
   std::unique_ptr<Commands> commands_;

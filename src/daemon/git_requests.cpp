@@ -45,6 +45,8 @@ void handle_git_requests(ControlServer& control, git::Bridge& bridge, const Sand
     mount.write_back();
     return bridge.list(request);
   });
+  control.handle<ctl::KeepCommits>(
+      [&](ctl::KeepCommits, ProgressSink&) { return bridge.keep_now(); });
   control.handle<ctl::FetchGitRefs>(
       [&](const ctl::FetchGitRefs& request, ProgressSink&) { return bridge.fetch(request); });
   control.handle<ctl::PushGitRef>(

@@ -54,7 +54,9 @@ class MirrorMode final : public MountMode {
   // The first sync makes the sandbox's root if that is missing, and refuses one that overlaps the
   // workspace.
   Status start(ProgressSink& user) override {
+    sync::FirstSync first_sync = TRY(sandbox_.plan_first_sync());
     if (!engine_) TRY(open_engine());
+    engine_->set_first_sync(std::move(first_sync));
     // kBarrier is deep enough, since a new index scans everything anyway.
     const Notices notices = TRY(sync_both_ways(
         {.scan_mode = sync::ScanMode::kBarrier, .progress = show_sync_progress(user)}));

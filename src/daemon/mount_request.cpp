@@ -94,6 +94,10 @@ Status apply_mount_option(MountRequest& request, const std::string& option) {
     request.trust_git = true;
   } else if (option == "agent_writes" || option == "agent-writes") {
     request.agent_writes = true;
+  } else if (option == "adopt" || option == "no_adopt" || option == "no-adopt") {
+    request.start.adopt = option == "adopt";
+  } else if (option.starts_with("restore=")) {
+    request.start.restore = option.substr(option.find('=') + 1);
   } else if (option.starts_with("undo_quota=") || option.starts_with("undo-quota=")) {
     request.undo_quota = TRY(parse_undo_quota(option.substr(option.find('=') + 1)));
   } else if (std::ranges::count(kPassedToFuse, option) > 0) {

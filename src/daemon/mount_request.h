@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "sandbox/sandbox.h"
 #include "sandbox/settings.h"
 
 namespace hermitfs {
@@ -16,6 +17,9 @@ struct MountRequest {
   std::vector<std::string> fuse_options;    // beyond those that the members above imply
   uint64_t undo_quota = uint64_t{4} << 30;  // of the history
   bool agent_writes = false;                // writes through the mount count like a command's
+  SandboxStart start;
+  // The daemon ends once the machine is proved gone, for a caller that then mounts again.
+  bool ends_with_machine = false;
   bool foreground = false;
   // mount(8) is the caller, and has added options of its own.
   bool from_mount_helper = false;

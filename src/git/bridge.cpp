@@ -173,14 +173,16 @@ BridgeStatus Bridge::status() const {
   return report;
 }
 
+Status Bridge::keep_now() {
+  if (!workspace_) return {};
+  if (const Result<GitRefs> refs = link_.call(msg::ReadGitRefs{})) note_refs(*refs);
+  return built_ ? keep_unasked() : Status();
+}
+
 void Bridge::finish(ProgressSink& user) {
   background_ = {};
   if (!workspace_) return;
-  Status kept;
-  if (link_.status().state == LinkStatus::State::kUp) {
-    if (const Result<GitRefs> refs = link_.call(msg::ReadGitRefs{})) note_refs(*refs);
-    if (built_) kept = keep_unasked();
-  }
+  const Status kept = link_.status().state == LinkStatus::State::kUp ? keep_now() : Status();
   std::vector<std::string> waiting = status().waiting;
   if (waiting.empty()) return;
   if (waiting.size() > kMaxBranchesNamed) {

@@ -64,6 +64,8 @@ class Bridge {
   void before_command(ProgressSink& caller);
   // Keeps the last commits, and says which have not come home.
   void finish(ProgressSink& user);
+  // Brings the store up to date, as the background does a moment after each commit.
+  Status keep_now();
   // It never waits for the sandbox.
   BridgeStatus status() const;
 

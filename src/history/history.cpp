@@ -12,8 +12,6 @@ namespace {
 // A larger file is not read whole at each mount, but only once damage was met in it.
 constexpr off_t kLargestCheckedAtOpen = 4 << 20;
 
-std::string tables_in(const std::string& folder) { return folder + "/history.db"; }
-
 Status check_before_use(const std::string& path) {
   if (::access(Tables::damage_marker(path).c_str(), F_OK) == 0) return Error{kDamaged};
   struct stat file {};

@@ -54,6 +54,7 @@ class History {
   static Result<std::unique_ptr<History>> open(const std::string& folder);
   // Reads all of it, if there is one, and changes nothing. kDamaged if it finds a fault.
   static Status check(const std::string& folder);
+  static std::string tables_in(const std::string& folder) { return folder + "/history.db"; }
 
   const std::string& folder() const { return folder_; }
   uint64_t quota() const { return quota_; }

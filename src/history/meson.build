@@ -11,6 +11,7 @@ host_sources += files(
   'pull.cpp',
   'quota.cpp',
   'remote_recorder.cpp',
+  'restore.cpp',
   'seed_recorder.cpp',
   'steps.cpp',
   'store.cpp',

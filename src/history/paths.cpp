@@ -151,6 +151,14 @@ Status Paths::set_own(const RelPath& path, const Node& node) {
   });
 }
 
+Status Paths::reset(const RelPath& path, const Node& node) {
+  return tables_.transact([&]() -> Status {
+    TRY(tables_.run("DELETE FROM pending WHERE place IN (SELECT id FROM places) AND path = ?",
+                    {path.str()}));
+    return store(path, {node});
+  });
+}
+
 Status Paths::clear() {
   return tables_.transact([&]() -> Status {
     TRY(tables_.run("DELETE FROM paths"));

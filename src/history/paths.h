@@ -66,6 +66,8 @@ class Paths {
   // for those of paths that the rules have only just let through.
   Status observe(const Nodes& nodes, Origin origin, const OpenStep* step);
   Status set_own(const RelPath& path, const Node& node);
+  // As if the seed had given `node` there, and nothing had changed it since.
+  Status reset(const RelPath& path, const Node& node);
   // Forgets the tree and all bases.
   Status clear();
 

@@ -93,6 +93,13 @@ std::string name_some(std::span<const LeftOut> paths, size_t total) {
   return more == 0 ? names : names + " and " + std::to_string(more) + " more";
 }
 
+std::string name_some(std::span<const RelPath> paths) {
+  std::vector<LeftOut> named;
+  named.reserve(paths.size());
+  for (const RelPath& path : paths) named.push_back({path});
+  return name_some(named, paths.size());
+}
+
 std::string quote_some(std::span<const LeftOut> paths) {
   std::string words;
   for (const LeftOut& left : first_few(paths)) words += ' ' + shell_word(left.path.str());

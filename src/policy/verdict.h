@@ -76,6 +76,7 @@ std::string shell_word(std::string_view text);
 // These two name the first few of many paths: "a, b and 7 more", and the same ones as a shell's
 // words, each after a space.
 std::string name_some(std::span<const LeftOut> paths, size_t total);
+std::string name_some(std::span<const RelPath> paths);
 std::string quote_some(std::span<const LeftOut> paths);
 
 }  // namespace hermitfs

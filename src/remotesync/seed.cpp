@@ -138,6 +138,7 @@ class SeedUpload final : sync::Sink {
       return false;
     };
     source_ = &source;
+    if (options_.send_tree && !source.for_agent_folder) return options_.send_tree(*this);
     return sync::send_diff(*source.tree, {}, *this, goes);
   }
 
@@ -208,6 +209,18 @@ Result<SeedReport> seed_over(Link& link, uint64_t connection, const SeedOptions&
 }
 
 }  // namespace
+
+Result<bool> holds_workspace(Link& link) {
+  if (!link.welcome().root) return false;
+  const Permit held = link.hold();
+  const uint64_t connection = TRY(link.connect());
+  const Result<bool> begun =
+      link.call(msg::BeginSeed{}, {.connection = connection, .deadline = kSeedDeadline});
+  if (begun.code() == EBUSY) return false;
+  if (!TRY(begun)) return true;
+  TRY(link.call(msg::AbandonSeed{}, {.connection = connection}));
+  return false;
+}
 
 Result<SeedReport> seed(Link& link, const SeedOptions& options) {
   const Permit held = link.hold();

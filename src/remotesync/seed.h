@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "policy/rules.h"
+#include "sync/side.h"
 #include "wire/link.h"
 
 namespace hermitfs {
@@ -43,6 +44,8 @@ struct SeedOptions {
 
   // The history that is to start with this seed; null for none.
   history::History* history = nullptr;
+  // If set, it sends the root's files in place of the workspace's, as sync::send_diff() would.
+  std::function<Status(sync::Sink&)> send_tree;
   // Runs on the caller's thread, at most 20 times a second and once at the end.
   std::function<void(const SeedProgress&)> progress;
 };
@@ -61,5 +64,8 @@ struct SeedReport {
 // Copies a host folder to the root of an open Link, except what the rules leave out. On success the
 // root exists and is pinned, seeded or not. An InterruptScope ends it early.
 Result<SeedReport> seed(Link& link, const SeedOptions& options);
+
+// Whether the root holds anything, so that a seed would leave it as it is.
+Result<bool> holds_workspace(Link& link);
 
 }  // namespace hermitfs

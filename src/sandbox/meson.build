@@ -1,5 +1,6 @@
 host_sources += files(
   'job_ledger.cpp',
+  'kept_history.cpp',
   'locks.cpp',
   'openclaw.cpp',
   'openclaw_scope.cpp',
@@ -7,6 +8,7 @@ host_sources += files(
   'recorded_settings.cpp',
   'registry.cpp',
   'removal.cpp',
+  'restoration.cpp',
   'running_jobs.cpp',
   'sandbox.cpp',
   'saved_work.cpp',

@@ -73,10 +73,18 @@ class Sandbox::Preparation {
     TRY(remove_tree(TRY(record_.cache_folder())));
     TRY(record_.cache_folder());
     record_.root_path.clear();
-    // A mirror's history goes on, since its workspace does.
-    if (*settings_.mode == Mode::kRemote)
-      if (const std::string kept = TRY(keep_undo(record_)); !kept.empty())
-        sandbox_.notify_(explain_kept_undo(kept));
+    record_.restored_from.clear();
+    record_.restore_stage = SandboxRecord::RestoreStage::kNone;
+    const NamedHistory own = TRY(history_of(record_));
+    const bool names_own = origin_ && origin_->history.folder == own.folder;
+    if (!origin_ && is_followed(own, settings_) && !TRY(holds_workspace(link_))) {
+      sandbox_.notify_(
+          fmt::format("the folder of {} is gone; making a new one", printable(record_.source)));
+      origin_ = {own};
+    } else if (*settings_.mode == Mode::kRemote && !names_own) {
+      // A mirror's history goes on, since its workspace does.
+      TRY(keep_history(record_, false)).announce(sandbox_.notify_);
+    }
     if (!shares_machine()) return {};
     record_.owned = false;
     record_.seeded_from.clear();
@@ -113,6 +121,7 @@ class Sandbox::Preparation {
       record_.seeding = false;
       record_.seeded_from.clear();
     }
+    if (TRY(restore())) return {};
     if (record_.seeding) return resume_seed();
     if (*settings_.mode == Mode::kMirror || settings_.workspace->empty()) return make_empty_root();
     if (!record_.was_served() || record_.seeded_from.empty()) TRY(seed_unless_filled());
@@ -124,6 +133,25 @@ class Sandbox::Preparation {
               : fmt::format(" (seeded from {})", printable(record_.seeded_from)),
           printable(*settings_.workspace)));
     return {};
+  }
+
+  Result<bool> restore() {
+    using enum Restoration::Outcome;
+    const Restoration::Outcome outcome =
+        TRY(Restoration({link_, sandbox_.registry_, record_, settings_, sandbox_.notify_,
+                         history_quota_, show_progress("Restoring")})
+                .run(origin_));
+    if (outcome == kRestored) {
+      if (!root_) note_root_made();
+      root_ = link_.welcome().root;
+    }
+    return outcome != kNotRestored;
+  }
+
+  std::function<void(const SeedProgress&)> show_progress(const char* label) {
+    return [this, label](const SeedProgress& now) {
+      user_.progress({label, now.bytes, now.total_bytes});
+    };
   }
 
   Status make_empty_root() {
@@ -224,9 +252,7 @@ class Sandbox::Preparation {
   }
 
   Result<SeedReport> run_seed(SeedOptions options) {
-    options.progress = [this](const SeedProgress& now) {
-      user_.progress({"Seeding", now.bytes, now.total_bytes});
-    };
+    options.progress = show_progress("Seeding");
     SeedReport report = TRY(seed(link_, options));
     announce_left_out(report);
     return report;
@@ -254,6 +280,7 @@ class Sandbox::Preparation {
 
   Status mark_served() {
     if (!root_) return missing_root("it vanished just now");
+    if (*settings_.mode == Mode::kMirror) record_.seeded_from.clear();  // it may have been adopted
     record_.root_path = root_->path;
     record_.root_id = root_->attr.id;
     return store_record();
@@ -268,6 +295,7 @@ class Sandbox::Preparation {
   Backend& backend_ = *sandbox_.backend_;
   const Settings& settings_ = sandbox_.settings();
   SandboxRecord& record_ = sandbox_.record_;
+  std::optional<RestoreOrigin> origin_ = sandbox_.origin_;
   std::optional<RootInfo> root_;
   bool made_root_ = false;
   std::optional<FolderProbe> agent_probe_;

@@ -9,6 +9,7 @@
 #include "base/digest.h"
 #include "base/io.h"
 #include "base/text.h"
+#include "policy/verdict.h"
 #include "sandbox/settings.h"
 
 namespace hermitfs {
@@ -91,7 +92,8 @@ Result<Settings> settings_to_reach(const SandboxRecord& record, const Settings& 
   return settings;
 }
 
-Result<MergedSettings> merge_with_record(const Settings& asked, const SandboxRecord& record) {
+Result<MergedSettings> merge_with_record(const Settings& asked, const SandboxRecord& record,
+                                         bool adopts) {
   using enum Option::Persistence;
   const Settings recorded = TRY(recorded_settings(record));
   // A folder that was never served holds no work, so a mount may name another. One that names none
@@ -121,13 +123,25 @@ Result<MergedSettings> merge_with_record(const Settings& asked, const SandboxRec
       changes.push_back(describe_change(option.name, had, wanted));
     }
   }
-  merge_mode(recorded, merged.settings, changes);
+  const size_t other_changes = changes.size();
+  if (!adopts) merge_mode(recorded, merged.settings, changes);
+  if (other_changes == 0 && !changes.empty() && !asked.mode.given() &&
+      *recorded.mode == Mode::kMirror && *asked.mode == Mode::kRemote) {
+    merged.conflict = fmt::format("{} is a mirror of {}; to mount it, add --mode mirror{}",
+                                  printable(record.source), printable(*recorded.workspace),
+                                  *asked.workspace == *recorded.workspace
+                                      ? ""
+                                      : " --workspace " + shell_word(*recorded.workspace));
+    return merged;
+  }
+  const bool may_adopt = other_changes == 0 && *merged.settings.mode == Mode::kMirror;
 
   if (!changes.empty())
     merged.conflict = fmt::format(
-        "{} exists already and {}. Mount it as it is, or else a recreate is needed: {}{}",
-        printable(record.source), fmt::join(changes, "; "), recreate_command(record.source),
-        record.owned ? "" : " (which leaves its files alone)");
+        "{} exists already and {}. Mount it as it is, {}or else a recreate is needed: {}{}",
+        printable(record.source), fmt::join(changes, "; "),
+        may_adopt ? "give --adopt to mirror the files that it has, " : "",
+        recreate_command(record.source), record.owned ? "" : " (which leaves its files alone)");
   return merged;
 }
 

@@ -25,8 +25,10 @@ struct MergedSettings {
   std::string conflict;
 };
 
-// What a mount gets that asks for `asked` of the sandbox on `record`.
-Result<MergedSettings> merge_with_record(const Settings& asked, const SandboxRecord& record);
+// What a mount gets that asks for `asked` of the sandbox on `record`. One that `adopts` may make a
+// mirror of it, whatever it has been.
+Result<MergedSettings> merge_with_record(const Settings& asked, const SandboxRecord& record,
+                                         bool adopts = false);
 
 // How to reach and end the sandbox that had the record `id`, once that record is no more.
 std::string advice_for_unrecorded(const std::string& id);

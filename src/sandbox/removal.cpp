@@ -92,13 +92,16 @@ Result<Removal> remove_sandbox(Registry& registry, const std::string& source,
     return Error{EBUSY, fmt::format("{} is mounted at {}; unmount it first", printable(source),
                                     printable(mountpoints.front()))};
 
+  // A lease that has run out is followed by a restored one, whether or not it is pruned in between.
+  const bool is_lost = !options.starts_afresh && record->has_expired(wall_time_now());
+  if (options.starts_afresh) TRY(cancel_succession(source));
   Removal removal{record->owned && !options.forget ? kRemoved : kForgotten};
   if (record->owned && options.forget)
     options.notify(fmt::format("{} is left as it is. {}", printable(source),
                                advice_for_unrecorded(record->id)));
   if (removal.outcome == kRemoved)
     removal.saved = TRY(save_and_remove(registry, {registry, *record, lock.fd()}, options));
-  removal.undo = TRY(keep_undo(*record));
+  removal.kept = TRY(keep_history(*record, is_lost));
   if (!options.discard) TRY(keep_commits(*record, options.notify));
   TRY(registry.forget(*record));
   return removal;

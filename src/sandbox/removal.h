@@ -7,6 +7,7 @@
 #include <string>
 
 #include "sandbox/registry.h"
+#include "sandbox/saved_work.h"
 
 namespace hermitfs {
 
@@ -14,6 +15,8 @@ struct RemovalOptions {
   bool discard = false;   // save nothing
   bool forget = false;    // drop the record, and neither ask nor change the sandbox
   bool end_jobs = false;  // otherwise a sandbox in which a job runs is refused
+  // The next sandbox of that source starts afresh, even if this one was lost.
+  bool starts_afresh = false;
   // Asked once the sandbox's lock is held, since it may have been used meanwhile.
   std::function<bool(const SandboxRecord&)> still_wanted;
   Notify notify;
@@ -30,7 +33,7 @@ struct Removal {
   };
   Outcome outcome;
   std::string saved;  // the archive of its work, if there was any
-  std::string undo;   // what keep_undo() returned
+  KeptHistory kept;
 };
 
 // A mounted one is refused. After any failure it stays on record, for a retry.

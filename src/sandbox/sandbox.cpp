@@ -25,11 +25,13 @@ Status check_host_folder(const Settings::Text& folder) {
 }  // namespace
 
 Result<std::unique_ptr<Sandbox>> Sandbox::acquire(const Settings& settings,
-                                                  const std::string& mountpoint, Notify notify) {
+                                                  const std::string& mountpoint, Notify notify,
+                                                  SandboxStart start) {
   TRY(check_host_folder(settings.workspace));
   TRY(check_host_folder(settings.agent_workspace));
   Registry registry = TRY(Registry::open(notify));
-  std::unique_ptr<Sandbox> sandbox(new Sandbox(std::move(registry), mountpoint, std::move(notify)));
+  std::unique_ptr<Sandbox> sandbox(
+      new Sandbox(std::move(registry), mountpoint, std::move(notify), std::move(start)));
   TRY(sandbox->open(settings));
   return sandbox;
 }
@@ -51,6 +53,8 @@ Status Sandbox::open(const Settings& asked) {
   }
   TRY(provisioned);
   if (record_.was_served()) earlier_root_ = record_.root_id;
+  TRY(choose_origin());
+  TRY(mention_other_mirrors());
   state_folder_ = TRY(record_.state_folder());
   cache_folder_ = TRY(record_.cache_folder());
   marker_.emplace(TRY(MountMarker::make(record_, mountpoint_)));
@@ -63,6 +67,11 @@ Status Sandbox::provision(const Settings& asked, const SandboxLock& lock) {
   if (found) {
     record_ = std::move(*found);
     backend_ = Backend::create(TRY(follow_record(asked)));
+    // A backend takes a mount for a sign that the machine lives, but this one is dead.
+    const std::vector<std::string> mountpoints = TRY(mountpoints_of(record_));
+    if (asked.backend->traits.costs_money && std::ranges::count(mountpoints, mountpoint_) > 0)
+      if (const auto state = backend_->lookup(record_); state.code() == kMachineGone)
+        return state.error();
     // A sandbox has one mirror at a time.
     if (*settings().mode == Mode::kMirror) TRY(await_ending_mounts(record_, notify_));
   } else {
@@ -98,7 +107,15 @@ Result<Settings> Sandbox::follow_record(const Settings& asked) {
   if (record_.removing())
     return Error{EBUSY, fmt::format("the removal of {} is unfinished; finish it with {}",
                                     printable(record_.source), recreate_command(record_.source))};
-  const MergedSettings merged = TRY(merge_with_record(asked, record_));
+  const bool adopts = start_.adopt == true;
+  const MergedSettings merged = TRY(merge_with_record(asked, record_, adopts));
+  if (adopts) {
+    TRY(await_ending_mounts(record_, notify_));
+    for (const std::string& mountpoint : TRY(mountpoints_of(record_)))
+      if (mountpoint != mountpoint_)
+        return Error{EBUSY, fmt::format("{} is mounted at {}; unmount it before --adopt",
+                                        printable(record_.source), printable(mountpoint))};
+  }
   const BackendTraits& traits = asked.backend->traits;
   if (!merged.conflict.empty()) {
     // Other settings need no recreate if the machine is gone anyway.
@@ -128,6 +145,81 @@ Status Sandbox::mention_same_names(const Settings& asked) {
   return {};
 }
 
+// Each mirror passes its sandbox's changes on to the other sandbox, by way of the workspace.
+Status Sandbox::mention_other_mirrors() {
+  if (*settings().mode != Mode::kMirror) return {};
+  const std::string& workspace = *settings().workspace;
+  for (const SandboxRecord& other : TRY(registry_.all())) {
+    const Result<Settings> theirs = recorded_settings(other);
+    if (other.id == record_.id || !theirs || *theirs->mode != Mode::kMirror ||
+        !(folder_contains(*theirs->workspace, workspace) ||
+          folder_contains(workspace, *theirs->workspace)))
+      continue;
+    for (const std::string& mountpoint : TRY(mountpoints_of(other)))
+      notify_(fmt::format(
+          "{} is mirrored already, to {} at {}. What either sandbox changes there reaches the "
+          "other "
+          "too; to keep them apart, give each a workspace of its own, or use remote mode",
+          printable(*theirs->workspace), printable(other.source), printable(mountpoint)));
+  }
+  return {};
+}
+
+Status Sandbox::choose_origin() {
+  if (!start_.restore.empty()) {
+    origin_ = {TRY(find_history(registry_, start_.restore)), true};
+    return {};
+  }
+  if (record_.was_served() || record_.restore_stage != SandboxRecord::RestoreStage::kNone)
+    return {};
+  if (const std::optional<NamedHistory> lost = TRY(find_predecessor(record_.source));
+      lost && is_followed(*lost, settings()))
+    origin_ = {*lost};
+  return {};
+}
+
+Result<sync::FirstSync> Sandbox::plan_first_sync() const {
+  using enum sync::FirstSync::Policy;
+  const bool restores = record_.restore_stage == SandboxRecord::RestoreStage::kSent;
+  if (!restores && start_.adopt != true)
+    return sync::FirstSync{start_.adopt.has_value() ? kLeaveAlone : kRefuseProject};
+
+  sync::FirstSync first_sync{kAdopt};
+  const auto history = TRY(open_history(record_, UINT64_MAX, notify_));
+  const std::optional<history::PlaceRecord> place = TRY(history->workspace());
+  using Knowledge = history::HistorySettings::Knowledge;
+  if (!place || place->folder != *settings().workspace)
+    TRY(history->set_knowledge(Knowledge::kNothing));
+  // A mirror is adopted only because its workspace was replaced, and its bases are the old one's.
+  if (place && TRY(history->settings()).knowledge != Knowledge::kNothing &&
+      (restores || !place->mirrored))
+    first_sync.ancestors = TRY(history::bases_in(*history, place->id));
+  TRY(history::change_workspace(*history, *settings().workspace, true));
+  return first_sync;
+}
+
+Status Sandbox::note_start(const Status& outcome) {
+  // The record of a first mount that was refused must not bind the next one to mirror mode.
+  if (outcome.code() == sync::kHoldsProject && !earlier_root_ && !record_.owned) {
+    record_.root_path.clear();
+    const SandboxLock lock = TRY(SandboxLock::take(record_.source, notify_));
+    TRY(registry_.store(record_));
+  }
+  TRY(outcome);
+  const bool restores = record_.restore_stage != SandboxRecord::RestoreStage::kNone;
+  if (!earlier_root_ || restores) TRY(cancel_succession(record_.source));
+  if (!restores) return {};
+  const SandboxLock lock = TRY(SandboxLock::take(record_.source, notify_));
+  const Lock registry_lock(mutex_);
+  SandboxRecord latest = TRY(registry_.find(record_.source)).value_or(record_);
+  latest.restore_stage = SandboxRecord::RestoreStage::kNone;
+  return registry_.store(latest);
+}
+
+bool Sandbox::has_run_out() const {
+  return record_.has_expired(wall_time_now()) && backend_->lookup(record_).code() == kMachineGone;
+}
+
 // Drops the record of a machine that is proved gone, so that a new one can take its name.
 Status Sandbox::forget_dead(const Error& proof) {
   TRY(await_ending_mounts(record_, notify_));
@@ -140,8 +232,7 @@ Status Sandbox::forget_dead(const Error& proof) {
     if (work.path.find(record_.id) != std::string::npos)
       notice += ". The old one's work is in " + printable(work.path);
   notify_(notice);
-  if (const std::string undo = TRY(keep_undo(record_)); !undo.empty())
-    notify_(explain_kept_undo(undo));
+  TRY(keep_history(record_, true)).announce(notify_);
   TRY(keep_commits(record_, notify_));
   return registry_.forget(record_);
 }
@@ -184,8 +275,9 @@ Result<std::string> Sandbox::save_work(Link& link) {
 Status Sandbox::drop_unused_record() {
   const SandboxLock lock = TRY(SandboxLock::take(record_.source));
   const std::optional<SandboxRecord> latest = TRY(registry_.find(record_.source));
-  if (!latest || latest->was_served() || latest->seeding || !latest->agent_folder.empty() ||
-      TRY(registry_.is_mounted(*latest)))
+  if (!latest || latest->was_served() || latest->seeding ||
+      latest->restore_stage != SandboxRecord::RestoreStage::kNone ||
+      !latest->agent_folder.empty() || TRY(registry_.is_mounted(*latest)))
     return {};
   return registry_.forget(*latest);
 }

@@ -18,8 +18,16 @@
 #include "policy/rules.h"
 #include "sandbox/locks.h"
 #include "sandbox/registry.h"
+#include "sandbox/restoration.h"
+#include "sync/first_sync.h"
 
 namespace hermitfs {
+
+// Where a sandbox's first files come from, other than the workspace.
+struct SandboxStart {
+  std::string restore;        // a name for find_history(); empty for none
+  std::optional<bool> adopt;  // whether a mirror takes the files that the sandbox has
+};
 
 // Its waits end early in an InterruptScope. After prepare(), any thread may use it.
 class Sandbox {
@@ -28,7 +36,8 @@ class Sandbox {
   // absolute path, until this object or its process ends. It starts no thread. `notify` is called
   // from acquire() and prepare() only.
   static Result<std::unique_ptr<Sandbox>> acquire(const Settings& settings,
-                                                  const std::string& mountpoint, Notify notify);
+                                                  const std::string& mountpoint, Notify notify,
+                                                  SandboxStart start = {});
   ~Sandbox();
 
   Backend& backend() { return *backend_; }
@@ -51,6 +60,14 @@ class Sandbox {
   bool was_just_seeded() const {
     return record_.root_id != earlier_root_ && record_.seeded_from == *settings().workspace;
   }
+  // Whether prepare() may replace or change the history, which must not be opened before then.
+  bool changes_history() const { return origin_.has_value() || start_.adopt == true; }
+  // For a mirror, after prepare() and before its history is opened.
+  Result<sync::FirstSync> plan_first_sync() const;
+  // After the mode has started, or has failed to with `outcome`.
+  Status note_start(const Status& outcome);
+  // Whether its time is up, and the provider confirms that the machine is deleted.
+  bool has_run_out() const;
 
   // kEnding makes `mount`, `recreate` and `prune` wait for this mount instead of failing as busy.
   void set_stage(MountStage stage);
@@ -68,16 +85,19 @@ class Sandbox {
  private:
   class Preparation;
 
-  Sandbox(Registry registry, std::string mountpoint, Notify notify)
+  Sandbox(Registry registry, std::string mountpoint, Notify notify, SandboxStart start)
       : registry_(std::move(registry)),
         mountpoint_(std::move(mountpoint)),
-        notify_(std::move(notify)) {}
+        notify_(std::move(notify)),
+        start_(std::move(start)) {}
 
   Status open(const Settings& asked);
   Status provision(const Settings& asked, const SandboxLock& lock);
   Result<bool> cancel_failed_creation(const Settings& asked, const LockedRecord& locked);
   Result<Settings> follow_record(const Settings& asked);
   Status mention_same_names(const Settings& asked);
+  Status mention_other_mirrors();
+  Status choose_origin();
   Status forget_dead(const Error& proof);
   Status drop_unused_record();
   void touch() REQUIRES(mutex_);
@@ -87,6 +107,8 @@ class Sandbox {
   Clock::time_point touched_ GUARDED_BY(mutex_) = Clock::now();
   const std::string mountpoint_;
   const Notify notify_;
+  const SandboxStart start_;
+  std::optional<RestoreOrigin> origin_;
   SandboxRecord record_;                // constant once prepare() has returned
   std::optional<FileId> earlier_root_;  // as an earlier mount served it
   std::string state_folder_;

@@ -100,8 +100,6 @@ Result<sync::Manifest> rescue_base(const SandboxRecord& record) {
 
 // In the folder of a history that is kept.
 constexpr const char* kVersionsFolder = "files";
-constexpr const char* kSourceFile = "source";
-constexpr const char* kKeptUndoExtension = ".undo";
 
 Status make_parents(PinnedTree& tree, const RelPath& path) {
   const RelPath folder = path.parent();
@@ -164,7 +162,7 @@ bool holds_unread_files(const std::string& folder) {
 }
 
 // The history is moved whole, by one rename, so nothing depends on its being readable.
-Result<std::string> move_history(const SandboxRecord& record) {
+Result<KeptHistory> move_history(const SandboxRecord& record, bool awaits_successor) {
   const std::string folder = TRY(record.history_path());
   const bool has_versions = [&] {
     const auto history = open_history(record, UINT64_MAX, log_warning);
@@ -174,22 +172,18 @@ Result<std::string> move_history(const SandboxRecord& record) {
   const std::string unmigrated = TRY(record.state_path()) + "/mirror/undo";
   if (::rename(unmigrated.c_str(), (folder + "/undo").c_str()) != 0 && errno != ENOENT)
     return os_error(printable(unmigrated));
-  if (!has_versions && !holds_unread_files(folder)) {
+  const bool has_undo = has_versions || holds_unread_files(folder);
+  const NamedHistory own = TRY(history_of(record));
+  if (!has_undo && !own.is_restorable && own.step == 0) {
     TRY(remove_tree(folder));
-    return std::string();
+    return KeptHistory();
   }
-  TRY(make_folders(folder + "/" + kVersionsFolder));
-  TRY(write_atomically(folder + "/" + kSourceFile, record.source, AtomicFile::kVolatile));
-  const UniqueFd opened =
-      TRY(own_fd(::open(folder.c_str(), O_RDONLY | O_CLOEXEC), printable(folder)));
-
-  const std::string stem = TRY(state_home("saved")) + "/" + record.id;
-  std::string kept = stem + kKeptUndoExtension;
-  for (int count = 2; ::access(kept.c_str(), F_OK) == 0; ++count)
-    kept = fmt::format("{}-{}{}", stem, count, kKeptUndoExtension);
-  TRY(check_call(::rename(folder.c_str(), kept.c_str()), printable(kept)));
-  TRY(flush_filesystem(opened.get()));
-  return kept + "/" + kVersionsFolder;
+  if (has_undo) TRY(make_folders(folder + "/" + kVersionsFolder));
+  // A damaged copy of the commits must not keep the sandbox from being removed.
+  if (const Status copied = git::copy_for_restore(own.state_folder, folder); !copied)
+    log_warning(copied.error().within("the history is kept without the commits").message);
+  const NamedHistory kept = TRY(move_to_kept_histories(record, awaits_successor));
+  return KeptHistory{kept, has_undo ? kept.folder + "/" + kVersionsFolder : ""};
 }
 
 }  // namespace
@@ -222,17 +216,25 @@ Result<std::string> archive_work(Link& link, const SandboxRecord& record, const 
   return error;
 }
 
-Result<std::string> keep_undo(const SandboxRecord& record) {
-  if (!has_history(record)) return std::string();
-  const Result<std::string> kept = move_history(record);
-  return kept ? kept : kept.error().within("cannot keep what undo holds");
+std::vector<std::string> KeptHistory::explain() const {
+  std::vector<std::string> sentences;
+  if (history && history->is_restorable) sentences.push_back(explain_kept_history(*history));
+  if (!undo.empty())
+    sentences.push_back(fmt::format(
+        "What undo held is in {}: STEP/PATH there is your file as it was before that step, to copy "
+        "back if you want it",
+        printable(undo)));
+  return sentences;
 }
 
-std::string explain_kept_undo(const std::string& folder) {
-  return fmt::format(
-      "What undo held is in {}: STEP/PATH there is your file as it was before that step, to copy "
-      "back if you want it",
-      printable(folder));
+void KeptHistory::announce(const Notify& notify) const {
+  for (const std::string& sentence : explain()) notify(sentence);
+}
+
+Result<KeptHistory> keep_history(const SandboxRecord& record, bool awaits_successor) {
+  if (!has_history(record)) return KeptHistory();
+  const Result<KeptHistory> kept = move_history(record, awaits_successor);
+  return kept ? kept : kept.error().within("cannot keep the history");
 }
 
 Status keep_commits(const SandboxRecord& record, const Notify& notify) {
@@ -241,16 +243,12 @@ Status keep_commits(const SandboxRecord& record, const Notify& notify) {
   return {};
 }
 
-Result<std::vector<SavedWork>> list_kept_undo() {
+std::vector<SavedWork> kept_undo_in(const std::vector<NamedHistory>& histories) {
   std::vector<SavedWork> kept;
-  for (const std::filesystem::path& store : list_folder(TRY(state_home_path()) + "/saved")) {
-    if (store.extension() != kKeptUndoExtension) continue;
-    const std::string source_file = store / kSourceFile;
-    const Result<std::string> source = read_file(source_file, 2 * RelPath::kMaxLength);
-    if (struct stat file{}; source && ::stat(source_file.c_str(), &file) == 0)
-      kept.push_back({*source, store / kVersionsFolder, time_from_seconds(file.st_mtime)});
-  }
-  std::ranges::stable_sort(kept, {}, &SavedWork::time);
+  for (const NamedHistory& history : histories)
+    if (const std::string folder = history.folder + "/" + kVersionsFolder;
+        history.ended && ::access(folder.c_str(), F_OK) == 0)
+      kept.push_back({history.source, folder, *history.ended});
   return kept;
 }
 

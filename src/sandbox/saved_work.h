@@ -4,10 +4,12 @@
 // versions of the host's own files.
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "history/history.h"
+#include "sandbox/kept_history.h"
 #include "sandbox/registry.h"
 
 namespace hermitfs {
@@ -23,19 +25,25 @@ WallTime time_to_save(const SandboxRecord& record);
 // archive's path; empty if there is nothing to save.
 Result<std::string> archive_work(Link& link, const SandboxRecord& record, const std::string& path);
 
-// Takes the history from the sandbox, which must not be mounted. If it holds files that steps have
-// replaced on the host, it moves to the saved work, and the result is a folder that shows each of
-// them as STEP/PATH. Otherwise it is deleted, and the result is empty.
-Result<std::string> keep_undo(const SandboxRecord& record);
+struct KeptHistory {
+  std::optional<NamedHistory> history;  // absent if it held nothing
+  // A folder with the host's files that steps have replaced, each as STEP/PATH; empty for none.
+  std::string undo;
 
-// Says what that folder is, and how to get a file back from it.
-std::string explain_kept_undo(const std::string& folder);
+  // Sentences that say what is kept, and how to use it.
+  std::vector<std::string> explain() const;
+  void announce(const Notify& notify) const;
+};
 
-// Likewise moves out the host's copy of the sandbox's commits, if some have not come home, and says
-// where it is.
+// Takes the history from the sandbox, which must not be mounted, and keeps it with a copy of the
+// sandbox's commits. See NamedHistory::awaits_successor.
+Result<KeptHistory> keep_history(const SandboxRecord& record, bool awaits_successor);
+
+// Moves out the host's copy of the sandbox's commits, if some have not come home, and says where it
+// is. That one is never pruned.
 Status keep_commits(const SandboxRecord& record, const Notify& notify);
 
-// Oldest first.
-Result<std::vector<SavedWork>> list_kept_undo();
+// The KeptHistory::undo of those that have one.
+std::vector<SavedWork> kept_undo_in(const std::vector<NamedHistory>& histories);
 
 }  // namespace hermitfs

@@ -59,6 +59,7 @@ Status Engine::open_baseline() {
         "alone",
         printable(TRY(Database::set_aside(path)))));
     sync_state_ = SyncState();
+    lost_baseline_ = true;
     opened = Baseline::open(path, sync_state_);
   }
   if (!opened) return opened.error();
@@ -85,6 +86,13 @@ Engine::Engine(EngineOptions options, Peer& peer, std::unique_ptr<WorkspaceRules
       dispatcher_({&host_, &peer_}, sync_state_, problems_, history_, options_.should_pause),
       recorder_(sync_state_, problems_, rules_) {
   problems_.set_pull_command("hermitfs pull " + shell_word(options_.host->root_path()));
+}
+
+// A mirror that has synced before has the same project on both sides by right.
+void Engine::set_first_sync(FirstSync first_sync) {
+  const bool has_synced = !identity_.empty() || lost_baseline_;
+  if (first_sync.policy != FirstSync::Policy::kRefuseProject || !has_synced)
+    first_sync_ = std::move(first_sync);
 }
 
 Status Engine::watch_host(ScanMode scan_mode) {
@@ -264,13 +272,20 @@ Status Engine::open_session() {
   dispatcher_.infer_outcomes(Role::kSandbox);
   needs_push_ = must_plan_ = true;
   const Both<std::string> boots{boot_of(*options_.host), opening.boot};
-  if (identity == identity_) return recover(boots);
+  if (identity == identity_) {
+    first_sync_ = {};
+    return recover(boots);
+  }
 
-  // What the sandbox has already is left alone. These marks are saved together with the identity,
-  // and before anything is sent.
-  for (const auto& [path, state] : sync_state_.rows())
-    if (!state.now.sandbox.absent())
-      sync_state_.set_base(path, {.nodes = {.sandbox = state.now.sandbox}, .left_alone = true});
+  const auto has_sandbox_file = [](const Row& row) { return row.second.now.sandbox.has_content(); };
+  if (first_sync_.policy != FirstSync::Policy::kLeaveAlone && !host_.index().is_whole() &&
+      (first_sync_.ancestors || std::ranges::any_of(sync_state_.rows(), has_sandbox_file))) {
+    TRY(scan_host(ScanMode::kBarrier));
+    if (!peer_.is_open()) return Error{ECONNRESET, "the rules changed during the first sync"};
+  }
+  // These entries are saved together with the identity, and before anything is sent.
+  TRY(set_first_baseline(sync_state_, first_sync_, problems_));
+  first_sync_ = {};
   identity_ = identity;
   boots_ = boots;
   return save();
@@ -297,7 +312,7 @@ Status Engine::recover(const Both<std::string>& boots) {
 }
 
 Status Engine::forget_sandbox() {
-  if (!identity_.empty())
+  if (!identity_.empty() && first_sync_.policy != FirstSync::Policy::kAdopt)
     problems_.announce(
         "the workspace's folder is a new one, in the sandbox or on the host: the sandbox is seeded "
         "again, and nothing that it holds now comes down");

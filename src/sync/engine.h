@@ -10,6 +10,7 @@
 #include "sync/baseline.h"
 #include "sync/change_dispatcher.h"
 #include "sync/checkpoint.h"
+#include "sync/first_sync.h"
 #include "sync/inbound_policy.h"
 #include "sync/peer.h"
 #include "sync/plan_recorder.h"
@@ -54,6 +55,9 @@ class Engine {
 
   static Result<std::unique_ptr<Engine>> open(EngineOptions options, Peer& peer,
                                               Recorder& recorder);
+
+  // For the next first sync alone. A root that is replaced later is left alone.
+  void set_first_sync(FirstSync first_sync);
 
   // The background's work, after the first barrier. watch_host() needs no link. Call both when the
   // Peer has something, when fd() is readable, and at due().
@@ -158,6 +162,8 @@ class Engine {
   bool must_tell_all_ = false;  // on_planned_ knows the rows by other rules
 
   std::string identity_;  // of the pair of roots that the baseline belongs to
+  FirstSync first_sync_;
+  bool lost_baseline_ = false;  // to damage
   Both<std::string> boots_;
   bool has_old_digests_ = false;  // see renew_digests()
   // The sandbox's large files, each with the value of mark() after it was last reported.

@@ -26,6 +26,7 @@ host_sources += files(
   'engine.cpp',
   'engine_rounds.cpp',
   'engine_undo.cpp',
+  'first_sync.cpp',
   'inbound_policy.cpp',
   'plan_recorder.cpp',
   'problems.cpp',

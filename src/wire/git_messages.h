@@ -90,6 +90,12 @@ struct ReadGitOutput : ConnectionRequest<kGitMethods + 7, std::string> {
 // repository, and ids are that repository's.
 namespace ctl {
 
+// Returns once the host's copy of the sandbox's commits is up to date.
+struct KeepCommits {
+  static constexpr std::string_view kName = "git-keep";
+  using Reply = Done;
+};
+
 struct ListGitRefs {
   static constexpr std::string_view kName = "git-list";
   using Reply = GitRefs;

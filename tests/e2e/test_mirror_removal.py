@@ -50,12 +50,13 @@ def test_recreate_saves_what_only_the_sandbox_has(rig, sandbox, mirror):
 
 
 @local
-def test_a_mirror_that_is_in_step_leaves_nothing_behind(rig, mirror):
+def test_a_mirror_that_is_in_step_leaves_only_its_history(rig, mirror):
     at = mirror({f"src/{n % 7}/{n}": str(n) for n in range(600)} | {"large": os.urandom(1 << 20), "empty": ""})
     at.shell("ln -s src/0/0 link; mkdir -m 750 new; echo text >new/file; chmod 755 new/file")
     at.unmount()
-    assert rig.hermitfs("recreate", at.sandbox.source).stdout == f"Removed {at.sandbox.source}\n"
-    assert list(rig.state.glob("saved/*")) == []
+    removal = recreate(at)
+    assert (removal["outcome"], removal["saved_work"], removal["kept_undo"]) == ("removed", None, None)
+    assert [path.name for path in rig.state.glob("saved/*")] == [f"{removal['history']}.history"]
 
 
 @local
@@ -158,7 +159,7 @@ def test_a_mirror_s_work_and_undo_outlive_its_lease(rig, sandbox, mount, mirror)
     with sandbox.provider.lease() as lease:
         lease["expires"] = time.time() - 1
     said = mount(mode="mirror", workspace=at.workspace).result.stderr
-    (kept,) = rig.state.glob("saved/*.undo/files")
+    (kept,) = rig.state.glob("saved/*.history/files")
     assert str(archive) in said and str(kept) in said
     assert list(contents(kept).values()) == [b"first"]
 

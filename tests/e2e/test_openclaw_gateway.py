@@ -8,6 +8,7 @@ import json
 import os
 import signal
 import sqlite3
+import time
 from pathlib import Path
 
 import pytest
@@ -405,3 +406,20 @@ def test_crabbox_keys_give_a_lease_that_outlasts_a_remount(openclaw):
     assert Turn(openclaw, "main", "on a lease").read("a") == "text"
     assert daemon(openclaw, turn) != pid
     assert crabbox.machines() == machines
+
+
+def test_a_lease_that_runs_out_is_followed_by_one_with_the_work(openclaw):
+    crabbox = Crabbox(openclaw.rig)
+    openclaw.reload_plugin({"binary": str(crabbox.program), "provider": "daytona", "class": "tiny"})
+    turn = Turn(openclaw, "main", "outlives its lease")
+    turn.exec("echo work >made")
+    openclaw.rig.hermitfs("sync", mountpoint(openclaw, turn))
+    pid, machines = daemon(openclaw, turn), crabbox.machines()
+    with crabbox.lease() as lease:
+        lease["expires"] = time.time() - 1
+    crabbox.relay.cut()
+    wait_until(lambda: pid not in openclaw.rig.processes(), 60)
+
+    assert turn.exec("cat made seeded.txt").split() == ["work", "from", "main"]
+    assert crabbox.machines() != machines
+    wait_until(lambda: "as it was at step" in openclaw.log.read_text())

@@ -98,6 +98,31 @@ void print_saved(const std::vector<std::string>& headings, const std::vector<Sav
   print_table(rows);
 }
 
+ordered_json histories_json(const std::vector<NamedHistory>& histories) {
+  ordered_json entries = ordered_json::array();
+  for (const NamedHistory& history : histories)
+    entries.push_back({{"source", printable(history.source)},
+                       {"id", printable(history.id)},
+                       {"workspace", text_or_null(history.workspace)},
+                       {"step", history.step},
+                       {"ended", format_time(history.ended.value_or(WallTime()))},
+                       {"kept_until", format_time(history.kept_until())},
+                       {"restored_by_next_mount", history.awaits_successor}});
+  return entries;
+}
+
+void print_histories(const std::vector<NamedHistory>& histories) {
+  if (histories.empty()) return;
+  std::vector<std::vector<std::string>> rows{
+      {"HISTORY OF", "ID", "STEP", "KEPT UNTIL", "WORKSPACE"}};
+  for (const NamedHistory& history : histories)
+    rows.push_back({printable(history.source), printable(history.id), std::to_string(history.step),
+                    format_time(history.kept_until()),
+                    history.workspace.empty() ? "-" : printable(history.workspace)});
+  fmt::print("\n");
+  print_table(rows);
+}
+
 class ListCommand final : public Command {
  public:
   void declare(Arguments& arguments) override { arguments.flag("--json", json_, "Print JSON"); }
@@ -108,11 +133,11 @@ class ListCommand final : public Command {
     for (const SandboxRecord& record : TRY(registry.all()))
       sandboxes.push_back(TRY(ListedSandbox::of(record)));
     const std::vector<SavedWork> archives = TRY(registry.saved_work());
-    const std::vector<SavedWork> undo = TRY(list_kept_undo());
+    const std::vector<NamedHistory> histories = TRY(list_kept_histories());
     if (json_)
-      TRY(print_json(sandboxes, archives, undo));
+      TRY(print_json(sandboxes, archives, histories));
     else
-      print_text(sandboxes, archives, undo);
+      print_text(sandboxes, archives, histories);
     for (const std::string& sentence : TRY(registry.unrecorded())) print_error(sentence);
     return 0;
   }
@@ -120,26 +145,28 @@ class ListCommand final : public Command {
  private:
   static Status print_json(const std::vector<ListedSandbox>& sandboxes,
                            const std::vector<SavedWork>& archives,
-                           const std::vector<SavedWork>& undo) {
+                           const std::vector<NamedHistory>& histories) {
     ordered_json report{{"sandboxes", ordered_json::array()}};
     for (const ListedSandbox& sandbox : sandboxes)
       report["sandboxes"].push_back(TRY(sandbox.to_json()));
     report["saved_work"] = saved_json(archives);
-    report["kept_undo"] = saved_json(undo);
+    report["histories"] = histories_json(histories);
+    report["kept_undo"] = saved_json(kept_undo_in(histories));
     print_report(std::move(report));
     return {};
   }
 
   static void print_text(const std::vector<ListedSandbox>& sandboxes,
                          const std::vector<SavedWork>& archives,
-                         const std::vector<SavedWork>& undo) {
+                         const std::vector<NamedHistory>& histories) {
     std::vector<std::vector<std::string>> rows{
         {"SOURCE", "STATE", "MODE", "AGE", "IDLE", "TIME LEFT", "MOUNTED AT"}};
     for (const ListedSandbox& sandbox : sandboxes) rows.push_back(sandbox.to_row());
     if (sandboxes.empty()) rows = {{"No sandboxes."}};
     print_table(rows);
     print_saved({"SAVED WORK OF", "SAVED AT", "ARCHIVE"}, archives);
-    print_saved({"KEPT UNDO OF", "SAVED AT", "FOLDER"}, undo);
+    print_histories(histories);
+    print_saved({"KEPT UNDO OF", "SAVED AT", "FOLDER"}, kept_undo_in(histories));
   }
 
   bool json_ = false;

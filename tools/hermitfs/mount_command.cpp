@@ -12,6 +12,7 @@
 #include "daemon/daemon.h"
 #include "daemon/log.h"
 #include "daemon/relogin.h"
+#include "restore_flag.h"
 #include "settings_flags.h"
 
 namespace hermitfs {
@@ -74,6 +75,8 @@ class MountCommand final : public Command {
          "A sandbox on this machine, with a copy of a project"},
         {"mount me@box:work ~/work --workspace ~/project --mode mirror",
          "Keep a project in sync with the sandbox, both ways"},
+        {"mount local://try ~/try --restore local://dev",
+         "A fork of a sandbox, with its unpulled work"},
         {"mount openshell://dev ~/work", "An OpenShell sandbox"},
         {"mount crabbox://dev ~/work --provider daytona --class small --ttl 4h", "A Crabbox lease"},
         {"mount command://dev ~/work --via 'docker exec -i dev' --remote-dir /app", "A container"},
@@ -87,6 +90,12 @@ class MountCommand final : public Command {
                      "How much disk space the history may take (4096)");
     arguments.flag("--agent-writes", request_.agent_writes,
                    "Count writes through the mount like a command's, for undo and the wipe guard");
+    arguments.option("--restore", "OTHER_SOURCE", restore_,
+                     "Start a new sandbox from another's newest state, or from a kept history");
+    arguments.toggle(
+        "adopt", request_.start.adopt,
+        "Let a mirror take the files that the sandbox has; --no-adopt leaves them there");
+    arguments.hidden_flag("--end-with-machine", request_.ends_with_machine);
     arguments.hidden_flag("--from-mount-helper", request_.from_mount_helper);
     arguments.option("-o", "OPTIONS", mount_options_,
                      "Mount options: ro, exec, allow_other, port=N, IdentityFile=FILE, ...");
@@ -117,13 +126,26 @@ class MountCommand final : public Command {
     TRY(flags_.apply(request_.settings));
     if (undo_quota_) request_.undo_quota = TRY(parse_undo_quota(*undo_quota_));
     if (second_ && first_->empty()) return Error{EINVAL, "SOURCE is empty"};
-    return resolve_settings(request_.settings, second_ ? *first_ : "");
+    if (restore_ && restore_->empty()) return Error{EINVAL, "--restore needs a source"};
+    if (restore_) request_.start.restore = *restore_;
+    const bool restores = !request_.start.restore.empty();
+    if (restores) TRY(prepare_restore(request_));
+    TRY(resolve_settings(request_.settings, second_ ? *first_ : ""));
+    if (restores && *request_.settings.attach_only)
+      return Error{EINVAL, "--attach-only never fills a sandbox, so it cannot go with --restore"};
+    if (request_.start.adopt == true && (restores || *request_.settings.mode != Mode::kMirror))
+      return Error{
+          EINVAL,
+          restores ? "--restore fills a new sandbox, so it cannot go with --adopt"
+                   : "--adopt needs --mode mirror; remote mode shows the sandbox's files anyway"};
+    return {};
   }
 
   // With one operand, it is the mountpoint.
   std::optional<std::string> first_;
   std::optional<std::string> second_;
   std::optional<std::string> undo_quota_;
+  std::optional<std::string> restore_;
   std::vector<std::string> mount_options_;
   SettingsFlags flags_;
   MountRequest request_;

@@ -61,10 +61,30 @@ class RemovingCommand : public Command {
     return true;
   }
 
+  void prune_history(const NamedHistory& history, bool dry_run) {
+    const Status removed = dry_run ? Status() : remove_kept_history(history);
+    const char* outcome = dry_run ? "due" : removed ? "removed" : "failed";
+    histories_.push_back({{"source", printable(history.source)},
+                          {"id", printable(history.id)},
+                          {"outcome", outcome}});
+    if (removed)
+      return say(dry_run ? "Would prune the history of" : "Removed the history of", history.source,
+                 fmt::format("its sandbox ended over {} days ago", kHistoryRetention.count()));
+    failed_ = true;
+    print_error(removed.error().message);
+  }
+
+  // For a sandbox that is off the record, and whose next mount would have been restored.
+  void report_afresh(const std::string& source) {
+    const std::string reason = "it is gone already, and its next mount starts afresh";
+    say("Forgot", source, reason);
+    note(source, "forgotten", reason);
+  }
+
   int finish() {
     if (json_)
-      print_report({{"sandboxes", results_}});
-    else if (results_.empty())
+      print_report({{"sandboxes", results_}, {"histories", histories_}});
+    else if (results_.empty() && histories_.empty())
       fmt::print("Nothing to remove.\n");
     return failed_ ? kExitFailure : 0;
   }
@@ -79,10 +99,11 @@ class RemovingCommand : public Command {
 
   void report_kept(const Removal& removal, nlohmann::ordered_json& result) const {
     result["saved_work"] = text_or_null(removal.saved);
-    result["kept_undo"] = text_or_null(removal.undo);
+    result["kept_undo"] = text_or_null(removal.kept.undo);
+    result["history"] = text_or_null(removal.kept.history ? removal.kept.history->id : "");
     if (json_) return;
     if (!removal.saved.empty()) fmt::print("Its work is saved in {}\n", printable(removal.saved));
-    if (!removal.undo.empty()) fmt::print("{}\n", explain_kept_undo(removal.undo));
+    for (const std::string& sentence : removal.kept.explain()) fmt::print("{}\n", sentence);
   }
 
   nlohmann::ordered_json& note(const std::string& source, const char* outcome,
@@ -92,6 +113,7 @@ class RemovingCommand : public Command {
                         {"reason", text_or_null(reason)},
                         {"saved_work", nullptr},
                         {"kept_undo", nullptr},
+                        {"history", nullptr},
                         {"error", nullptr}});
     return results_.back();
   }
@@ -99,6 +121,7 @@ class RemovingCommand : public Command {
   Console console_;
   RemovalOptions options_{.notify = [this](const std::string& text) { console_.notice(text); }};
   nlohmann::ordered_json results_ = nlohmann::ordered_json::array();
+  nlohmann::ordered_json histories_ = nlohmann::ordered_json::array();
   bool json_ = false;
   bool failed_ = false;
 };
@@ -120,6 +143,7 @@ class RecreateCommand final : public RemovingCommand {
       return usage_error("--forget leaves the sandbox as it is, so it cannot go with --discard");
     Registry registry = TRY(Registry::open());
     options().end_jobs = force_;
+    options().starts_afresh = true;
     const std::vector<std::string> sources = TRY(choose(registry));
     if (!sources.empty() && !confirm(sources)) return Error{ECANCELED, "nothing was removed"};
     for (const std::string& source : sources) remove(registry, source, "");
@@ -136,6 +160,10 @@ class RecreateCommand final : public RemovingCommand {
     options().reach_with = TRY(source_.resolve());
     sources.push_back(options().reach_with.source());
     if (TRY(registry.find(sources.front()))) return sources;
+    if (TRY(cancel_succession(sources.front()))) {
+      report_afresh(sources.front());
+      return std::vector<std::string>();
+    }
     return Error{ENOENT, printable(sources.front()) + " is not on record; see `hermitfs list`"};
   }
 
@@ -183,6 +211,8 @@ class PruneCommand final : public RemovingCommand {
       else if (!keep_for_jobs(record))
         announce(record.source, reason);
     }
+    for (const NamedHistory& history : TRY(list_kept_histories()))
+      if (wall_time_now() > history.kept_until()) prune_history(history, dry_run_);
     return finish();
   }
 

@@ -14,6 +14,7 @@
 #include "pager.h"
 #include "path_arguments.h"
 #include "policy/workspace_rules.h"
+#include "sandbox/kept_history.h"
 #include "sandbox_report.h"
 #include "wire/control_messages.h"
 
@@ -24,7 +25,7 @@ class ReviewCommand : public Command {
  protected:
   void declare_source(Arguments& arguments) {
     arguments.option("--source", "SOURCE", source_,
-                     "With nothing mounted: which of a workspace's sandboxes, as `list` names it");
+                     "Read this sandbox's history, or a kept one: a source or an id from `list`");
   }
 
   Status open_history(const std::string& command) {
@@ -65,18 +66,41 @@ class ReviewCommand : public Command {
   Console console_;
   RelPath folder_;  // DIR, in the workspace
   std::unique_ptr<history::History> history_;
+  std::string kept_id_;  // if the history has outlived its sandbox
 
  private:
-  Result<HistoryLocation> choose_history(const std::string& path) const {
+  // DIR counts as the top of the workspace unless it lies in the workspace or the last mountpoint.
+  static Result<HistoryLocation> locate_in(const NamedHistory& history, const std::string& path) {
+    HistoryLocation location{history.source, history.folder};
+    for (const std::string& top : {history.workspace, history.mountpoint})
+      if (!top.empty() && folder_contains(top, path))
+        location.folder = TRY(RelPath::parse(path.substr(std::min(path.size(), top.size() + 1))));
+    return location;
+  }
+
+  Result<HistoryLocation> choose_history(const std::string& path) {
+    if (source_) {
+      Registry registry = TRY(Registry::open());
+      const NamedHistory named = TRY(find_history(registry, *source_));
+      if (named.ended) kept_id_ = named.id;
+      return locate_in(named, path);
+    }
     std::vector<HistoryLocation> found = TRY(find_histories(path));
-    if (source_)
-      std::erase_if(found, [&](const HistoryLocation& each) { return each.source != *source_; });
+    // Of the sandboxes that are gone, each source's last one counts.
+    for (const NamedHistory& kept :
+         found.empty() ? TRY(list_kept_histories()) : std::vector<NamedHistory>()) {
+      if (kept.workspace.empty() || !folder_contains(kept.workspace, path)) continue;
+      std::erase_if(found, [&](const HistoryLocation& each) { return each.source == kept.source; });
+      found.push_back(TRY(locate_in(kept, path)));
+      kept_id_ = kept.id;
+    }
     if (found.size() == 1) return std::move(found.front());
     if (found.empty())
       return Error{
           ENOENT,
-          fmt::format("{} is not inside a hermitfs mount, nor in the workspace of {}",
-                      printable(path), source_ ? printable(*source_) : "a sandbox with a history")};
+          fmt::format(
+              "{} is not inside a hermitfs mount, nor in the workspace of a sandbox with a history",
+              printable(path))};
     std::vector<std::string> sources;
     sources.reserve(found.size());
     for (const HistoryLocation& each : found) sources.push_back(printable(each.source));
@@ -228,6 +252,11 @@ class DiffCommand final : public ReviewCommand {
                                      {{.paths = paths_}, latest}, patch_));
     if (operation.changes.empty())
       ending_ = fmt::format("nothing to pull at step {}", latest);
+    else if (!kept_id_.empty())
+      ending_ = fmt::format(
+          "this is the sandbox at step {}, and it is gone; `hermitfs mount --restore {}` starts a "
+          "new one from there, to pull from",
+          latest, printable(kept_id_));
     else if (place.mirrored)
       ending_ = fmt::format(
           "this is held at step {0}; `hermitfs pull --at {0} -- PATH` accepts a path", latest);

@@ -16,6 +16,10 @@ import { continuing, identityOf, type Scope } from "./scope.ts";
 
 const FUSE_SUPER_MAGIC = 0x65735546;
 
+// Nobody is there to decide about files that an image brings. The daemon ends once its machine is gone, and the
+// next call's mount then restores the work into a new one.
+const MOUNT_FLAGS = ["--agent-writes", "--no-adopt", "--end-with-machine"];
+
 // The `hermitfs mount` runs under way, by mountpoint: tool calls that find a dead mount share one.
 const starting = new Map<string, Promise<void>>();
 
@@ -59,7 +63,7 @@ export class Mount {
     await this.revive();
   }
 
-  /** Mounts again after a reboot, or after the daemon was killed. */
+  /** Mounts again after a reboot, a killed daemon, or the end of a lease. */
   async revive(): Promise<void> {
     if (await this.isLive()) return;
     const start = starting.get(this.point) ?? this.start().finally(() => starting.delete(this.point));
@@ -148,7 +152,7 @@ export class Mount {
     if (first) await fs.mkdir(this.point, { mode: 0o700 });
     await fs.rm(this.workdirFile, { force: true }); // this mount may make a new sandbox
     try {
-      await this.hermitfs("mount", `openclaw://${this.scopeFile}`, this.point, "--agent-writes");
+      await this.hermitfs("mount", `openclaw://${this.scopeFile}`, this.point, ...MOUNT_FLAGS);
     } catch (error) {
       if (await this.isLive()) return; // another process was quicker
       if (first) await fs.rmdir(this.point);

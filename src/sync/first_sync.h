@@ -1,0 +1,32 @@
+#pragma once
+
+// What a mirror's first sync makes of the files that the sandbox has already.
+
+#include <map>
+#include <optional>
+
+#include "sync/problems.h"
+#include "sync/sync_state.h"
+
+namespace hermitfs::sync {
+
+// The error code of a first sync that was refused. Neither side has been changed.
+inline constexpr int kHoldsProject = ENOTEMPTY;
+
+struct FirstSync {
+  enum class Policy {
+    kLeaveAlone,     // they stay in the sandbox, and give way to the host's files
+    kRefuseProject,  // likewise, unless they are another version of the host's project
+    kAdopt,          // they come down
+  };
+
+  Policy policy = Policy::kLeaveAlone;
+  // For kAdopt: the versions that both sides stem from. Without them the sandbox's files count as
+  // the newer ones, and nothing counts as deleted.
+  std::optional<std::map<RelPath, Node>> ancestors;
+};
+
+// Gives each row its first baseline entry. Except for kLeaveAlone, the host's scan must be whole.
+Status set_first_baseline(SyncState& sync_state, const FirstSync& first_sync, Problems& problems);
+
+}  // namespace hermitfs::sync
