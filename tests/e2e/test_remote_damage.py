@@ -69,7 +69,7 @@ def test_a_damaged_history_is_set_aside_and_everything_is_saved(rig, mount, sand
     mount(workspace=populate(rig.folder("workspace"), FILES)).unmount()
     change_a_byte(history_file(rig), b"SQLite")
     removed = rig.hermitfs("recreate", sandbox.source, "--force")
-    (aside,) = rig.state.glob("saved/*.undo/history.db.damaged-*")
+    (aside,) = rig.state.glob("saved/*.history/history.db.damaged-*")
     assert aside.name in removed.stderr and str(aside.parent) in removed.stdout
     (archive,) = rig.state.glob("saved/*.tar.zst")
     rig.run("tar", "-xf", archive, "-C", unpacked := rig.folder("unpacked"))
