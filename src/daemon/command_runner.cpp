@@ -152,7 +152,8 @@ Result<ctl::DetachResult> CommandRunner::detach(CommandSpec spec, ControlConnect
   // Nobody has learned its id, so it must not run on.
   if (job) (*job)->terminate();
   ledger_.take(id);
-  const msg::CommandEnded ended = *TRY(failed);
+  if (!failed) return failed.error();
+  const msg::CommandEnded& ended = **failed;
   caller.notice(ended.problem);
   if (needs_own_terminal && ended.status == kCommandFailed)
     caller.notice(

@@ -1,15 +1,13 @@
 #include "daemon/relogin.h"
 
-#include <sys/socket.h>
-
-#include <array>
-#include <cstring>
 #include <nlohmann/json.hpp>
 #include <thread>
+#include <vector>
 
 #include "base/interrupt.h"
 #include "base/process.h"
 #include "base/text.h"
+#include "base/unix_socket.h"
 #include "transport/bootstrap.h"
 #include "wire/control_messages.h"
 
@@ -17,44 +15,14 @@ namespace hermitfs {
 namespace {
 
 // The channel's two, and the end of a pipe whose closing tells the lender that it is returned.
-using LentDescriptors = std::array<int, 3>;
-
-// One byte with descriptors attached, for sendmsg(2) and recvmsg(2).
-struct DescriptorMessage {
-  char byte = 0;
-  iovec data{&byte, 1};
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(LentDescriptors))> control{};
-  msghdr header{.msg_iov = &data,
-                .msg_iovlen = 1,
-                .msg_control = control.data(),
-                .msg_controllen = control.size()};
-};
-
-Status send_descriptors(int socket, const LentDescriptors& descriptors) {
-  DescriptorMessage message;
-  cmsghdr* attached = CMSG_FIRSTHDR(&message.header);
-  attached->cmsg_len = CMSG_LEN(sizeof descriptors);
-  attached->cmsg_level = SOL_SOCKET;
-  attached->cmsg_type = SCM_RIGHTS;
-  std::memcpy(CMSG_DATA(attached), descriptors.data(), sizeof descriptors);
-  return check_call(::sendmsg(socket, &message.header, 0), "the control socket");
-}
-
-Result<LentDescriptors> receive_descriptors(int socket) {
-  DescriptorMessage message;
-  TRY(check_call(::recvmsg(socket, &message.header, MSG_CMSG_CLOEXEC), "the control socket"));
-  LentDescriptors descriptors{};
-  const cmsghdr* attached = CMSG_FIRSTHDR(&message.header);
-  if (!attached || attached->cmsg_len != CMSG_LEN(sizeof descriptors))
-    return Error{EPROTO, "the new connection did not reach the mount's daemon"};
-  std::memcpy(descriptors.data(), CMSG_DATA(attached), sizeof descriptors);
-  return descriptors;
-}
+constexpr size_t kLentDescriptors = 3;
 
 class BorrowedChannel final : public Channel {
  public:
-  explicit BorrowedChannel(const LentDescriptors& lent)
-      : read_(lent[0]), write_(lent[1]), loan_(std::make_shared<UniqueFd>(lent[2])) {}
+  explicit BorrowedChannel(std::vector<UniqueFd> lent)
+      : read_(std::move(lent[0])),
+        write_(std::move(lent[1])),
+        loan_(std::make_shared<UniqueFd>(std::move(lent[2]))) {}
 
   int read_fd() const override { return read_.get(); }
   int write_fd() const override { return write_.get(); }
@@ -71,8 +39,10 @@ class BorrowedChannel final : public Channel {
 
 Status borrow_channel(const ctl::LendChannel& request, ControlConnection& lender, LoginGate& gate,
                       const Link& link) {
-  const LentDescriptors lent = TRY(receive_descriptors(lender.fd()));
-  auto channel = std::make_unique<BorrowedChannel>(lent);
+  ReceivedDescriptors lent = TRY(receive_descriptors(lender.fd()));
+  if (lent.descriptors.size() != kLentDescriptors)
+    return Error{EPROTO, "the new connection did not reach the mount's daemon"};
+  auto channel = std::make_unique<BorrowedChannel>(std::move(lent.descriptors));
   if (request.agents != TRY(agents_fingerprint()))
     return Error{EPROTO, "another version of hermitfs made this mount; unmount and mount it again"};
   const std::weak_ptr<void> lifetime = channel->lifetime();
@@ -112,7 +82,7 @@ Status Relogin::log_in(ProgressSink& user) {
   returned_ = std::move(loan.read);
   const std::unique_ptr<ControlConnection> daemon = TRY(mount_.connect());
   TRY(daemon->send(ctl::LendChannel{TRY(agents_fingerprint())}));
-  TRY(send_descriptors(daemon->fd(),
+  TRY(send_descriptors(daemon->fd(), 0,
                        {channel_->read_fd(), channel_->write_fd(), loan.write.get()}));
   return daemon->await_reply<ctl::LendChannel::Reply>(user);
 }
