@@ -31,16 +31,6 @@ bool leads_to_any(const std::list<FoldedPath>& listed, FoldedNames path, Rules::
   });
 }
 
-struct GuardedPaths {
-  std::list<FoldedPath> hooks;
-  std::list<FoldedPath> settings;
-
-  void add(const std::vector<RelPath>& hook_paths, const std::vector<RelPath>& protected_paths) {
-    for (const RelPath& path : hook_paths) hooks.emplace_back(path.str());
-    for (const RelPath& path : protected_paths) settings.emplace_back(path.str());
-  }
-};
-
 bool is_dependency_marker(std::string_view name) {
   return std::ranges::find(kDependencyMarkers, name) != kDependencyMarkers.end();
 }
@@ -108,6 +98,16 @@ bool steers_rules(std::string_view name) {
   return name == kGitIgnoreName || name == ".git" || is_dependency_marker(name);
 }
 
+struct GuardedPaths {
+  std::list<FoldedPath> hooks;
+  std::list<FoldedPath> settings;
+
+  void add(const std::vector<RelPath>& hook_paths, const std::vector<RelPath>& protected_paths) {
+    for (const RelPath& path : hook_paths) hooks.emplace_back(path.str());
+    for (const RelPath& path : protected_paths) settings.emplace_back(path.str());
+  }
+};
+
 struct Rules::Compiled {
   RuleSet source;
   IgnorePatterns patterns;
@@ -141,9 +141,19 @@ class Rules::Judge {
   Level judge(const RelPath& path, EntryType type) {
     const Lock lock(mutex_);
     const uint64_t generation = facts_ ? facts_->generation() : 0;
-    if (std::exchange(generation_, generation) != generation || above_.empty()) above_ = {root()};
+    if (std::exchange(generation_, generation) != generation) checked_ = 0;
+    size_t kept = 0;
+    for (; kept < above_.size() && above_[kept].path.contains(path); ++kept) {
+      const bool is_path = above_[kept].path == path;
+      if (is_path && type != EntryType::kFolder && !path.is_root()) break;
+      if (kept == checked_ && !still_holds(kept)) break;
+      checked_ = std::max(checked_, kept + 1);
+      if (is_path) return above_[kept];
+    }
+    above_.resize(kept);
+    if (above_.empty()) above_.push_back(root());
+    checked_ = above_.size();
     if (path.is_root()) return above_.front();
-    while (above_.back().path == path || !above_.back().path.contains(path)) above_.pop_back();
 
     const FoldedPath folded(path.str());
     const FoldedNames names = folded.names();
@@ -151,14 +161,29 @@ class Rules::Judge {
       const Level& parent = above_.back();
       if (!parent.verdict.goes_up()) return {.verdict = parent.verdict};
       const size_t depth = above_.size();
-      if (depth == names.size()) return step(parent, path, names, type);
+      const bool is_path = depth == names.size();
+      if (is_path && type != EntryType::kFolder) return step(parent, path, names, type);
       const size_t end = path.str().find('/', parent.path.str().size() + 1);
       above_.push_back(step(parent, *RelPath::parse(path.str().substr(0, end)), names.first(depth),
                             EntryType::kFolder));
+      checked_ = above_.size();
+      if (is_path) return above_.back();
     }
   }
 
  private:
+  // Whether a kept folder would be judged as before, given that those above it are. A mirror mount
+  // looks again for every call, and this costs it far less than the judging.
+  bool still_holds(size_t depth) const REQUIRES(mutex_) {
+    const Level& level = above_[depth];
+    if (!level.facts) return true;
+    if (level.guarded) return false;
+    const auto around = depth == 0 ? nullptr : above_[depth - 1].repository;
+    std::shared_ptr<const Repository> own;
+    return facts_->folder(level.path, around.get(), own) == level.facts &&
+           (own ? own : around) == level.repository;
+  }
+
   Level root() const {
     Level level;
     if (!facts_) return level;
@@ -346,6 +371,7 @@ class Rules::Judge {
   Mutex mutex_;
   uint64_t generation_ GUARDED_BY(mutex_) = 0;
   std::vector<Level> above_ GUARDED_BY(mutex_);  // from the root down
+  size_t checked_ GUARDED_BY(mutex_) = 0;        // how many of them hold in this generation
 };
 
 Rules::EntryType Rules::type_of(uint32_t mode) {
