@@ -31,7 +31,11 @@ std::optional<SandboxNames::Name> name_of_row(const Rules& rules, const sync::Ro
   if (node.kind == sync::Kind::kLeftOut && type == S_IFDIR &&
       node.error == static_cast<uint8_t>(Reason::kDependencies))
     return SandboxNames::Name{type, kContent};
-  if (node.is_unsyncable() || (state.now.host.absent() && (held || state.base.left_alone)))
+  // The host has removed the folder, and it stays in the sandbox for the files of its own in it.
+  const bool is_kept =
+      node.is_folder() && state.base.nodes.sandbox.is_folder() && state.base.nodes.host.absent();
+  if (node.is_unsyncable() ||
+      (state.now.host.absent() && (held || is_kept || state.base.left_alone)))
     return SandboxNames::Name{type, kEntry};
   return std::nullopt;
 }

@@ -93,7 +93,7 @@ class Engine {
   WipeGuard& wipe_guard() { return wipe_guard_; }
   uint64_t mark() const { return large_updates_; }
   // `listener` is told of every row at once, again after a change of rules, and of each row that
-  // has changed when a plan has considered it. `held` says that its change may not come down.
+  // has changed when a plan has considered it. `held` says that it stays in the sandbox alone.
   using RowListener = std::function<void(const Rules& rules, const Row& row, bool held)>;
   void on_planned(RowListener listener);
 

@@ -1,5 +1,7 @@
 // The part of the Engine that plans and applies changes, in rounds, once both sides are scanned.
 
+#include <set>
+
 #include "base/text.h"
 #include "sync/engine.h"
 #include "sync/recovery.h"
@@ -54,10 +56,11 @@ void Engine::on_planned(RowListener listener) {
 
 void Engine::tell_listener(const Plan& plan) {
   if (!on_planned_) return;
+  const std::set<const Row*> kept(plan.kept_folders.begin(), plan.kept_folders.end());
   const auto tell = [&](const Row& row) {
     const auto veto = plan.vetoes.find(row.first);
-    on_planned_(rules_, row,
-                veto != plan.vetoes.end() && veto->second.topic == Problem::Topic::kHeld);
+    const bool is_held = veto != plan.vetoes.end() && veto->second.topic == Problem::Topic::kHeld;
+    on_planned_(rules_, row, is_held || kept.contains(&row));
   };
   if (std::exchange(must_tell_all_, false)) {
     for (const Row& row : sync_state_.rows()) tell(row);

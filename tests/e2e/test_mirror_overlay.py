@@ -127,6 +127,23 @@ def test_folders_that_hold_both_kinds_move_and_go(rig, mirror):
     assert contents(at.workspace) == kept | {"made/d": b"d\n"}
 
 
+def test_a_folder_that_the_host_removed_shows_what_the_sandbox_keeps_in_it(rig, sandbox, mirror):
+    at = mirror({"pkg/sub/a": "a", "b": "b"})
+    at.shell("mkdir pkg/sub/node_modules; echo m >pkg/sub/node_modules/m")
+    shutil.rmtree(at.workspace / "pkg")
+    at.sync()
+    assert contents(at / "pkg") == {"sub/node_modules/m": b"m\n"}
+    at.unmount()
+    at = Mount(rig, sandbox, mode="mirror", workspace=at.workspace)
+    assert_one_tree(rig, at)
+    (at / "pkg/new").write_text("new")
+    at.sync()
+    assert contents(at.workspace) == {"pkg/new": b"new", "b": b"b"}
+    assert_one_tree(rig, at)
+    shutil.rmtree(at / "pkg")
+    assert at.shell("ls").stdout == "b\n" and os.listdir(at.path) == os.listdir(at.workspace) == ["b"]
+
+
 def test_both_edits_of_a_held_file_are_kept(mirror):
     at = mirror({".toolrc": "first"})
     (at / ".toolrc").write_text("through the mount")
