@@ -18,6 +18,7 @@
 #include "daemon/log.h"
 #include "daemon/preflight.h"
 #include "daemon/relogin.h"
+#include "git/excludes.h"
 
 namespace hermitfs {
 namespace {
@@ -117,6 +118,10 @@ Status Daemon::connect(ProgressSink& user) {
   options.mount_key = TRY(state_folder_->claim_key());
   link_ = std::make_unique<Link>(std::move(options));
   commands_ = std::make_unique<Commands>(*link_);
+  // Before the rules are first read, since that changes one of their files.
+  if (!*settings().read_only)
+    if (const Status excluded = git::exclude_temporary_files(*settings().workspace); !excluded)
+      spdlog::info("`git status` may show temporary files: {}", excluded.error().message);
   forwards_ = std::make_unique<Forwards>(*link_);
   git_ = std::make_unique<git::Bridge>(*link_);
   if (*settings().mode == Mode::kMirror)

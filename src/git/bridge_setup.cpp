@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "git/bridge.h"
+#include "git/excludes.h"
 #include "git/kept_commits.h"
 #include "tree/tree_walk.h"
 
@@ -86,7 +87,10 @@ Status Bridge::build(ProgressSink& user) {
   TRY(store.save());
 
   const bool partial = store.state.partial;
-  built_ = TRY(SandboxRepository(link_, store).publish(sandbox_config(partial), checkout, partial));
+  const Rules summarised = TRY(rules_->current());
+  const std::string excludes = sandbox_excludes(summarised, workspace_->path);
+  built_ = TRY(SandboxRepository(link_, store)
+                   .publish(sandbox_config(partial), excludes, checkout, partial));
   store.state.built = built_;
   store.state.wanted = false;
   TRY(store.save());

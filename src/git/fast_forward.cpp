@@ -7,7 +7,9 @@
 #include <map>
 
 #include "base/text.h"
+#include "policy/ignore_edits.h"
 #include "policy/symlink_rule.h"
+#include "tree/tree_walk.h"
 
 namespace hermitfs::git {
 namespace {
@@ -150,37 +152,85 @@ bool FastForward::is_in_work_tree(const Change& change) const {
 // `git checkout` would then write unasked.
 Status FastForward::check_rules(const std::string& mountpoint) const {
   std::string reasons;
-  std::string command = "hermitfs pull --commits " + shell_quote(mountpoint) + " --";
+  std::string operands = shell_quote(mountpoint) + " --";
+  bool all_are_held = true;
   bool can_be_accepted = true;
   std::set<RelPath> named;
   for (const Change& change : changes_) {
     if (change.verdict.comes_down() || is_accepted(change)) continue;
     const LeftOut left = explain(change.path, change.verdict);
-    if (named.contains(left.path) || is_in_work_tree(change)) continue;
+    // A file of the host's own would be tracked from then on, and its next edit would go up.
+    const bool tracks_own = !change.verdict.goes_up() && change.after.mode != 0;
+    if (named.contains(left.path) || (!tracks_own && is_in_work_tree(change))) continue;
     named.insert(left.path);
     can_be_accepted &= change.verdict.crossing != Crossing::kProtected;
-    command += ' ' + shell_quote(left.path.str());
+    all_are_held &= change.verdict.crossing == Crossing::kHeld;
+    operands += ' ' + shell_quote(left.path.str());
     if (named.size() > kMaxRefusalsShown) break;
     reasons += fmt::format("\n  {}: {}", printable(left.path.str()), left.why);
   }
   if (named.empty()) return {};
+  // A named path comes as the sandbox has it now, which may be more than the commits hold.
+  std::string advice =
+      all_are_held ? "To see what would come, run: hermitfs diff " + printable(operands) + '\n'
+                   : "";
+  advice += can_be_accepted ? "To accept that, run: hermitfs pull --commits " + printable(operands)
+                            : "Take that out of the commits in the sandbox, or review them and "
+                              "merge them yourself";
   return Error{EPERM,
                fmt::format("they change what does not come to the host unasked:{}{}\n{}", reasons,
-                           named.size() > kMaxRefusalsShown ? "\n  and more" : "",
-                           can_be_accepted ? "To accept that, run: " + printable(command)
-                                           : "Take that out of the commits in the sandbox, or "
-                                             "review them and merge them yourself")};
+                           named.size() > kMaxRefusalsShown ? "\n  and more" : "", advice)};
 }
 
-// Git would overwrite such a file without a word, or start to track it, and then it would go up.
+// The host's entry is judged by its own type: `private/` ignores no file of that name.
+Result<std::optional<RelPath>> FastForward::find_own_entry_in_the_way(PinnedTree& tree,
+                                                                      const Change& change) const {
+  const auto is_own = [this](const RelPath& path, const Attr& attr) {
+    return !rules_.judge(path, Rules::type_of(attr.mode)).goes_up();
+  };
+  RelPath path = change.path;
+  Result<Attr> attr = tree.stat(path);
+  while (!attr && !path.is_root()) attr = tree.stat(path = path.parent());
+  if (!attr || (attr->is_folder() && path != change.path)) return std::nullopt;
+  if (is_own(path, *attr)) return is_in_work_tree(change) ? std::nullopt : std::optional(path);
+  if (!attr->is_folder() || change.after.mode == TreeEntry::kSubmodule) return std::nullopt;
+
+  TreeWalk walk(tree);
+  TRY(walk.enter(path));
+  while (const std::optional<TreeWalk::Item> item = TRY(walk.next())) {
+    if (is_own(item->path, item->attr)) return item->path;
+    if (item->attr.is_folder()) TRY(walk.enter(item->path));
+  }
+  return std::nullopt;
+}
+
+// Git would overwrite such an entry without a word, or start to track it, and then it would go up.
 Status FastForward::check_own_files() const {
-  for (const Change& change : changes_)
-    if (!change.verdict.goes_up() && change.after.mode != 0 &&
-        entry_exists(workspace_.path + '/' + change.path.str()) && !is_in_work_tree(change))
-      return Error{EEXIST, fmt::format("they change {}, where the host has a file of its own; move "
+  const std::shared_ptr<PinnedTree> tree = TRY(PinnedTree::pin(workspace_.path));
+  for (const Change& change : changes_) {
+    if (change.after.mode == 0) continue;
+    if (const std::optional<RelPath> own = TRY(find_own_entry_in_the_way(*tree, change)))
+      return Error{EEXIST, fmt::format("they change {}, where the host has {} of its own; move "
                                        "that away, and try again",
-                                       printable(change.path.str()))};
+                                       printable(change.path.str()),
+                                       *own == change.path ? "a file" : printable(own->str()))};
+  }
   return {};
+}
+
+// A .gitignore that the next `git stash` or `git restore` writes would pass for the user's edit.
+Status FastForward::move_index() {
+  for (const Change& change : changes_) {
+    if (change.path.name() != kGitIgnoreName || is_in_work_tree(change)) continue;
+    const auto text_in = [&](const Id& tree) {
+      return host_.run({"cat-file", "blob", tree + ':' + change.after.path}).value_or({});
+    };
+    if (!only_adds_to(S_ISREG(change.after.mode) ? text_in(to_) : "", text_in(old_tree_)))
+      return Error{EPERM, fmt::format("they make {} ignore less, and it has uncommitted changes; "
+                                      "commit those in the sandbox or drop them, and try again",
+                                      printable(change.path.str()))};
+  }
+  return move("-i");
 }
 
 Status FastForward::check_out() {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -24,7 +25,7 @@ class FastForward {
   const std::vector<RelPath>& free_paths() const { return free_paths_; }
 
   // For files that have come by sync or `pull`: moves the index and the branch alone.
-  Status move_index() { return move("-i"); }
+  Status move_index();
   // Writes the files as well.
   Status check_out();
 
@@ -43,6 +44,8 @@ class FastForward {
   bool is_accepted(const Change& change) const;
   bool is_in_work_tree(const Change& change) const;
   Status check_rules(const std::string& mountpoint) const;
+  Result<std::optional<RelPath>> find_own_entry_in_the_way(PinnedTree& tree,
+                                                           const Change& change) const;
   Status check_own_files() const;
   Status move(const char* how);
 

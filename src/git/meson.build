@@ -2,6 +2,7 @@ host_sources += files(
   'bridge.cpp',
   'bridge_commits.cpp',
   'bridge_setup.cpp',
+  'excludes.cpp',
   'fast_forward.cpp',
   'inbound.cpp',
   'kept_commits.cpp',

@@ -25,11 +25,6 @@ constexpr size_t kMaxPiecesAsked = 24;
 constexpr uint64_t kFreeSpaceKept = uint64_t{256} << 20;
 constexpr int kGitIsMissing = 127;
 
-// Many projects leave these to the user's own ignore file, which stays home. A commit with them
-// could not come home. The first is sync's temporary files.
-constexpr const char* kSandboxExcludes =
-    ".hermitfs-*.tmp\nnode_modules/\n.venv/\n/venv/\n__pycache__/\n.env\n";
-
 // Without GIT_DIR, git could find the repository of a folder above the root.
 constexpr const char* kScriptPreamble = R"(
 command -v git >/dev/null || exit 127
@@ -187,8 +182,8 @@ Result<UniqueFd> SandboxRepository::run(const std::string& script,
   return file;
 }
 
-Result<bool> SandboxRepository::publish(const std::string& config, const Checkout& checkout,
-                                        bool partial) {
+Result<bool> SandboxRepository::publish(const std::string& config, const std::string& excludes,
+                                        const Checkout& checkout, bool partial) {
   TRY(begin_stage(true));
   std::vector<std::string> packs;
   for (const std::filesystem::path& file : list_folder(store_.path() + "/objects/pack"))
@@ -212,7 +207,7 @@ Result<bool> SandboxRepository::publish(const std::string& config, const Checkou
     TRY(send_text("logs/refs/stash", fmt::format("{} {} hermitfs <> 1 +0000\trestored\n",
                                                  std::string(stash.size(), '0'), stash)));
   TRY(send_text("packed-refs", store_.tips.packed_refs()));
-  TRY(send_text("info/exclude", kSandboxExcludes));
+  TRY(send_text("info/exclude", excludes));
   TRY(send_text("config", config));
   TRY(send_text("HEAD", store_.tips.head_file()));
   return link_.call(msg::PublishGitStage{}, {.connection = connection_, .deadline = kGitDeadline});

@@ -35,7 +35,8 @@ class SandboxRepository {
 
   // Makes the repository from all that the store has, in one rename. The sandbox needs no git for
   // it. False if there is one already.
-  Result<bool> publish(const std::string& config, const Checkout& checkout, bool partial);
+  Result<bool> publish(const std::string& config, const std::string& excludes,
+                       const Checkout& checkout, bool partial);
 
   // The rest runs the sandbox's git.
 

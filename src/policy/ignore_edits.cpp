@@ -34,20 +34,6 @@ std::string version_on_disk(const std::string& file) {
   return read_git_ignore(AT_FDCWD, file).value_or(kIgnoreAll);
 }
 
-// True if `newer` is `older` with more patterns, none of them with `!`, so that it ignores all that
-// `older` does.
-bool only_adds_to(const std::string& newer, const std::string& older) {
-  const std::vector<std::string_view> wanted = IgnorePatterns::git_lines(older);
-  auto next = wanted.begin();
-  for (const std::string_view line : IgnorePatterns::git_lines(newer)) {
-    if (next != wanted.end() && line == *next)
-      ++next;
-    else if (line.starts_with('!'))
-      return false;
-  }
-  return next == wanted.end();
-}
-
 void drop_versions_within(std::vector<std::string>& versions, const std::string& newer) {
   std::erase_if(versions, [&](const std::string& older) { return only_adds_to(newer, older); });
 }
@@ -59,6 +45,18 @@ size_t size_of_versions(const std::vector<std::string>& versions) {
 }
 
 }  // namespace
+
+bool only_adds_to(const std::string& newer, const std::string& older) {
+  const std::vector<std::string_view> wanted = IgnorePatterns::git_lines(older);
+  auto next = wanted.begin();
+  for (const std::string_view line : IgnorePatterns::git_lines(newer)) {
+    if (next != wanted.end() && line == *next)
+      ++next;
+    else if (line.starts_with('!'))
+      return false;
+  }
+  return next == wanted.end();
+}
 
 std::vector<std::string> IgnoreEdits::Record::rebased(const std::string& current) const {
   if (!written || *written == current) return earlier;

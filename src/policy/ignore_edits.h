@@ -23,6 +23,10 @@
 
 namespace hermitfs {
 
+// True if `newer` is `older` with more patterns, none of them with `!`, so that it ignores all that
+// `older` does.
+bool only_adds_to(const std::string& newer, const std::string& older);
+
 // Thread-safe, and safe among processes. Each `file` is an absolute path.
 class IgnoreEdits : public std::enable_shared_from_this<IgnoreEdits> {
  public:

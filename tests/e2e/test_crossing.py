@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import shutil
 
 import pytest
@@ -64,6 +66,23 @@ def test_no_edit_by_the_sandbox_sends_a_file_up(rig, mount, sandbox):
     rig.hermitfs("recreate", sandbox.source, *sandbox.options, "--force", "--discard")
     at = Mount(rig, sandbox, workspace=workspace)
     assert b"secret" not in contents(sandbox.root).values() and (sandbox.root / "lib/x").exists()
+
+
+def test_no_pulled_edit_lets_push_send_a_file_and_its_hints_work(rig, mount, sandbox):
+    files = {".gitignore": "local\n*.log\n", "local": "HOST", "lib/a.log": "HOST", "lib/b": ""}
+    at = mount(workspace=repository(rig, files, "lib/b"))
+    at.shell("echo > .gitignore; echo '!*.log' > lib/.gitignore; mkdir .github; echo ci > .github/ci")
+    hint = rig.hermitfs("pull", at.path).stderr.partition("to accept: hermitfs ")[2].splitlines()[0]
+    assert (at.workspace / ".gitignore").read_text() == "\n" and not (at.workspace / ".github").exists()
+    rig.hermitfs(*shlex.split(hint))
+    assert (at.workspace / ".github/ci").read_text() == "ci\n"
+    rig.hermitfs("push", at.path)
+    assert b"HOST" not in contents(sandbox.root).values()
+
+    allow = re.search("add `(.*)` to .hermitignore and run: hermitfs push", at.result.stderr)[1]
+    (at.workspace / ".hermitignore").write_text(allow)
+    rig.hermitfs("push", at.path)
+    assert [name for name, text in contents(sandbox.root).items() if text == b"HOST"] == [allow.lstrip("!/")]
 
 
 def test_explain_shows_the_mounts_settings_and_a_paths_rule(rig, mount, sandbox):

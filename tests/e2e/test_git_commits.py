@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from rig import populate, wait_until
+from rig import contents, populate, wait_until
 
 pytestmark = pytest.mark.backends("ssh")
 
@@ -64,7 +64,7 @@ def test_three_commits_come_home_beside_husky_and_a_venv(mount, sandbox, mode, p
 
     made = at.shell(
         "mkdir -p .husky/_ node_modules .venv; touch node_modules/x .venv/pyvenv.cfg; echo '*' > .husky/_/.gitignore; "
-        f"printf '#!/bin/sh\\ntouch \"$PWD/../hook-ran\"' > .husky/_/post-commit; chmod +x .husky/_/*; "
+        "printf '#!/bin/sh\\ntouch \"$PWD/../hook-ran\"' > .husky/_/post-commit; chmod +x .husky/_/*; "
         "git config core.hooksPath .husky/_; "
         "echo 2 >> a; git commit -qm one a; mkdir d; echo n > d/new; git add -A -- . :!b; git commit -qm two; "
         "git rm -q gone; git commit -qm three; git rev-parse HEAD"
@@ -114,8 +114,8 @@ def test_no_byte_of_a_tracked_path_that_stays_home_goes_up(mount, sandbox, proje
     folder = project({".hermitignore": "/private\n", ".env": "SECRET-1", "private/notes": "SECRET-2", "a": "a\n"})
     at = mount(mode="mirror", workspace=folder)
     at.shell(
-        'test -z "$(git status -s; git diff)"; echo b >> a; git stash -q; git stash pop -q; git log -p --stat; git show; '
-        "git checkout -qb side; git checkout -q main; echo own > .env; git add -A; git commit -qam work; "
+        'test -z "$(git status -s; git diff)"; echo b >> a; git stash -q; git stash pop -q; git log -p --stat; '
+        "git show; git checkout -qb side; git checkout -q main; echo own > .env; git add -A; git commit -qam work; "
         "git reset -q --hard; git gc -q --prune=now; git fsck"
     )
     pull(at)
@@ -126,14 +126,16 @@ def test_no_byte_of_a_tracked_path_that_stays_home_goes_up(mount, sandbox, proje
     assert at.shell("git log -1 --format=%s; git status -s").stdout == "host\n"
     host(
         folder,
-        f"git switch -qc x; echo SECRET-5 > .env; git commit -qam x; git switch -q main; git push -q hermitfs::{at.path} x",
+        f"git switch -qc x; echo SECRET-5 > .env; git commit -qam x; git switch -q main; "
+        f"git push -q hermitfs::{at.path} x",
     )
     assert at.shell("git log -1 --format=%s x; git gc -q").stdout == "x\n"
     assert b"SECRET" not in all_objects(sandbox.root)
 
     # A commit can name what the sandbox never had.
     at.shell(
-        "git update-index --add --cacheinfo 100644,$(git rev-parse HEAD:.env),taken; git update-index --skip-worktree taken; git commit -qm taken"
+        "git update-index --add --cacheinfo 100644,$(git rev-parse HEAD:.env),taken; "
+        "git update-index --skip-worktree taken; git commit -qm taken"
     )
     assert "stays on the host" in pull(at, check=False).stderr
     assert host(folder, "git log -1 --format=%s") == "host\n" and not (folder / "taken").exists()
@@ -197,10 +199,13 @@ def test_what_would_be_checked_out_obeys_the_rules(rig, mount, mode, project, ho
         refused = pull(at, check=False)
         assert refused.returncode == 1 and f"  {name}: " in refused.stderr and "hermitfs/" in refused.stderr
         assert host(folder, "git rev-parse HEAD; git status -s") == first
+        if name == ".husky":
+            assert "+x\n" in host(rig.home, refused.stderr.partition("would come, run: ")[2].splitlines()[0])
     assert (folder / "local").read_text() == "the host's"
 
     made = at.shell(
-        f"git reset -q --hard {first.strip()}; echo x > .envrc; git add .envrc; git commit -qm wanted; git rev-parse HEAD"
+        f"git reset -q --hard {first.strip()}; echo x > .envrc; git add .envrc; "
+        "git commit -qm wanted; git rev-parse HEAD"
     ).stdout
     host(rig.home, pull(at, check=False).stderr.partition("To accept that, run: ")[2])
     assert host(folder, "git rev-parse HEAD; git status -s; cat .envrc") == made + "x\n"
@@ -208,6 +213,41 @@ def test_what_would_be_checked_out_obeys_the_rules(rig, mount, mode, project, ho
     malformed = "tree $(git rev-parse HEAD^{tree})\\nauthor nobody\\n\\nbad\\n"
     at.shell(f'git update-ref HEAD $(printf "{malformed}" | git hash-object -w -t commit --literally --stdin)')
     assert "refused" in pull(at, check=False).stderr
+
+
+def test_no_commit_tracks_or_replaces_a_file_of_the_hosts_own(mount, sandbox, mode, project, host):
+    folder = project({".gitignore": "private/\nlocal\n", "app/a": "a\n"})
+    own = {"private/notes": "HOST", "tls.key": "HOST", "app/local": "HOST", "local": ""}
+    populate(folder, own)
+    first = host(folder, "git init -q private; git rev-parse HEAD").strip()
+    at = mount(mode=mode, workspace=folder)
+    for told, script in {
+        "private, where the host has a file": "echo x > private; git add private; rm private",
+        "tls.key, where the host has a file": f"git update-index --add --cacheinfo 160000,{first},tls.key",
+        "app, where the host has app/local": "mv app/a a; git rm -q --cached app/a; "
+        "git update-index --add --cacheinfo 100644,$(git hash-object -w a),app; mv a app/a",
+        ".gitignore ignore less": "git rm -q --cached .gitignore",
+        "  local: git ignores it": "touch local; git add -f local",
+    }.items():
+        at.shell(f"git reset -q {first}; {script}; git commit -qm bad")
+        assert told in pull(at, check=False).stderr
+        assert host(folder, "git rev-parse HEAD").strip() == first
+    at.sync()
+    assert {name: (folder / name).read_text() for name in own} == own
+    assert b"HOST" not in contents(sandbox.root).values()
+
+
+def test_git_on_each_side_ignores_what_could_not_cross(mount, project, host):
+    top = project({".gitignore": "*.log\n/apps/*/dist\n/a\n", "apps/web/w": "w\n"})
+    populate(top, {".git/info/exclude": "scratch", "apps/web/py/pyvenv.cfg": ""})
+    at = mount(mode="mirror", workspace=top / "apps/web")
+    temporary = ".hermitfs-0123456789abcdef.tmp"
+    made = f"mkdir dist py; touch a x.log dist/o scratch py/pyvenv.cfg {temporary}; git status -s"
+    assert at.shell(made).stdout == "?? a\n"
+    at.unmount()
+    mount(mode="mirror", workspace=at.workspace).unmount()
+    assert host(at.workspace, f"touch {temporary}; git status -s") == "?? a\n?? py/\n"
+    assert (top / ".git/info/exclude").read_text() == "scratch\n.hermitfs-*.tmp\n"
 
 
 def test_the_hosts_own_work_is_never_lost(mount, mode, project, host):
@@ -274,7 +314,8 @@ def test_fetch_and_push_reach_a_repository_that_was_there_before(rig, mount, san
     clone = rig.folder("clone")
     host(
         clone,
-        f"git clone -q hermitfs::{at.path} .; echo b >> a; git commit -qam b; git tag -am v1 v1; git push -q origin main v1 main:spare",
+        f"git clone -q hermitfs::{at.path} .; echo b >> a; git commit -qam b; git tag -am v1 v1; "
+        "git push -q origin main v1 main:spare",
     )
     assert (at / "a").read_text() == "a\nb\n"
     host(clone, "git push -q origin :spare")

@@ -233,8 +233,8 @@ def assert_only_ordinary_files(folder, but=()):
 def test_sync_brings_no_git_metadata(rig, mount, build):
     workspace = rig.folder("workspace")
     rig.run("git", "init", "-q", cwd=workspace)
-    before = contents(workspace / ".git")
     at = mount(mode="mirror", workspace=workspace)
+    before = contents(workspace / ".git")
     build(at, PLANTING)
     assert_only_ordinary_files(workspace, but=".git/")
     assert contents(workspace / ".git") == before
@@ -270,28 +270,29 @@ def test_the_mirror_mount_is_no_way_around_the_rules(rig, mount):
     before = contents(workspace)
     at = mount(mode="mirror", workspace=workspace)
     assert sorted(os.listdir(at.path)) == ["app", "hooks", "plain"]
+    assert not (at / ".env").exists() and not (at / ".git/config").exists()
     for attempt in (
-        "cat .env",
-        "cat .git/config",
         "echo x > .env",
         "echo x >> hooks/x",
         "echo '!*' > .hermitignore",
         "chmod +x hooks/x",
+        "ln hooks/x alias",
         "rm hooks/x",
         "git init -q plain",
         "mkdir plain/.GIT",
-        "mv -T plain .git",
-        "mv plain .vscode",
+        "mv -T plain .git; mv -T .git plain",
+        "mv plain .vscode; mv .vscode plain",
         "mv app other",
-        "ln hooks/x alias",
         "ln -s .git/config alias",
     ):
-        assert rig.run("sh", "-c", attempt, cwd=at.path, check=False).returncode != 0, attempt
-    assert contents(workspace) == before
+        rig.run("sh", "-c", attempt, cwd=at.path, check=False)
+        at.sync("--accept-deletes", check=False)
+        assert contents(workspace) == before and not os.path.lexists(workspace / "alias"), attempt
+    assert not os.access(workspace / "hooks/x", os.X_OK) and os.listdir(workspace / "plain") == ["tasks.json"]
 
+    (at / ".env").unlink()
     (workspace / ".hermitignore").write_text("!.env\nplain/\n")
-    at.sync()
+    at.sync(check=False)
     assert (at / ".env").read_text() == "secret"
-    assert "plain" not in os.listdir(at.path)
-    with pytest.raises(FileNotFoundError):
-        (at / "plain/tasks.json").read_text()
+    (at / "plain/tasks.json").write_text("the sandbox's")
+    assert (workspace / "plain/tasks.json").read_text() == ""

@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include "base/codec.h"
+#include "git/excludes.h"
 #include "policy/workspace_rules.h"
 #include "scoped_variable.h"
 #include "tree/tree_walk.h"
@@ -217,6 +218,39 @@ TEST_F(GitIgnoreTest, AnEditIsRememberedFromAnyWorkspaceAndFailsClosed) {
   EXPECT_EQ(crossing("moved"), Paths{"sub/plain"});
   shell("for f in state/hermitfs/ignore-edits/*; do echo >> $f; done");
   EXPECT_EQ(crossing(load("moved"), "moved"), Paths());
+}
+
+TEST_F(GitIgnoreTest, KeptVerdictsFollowEveryChange) {
+  shell("mkdir -p ws/a/b; cd ws; git init -q; touch a/b/c");
+  WorkspaceRules source(bench_ / "ws", false);
+  const std::pair<const char*, bool> steps[] = {
+      {":", true},
+      {"echo b > a/.gitignore", false},
+      {"git add -f a/b/c", true},
+      {"touch a/pyvenv.cfg", false},
+      {"rm a/pyvenv.cfg a/.gitignore; git rm -qf --cached a/b/c", true},
+      {"echo a > .git/info/exclude", false},
+      {"echo c > .git/info/exclude; git init -q a", true},
+      {"rm -rf a/.git", false}};
+  for (const auto& [script, crosses] : steps) {
+    shell(std::string("cd ws; ") + script);
+    const Rules rules = *source.current_for_reading();
+    EXPECT_TRUE(rules.judge({}, Rules::EntryType::kFolder).goes_up());
+    EXPECT_EQ(rules.judge(*RelPath::parse("a/b/c"), Rules::EntryType::kFile).goes_up(), crosses)
+        << script;
+  }
+}
+
+TEST(PatternsBelow, KeepsWhatAppliesInTheFolder) {
+  const std::pair<const char*, const char*> cases[] = {
+      {"# note\n*.log\r\ndist/\n!keep.log", "*.log\ndist/\n!keep.log\n"},
+      {"/dist\napps/api/out\n/apps\napps/web/\n", ""},
+      {"/apps/web/out/\n!apps/*/gen/a\n", "/out/\n!/gen/a\n"},
+      {"**/build\napps/**/tmp\n", "/**/build\n/**/tmp\n"},
+      {"**/web/x\n", "/**/web/x\n/x\n"},
+      {"apps/**\n", "/**\n"}};
+  for (const auto& [text, below] : cases) EXPECT_EQ(git::patterns_below(text, "apps/web/"), below);
+  EXPECT_EQ(git::patterns_below("a/b\n/c/\n", ""), "/a/b\n/c/\n");
 }
 
 TEST(TrackedPaths, AShortenedListCoversThemAll) {
