@@ -79,12 +79,16 @@ Status HistoryRequests::pull(history::Operation& operation, const ctl::Pull& req
   const std::shared_ptr<PinnedTree> tree = TRY(pin_destination(folder, request.dry_run));
   const Rules rules = TRY(rules_of(folder).current_on_host());
   operation.problems.set_pull_command("hermitfs pull " + shell_word(mountpoint_) +
-                                      (tree == workspace_ ? "" : " --to " + shell_word(folder)));
+                                      (tree == workspace_ ? "" : " --to " + shell_word(folder)) +
+                                      (request.at ? fmt::format(" --at {}", *request.at) : ""));
   history::Paths& paths = history_.paths();
   const std::optional<history::PlaceRecord> known = TRY(paths.find_place(folder));
   const history::PlaceRecord place = known ? *known : TRY(paths.add_place(folder, false));
   const bool is_trial = !known && request.dry_run;
-  Status pulled = history::migrate_pulls(history_, state_folder_, place, is_trial);
+  const std::optional<history::PlaceRecord> original = TRY(history_.workspace());
+  Status pulled;
+  if (original && !known) pulled = history::inherit_bases(history_, original->id, {place, tree});
+  if (pulled) pulled = history::migrate_pulls(history_, state_folder_, place, is_trial);
   const history::PullOptions options{
       {{request.paths.begin(), request.paths.end()}, request.accepts_paths, request.accept_deletes},
       request.at};
@@ -105,6 +109,8 @@ Status HistoryRequests::push(history::Operation& operation, const ctl::Push& req
 Result<history::Undone> HistoryRequests::undo(history::Operation& operation,
                                               const ctl::Undo& request,
                                               history::PathSet given_back) {
+  operation.problems.set_pull_command(
+      "hermitfs pull " + shell_word(workspace_ ? workspace_->root_path() : mountpoint_));
   for (const RelPath& path : given_back) operation.changes.emplace(path, "add");
   const auto rules = [this](const PinnedTree& tree) {
     return rules_of(tree.root_path()).current_on_host();
@@ -115,7 +121,8 @@ Result<history::Undone> HistoryRequests::undo(history::Operation& operation,
                                     request.redo,
                                     {request.paths.begin(), request.paths.end()},
                                     std::move(given_back),
-                                    rules}));
+                                    rules,
+                                    mountpoint_}));
   return undone;
 }
 

@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "daemon/sync_progress.h"
 #include "history/migration.h"
+#include "history/pull.h"
 #include "sandbox/saved_work.h"
 
 namespace hermitfs {
@@ -72,12 +73,16 @@ Status RemoteHistory::open(ProgressSink& user) {
   if (is_open_) return {};
   history_ = TRY(open_history(sandbox_.record(), request_.undo_quota,
                               [&](const std::string& text) { user.notice(text); }));
-  TRY(history_->steps().close_abandoned());
+  TRY(history::recover_steps(*history_));
   const std::string folder =
       records_ ? *sandbox_.settings().workspace : TRY(history_->settings()).workspace;
   if (records_ || (!folder.empty() && ::access(folder.c_str(), F_OK) == 0)) {
     workspace_ = TRY(PinnedTree::pin(folder));
+    const std::optional<history::PlaceRecord> original = TRY(history_->workspace());
+    const bool is_known = TRY(history_->paths().find_place(workspace_->root_path())).has_value();
     const history::PlaceRecord place = TRY(history_->set_workspace(workspace_->root_path(), false));
+    if (original && !is_known)
+      TRY(history::inherit_bases(*history_, original->id, {place, workspace_}));
     TRY(history::migrate_pulls(*history_, sandbox_.state_folder(), place, false));
   }
   requests_.emplace(*history_, workspace_, sandbox_.state_folder(), request_.mountpoint);
@@ -277,9 +282,14 @@ Result<ctl::SyncResult> RemoteHistory::push(const ctl::Push& request, ProgressSi
 
 Result<ctl::SyncResult> RemoteHistory::undo(const ctl::Undo& request, ProgressSink& caller) {
   return operate(request.dry_run, caller, [&](history::Operation& operation) -> Status {
-    // A pull can be undone without the sandbox.
-    if (workspace_ && catch_up(operation, {}, request.paths).code() == EINTR)
-      return InterruptScope::check();
+    const Status current = workspace_ ? catch_up(operation, {}, request.paths) : Status();
+    if (current.code() == EINTR) return current;
+    // A pull can be undone without the sandbox, but not in place of a later command.
+    if (!current && !request.step && !request.redo && recorder_->has_unrecorded_command())
+      return current.error().within(
+          "the latest command is not recorded yet, so only `undo --step N` can be used");
+    if (!current)
+      operation.problems.announce("the sandbox is left as it is: " + current.error().message);
     const Result<history::Undone> undone = requests_->undo(operation, request);
     if (undone.code() == ENOENT && !workspace_)
       return Error{

@@ -57,6 +57,17 @@ Status Merge::load_surroundings() {
   return {};
 }
 
+// A chmod on one side and an edit on the other both hold.
+void Merge::merge_mode(const RelPath& path, const Incoming& incoming) {
+  Node present = without_time(ours_.at(path));
+  if (!present.is_file() || present.mode != incoming.base.mode || !incoming.theirs.is_file() ||
+      !incoming.theirs.same_content(incoming.base))
+    return;
+  state_.set_base(path, {.nodes = {present, present}});
+  present.mode = incoming.theirs.mode;
+  state_.observe(Role::kSandbox, path, present);
+}
+
 Status Merge::merge_by_line(const RelPath& path, const Incoming& incoming) {
   const Node present = ours_.at(path);
   for (const Node* node : {&incoming.base, &present, &incoming.theirs})
@@ -78,9 +89,11 @@ Status Merge::plan() {
   for (const auto& [path, incoming] : incomings_) TRY(load(path, incoming));
   TRY(load_surroundings());
   TRY(target_.survey(incomings_));
-  for (const auto& [path, incoming] : incomings_)
+  for (const auto& [path, incoming] : incomings_) {
+    merge_mode(path, incoming);
     if (sync::decide(state_.at(path)) == sync::Action::kConflict)
       TRY(merge_by_line(path, incoming));
+  }
 
   // What would go the other way is planned too, and dropped.
   const sync::Plan plan =

@@ -48,6 +48,7 @@ class Merge {
   Result<Node> ours(const RelPath& path);
   Status load(const RelPath& path, const Incoming& incoming);
   Status load_surroundings();
+  void merge_mode(const RelPath& path, const Incoming& incoming);
   Status merge_by_line(const RelPath& path, const Incoming& incoming);
   Status add_edit(const sync::Change& change, bool is_late);
   Status resolve_conflict(const RelPath& path);

@@ -26,7 +26,7 @@ Node screened(const Rules& rules, const RelPath& path, const Node& node) {
 
 Result<std::unique_ptr<MirrorRecorder>> MirrorRecorder::create(History& history, Options options) {
   const Place place = TRY(history.set_workspace(options.workspace->root_path(), true)).id;
-  TRY(history.steps().close_abandoned());
+  TRY(recover_steps(history));
   std::unique_ptr<MirrorRecorder> recorder(new MirrorRecorder(history, std::move(options), place));
   recorder->knows_tree_ = TRY(history.settings()).knowledge == HistorySettings::Knowledge::kAll;
   for (const auto& [path, base] : TRY(history.paths().pending(place))) {
@@ -74,11 +74,12 @@ void MirrorRecorder::close_host_steps() {
   writes_ = {};
 }
 
+// The host's steps stay open, since the command does not wait for the outcome of their pushes.
 uint64_t MirrorRecorder::begin_command(const std::vector<std::string>& words) {
   if (copier_) copier_->yield();
-  close_host_steps();
   note(commands_.begin(++last_command_, words, sandbox_step_));
-  first_change_.reset();
+  const Lock lock(mutex_);
+  writes_ = {};
   return last_command_;
 }
 
@@ -218,9 +219,12 @@ Status MirrorRecorder::record_host_changes() {
     }
     const bool by_mount = change.changes_path() && writes_.take(path);
     lock.unlock();
-    // A pull or an undo has recorded its own changes.
+    // A pull or an undo has recorded its own changes, even one that was cut short.
     const std::optional<StepEntry> last = TRY(steps.latest_entry(place_, path));
     if (cause_ != nullptr && last && last->step == cause_->id) continue;
+    if (last && same_version(last->before, change.before) &&
+        same_version(last->after, change.after))
+      continue;
     TRY(steps.record(by_mount ? mount_step_ : workspace_step_, place_, path, std::move(change)));
   }
   return {};
@@ -229,11 +233,16 @@ Status MirrorRecorder::record_host_changes() {
 // Each belongs to the step that changed the host's file, if that is still open.
 Status MirrorRecorder::record_pushes() {
   for (const auto& [path, node] : pushes_) {
-    const int64_t by = TRY(history_.steps().latest_entry(place_, path)).value_or(StepEntry()).step;
+    const std::optional<StepEntry> last = TRY(history_.steps().latest_entry(place_, path));
+    const int64_t by = last ? last->step : 0;
     const OpenStep* step = by == mount_step_.id                            ? &mount_step_
                            : by != workspace_step_.id && cause_ != nullptr ? cause_
                                                                            : &workspace_step_;
-    const bool is_own = step == &workspace_step_ || step->info.kind == StepKind::kMountWrite;
+    // An agent's write is not the host's own version, however late it is sent.
+    const StepKind kind = last && last->after.same_content(node)
+                              ? TRY(history_.steps().of(*last)).info.kind
+                              : step->info.kind;
+    const bool is_own = kind == StepKind::kWorkspace || kind == StepKind::kMountWrite;
     TRY(history_.paths().observe({{path, node}},
                                  is_own ? Paths::Origin::kHost : Paths::Origin::kSandbox, step));
     if (node.has_content()) recent_.insert(path);

@@ -42,6 +42,10 @@ class Paths::Observer {
     if (node.is_unsyncable() || (node.absent() && TRY(is_below_hidden(path)))) {
       if (!node.absent() && node.kind != earlier.kind && node.kind != sync::Kind::kSideFile)
         TRY(add_pending(path, record.newest, false));
+      // With no entry, an undo would pass over this step in silence and take back an earlier one.
+      if (step_ != nullptr && earlier.is_syncable() &&
+          (node.kind == sync::Kind::kEscapingLink || node.kind == sync::Kind::kSpecial))
+        TRY(paths_.steps_.record(*step_, kSandbox, path, {earlier, node}));
       record.hidden_by = node;
       return paths_.store(path, std::move(record));
     }

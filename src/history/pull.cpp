@@ -26,12 +26,16 @@ class PullSelection {
     if (options_.at) {
       const int64_t last_entry = TRY(operation_.history.last_entry_of(*options_.at));
       earlier_ = TRY(operation_.history.steps().versions_at(last_entry));
+      TRY(find_later_changes(last_entry));
     }
     const Nodes pending = TRY(paths_.pending(destination_.place.id));
     for (const auto& [path, base] : pending) TRY(consider(path, TRY(paths_.at(path)), base));
     for (const auto& [path, node] : earlier_) {
       const PathRecord record = TRY(paths_.at(path));
-      if (!pending.contains(path)) TRY(consider(path, record, record.newest));
+      // A mirror has applied these already, and a pull does not go back on that unasked.
+      const bool is_applied = destination_.place.mirrored &&
+                              (!options_.paths.contains(path) || changed_later_.contains(path));
+      if (!pending.contains(path) && !is_applied) TRY(consider(path, record, record.newest));
     }
     if (destination_.tree != operation_.workspace) {
       for (const RelPath& top : options_.paths.empty() ? PathSet{RelPath()} : options_.paths)
@@ -46,6 +50,16 @@ class PullSelection {
   const Nodes& named_once() const { return named_once_; }
 
  private:
+  Status find_later_changes(int64_t last_entry) {
+    Steps& steps = operation_.history.steps();
+    for (const StepEntry& entry : TRY(steps.entries_after(destination_.place.id, last_entry))) {
+      changed_later_.insert(entry.path);
+      if (entry.changes_base() && TRY(steps.of(entry)).info.kind == StepKind::kPush)
+        bases_before_push_.try_emplace(entry.path, *entry.base_before);
+    }
+    return {};
+  }
+
   Node version_of(const RelPath& path, const PathRecord& record) const {
     const auto earlier = earlier_.find(path);
     Node node = earlier != earlier_.end() ? earlier->second : record.newest;
@@ -59,14 +73,18 @@ class PullSelection {
     if (!is_chosen(options_.paths, path) &&
         !(theirs.is_folder() && is_above_chosen(options_.paths, path)))
       return {};
-    if (record.reported().is_unsyncable() && record.reported().kind != sync::Kind::kSideFile &&
-        (same_version(base, theirs) || !record.is_out_of_sight()))
+    if (record.reported().is_unsyncable() && record.reported().kind != sync::Kind::kSideFile)
       operation_.problems.set(
           path, sync::problem_of_node(Role::kSandbox, path, record.reported(), destination_.rules));
-    if (same_version(base, theirs))
+    // The chosen step knows nothing of what was pushed after it, and so must not take that back.
+    if (const auto older = bases_before_push_.find(path); older != bases_before_push_.end()) {
+      if (!same_version(older->second, theirs) && !record.is_out_of_sight())
+        incomings_[path] = {older->second, theirs};
+    } else if (same_version(base, theirs)) {
       named_once_.emplace(path, base);
-    else if (!record.is_out_of_sight())
+    } else if (!record.is_out_of_sight()) {
       incomings_[path] = {base, theirs};
+    }
     return {};
   }
 
@@ -94,7 +112,9 @@ class PullSelection {
   const Destination& destination_;
   const PullOptions& options_;
   Paths& paths_ = operation_.history.paths();
-  Nodes earlier_;  // the versions at the chosen step, where they are not the newest
+  Nodes earlier_;          // the versions at the chosen step, where they are not the newest
+  PathSet changed_later_;  // in the destination, after that step
+  Nodes bases_before_push_;
   Incomings incomings_;
   Nodes named_once_;
 };
@@ -114,8 +134,8 @@ Merge::Guard guard_for(const MergeOptions& options, bool guards_all) {
 
 void announce_wipe(Operation& operation, size_t files, const char* culprit, const char* command) {
   operation.problems.set_summary(
-      fmt::format("held: the {} deleted or emptied {} file{}, most of the workspace; `hermitfs {} "
-                  "--accept-deletes` does so on the other side too",
+      fmt::format("held: the {} deleted or emptied {} file{}, most of the workspace; the same {} "
+                  "with --accept-deletes does so on the other side too",
                   culprit, files, files == 1 ? "" : "s", command));
 }
 
@@ -126,19 +146,35 @@ void announce_kept(Operation& operation, const Merge& merge, Role editor) {
                     printable(path.str()), sync::place_of(editor)));
 }
 
+// A pull that was cut short has changed files without their bases. Each base joins that step, or
+// its undo would take the file back and leave the change counted as pulled.
+Status settle_base(History& history, Place place, const RelPath& path, const Node& present,
+                   const Incoming& incoming) {
+  Steps& steps = history.steps();
+  const std::optional<StepEntry> last = TRY(steps.latest_entry(place, path));
+  if (last && !last->base_before && last->undone_by == 0 && same_version(last->after, present) &&
+      TRY(steps.of(*last)).info.kind == StepKind::kPull) {
+    OpenStep cut_short(StepKind::kPull);
+    cut_short.id = last->step;
+    TRY(steps.erase_entry(last->id));
+    TRY(steps.record(cut_short, place, path,
+                     {last->before, last->after, incoming.base, incoming.theirs, last->ownership}));
+  }
+  return history.paths().set_base(place, path, incoming.theirs);
+}
+
 // The files that the merge changed can be undone, and their bases with them. `present` gives what
 // the folder has at a path.
 Status move_bases(Operation& operation, const Merge& merge, Place place, const Nodes& present) {
   PathSet edited;
   for (const Edit& edit : merge.edits()) edited.insert(edit.origin);
-  Paths& paths = operation.history.paths();
   return operation.history.tables().transact([&]() -> Status {
     for (const auto& [path, node] : merge.settled()) {
       const Incoming& incoming = merge.incomings().at(path);
       if (edited.contains(path))
         TRY(move_base(operation, place, path, present.at(path), incoming.base, incoming.theirs));
       else
-        TRY(paths.set_base(place, path, incoming.theirs));
+        TRY(settle_base(operation.history, place, path, node, incoming));
     }
     return {};
   });
@@ -162,7 +198,7 @@ Result<Incomings> host_changes(Operation& operation, const Destination& workspac
     const auto found = pending.find(path);
     const PathRecord known = TRY(paths.at(path));
     const Node base = found != pending.end() ? found->second : known.newest;
-    if (node.is_unavailable() || (node.is_unsyncable() && options.paths.contains(path)))
+    if (node.is_unavailable() || (node.is_unsyncable() && is_above_chosen(options.paths, path)))
       operation.problems.set(path, sync::problem_of_node(Role::kHost, path, node, rules));
     if (node.is_syncable() && !same_version(node, base)) incomings[path] = {base, node};
   }
@@ -185,15 +221,36 @@ Result<Incomings> host_changes(Operation& operation, const Destination& workspac
 
 }  // namespace
 
+Status inherit_bases(History& history, Place original, const Destination& destination) {
+  Paths& paths = history.paths();
+  Nodes candidates = TRY(paths.pending(destination.place.id));
+  candidates.merge(TRY(paths.pending(original)));
+  sync::Index index(destination.tree, Rules(), "");
+  Nodes inherited;
+  for (const auto& [path, unused] : candidates) {
+    const Node base = TRY(paths.base(original, path));
+    const Node seeded = TRY(paths.base(destination.place.id, path));
+    if (!base.has_content() || same_version(base, seeded)) continue;
+    const auto present = index.examine(path);
+    if (present && present->node.same_content(base)) inherited.emplace(path, base);
+  }
+  return history.tables().transact([&]() -> Status {
+    for (const auto& [path, base] : inherited)
+      TRY(paths.set_base(destination.place.id, path, base));
+    return {};
+  });
+}
+
 Status pull(Operation& operation, const Destination& destination, const PullOptions& options) {
   Paths& paths = operation.history.paths();
   operation.step = OpenStep(StepKind::kPull);
   const bool is_copy = destination.tree != operation.workspace;
   if (is_copy) operation.step.info.detail = "to " + destination.place.folder;
-  PullSelection selection(operation, destination, options);
+  Destination accepting = destination;
+  accepting.rules = TRY(rules_for(destination, options));
+  PullSelection selection(operation, accepting, options);
   Incomings incomings = TRY(selection.gather());
-  FolderTarget folder(operation, destination.place.id, destination.tree,
-                      TRY(rules_for(destination, options)));
+  FolderTarget folder(operation, destination.place.id, destination.tree, accepting.rules);
   Merge merge(folder, std::move(incomings), Merge::OnConflict::kCopy);
   TRY(merge.plan());
 

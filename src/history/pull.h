@@ -31,6 +31,10 @@ struct Destination {
   Rules rules;
 };
 
+// For a folder that is new to the history. It may be the workspace `original`, moved or copied
+// after pulls and pushes, so it takes over that one's base wherever it has that version.
+Status inherit_bases(History& history, Place original, const Destination& destination);
+
 Status pull(Operation& operation, const Destination& destination, const PullOptions& options);
 
 // What such a pull would change, if it were let through the wipe guard. In a mirror, that is what

@@ -8,6 +8,7 @@
 #include "history/history.h"
 #include "policy/symlink_rule.h"
 #include "sync/content.h"
+#include "sync/index.h"
 
 namespace hermitfs::history {
 namespace {
@@ -30,6 +31,27 @@ Rank rank_of(const StoredContent& content, const PathRecord& record, const Node&
   if (content.is(base)) return Rank::kCopy;
   return content.label.own ? Rank::kEarlierOwn : Rank::kIntermediate;
 }
+
+// Tells whether the workspace still has a version, since its owner may have edited the file.
+class WorkspaceFiles {
+ public:
+  explicit WorkspaceFiles(const std::optional<PlaceRecord>& place) {
+    if (place) tree_ = PinnedTree::pin(place->folder).value_or(nullptr);
+    if (tree_) index_.emplace(tree_, Rules(), "");
+  }
+
+  bool has(const StoredContent& content) {
+    if (!tree_) return false;
+    const Result<Attr> attr = tree_->stat(content.label.path);
+    if (!attr || (attr->is_file() && attr->size != content.size)) return false;
+    const auto present = index_->examine(content.label.path);
+    return present && content.is(present->node);
+  }
+
+ private:
+  std::shared_ptr<PinnedTree> tree_;
+  std::optional<sync::Index> index_;
+};
 
 Status check_disk(const std::string& folder, uint64_t bytes) {
   struct statvfs disk {};
@@ -95,18 +117,23 @@ Status History::evict(uint64_t goal, bool only_intermediate) {
   return tables_->transact([&]() -> Status {
     const int64_t latest = TRY(steps_.latest_number());
     const std::optional<PlaceRecord> place = TRY(workspace());
-    std::array<std::vector<ContentId>, static_cast<size_t>(Rank::kStays) + 1> ranks;
+    std::array<std::vector<StoredContent>, static_cast<size_t>(Rank::kStays) + 1> ranks;
     for (const StoredContent& content : TRY(store_.list())) {
       if (content.label.used > latest) continue;
       const PathRecord record = TRY(paths_.at(content.label.path));
       const Node base = place ? TRY(paths_.base(place->id, content.label.path)) : record.newest;
-      ranks[static_cast<size_t>(rank_of(content, record, base))].push_back(content.id);
+      ranks[static_cast<size_t>(rank_of(content, record, base))].push_back(content);
     }
     const Rank last = only_intermediate ? Rank::kIntermediate : Rank::kEarlierOwn;
+    WorkspaceFiles files(place);
     for (size_t rank = 0; rank <= static_cast<size_t>(last); ++rank) {
-      for (const ContentId id : ranks[rank]) {
+      for (const StoredContent& content : ranks[rank]) {
         if (TRY(tables_->used_bytes()) <= goal) return {};
-        TRY(store_.erase(id));
+        // That takes reading the file, so it is asked only of those that are about to go.
+        if (rank != static_cast<size_t>(Rank::kCopy) || files.has(content))
+          TRY(store_.erase(content.id));
+        else if (!content.is(TRY(paths_.at(content.label.path)).reported()))
+          ranks[static_cast<size_t>(Rank::kEarlierOwn)].push_back(content);
       }
     }
     return {};

@@ -41,6 +41,12 @@ bool RemoteRecorder::has_marks() const {
   return !marks_.empty();
 }
 
+bool RemoteRecorder::has_unrecorded_command() const {
+  const Lock lock(mutex_);
+  return std::ranges::any_of(
+      marks_, [](const Queued& queued) { return queued.mark.kind == Mark::Kind::kCommandEnd; });
+}
+
 bool RemoteRecorder::is_behind() const {
   const Lock lock(mutex_);
   return !marks_.empty() || !writes_.empty() || peer_.is_dirty();

@@ -44,6 +44,7 @@ class RemoteRecorder final : public LiveSandbox {
   // Whether it knows of changes that are not recorded.
   bool is_behind() const;
   bool has_marks() const;
+  bool has_unrecorded_command() const;
   bool has_writes() const;
   // For a Copier: has advance() fetch these as far as there is room to spare.
   void fetch_later(Nodes versions);

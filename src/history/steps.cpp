@@ -77,7 +77,7 @@ Status Steps::record(const OpenStep& step, Place place, const RelPath& path,
     std::optional<StepEntry> last = TRY(latest_entry(place, path));
     // An entry that a closed step's tree rests on never changes.
     if (last && last->step == step.id && same_version(last->after, transition.before) &&
-        last->id > TRY(last_closed_entry())) {
+        !transition.after.is_unsyncable() && last->id > TRY(last_closed_entry())) {
       TRY(erase_entry(last->id));
       transition.before = last->before;
       transition.ownership = std::move(last->ownership);
@@ -113,8 +113,12 @@ Result<int64_t> Steps::close(OpenStep& step) {
   return number;
 }
 
+Result<std::vector<Step>> Steps::abandoned() {
+  return select_steps("number IS NULL ORDER BY id", {});
+}
+
 Status Steps::close_abandoned() {
-  for (Step& left : TRY(select_steps("number IS NULL ORDER BY id", {}))) {
+  for (Step& left : TRY(abandoned())) {
     OpenStep step;
     step.id = left.id;
     step.info = std::move(left.info);
@@ -149,6 +153,12 @@ Result<Step> Steps::at(int64_t number) {
   return Error{ENOENT, fmt::format("there is no step {}; `hermitfs log` lists them", number)};
 }
 
+Result<Step> Steps::of(const StepEntry& entry) {
+  std::vector<Step> found = TRY(select_steps("id = ?", {entry.step}));
+  if (found.empty()) return Error{kDamaged, "the history has an entry without a step"};
+  return std::move(found.front());
+}
+
 Status Steps::for_each(const std::function<Result<bool>(const Step&)>& visit) {
   for (int64_t below = INT64_MAX;;) {
     const std::vector<Step> page =
@@ -173,6 +183,10 @@ Result<std::optional<StepEntry>> Steps::latest_entry(Place place, const RelPath&
       TRY(select_entries("path = ? AND place = ? ORDER BY id DESC LIMIT 1", {path.str(), place}));
   if (found.empty()) return std::nullopt;
   return std::move(found.front());
+}
+
+Result<std::vector<StepEntry>> Steps::entries_after(Place place, int64_t last_entry) {
+  return select_entries("id > ? AND place = ? ORDER BY id", {last_entry, place});
 }
 
 Result<std::vector<int64_t>> Steps::touching(const RelPath& path) {
@@ -215,7 +229,7 @@ Result<std::map<RelPath, Transition>> Steps::changes(int64_t step_id, StepKind k
 
 Result<std::map<RelPath, Node>> Steps::versions_at(int64_t last_entry) {
   std::map<RelPath, Node> versions;
-  for (StepEntry& entry : TRY(select_entries("id > ? AND place = 0 ORDER BY id", {last_entry})))
+  for (StepEntry& entry : TRY(entries_after(kSandbox, last_entry)))
     versions.try_emplace(std::move(entry.path), entry.before);
   return versions;
 }

@@ -90,7 +90,8 @@ class Steps {
   Status record(const OpenStep& step, Place place, const RelPath& path, Transition transition);
   // Returns its number, or 0 if it changed nothing. `step` is then a new one of its kind.
   Result<int64_t> close(OpenStep& step);
-  // Closes those that a killed daemon left open.
+  // Those that a killed daemon left open.
+  Result<std::vector<Step>> abandoned();
   Status close_abandoned();
   Status set_ending(int64_t number, std::optional<int> status, std::optional<int64_t> since);
 
@@ -100,6 +101,8 @@ class Steps {
   Result<int64_t> count_undoable();
   // ENOENT says which steps there are.
   Result<Step> at(int64_t number);
+  // The step that an entry belongs to, which may be open.
+  Result<Step> of(const StepEntry& entry);
   // From the latest back, until `visit` returns false.
   Status for_each(const std::function<Result<bool>(const Step&)>& visit);
   // The earliest ones after that number.
@@ -108,6 +111,7 @@ class Steps {
   // In the order of time.
   Result<std::vector<StepEntry>> entries(int64_t step_id);
   Result<std::optional<StepEntry>> latest_entry(Place place, const RelPath& path);
+  Result<std::vector<StepEntry>> entries_after(Place place, int64_t last_entry);
   // The numbers of the steps with an entry at or below `path` that is not undone, the latest first.
   Result<std::vector<int64_t>> touching(const RelPath& path);
   // What the step did to each path, in whichever place shows it best.

@@ -5,6 +5,7 @@
 #include <filesystem>
 
 #include "sync/flush.h"
+#include "tree/temp_name.h"
 #include "tree/tree_walk.h"
 
 namespace hermitfs::history {
@@ -22,7 +23,45 @@ Error cannot_keep(const Error& error) {
   return error.code == sync::kRaced ? error : error.within("its present content cannot be kept");
 }
 
+// In remote mode no scan would ever find them.
+void remove_temp_files(PinnedTree& tree, const RelPath& folder) {
+  std::ignore = tree.for_each_name(folder, [&](int, const Entry& entry) -> Status {
+    const RelPath path = TRY(folder.child(entry.name));
+    if (is_temp_name(entry.name)) std::ignore = tree.unlink(path);
+    return {};
+  });
+}
+
+Status erase_unmade(Steps& steps, const PlaceRecord& place, const std::vector<StepEntry>& entries) {
+  const auto tree = PinnedTree::pin(place.folder);
+  if (!tree) return {};
+  sync::Index index(*tree, Rules(), "");
+  PathSet folders;
+  for (const StepEntry& entry : entries) {
+    if (entry.place != place.id || !entry.changes_path() || entry.base_before) continue;
+    if (folders.insert(entry.path.parent()).second) remove_temp_files(**tree, entry.path.parent());
+    const auto present = index.examine(entry.path);
+    if (present && same_version(present->node, entry.before)) TRY(steps.erase_entry(entry.id));
+  }
+  return {};
+}
+
 }  // namespace
+
+Status recover_steps(History& history) {
+  Steps& steps = history.steps();
+  for (const Step& step : TRY(steps.abandoned())) {
+    const StepKind kind = step.info.kind;
+    if (kind != StepKind::kPull && kind != StepKind::kUndo && kind != StepKind::kRedo) continue;
+    const std::vector<StepEntry> entries = TRY(steps.entries(step.id));
+    TRY(history.tables().transact([&]() -> Status {
+      for (const PlaceRecord& place : TRY(history.paths().places()))
+        TRY(erase_unmade(steps, place, entries));
+      return {};
+    }));
+  }
+  return steps.close_abandoned();
+}
 
 std::optional<Ownership> unusual_ownership(PinnedTree& tree, const RelPath& path) {
   const Result<UniqueFd> file = tree.open_fd(path, O_PATH);

@@ -152,6 +152,10 @@ class SandboxTarget final : public Target {
   const Paths::Origin origin_;
 };
 
+// Closes the steps that a killed daemon left open. A FolderTarget records its edits before it makes
+// them, so those that were never made are erased first.
+Status recover_steps(History& history);
+
 // The owner and extended attributes at `path`, unless a new file there would get the same.
 std::optional<Ownership> unusual_ownership(PinnedTree& tree, const RelPath& path);
 

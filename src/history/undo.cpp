@@ -97,6 +97,7 @@ struct Reversal : Transition {
   std::vector<int64_t> entries;  // the latest first
   int64_t step = 0;              // the number of the earliest
   bool is_broken = false;        // something else changed the path between two of them
+  bool is_displaced = false;     // something that cannot cross took its place
   bool has_failed = false;       // so another undo is to try again
 };
 using Reversals = std::map<RelPath, Reversal>;
@@ -105,8 +106,13 @@ std::map<Place, Reversals> add_up(const Selection& selection) {
   std::map<Place, Reversals> places;
   for (const StepEntry& entry : std::views::reverse(selection.entries)) {
     Reversal& reversal = places[entry.place][entry.path];
-    if (reversal.entries.empty()) reversal.before = reversal.after = entry.after;
+    // Such an entry leaves the path's newest version as it was.
+    const bool displaces = entry.after.is_unsyncable();
+    if (reversal.entries.empty())
+      reversal.before = reversal.after = displaces ? entry.before : entry.after;
     reversal.entries.push_back(entry.id);
+    reversal.is_displaced |= displaces;
+    if (displaces) continue;
     reversal.step = selection.steps.at(entry.step).number;
     if (entry.changes_path() && !reversal.changes_path() && !reversal.is_broken)
       reversal.before = reversal.after = entry.after;
@@ -163,20 +169,33 @@ class Rewind {
     return {};
   }
 
-  void name_as_changed(const RelPath& path, const Reversal& reversal) {
-    if (!reversal.before.has_content() && !reversal.after.has_content() && !reversal.is_broken)
-      return;
+  void name_as_kept(const RelPath& path, const std::string& reason) {
     had_work_ = true;
-    if (!named_.insert(path).second) return;
-    const std::string name = printable(path.str());
-    std::string line =
-        fmt::format("not {}: {}: it has changed since", options_.redo ? "redone" : "undone", name);
-    if (reversal.before.has_content() || reversal.is_broken)
-      line += fmt::format(
-          "; to get the earlier version, move it away and run `hermitfs undo --step "
-          "{} -- {}`",
-          reversal.step, name);
-    operation_.problems.announce(std::move(line));
+    if (named_.insert(path).second)
+      operation_.problems.announce(fmt::format(
+          "not {}: {}: {}", options_.redo ? "redone" : "undone", printable(path.str()), reason));
+  }
+
+  // It works from any folder.
+  std::string command_for(const char* name, const std::string& flags, const RelPath& path) const {
+    return fmt::format("`hermitfs {} {}{} -- {}`", name, shell_word(options_.mountpoint), flags,
+                       shell_word(path.str()));
+  }
+
+  std::string undo_command(const RelPath& path, const Reversal& reversal) const {
+    return command_for("undo", fmt::format(" --step {}", reversal.step), path);
+  }
+
+  void name_as_changed(const RelPath& path, const Reversal& reversal, sync::Role role) {
+    const bool had_bytes = reversal.before.has_content() || reversal.is_broken;
+    if (!had_bytes && !reversal.after.has_content()) return;
+    std::string reason = "it has changed since";
+    if (!is_mirror_) reason += ", " + sync::place_of(role);
+    if (had_bytes)
+      reason += "; to get the earlier version, move it away and run " +
+                (pulled_later_.contains(path) ? command_for("pull", "", path)
+                                              : undo_command(path, reversal));
+    name_as_kept(path, reason);
   }
 
   // A restored file gets the present time, so that a build sees the change.
@@ -185,8 +204,22 @@ class Rewind {
     const int64_t now_ns = target.now_ns();
     for (const auto& [path, reversal] : reversals) {
       if (skipped.contains(path)) continue;
-      if (reversal.is_broken) name_as_changed(path, reversal);
+      if (reversal.is_displaced && TRY(target.look(path)).is_unsyncable()) {
+        name_as_kept(path,
+                     "the sandbox has a link or a special file in its place; remove that "
+                     "there, and run " +
+                         command_for("undo", "", path));
+        continue;
+      }
+      if (reversal.is_broken) name_as_changed(path, reversal, target.role());
       if (!reversal.changes_path()) continue;
+      if (target.role() == sync::Role::kSandbox && !is_mirror_ &&
+          TRY(paths_.at(path)).is_out_of_sight()) {
+        if (reversal.before.has_content() || reversal.after.has_content())
+          name_as_kept(path, "each side keeps its own; to take it back, run " +
+                                 undo_command(path, reversal));
+        continue;
+      }
       const Node present = TRY(target.look(path));
       const bool is_untouched = same_version(present, reversal.after) ||
                                 (present.is_folder() && reversal.after.is_folder());
@@ -200,20 +233,21 @@ class Rewind {
         incomings[path] = {present.is_unavailable() ? reversal.after : present, wanted, true,
                            reversal.ownership};
       } else if (!same_version(present, reversal.before)) {
-        name_as_changed(path, reversal);
+        name_as_changed(path, reversal, target.role());
       }
     }
     return incomings;
   }
 
-  Status carry_out(Merge& merge, Reversals& reversals) {
+  Status carry_out(Merge& merge, Reversals& reversals, sync::Role role) {
     TRY(merge.plan());
     TRY(merge.apply());
     for (const auto& [path, incoming] : merge.incomings()) {
       const auto reversal = reversals.find(path);
       if (merge.kept().contains(path))
-        name_as_changed(
-            path, reversal != reversals.end() ? reversal->second : places_[kSandbox].at(path));
+        name_as_changed(path,
+                        reversal != reversals.end() ? reversal->second : places_[kSandbox].at(path),
+                        role);
       else if (!merge.settled().contains(path) && reversal != reversals.end())
         had_work_ = reversal->second.has_failed = true;
     }
@@ -232,7 +266,7 @@ class Rewind {
     Reversals& reversals = places_[kSandbox];
     Merge merge(sandbox, TRY(select(sandbox, reversals, left_to_sync_)),
                 Merge::OnConflict::kKeepOurs);
-    TRY(carry_out(merge, reversals));
+    TRY(carry_out(merge, reversals, sandbox.role()));
     for (const Edit& edit : merge.edits())
       if (edit.outcome && reversals.contains(edit.path)) restored_in_sandbox_.insert(edit.path);
     return {};
@@ -269,6 +303,7 @@ class Rewind {
     for (const auto& [path, entry] : applied) {
       const Reversal& reversal = places_[kSandbox].at(path);
       if (!entry.changes_path()) continue;
+      if (!place.mirrored) pulled_later_.insert(path);
       Node wanted = reversal.before;
       if (wanted.is_file()) wanted.mtime_ns = folder.now_ns();
       const Node present = TRY(folder.look(path));
@@ -276,10 +311,10 @@ class Rewind {
         incomings[path] = {reversal.after, wanted, same_version(wanted, entry.before),
                            entry.ownership};
       else if (!same_version(present, wanted))
-        name_as_changed(path, reversal);
+        name_as_changed(path, reversal, folder.role());
     }
     Merge merge(folder, std::move(incomings), Merge::OnConflict::kKeepOurs);
-    TRY(carry_out(merge, reversals));
+    TRY(carry_out(merge, reversals, folder.role()));
 
     const auto recovered = std::ranges::count_if(merge.edits(), [](const Edit& edit) {
       return edit.outcome && sync::loses_content({.now = {edit.wanted, edit.expected}});
@@ -323,11 +358,14 @@ class Rewind {
 
   Status mark() {
     Steps& steps = operation_.history.steps();
+    // A bare undo must get past what it cannot take back. One that names its steps need not.
+    const bool is_explicit = options_.step || options_.to;
+    if (is_explicit && !had_work_) return {};
     // To take back an undo is to do its steps again.
     if (options_.paths.empty())
       for (const auto& [id, step] : selection_.steps)
         if (step.info.kind == StepKind::kUndo) TRY(steps.unmark_undone(id));
-    PathSet failed;
+    PathSet failed = is_explicit ? named_ : PathSet();
     for (const auto& [place, reversals] : places_)
       for (const auto& [path, reversal] : reversals)
         if (reversal.has_failed) failed.insert(path);
@@ -346,6 +384,8 @@ class Rewind {
   bool had_work_ = false;
   PathSet left_to_sync_;
   PathSet restored_in_sandbox_;
+  PathSet
+      pulled_later_;  // the step has no entry for them on the host, so only a pull restores them
   PathSet named_;
 };
 

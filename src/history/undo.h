@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <optional>
+#include <string>
 
 #include "history/target.h"
 
@@ -20,6 +21,7 @@ struct UndoOptions {
   PathSet given_back;
   // The rules of a folder on the host.
   std::function<Result<Rules>(const PinnedTree&)> rules_of;
+  std::string mountpoint;  // for the commands that it advises
 };
 
 // What a mirror's sync must hear of.

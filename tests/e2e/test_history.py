@@ -3,11 +3,14 @@
 import json
 import os
 import pty
+import re
+import shlex
 import shutil
 
 import pytest
 
-from rig import contents, populate
+from rig import contents, populate, wait_until
+from rig.mirroring import kill
 
 pytestmark = pytest.mark.backends("ssh")
 both_modes = pytest.mark.parametrize("mode", ["remote", "mirror"])
@@ -165,3 +168,135 @@ def test_a_mount_without_a_workspace_downloads_nothing(rig, mount):
     at.sync()
     assert at.link()["bytes_received"] < 100_000
     assert "--workspace" in rig.hermitfs("log", at.path, check=False).stderr
+
+
+@both_modes
+def test_pull_at_leaves_what_the_host_has_sent_since(project, sandbox, mode):
+    at = project({"a": LINES, "b": "0\n", "gone": "0\n"}, mode=mode)
+    at.shell("sed -i 's/line 18/reviewed/' a")
+    at.sync()
+    text = (at.workspace / "a").read_text().replace("line 1\n", "host\n")
+    populate(at.workspace, {"a": text, "b": "host\n", "new": "host\n"})
+    (at.workspace / "gone").unlink()
+    at.do("push" if mode == "remote" else "sync")
+    wanted = contents(sandbox.root)
+    assert b"host" in wanted["a"] and b"reviewed" in wanted["a"]
+    for command in (["pull", "--at", 1], ["pull"]):
+        at.do(*command)
+        assert contents(at.workspace) == contents(sandbox.root) == wanted
+
+
+def test_a_chmod_and_an_edit_both_hold(project, sandbox):
+    at = project({"down": "0\n", "up": "0\n"})
+    at.shell("chmod +x down; echo 1 > up")
+    (at.workspace / "down").write_text("1\n")
+    (at.workspace / "up").chmod(0o755)
+    at.do("push", "--", "up")
+    at.do("pull")
+    at.do("push")
+    for root in (at.workspace, sandbox.root):
+        assert contents(root) == {"down": b"1\n", "up": b"1\n"}
+        assert os.access(root / "down", os.X_OK) and os.access(root / "up", os.X_OK)
+
+
+def test_a_copied_or_moved_workspace_gets_no_false_conflict(rig, project, mount, sandbox):
+    at = project({"a": "0\n"})
+    at.shell("echo 1 > a; echo 1 > b")
+    at.do("pull")
+    copy = shutil.copytree(at.workspace, rig.folder() / "copy")
+    at.shell("echo 2 > a; rm b")
+    at.do("pull", "--to", copy)
+    assert contents(copy) == contents(sandbox.root)
+    at.unmount()
+    moved = at.workspace.rename(rig.folder() / "moved")
+    rig.hermitfs("pull", mount(workspace=moved).path)
+    assert contents(moved) == contents(sandbox.root)
+
+
+def test_work_that_was_ignored_afterwards_is_named(rig, mount):
+    rig.run("git", "init", workspace := populate(rig.folder("workspace"), {".gitignore": ""}))
+    at = mount(workspace=workspace)
+    at.shell("echo work > notes")
+    at.sync()
+    at.shell("echo notes > .gitignore")
+    assert "left out: notes" in rig.hermitfs("pull", at.path).stderr
+    rig.hermitfs("pull", at.path, "--", "notes")
+    assert (at.workspace / "notes").read_text() == "work\n"
+
+
+def follow_advice(rig, result):
+    rig.hermitfs(*shlex.split(re.search("run `hermitfs (.*)`", result.stderr)[1]))
+
+
+@both_modes
+def test_undo_s_advice_works(rig, project, sandbox, mode):
+    at = project({"d/a b": "0\n"}, mode=mode)
+    at.shell("echo 1 > 'd/a b'")
+    at.do("pull")
+    (at.workspace / "d/a b").write_text("host\n")
+    refused = at.do("undo", "--step", 1)
+    assert not at.steps()[0]["undone"]
+    (at.workspace / "d/a b").unlink()
+    follow_advice(rig, refused)
+    assert contents(at.workspace) == contents(sandbox.root) == {"d/a b": b"0\n"}
+
+
+def test_a_secret_that_was_pushed_can_be_taken_back(rig, project, sandbox):
+    at = project({"a": "0\n", ".env": "secret\n"})
+    at.do("push", "--", ".env")
+    assert (sandbox.root / ".env").exists()
+    follow_advice(rig, at.do("undo"))
+    assert not (sandbox.root / ".env").exists() and (at.workspace / ".env").exists()
+
+
+@both_modes
+def test_a_command_that_swaps_a_file_for_a_link_out_is_a_step(rig, project, sandbox, mode):
+    at = project({"a": "0\n"}, mode=mode)
+    at.shell("echo 1 > a; echo 1 > b")
+    at.sync()
+    at.shell("ln -sf /nowhere a")
+    refused = at.do("undo")
+    at.shell("rm a")
+    follow_advice(rig, refused)
+    assert contents(sandbox.root) == {"a": b"1\n", "b": b"1\n"}
+
+
+@pytest.mark.link(rtt_ms=20)
+def test_an_agent_s_write_just_before_a_command_is_one_step(project):
+    at = project({"a": "0\n"}, "--agent-writes", mode="mirror")
+    (at / "a").write_text("1\n")
+    at.shell("echo 1 > b")
+    assert [step["kind"] for step in at.steps()] == ["agent", "command"]
+
+
+@pytest.mark.parametrize(("mode", "command"), [("remote", ["pull"]), ("mirror", ["undo", "--to", "0"])])
+def test_what_a_kill_cut_short_can_be_run_again_and_undone(rig, project, mount, sandbox, mode, command):
+    at = project({f"f{n:03}": "0\n" for n in range(80)}, mode=mode)
+    before = contents(at.workspace)
+    at.shell("for f in *; do echo 1 >> $f; done")
+    at.sync()
+    daemon, first = at.status()["pid"], at.workspace / "f000"
+    size = first.stat().st_size
+    running = rig.start(rig.binary, *command, cwd=at.workspace)
+    while first.stat().st_size == size and running.poll() is None:
+        pass
+    kill([daemon])
+    wait_until(lambda: running.poll() is not None)
+    mount(mode=mode, workspace=at.workspace, at=at.path)
+    at.do(*command)
+    if mode == "remote":
+        at.do("undo", "--to", 1)
+    assert contents(at.workspace) == before
+    at.do("pull")
+    assert contents(at.workspace) == contents(sandbox.root)
+
+
+def test_the_quota_keeps_a_version_that_the_workspace_no_longer_has(project):
+    text = "".join(f"{os.urandom(32).hex()}\n" for _ in range(8000))
+    at = project({"a": f"first\n{text}last\n"}, "--undo-quota", 2)
+    (at.workspace / "a").write_text(f"host\n{text}last\n")
+    at.shell("for n in 1 2 3 4 5 6 7 8; do head -c 250000 /dev/urandom > filler$n; done")
+    assert at.sync(check=False).returncode == 1
+    at.shell("rm filler*; sed -i s/last/sandbox/ a")
+    at.do("pull")
+    assert (at.workspace / "a").read_text() == f"host\n{text}sandbox\n"

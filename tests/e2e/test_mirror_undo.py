@@ -160,7 +160,7 @@ def test_undo_covers_a_whole_command_and_repeats(mirror, sandbox):
     told = at.rig.hermitfs("undo", at.path).stderr
     assert contents(at.workspace) == contents(sandbox.root) == after_first | {"newer": b"the host's"}
     assert os.readlink(at.workspace / "link") == "edited"
-    assert "undo --step" in told and "newer" in told
+    assert f"undo {at.path} --step" in told and "newer" in told
 
     at.unmount()
     at = Mount(at.rig, sandbox, mode="mirror", workspace=at.workspace)
