@@ -5,7 +5,8 @@ namespace {
 
 constexpr size_t kMaxCommandBytes = 4096;
 
-// Cut short, and without the values that `env NAME=VALUE` would show.
+// Cut short, and without the values that `env NAME=VALUE` would show. Every NAME=VALUE after `env`
+// counts, since its options, such as `-u NAME`, cannot be told from its command here.
 std::vector<std::string> words_to_keep(const std::vector<std::string>& words) {
   std::vector<std::string> kept;
   size_t bytes = 0;
@@ -13,8 +14,7 @@ std::vector<std::string> words_to_keep(const std::vector<std::string>& words) {
   for (const std::string& word : words) {
     const size_t equals = word.find('=');
     const bool is_value = sets_variables && equals != word.npos;
-    sets_variables = word == "env" || word.ends_with("/env") ||
-                     (sets_variables && (is_value || word.starts_with('-')));
+    sets_variables |= word == "env" || word.ends_with("/env");
     const std::string shown = is_value ? word.substr(0, equals) + "=..." : word;
     if (bytes + shown.size() > kMaxCommandBytes) {
       kept.push_back(shown.substr(0, kMaxCommandBytes - bytes) + "...");

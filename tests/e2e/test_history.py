@@ -35,7 +35,7 @@ def test_each_command_is_a_step(project, mode):
     at = project({"a": "a\n", "b": "b\n"}, mode=mode)
     at.shell("echo 1 > a; echo new > c")
     at.exec("true")
-    at.exec("env", "TOKEN=secret", "sh", "-c", "rm b; exit 3", check=False)
+    at.exec("env", "-u", "OTHER", "TOKEN=secret", "sh", "-c", "rm b; exit 3", check=False)
     at.sync()
     found = [(step["kind"], step["status"], step["added"], step["modified"], step["deleted"]) for step in at.steps()]
     assert found == [("command", 0, 1, 1, 0), ("command", 3, 0, 0, 1)]
