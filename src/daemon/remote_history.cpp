@@ -310,8 +310,10 @@ void RemoteHistory::finish(ProgressSink& user) {
   if (!records_) return;
   copier_->yield();
   // The agent takes a moment to say that something has changed, so it is asked in any case.
+  const uint64_t received = link_.status().bytes_received;
   close_steps(user);
-  if (link_.connection() != 0 && recorder_->has_marks())
+  // A large step is waited for, but not a link that has stayed silent all that time.
+  if (link_.connection() != 0 && recorder_->has_marks() && link_.status().bytes_received > received)
     if (const auto synced = sync(user); !synced)
       user.notice("the latest changes are not recorded; the next mount does that: " +
                   synced.error().message);
