@@ -46,7 +46,8 @@ def test_a_command_costs_one_round_trip(at):
         assert at.exec("echo", "hi").stdout == "hi\n"
     after = at.link()
     assert after["round_trips"] - before["round_trips"] == 10
-    assert after["requests"] - before["requests"] <= 20  # the end of input goes along, unawaited
+    # The end of input goes along unawaited, as do the history's marks of the command's start and end.
+    assert after["requests"] - before["requests"] <= 40
 
 
 def test_arguments_stay_text(at):

@@ -37,7 +37,7 @@ def test_the_seed_keeps_holes_and_a_rescue_knows_them_for_unchanged(rig, mount, 
     assert sandbox.relay.bytes_carried() < MIB
     at.unmount()
     rig.hermitfs("recreate", sandbox.source, "--force")
-    assert not list(rig.state.glob("saved/*"))
+    assert [saved.suffix for saved in rig.state.glob("saved/*")] == [".history"]
 
 
 def test_a_rescue_keeps_holes(rig, mount, sandbox):

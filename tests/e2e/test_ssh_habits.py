@@ -135,6 +135,7 @@ def test_mounts_help_starts_with_examples_that_are_valid(rig):
     lines = [shlex.split(line) for line in examples.splitlines() if line.startswith("  hermitfs ")]
     assert len(lines) >= 5
     for line in lines:  # all but the mountpoint is checked before that is found missing
-        assert "the mountpoint ~/work does not exist" in rig.hermitfs(*line[1:], check=False).stderr
+        lacking = "there is no history of" if "--restore" in line else "the mountpoint ~/work does not exist"
+        assert lacking in rig.hermitfs(*line[1:], check=False).stderr
     headings = ["For every backend:", "--workspace", "For ssh:", "--ssh-command", "For crabbox:", "--ttl"]
     assert sorted(headings, key=flags.index) == headings

@@ -115,7 +115,7 @@ def test_a_write_that_crosses_a_replacement_on_the_link_goes_to_the_new_file(mou
 
 
 def add_dead_mount(rig, folder):
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     other = ssh(rig)
     other.server.install_agent()
     os.kill(Mount(rig, other, at=folder).status()["pid"], signal.SIGKILL)
@@ -124,6 +124,8 @@ def add_dead_mount(rig, folder):
 
 def test_an_entry_that_cannot_be_examined_spoils_only_itself(rig, served):
     at, behind = served({"folder/file": "ok"})
+    (behind / "folder/dead").mkdir()
+    at.sync()  # a scan of the mount while it lives would leave its attributes in the kernel's cache
     add_dead_mount(rig, behind / "folder/dead")
     at.sync(check=False)
     assert sorted(os.listdir(at / "folder")) == ["dead", "file"]

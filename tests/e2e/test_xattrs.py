@@ -81,10 +81,10 @@ def test_only_files_that_have_some_cost_a_round_trip(mount, sandbox):
 
 
 def test_a_protected_file_keeps_its_attributes_on_the_host(mirror):
-    at = mirror({"f": "", "repository/objects/x": "", "repository/refs/x": "", "repository/HEAD": "ref: refs/x\n"})
-    os.setxattr(at / "repository/HEAD", "user.a", b"1")
-    assert os.listxattr(at.sandbox.root / "repository/HEAD") == ["user.a"]
-    assert not os.listxattr(at.workspace / "repository/HEAD")
+    at = mirror({"crabbox.yaml": ""})
+    os.setxattr(at / "crabbox.yaml", "user.a", b"1")
+    assert os.listxattr(at.sandbox.root / "crabbox.yaml") == ["user.a"]
+    assert not os.listxattr(at.workspace / "crabbox.yaml")
 
 
 def test_a_read_only_mount_shows_them(mount, sandbox):
