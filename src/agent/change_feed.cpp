@@ -252,8 +252,9 @@ void ChangeFeed::send(std::vector<msg::Change> changes, std::vector<PathEvent> e
   msg::Events page;
   for (PathEvent& next : events) {
     weight += 16 + next.path.str().size() + (next.from ? next.from->str().size() : 0);
+    const bool is_last = &next == &events.back();
     page.events.push_back(std::move(next));
-    if (weight < kPieceSize && &next != &events.back()) continue;
+    if (weight < kPieceSize && !is_last) continue;
     agent_.server().emit(std::exchange(page, {}));
     weight = 0;
   }

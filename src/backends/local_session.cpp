@@ -84,7 +84,10 @@ Status LocalSession::start(const Program& program, const Deadline& deadline) {
   Process process = TRY(Process::start(program, {-1, -1, errors.write.get(), ends.far.get()}));
   ends.far = {};
   const Status greeted = await_greeting(deadline);
-  if (greeted) process_.emplace(std::move(process));
+  if (greeted) {
+    process_.emplace(std::move(process));
+    return {};
+  }
   if (greeted.code() != ECONNRESET) return greeted;
 
   process.wait(1s);

@@ -28,6 +28,7 @@ class SharedLibrary {
 }  // namespace hermitfs
 
 // Declares a member that points to the library's function of the same name.
-// NOLINTNEXTLINE(bugprone-macro-parentheses)
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define LIBRARY_FUNCTION(library, name) \
   decltype(&::name) name = library.find<decltype(&::name)>(#name)
+// NOLINTEND(bugprone-macro-parentheses)

@@ -96,8 +96,8 @@ std::string packet(std::string_view line) {
 // Removes one of git's packets from the start of `rest`. Nothing at a flush or a malformed one.
 std::optional<std::string_view> take_packet(std::string_view& rest) {
   size_t size = 0;
-  if (rest.size() < 4 ||
-      std::from_chars(rest.data(), rest.data() + 4, size, 16).ptr != rest.data() + 4 || size <= 4 ||
+  const std::string_view head = rest.substr(0, 4);
+  if (std::from_chars(head.begin(), head.end(), size, 16).ptr != head.end() || size <= 4 ||
       size > rest.size())
     return std::nullopt;
   std::string_view line = rest.substr(4, size - 4);

@@ -23,7 +23,7 @@ class Paths::Observer {
     for (const RelPath& folder : reappeared_) {
       TRY(paths_.for_each(folder, [&](const RelPath& path, PathRecord record) -> Result<bool> {
         if (record.hidden_by && record.hidden_by->absent() && !TRY(is_below_hidden(path)))
-          TRY(set_newest(path, std::move(record), {}));
+          TRY(set_newest(path, record, {}));
         return true;
       }));
     }
@@ -47,11 +47,11 @@ class Paths::Observer {
           (node.kind == sync::Kind::kEscapingLink || node.kind == sync::Kind::kSpecial))
         TRY(paths_.steps_.record(*step_, kSandbox, path, {earlier, node}));
       record.hidden_by = node;
-      return paths_.store(path, std::move(record));
+      return paths_.store(path, record);
     }
     if (earlier.is_unsyncable()) reappeared_.push_back(path);
     if (earlier.kind == sync::Kind::kLeftOut) let_through_.insert(path);
-    return set_newest(path, std::move(record), node);
+    return set_newest(path, record, node);
   }
 
   Status set_newest(const RelPath& path, PathRecord record, const Node& node) {
@@ -72,7 +72,7 @@ class Paths::Observer {
     TRY(paths_.tables_.run(
         "DELETE FROM pending WHERE place IN (SELECT id FROM places) AND path = ? AND base = ?",
         {path.str(), base_record(node)}));
-    return paths_.store(path, std::move(record));
+    return paths_.store(path, record);
   }
 
   // A mirror's sync knows nothing of a path that only a pull lets through.

@@ -207,6 +207,7 @@ class RepositoryReader {
   // The name of the file that ignores the workspace or a folder above it. Empty if none does.
   std::string file_that_ignores_workspace() const {
     std::vector<IgnoreFile> files;
+    files.reserve(record_.outer_files.size());
     for (const IgnoreText& text : record_.outer_files)
       files.emplace_back(text, record_.ignore_case);
     const FoldedPath way(record_.prefix, record_.ignore_case);

@@ -45,7 +45,8 @@ std::string_view take_ignore_line(std::string_view& text, bool is_first, IgnoreD
 
 // The index of the `]` that closes the bracket expression at `at`, or npos.
 size_t end_of_brackets(std::string_view glob, size_t at) {
-  if (++at < glob.size() && (glob[at] == '!' || glob[at] == '^')) ++at;
+  ++at;
+  if (at < glob.size() && (glob[at] == '!' || glob[at] == '^')) ++at;
   for (const size_t first = at; at < glob.size(); ++at) {
     if (glob[at] == ']' && at > first) return at;
     if (glob[at] == '\\') {

@@ -351,13 +351,13 @@ class Rules::Judge {
     };
 
     judge_owner(parent, level, names, type, user);
+    const bool below_protected = parent.verdict.crossing == Crossing::kProtected;
     if (!level.verdict.goes_up()) {
       level.verdict.depth = names.size();
-    } else if (parent.verdict.crossing == Crossing::kProtected) {
-      level.verdict = parent.verdict;
-    } else if (const Reason why = why_protected(names, type); why != Reason::kNone) {
+    } else if (const Reason why = below_protected ? Reason::kNone : why_protected(names, type);
+               why != Reason::kNone) {
       decide({Crossing::kProtected, why});
-    } else if (parent.verdict.crossing == Crossing::kHeld) {
+    } else if (below_protected || parent.verdict.crossing == Crossing::kHeld) {
       level.verdict = parent.verdict;
     } else {
       level.held = user.leaves(held_rule(parent, path, names, type), parent.held);
