@@ -44,6 +44,12 @@ def pytest_addoption(parser):
         help="only these, comma-separated; a test that suits none of them keeps its own",
     )
     parser.addoption("--rotate-backends", action="store_true", help="share the backends out among the tests")
+    parser.addoption("--one-case", action="store_true", help="run only one case of each test that has several")
+
+
+def pick(test_name, choices):
+    """Varies from test to test, but not from run to run."""
+    return choices[zlib.crc32(test_name.encode()) % len(choices)]
 
 
 def pytest_generate_tests(metafunc):
@@ -53,12 +59,18 @@ def pytest_generate_tests(metafunc):
         if mark:
             wanted = [name for name in mark.args if name in wanted] or mark.args
         elif metafunc.config.getoption("rotate_backends") and not file.startswith(BACKEND_SPECIFIC):
-            wanted = [wanted[zlib.crc32(metafunc.definition.name.encode()) % len(wanted)]]
+            wanted = [pick(metafunc.definition.name, wanted)]
         metafunc.parametrize("backend", wanted)
 
 
-def pytest_collection_modifyitems(items):
-    """The tests of the slow Gateway go first, so that one worker gets them all, and nobody waits for it at the end."""
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("one_case"):
+        cases = {}
+        for item in items:
+            cases.setdefault((item.path, item.originalname), []).append(item)
+        items[:] = [pick(name, choices) for (_, name), choices in cases.items()]
+    # The tests of the slow Gateway go first, so that one worker gets them all, and nobody waits for it at the end.
     items.sort(key=lambda item: item.path.name != "test_openclaw_gateway.py")
 
 
