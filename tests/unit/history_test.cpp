@@ -7,6 +7,7 @@
 
 #include <random>
 
+#include "agent_thread.h"
 #include "history/migration.h"
 #include "history/pull.h"
 #include "history/seed_recorder.h"
