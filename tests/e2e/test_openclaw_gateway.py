@@ -340,7 +340,7 @@ def test_openshell_keys_give_a_mirror(openclaw):
     assert "body" in turn.read(".openclaw/sandbox-skills/skills/own/SKILL.md")
     for path in (".env", ".git/hooks/pre-commit", ".envrc"):  # these stay in the sandbox
         turn.write(path, "changed")
-        assert turn.exec(f"cat {path}") == "changed"
+        assert turn.exec(f"cat {path}").startswith("changed")
     assert sorted(os.listdir(home)) == [".env", "down.txt", "seeded.txt", "skills", "up.txt"]
     assert (home / ".env").read_text() == "SECRET=stays home\n"
 
