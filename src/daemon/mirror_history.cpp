@@ -95,7 +95,10 @@ Status MirrorHistory::fetch_held() {
 void MirrorHistory::tend(const std::function<bool()>& is_wanted) {
   recorder_->cut_if_quiet();
   const InterruptScope scope(is_wanted);
-  if (!engine_->needs_push() && !peer_.is_busy()) std::ignore = fetch_held();
+  // Until the engine's next round, a file that has just arrived still counts as held.
+  const std::optional<Clock::time_point> due = engine_->due();
+  const bool is_settled = !due || *due > Clock::now();
+  if (is_settled && !engine_->needs_push() && !peer_.is_busy()) std::ignore = fetch_held();
 }
 
 // Without the sandbox, an operation goes on with what is on the host.
