@@ -48,6 +48,7 @@ def running(rig, *argv, cwd):
 
 
 @pytest.mark.concurrent
+@pytest.mark.timeout(480)  # under ThreadSanitizer, each walk takes many seconds
 def test_walks_during_a_checkout_meet_only_missing_files(rig, served):
     at, behind = served({f"d{i % 10}/sub/f{i}": "needle\n" * (50 if i % 50 else 40_000) for i in range(100)})
     script = "git init -qb main; ln -s sub/f9 d9/link; git add .; git commit -qm a; git checkout -qb other"
