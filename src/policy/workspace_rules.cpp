@@ -1,11 +1,9 @@
 #include "policy/workspace_rules.h"
 
 #include <algorithm>
-#include <chrono>
 #include <filesystem>
 #include <map>
 
-#include "base/clock.h"
 #include "base/codec.h"
 #include "base/text.h"
 #include "policy/host_repository.h"
@@ -16,11 +14,6 @@ namespace {
 
 // With the largest .hermitignore, the summary still fits one message.
 constexpr size_t kMaxSummaryBytes = 768 << 10;
-// While git keeps rewriting its index, as in a rebase, each look at the mount would run git again.
-// So a look is followed by a pause of this many times its own length. Writes and syncs go through
-// refresh(), which never pauses.
-constexpr int kPausePerRead = 9;
-constexpr auto kLongestPauseOfReads = std::chrono::milliseconds(250);
 
 // Cuts the summary to its limit. The tracked paths come first: without them the agent would leave
 // out what should cross, and without the rest it only lists paths that the host then refuses.
@@ -59,14 +52,9 @@ class WorkspaceRules::HostGit final : public GitSource {
     if (!has_git_entry && !folder.is_root()) return nullptr;
     const Lock lock(mutex_);
     Known& known = known_[folder];
-    const Clock::time_point start = Clock::now();
-    if (std::exchange(known.generation, generation) != generation && start >= known.next_read &&
-        !known.repository.ignore_inputs.are_unchanged()) {
+    if (std::exchange(known.generation, generation) != generation &&
+        !known.repository.ignore_inputs.are_unchanged())
       read(folder, known.repository);
-      const Clock::time_point end = Clock::now();
-      known.next_read =
-          end + std::min<Clock::duration>(kPausePerRead * (end - start), kLongestPauseOfReads);
-    }
     return known.repository.rules;
   }
 
@@ -138,7 +126,6 @@ class WorkspaceRules::HostGit final : public GitSource {
   struct Known {
     HostRepository repository;
     uint64_t generation = 0;
-    Clock::time_point next_read;
   };
 
   // git rewrites its index far more often than the list of tracked paths changes.
