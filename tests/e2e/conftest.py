@@ -43,8 +43,12 @@ def pytest_addoption(parser):
         default=",".join(BACKENDS),
         help="only these, comma-separated; a test that suits none of them keeps its own",
     )
-    parser.addoption("--rotate-backends", action="store_true", help="share the backends out among the tests")
-    parser.addoption("--one-case", action="store_true", help="run only one case of each test that has several")
+    parser.addoption(
+        "--rotate-backends", action="store_true", default=False, help="share the backends out among the tests"
+    )
+    parser.addoption(
+        "--one-case", action="store_true", default=False, help="run only one case of each test that has several"
+    )
 
 
 def pick(test_name, choices):
