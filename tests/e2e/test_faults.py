@@ -166,6 +166,7 @@ def test_open_files_survive_a_reconnect_unless_unlinked(mount, sandbox):
 
 
 @pytest.mark.timeout(120 + 2 * CUTS)
+@pytest.mark.plain_build  # it takes over a minute under AddressSanitizer
 def test_a_cut_never_makes_a_file_that_keeps_being_replaced_seem_missing(mount, sandbox):
     populate(sandbox.root, {"hot": "text"})
     at, stop, seen = mount(), threading.Event(), collections.Counter()
