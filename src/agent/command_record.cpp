@@ -65,8 +65,7 @@ std::vector<CommandRecord> CommandRecord::list(const std::string& folder, std::s
 
 bool CommandRecord::exists() const {
   // In this order, since a supervisor writes the record before it removes the socket.
-  return ::access((stem_ + kSocketExtension).c_str(), F_OK) == 0 ||
-         ::access((stem_ + kRecordExtension).c_str(), F_OK) == 0;
+  return path_exists(stem_ + kSocketExtension) || path_exists(stem_ + kRecordExtension);
 }
 
 Result<UniqueFd> CommandRecord::listen() const {

@@ -77,7 +77,7 @@ Result<std::string_view> take_bytes(std::string_view& input, size_t size, size_t
   return taken;
 }
 
-Result<std::string_view> take_field(std::string_view& input) {
+Result<std::string_view> take_argument(std::string_view& input) {
   return take_bytes(input, input.find('\0'), 1);
 }
 
@@ -90,10 +90,10 @@ Status make_entry(PinnedTree& tree, const RelPath& path, uint32_t mode, std::str
 
 Status unpack_entries(PinnedTree& tree, std::string_view input) {
   for (;;) {
-    const RelPath path = TRY(RelPath::parse(std::string(TRY(take_field(input)))));
+    const RelPath path = TRY(RelPath::parse(std::string(TRY(take_argument(input)))));
     if (path.is_root()) return {};
-    const uint64_t mode = TRY(parse_count(TRY(take_field(input))));
-    const uint64_t size = TRY(parse_count(TRY(take_field(input))));
+    const uint64_t mode = TRY(parse_count(TRY(take_argument(input))));
+    const uint64_t size = TRY(parse_count(TRY(take_argument(input))));
     const std::string_view data = TRY(take_bytes(input, size));
     TRY(make_entry(tree, path, mode, data));
   }

@@ -6,10 +6,10 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <cstring>
 
 #include "base/io.h"
+#include "base/text.h"
 
 namespace hermitfs {
 namespace {
@@ -18,7 +18,7 @@ size_t hard_link_watch_limit() {
   constexpr size_t kMost = 1 << 16;
   constexpr size_t kLinuxDefault = 8192;
   const auto text = read_file("/proc/sys/fs/inotify/max_user_watches", 64);
-  return std::min(kMost, (text ? std::strtoul(text->c_str(), nullptr, 10) : kLinuxDefault) / 4);
+  return std::min(kMost, (text ? leading_number(*text) : kLinuxDefault) / 4);
 }
 
 }  // namespace

@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <charconv>
 #include <csignal>
 #include <functional>
 #include <set>
@@ -38,7 +37,7 @@ std::optional<TaskState> read_task_state(const std::string& folder) {
   if (fields.empty()) return std::nullopt;
   TaskState state{.letter = fields.front()};
   for (int field = 3; field < 22; ++field) fields.remove_prefix(fields.find(' ') + 1);
-  std::from_chars(fields.begin(), fields.end(), state.start);
+  state.start = leading_number(fields);
   return state;
 }
 

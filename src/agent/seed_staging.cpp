@@ -2,12 +2,12 @@
 
 #include <fcntl.h>
 
+#include "base/io.h"
+
 namespace hermitfs {
 namespace {
 
 constexpr uint32_t kAgentFolderMode = 0755;
-
-bool seed_target_exists(const SeedStaging::Path& path) { return ::access(path.c_str(), F_OK) == 0; }
 
 // Through symlinks, and without a slash at the end.
 SeedStaging::Path resolve_seed_target(const SeedStaging::Path& path) {
@@ -65,7 +65,7 @@ Result<std::unique_ptr<SeedStaging>> SeedStaging::prepare(const Path& root,
 
   const Path parent = staging->root_.parent_path();
   if (!request.in_place && staging->agent_folder_.parent_path() == parent &&
-      staging->agent_folder_ != staging->root_ && !seed_target_exists(parent)) {
+      staging->agent_folder_ != staging->root_ && !path_exists(parent)) {
     TRY(staging->prepare_together(request.root_mode));
     return staging;
   }
@@ -101,7 +101,7 @@ Status SeedStaging::prepare_together(uint32_t root_mode) {
 
 Status SeedStaging::prepare_root(const msg::BeginSeed& request) {
   main_ = {.target = root_, .in_place = request.in_place, .mode = request.root_mode};
-  if (!request.in_place && seed_target_exists(root_)) {
+  if (!request.in_place && path_exists(root_)) {
     const auto mode = replaceable_mode(root_);
     if (!mode) return Error{EBUSY, root_.native() + " cannot be replaced by a rename"};
     main_.mode = *mode;
@@ -113,7 +113,7 @@ Status SeedStaging::prepare_root(const msg::BeginSeed& request) {
 
 Status SeedStaging::prepare_agent_folder() {
   agent_ = {.target = agent_folder_,
-            .in_place = main_.in_place || seed_target_exists(agent_folder_),
+            .in_place = main_.in_place || path_exists(agent_folder_),
             .mode = kAgentFolderMode};
   if (const Status made = agent_->make_stage(); !made) {
     Error error = made.error();

@@ -182,7 +182,7 @@ class LocalBackend final : public Backend {
 
   Result<MachineState> lookup(const SandboxRecord& record) override {
     const std::string folder = TRY(host_folder());
-    if (::access(folder.c_str(), F_OK) == 0) return MachineState::kRunning;
+    if (path_exists(folder)) return MachineState::kRunning;
     if (errno != ENOENT) return os_error(folder);
     return Error{kMachineGone, fmt::format("the folder of {} was deleted", record.source)};
   }

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <filesystem>
 #include <set>
 
@@ -323,9 +322,8 @@ Status resolve_ssh(Settings& settings) {
   SshSettings& ssh = settings.section<SshSettings>();
   TRY(check_ssh_target(settings.name));
   if (ssh.port.given()) {
-    const std::string_view digits = *ssh.port;
-    uint16_t port = 0;
-    if (std::from_chars(digits.begin(), digits.end(), port).ptr != digits.end() || port == 0)
+    const uint64_t port = parse_number(*ssh.port).value_or(0);
+    if (port == 0 || port > UINT16_MAX)
       return invalid_setting(ssh.port, "is not a port from 1 to 65535");
     ssh.port.value = std::to_string(port);
   }

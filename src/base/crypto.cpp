@@ -25,4 +25,6 @@ std::string random_hex(size_t size) {
   return to_hex(bytes);
 }
 
+uint64_t random_number() { return leading_number(random_hex(8), 16); }
+
 }  // namespace hermitfs

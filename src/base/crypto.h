@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -11,5 +12,6 @@ std::string sha256_hex(std::string_view bytes);
 
 // `size` random bytes, as twice as many digits.
 std::string random_hex(size_t size);
+uint64_t random_number();
 
 }  // namespace hermitfs

@@ -1,7 +1,8 @@
 #include "base/damage.h"
 
 #include <fmt/chrono.h>
-#include <unistd.h>
+
+#include "base/io.h"
 
 namespace hermitfs {
 
@@ -9,8 +10,7 @@ std::string damaged_path(const std::string& path) {
   const std::string first =
       fmt::format("{}.damaged-{:%Y%m%d-%H%M%S}", path, fmt::gmtime(std::time(nullptr)));
   std::string name = first;
-  for (int count = 2; ::access(name.c_str(), F_OK) == 0; ++count)
-    name = fmt::format("{}-{}", first, count);
+  for (int count = 2; path_exists(name); ++count) name = fmt::format("{}-{}", first, count);
   return name;
 }
 

@@ -46,7 +46,7 @@ Result<Database> Database::connect(const std::string& path, int flags) {
 }
 
 Status Database::check(const std::string& path) {
-  if (::access(path.c_str(), F_OK) != 0) return {};
+  if (!path_exists(path)) return {};
   Database database = TRY(connect(path, SQLITE_OPEN_READONLY));
   return database.query("PRAGMA quick_check(1)", {}, [&](const Row& row) -> Status {
     if (row.bytes(0) == "ok") return {};

@@ -80,11 +80,13 @@ Result<std::string> read_file(const std::string& path, size_t limit) {
 
 Result<std::string> read_boot_id() { return read_file("/proc/sys/kernel/random/boot_id", 64); }
 
+bool path_exists(const std::string& path) { return ::access(path.c_str(), F_OK) == 0; }
+
 Status make_folders(const std::string& path) {
   std::filesystem::path made;
   for (const auto& name : std::filesystem::path(path)) {
     made /= name;
-    if (::access(made.c_str(), F_OK) != 0 && ::mkdir(made.c_str(), 0700) != 0 && errno != EEXIST)
+    if (!path_exists(made) && ::mkdir(made.c_str(), 0700) != 0 && errno != EEXIST)
       return os_error("cannot make " + printable(made.string()));
   }
   return {};

@@ -23,6 +23,8 @@ Result<std::string> read_file(const std::string& path, size_t limit);
 // A random id that changes whenever the machine boots.
 Result<std::string> read_boot_id();
 
+// It follows symlinks, and is false for a path that cannot be reached.
+bool path_exists(const std::string& path);
 // Makes `path` and its parents, as far as they are missing, with mode 0700.
 Status make_folders(const std::string& path);
 

@@ -21,7 +21,7 @@ MountEntry to_mount_entry(libmnt_fs* mount) {
   MountEntry entry{fmt::format("{}:{}", major(device), minor(device)), ::mnt_fs_get_root(mount),
                    ::mnt_fs_get_target(mount), ::mnt_fs_get_fstype(mount)};
   if (char* owner = nullptr; ::mnt_fs_get_option(mount, "user_id", &owner, nullptr) == 0 && owner)
-    entry.owner = std::strtoul(owner, nullptr, 10);
+    entry.owner = leading_number(owner);
   return entry;
 }
 

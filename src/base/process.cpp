@@ -108,8 +108,7 @@ Process::~Process() {
 
 std::optional<int> Process::wait(Clock::duration timeout) {
   const Clock::time_point deadline = Clock::now() + timeout;
-  for (Clock::duration pause = 100us; !status_;
-       pause = std::min<Clock::duration>(pause * 2, 20ms)) {
+  for (Backoff pause(100us, 20ms); !status_;) {
     int raw = 0;
     const pid_t ended = ::waitpid(pid_, &raw, WNOHANG);
     if (ended < 0)
@@ -117,7 +116,7 @@ std::optional<int> Process::wait(Clock::duration timeout) {
     else if (ended > 0)
       status_ = WIFEXITED(raw) ? WEXITSTATUS(raw) : 128 + WTERMSIG(raw);
     else if (Clock::now() < deadline)
-      std::this_thread::sleep_for(pause);
+      std::this_thread::sleep_for(pause.next());
     else
       break;
   }

@@ -1,5 +1,6 @@
 #include "base/text.h"
 
+#include <algorithm>
 #include <cerrno>
 #include <charconv>
 #include <clocale>
@@ -47,10 +48,32 @@ bool folder_contains(const std::string& folder, const std::string& path) {
   return folder == "/" || (path + "/").starts_with(folder + "/");
 }
 
-std::optional<uint64_t> parse_number(std::string_view digits) {
+std::optional<uint64_t> parse_number(std::string_view digits, int base) {
   uint64_t number = 0;
-  const auto [end, failure] = std::from_chars(digits.begin(), digits.end(), number);
+  const auto [end, failure] = std::from_chars(digits.begin(), digits.end(), number, base);
   return failure == std::errc() && end == digits.end() ? std::optional(number) : std::nullopt;
+}
+
+uint64_t leading_number(std::string_view text, int base) {
+  uint64_t number = 0;
+  std::from_chars(text.begin(), text.end(), number, base);
+  return number;
+}
+
+std::string_view take_field(std::string_view& rest, char terminator) {
+  const std::string_view field = rest.substr(0, rest.find(terminator));
+  rest.remove_prefix(std::min(field.size() + 1, rest.size()));
+  return field;
+}
+
+std::vector<std::string> split_records(std::string_view text, char terminator) {
+  std::vector<std::string> records;
+  while (!text.empty()) records.emplace_back(take_field(text, terminator));
+  return records;
+}
+
+std::string count_of(uint64_t count, std::string_view noun) {
+  return std::to_string(count).append(" ").append(noun).append(count == 1 ? "" : "s");
 }
 
 std::string to_hex(std::string_view bytes) {

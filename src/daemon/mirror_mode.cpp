@@ -24,14 +24,7 @@ namespace {
 // since a pass looks at all of those.
 constexpr auto kDebounceTime = 10ms;
 constexpr auto kDebounceTimePerPath = 2us;
-constexpr auto kMinSyncRetry = 1s;
-constexpr auto kMaxSyncRetry = 60s;
 constexpr size_t kMaxPathsInStatus = 1000;
-
-std::optional<Clock::time_point> earlier_of(std::optional<Clock::time_point> a,
-                                            std::optional<Clock::time_point> b) {
-  return a && b ? std::min(a, b) : a ? a : b;
-}
 
 class MirrorMode final : public MountMode {
  public:
@@ -333,8 +326,8 @@ class MirrorMode final : public MountMode {
   void sync_in_background(const std::stop_token& stop) {
     const InterruptScope scope([&] { return stop.stop_requested(); });
     const std::stop_callback wake(stop, [this] { wakeup_.notify(); });
-    std::optional<Clock::time_point> due;
-    for (Clock::duration retry = kMinSyncRetry; !stop.stop_requested();) {
+    DueTime due;
+    for (Backoff retry(1s, 60s); !stop.stop_requested();) {
       await_work(due);
       sleep(stop, kDebounceTime + kDebounceTimePerPath * engine_->pending(), false);
       wakeup_.clear();
@@ -345,11 +338,10 @@ class MirrorMode final : public MountMode {
         due = earlier_of(engine_->due(), history_->recorder().due());
       }
       if (outcome || outcome.code() == sync::kPaused) {
-        retry = kMinSyncRetry;
+        retry.reset();
         continue;
       }
-      sleep(stop, retry, true);
-      retry = std::min<Clock::duration>(2 * retry, kMaxSyncRetry);
+      sleep(stop, retry.next(), true);
       due = Clock::now();
     }
   }
@@ -369,11 +361,9 @@ class MirrorMode final : public MountMode {
                                                     : Status();
   }
 
-  void await_work(std::optional<Clock::time_point> due) const {
+  void await_work(DueTime due) const {
     std::array<pollfd, 2> events{{{wakeup_.fd(), POLLIN, 0}, {engine_->fd(), POLLIN, 0}}};
-    const auto wait = std::chrono::ceil<std::chrono::milliseconds>(
-        due.value_or(Clock::time_point()) - Clock::now());
-    ::poll(events.data(), events.size(), due ? static_cast<int>(std::max(wait, 0ms).count()) : -1);
+    ::poll(events.data(), events.size(), poll_timeout(due));
   }
 
   // With `until_recovered`, it ends early once a caller's pass has succeeded.

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "base/io.h"
 #include "base/text.h"
 #include "base/xdg.h"
 #include "daemon/control_socket.h"
@@ -34,7 +35,7 @@ Result<std::unique_ptr<ControlConnection>> MountClient::connect() const {
 
 Result<std::vector<HistoryLocation>> find_histories(const std::string& path) {
   std::vector<HistoryLocation> found;
-  if (::access((TRY(state_home_path()) + "/sandboxes").c_str(), F_OK) != 0) return found;
+  if (!path_exists(TRY(state_home_path()) + "/sandboxes")) return found;
   size_t longest = 0;
   for (const SandboxRecord& record : TRY(TRY(Registry::open()).all())) {
     const std::string folder = TRY(record.history_path());

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 
 #include "base/text.h"
 
@@ -113,12 +112,10 @@ Status apply_mount_option(MountRequest& request, const std::string& option) {
 }  // namespace
 
 Result<uint64_t> parse_undo_quota(const std::string& text) {
-  uint32_t mebibytes = 0;
-  const char* end = text.data() + text.size();
-  if (const auto [rest, failure] = std::from_chars(text.data(), end, mebibytes);
-      failure != std::errc() || rest != end || mebibytes == 0)
+  const uint64_t mebibytes = parse_number(text).value_or(0);
+  if (mebibytes == 0 || mebibytes > UINT32_MAX)
     return Error{EINVAL, "--undo-quota takes a whole number of MiB, 1 or more"};
-  return uint64_t{mebibytes} << 20;
+  return mebibytes << 20;
 }
 
 Status apply_mount_options(MountRequest& request, const std::string& text) {

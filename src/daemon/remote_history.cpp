@@ -18,8 +18,6 @@ using Mark = history::RemoteRecorder::Mark;
 
 // A program that keeps writing while no command runs gets ever fewer steps, down to one in this.
 constexpr auto kLongestCutInterval = 60s;
-constexpr auto kMinRecordingRetry = 1s;
-constexpr auto kMaxRecordingRetry = 60s;
 // After a new connection, a command's start must follow the request for a session, or the command
 // would be blamed for what changed before it.
 constexpr auto kLongestWaitForSession = 100ms;
@@ -181,26 +179,22 @@ void RemoteHistory::record_in_background(const std::stop_token& stop) {
     return recorder_->advance(rules);
   };
   Clock::time_point retry_at;
-  for (Clock::duration retry = kMinRecordingRetry; !stop.stop_requested();) {
+  for (Backoff retry(1s, 60s); !stop.stop_requested();) {
     wakeup_.clear();
     std::optional<Clock::time_point> due;
     if (link_.connection() != 0 && (peer_.is_open() || Clock::now() >= retry_at)) {
       const Status recorded = note_outcome(pass());
       changed_.notify_all();
       if (recorded) {
-        retry = kMinRecordingRetry;
+        retry.reset();
         due = cut_when_due();
       } else if (recorded.code() != ECONNRESET) {
-        due = retry_at = Clock::now() + retry;
-        retry = std::min<Clock::duration>(2 * retry, kMaxRecordingRetry);
+        due = retry_at = Clock::now() + retry.next();
       }
     } else if (link_.connection() != 0) {
       due = retry_at;
     }
-    const auto wait =
-        std::chrono::ceil<std::chrono::milliseconds>(due.value_or(Clock::now()) - Clock::now());
-    if (!stop.stop_requested())
-      poll_fd(wakeup_.fd(), POLLIN, due ? static_cast<int>(std::max(wait, 0ms).count()) : -1);
+    if (!stop.stop_requested()) poll_fd(wakeup_.fd(), POLLIN, poll_timeout(due));
   }
 }
 

@@ -47,7 +47,7 @@ Result<std::shared_ptr<RemoteCommand>> Commands::add(CommandPlan plan) {
     return Error{E2BIG, "the command and its environment are over 2 MiB"};
   const bool exists = !plan.spec && plan.adopted_pid == 0;
   // Other mounts may follow the same job, so a counter will not do.
-  const uint64_t id = std::stoull(random_hex(8), nullptr, 16) | 1;
+  const uint64_t id = random_number() | 1;
   const auto forget = [this, id] {
     const Lock lock(mutex_);
     commands_.erase(id);

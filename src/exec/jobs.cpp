@@ -1,7 +1,6 @@
 #include "exec/jobs.h"
 
 #include <algorithm>
-#include <charconv>
 
 #include "base/crypto.h"
 #include "base/text.h"
@@ -14,8 +13,7 @@ JobId new_job_id() {
 }
 
 std::optional<JobId> parse_job_id(std::string_view text) {
-  JobId id = 0;
-  std::from_chars(text.begin(), text.end(), id, 16);
+  const JobId id = static_cast<JobId>(leading_number(text, 16));
   return id != 0 && format_job_id(id) == text ? std::optional(id) : std::nullopt;
 }
 

@@ -1,10 +1,10 @@
 #include "fs/caller.h"
 
 #include <csignal>
-#include <cstdlib>
 #include <string>
 
 #include "base/io.h"
+#include "base/text.h"
 
 namespace hermitfs {
 
@@ -16,8 +16,7 @@ bool is_told_to_stop(pid_t thread) {
   if (!status) return ::kill(thread, 0) != 0 && errno == ESRCH;
   const auto signals = [&](const std::string& key) -> uint64_t {
     const size_t at = status->find('\n' + key + ':');
-    return at == std::string::npos ? 0
-                                   : std::strtoull(&(*status)[at + key.size() + 2], nullptr, 16);
+    return at == std::string::npos ? 0 : leading_number(&(*status)[at + key.size() + 3], 16);
   };
   uint64_t stopping = 0;
   for (const int signal : {SIGHUP, SIGINT, SIGQUIT, SIGKILL, SIGTERM})

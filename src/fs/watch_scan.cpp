@@ -7,12 +7,12 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <functional>
 #include <memory>
 #include <string>
 
 #include "base/io.h"
+#include "base/text.h"
 
 namespace hermitfs {
 namespace {
@@ -23,11 +23,7 @@ constexpr size_t kMaxFdinfoSize = 256 << 20;
 // The hexadecimal number after `key`, or its first `digits`; 0 if there is none.
 uint64_t hex_field(std::string_view line, std::string_view key, size_t digits = 16) {
   const size_t at = line.find(key);
-  if (at == std::string_view::npos) return 0;
-  const std::string_view text = line.substr(at + key.size(), digits);
-  uint64_t number = 0;
-  std::from_chars(text.data(), text.data() + text.size(), number, 16);
-  return number;
+  return at == line.npos ? 0 : leading_number(line.substr(at + key.size(), digits), 16);
 }
 
 // Calls `visit` with the folder's descriptor and each name that is a number.

@@ -5,6 +5,7 @@
 
 #include <filesystem>
 
+#include "base/io.h"
 #include "base/text.h"
 #include "base/xdg.h"
 #include "git/bridge.h"
@@ -44,15 +45,14 @@ bool is_repository_at_home(Link& link, const std::string& state_folder) {
 
 Result<std::string> keep_commits(const std::string& state_folder, const std::string& sandbox_id) {
   const std::string path = Store::path_in(state_folder);
-  if (::access(path.c_str(), F_OK) != 0) return std::string();
+  if (!path_exists(path)) return std::string();
   const Result<Store> store = Store::open(path);
   if (store.code() == EINTR) return store.error();
   if (store && (!store->state.built || host_has_all(*store, store->tips))) return std::string();
 
   const std::string stem = TRY(state_home("saved")) + '/' + sandbox_id;
   std::string kept = stem + ".git";
-  for (int count = 2; ::access(kept.c_str(), F_OK) == 0; ++count)
-    kept = fmt::format("{}-{}.git", stem, count);
+  for (int count = 2; path_exists(kept); ++count) kept = fmt::format("{}-{}.git", stem, count);
   TRY(check_call(::rename(path.c_str(), kept.c_str()), "cannot keep the sandbox's commits"));
   return kept;
 }

@@ -7,6 +7,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "base/text.h"
 #include "policy/symlink_rule.h"
 
 namespace hermitfs::git {

@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <filesystem>
 
 #include "base/interrupt.h"
@@ -58,19 +57,6 @@ Result<std::string> collect_errors(int fd) {
   }
 }
 
-// Removes the text up to `terminator` from the start of `rest`, and returns it.
-std::string_view take_field(std::string_view& rest, char terminator) {
-  const std::string_view field = rest.substr(0, rest.find(terminator));
-  rest.remove_prefix(std::min(field.size() + 1, rest.size()));
-  return field;
-}
-
-uint32_t parse_file_mode(std::string_view octal) {
-  uint32_t mode = 0;
-  std::from_chars(octal.data(), octal.data() + octal.size(), mode, 8);
-  return mode;
-}
-
 Commit parse_commit(Id id, std::string_view text) {
   Commit commit{std::move(id)};
   take_field(text, ' ');
@@ -85,7 +71,7 @@ Commit parse_commit(Id id, std::string_view text) {
 
 bool has_git_entry_above(std::filesystem::path folder) {
   for (;; folder = folder.parent_path()) {
-    if (::access((folder / ".git").c_str(), F_OK) == 0) return true;
+    if (path_exists(folder / ".git")) return true;
     if (!folder.has_relative_path()) return false;
   }
 }
@@ -215,7 +201,7 @@ Result<std::vector<TreeEntry>> Repository::list_files(const Id& tree) const {
   std::vector<TreeEntry> entries;
   for (std::string_view rest = text; !rest.empty();) {
     TreeEntry& entry = entries.emplace_back();
-    entry.mode = parse_file_mode(take_field(rest, ' '));
+    entry.mode = leading_number(take_field(rest, ' '), 8);
     take_field(rest, ' ');
     entry.id = take_field(rest, '\t');
     entry.path = take_field(rest, '\0');
@@ -240,7 +226,7 @@ Result<std::vector<TreeEntry>> Repository::diff_trees(
       continue;
     }
     const bool was_folder = take_field(rest, ' ') == ":040000";
-    TreeEntry entry{.mode = parse_file_mode(take_field(rest, ' '))};
+    TreeEntry entry{.mode = static_cast<uint32_t>(leading_number(take_field(rest, ' '), 8))};
     take_field(rest, ' ');
     entry.id = take_field(rest, ' ');
     take_field(rest, '\0');
@@ -290,12 +276,6 @@ bool is_ref_name(std::string_view name) {
 std::string short_name(std::string_view ref) {
   if (ref.starts_with(kBranchPrefix)) ref.remove_prefix(kBranchPrefix.size());
   return printable(ref);
-}
-
-std::vector<std::string> split_records(std::string_view text, char terminator) {
-  std::vector<std::string> parts;
-  while (!text.empty()) parts.emplace_back(take_field(text, terminator));
-  return parts;
 }
 
 }  // namespace hermitfs::git

@@ -108,8 +108,6 @@ bool is_ref_name(std::string_view name);
 // "main" for "refs/heads/main". It is printable.
 std::string short_name(std::string_view ref);
 
-// The parts of `text`, each of which ends in `terminator`.
-std::vector<std::string> split_records(std::string_view text, char terminator = '\n');
 template <class Range>
 std::string join_records(const Range& parts, char terminator = '\n') {
   std::string text;

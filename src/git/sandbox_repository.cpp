@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <deque>
 #include <filesystem>
 
@@ -95,11 +94,8 @@ std::string packet(std::string_view line) {
 
 // Removes one of git's packets from the start of `rest`. Nothing at a flush or a malformed one.
 std::optional<std::string_view> take_packet(std::string_view& rest) {
-  size_t size = 0;
-  const std::string_view head = rest.substr(0, 4);
-  if (std::from_chars(head.begin(), head.end(), size, 16).ptr != head.end() || size <= 4 ||
-      size > rest.size())
-    return std::nullopt;
+  const size_t size = parse_number(rest.substr(0, 4), 16).value_or(0);
+  if (size <= 4 || size > rest.size()) return std::nullopt;
   std::string_view line = rest.substr(4, size - 4);
   rest.remove_prefix(size);
   if (line.ends_with('\n')) line.remove_suffix(1);

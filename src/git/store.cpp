@@ -133,7 +133,7 @@ Status Store::save() {
 }
 
 Status Store::initialize(const std::string& object_format) const {
-  if (::access((path() + "/config").c_str(), F_OK) == 0) return {};
+  if (path_exists(path() + "/config")) return {};
   for (const char* folder : {"/objects/pack", "/refs"}) TRY(make_folders(path() + folder));
   TRY(write_atomically(path() + "/HEAD", tips.head_file(), AtomicFile::kVolatile));
   return write_atomically(path() + "/config",

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cctype>
-#include <charconv>
 #include <functional>
 #include <optional>
 #include <set>
@@ -64,9 +63,9 @@ ServedConfig serve_plain_settings(std::string_view text, std::span<const PlainSe
 std::optional<std::string> from_hex_digits(std::string_view digits) {
   std::string bytes;
   for (; digits.size() >= 2; digits.remove_prefix(2)) {
-    unsigned char byte = 0;
-    if (std::from_chars(&digits[0], &digits[1] + 1, byte, 16).ptr != &digits[1] + 1) return {};
-    bytes += static_cast<char>(byte);
+    const std::optional<uint64_t> byte = parse_number(digits.substr(0, 2), 16);
+    if (!byte) return {};
+    bytes += static_cast<char>(*byte);
   }
   return digits.empty() ? std::optional(bytes) : std::nullopt;
 }

@@ -25,8 +25,6 @@ constexpr const char* kKeptHistoryExtension = ".history";
 constexpr const char* kSourceFile = "/source";
 constexpr const char* kSuccessionFile = "/awaits-successor";
 
-bool is_on_disk(const std::string& path) { return ::access(path.c_str(), F_OK) == 0; }
-
 Status read_summary(NamedHistory& named) {
   const auto history = TRY(history::History::open(named.folder));
   const history::HistorySettings settings = TRY(history->settings());
@@ -52,7 +50,7 @@ std::pair<int64_t, NamedHistory> read_kept_folder(const std::filesystem::path& f
            .folder = folder,
            .state_folder = folder,
            .ended = time_from_seconds(file.st_mtime),
-           .awaits_successor = is_on_disk(folder.native() + kSuccessionFile)}};
+           .awaits_successor = path_exists(folder.native() + kSuccessionFile)}};
 }
 
 Result<std::vector<NamedHistory>> kept_history_folders() {
@@ -127,7 +125,7 @@ Result<NamedHistory> move_to_kept_histories(const SandboxRecord& record, bool aw
 
   const std::string stem = TRY(state_home("saved")) + "/" + record.id;
   std::string kept = stem + kKeptHistoryExtension;
-  for (int count = 2; is_on_disk(kept); ++count)
+  for (int count = 2; path_exists(kept); ++count)
     kept = fmt::format("{}-{}{}", stem, count, kKeptHistoryExtension);
   TRY(check_call(::rename(folder.c_str(), kept.c_str()), printable(kept)));
   TRY(flush_filesystem(opened.get()));

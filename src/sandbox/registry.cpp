@@ -245,7 +245,7 @@ Result<Database> rebuild_registry_file(const std::string& path, const Notify& no
     // Before the file goes, so that a rebuild that is cut short can be done again.
     TRY(write_copy(record));
   }
-  const bool existed = ::access(path.c_str(), F_OK) == 0;
+  const bool existed = path_exists(path);
   const std::string aside = TRY(Database::set_aside(path));
   Database database = TRY(connect_registry(path));
   TRY(database.transact([&]() -> Status {

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "base/interrupt.h"
+#include "base/io.h"
 #include "base/text.h"
 #include "base/xdg.h"
 #include "git/kept_commits.h"
@@ -125,8 +126,7 @@ Result<bool> Restoration::send() {
   // The history may lack the versions that its own workspace has.
   const std::shared_ptr<PinnedTree> workspace =
       PinnedTree::pin(recorded).value_or(PinnedTree::pin(folder).value_or(nullptr));
-  const std::string rules_folder =
-      ::access(folder.c_str(), F_OK) == 0 ? folder : TRY(state_home("empty"));
+  const std::string rules_folder = path_exists(folder) ? folder : TRY(state_home("empty"));
   const Rules rules =
       TRY(WorkspaceRules(rules_folder, context_.link.welcome().root_is_home()).current_on_host());
 

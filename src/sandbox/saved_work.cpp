@@ -32,8 +32,7 @@ namespace {
 sync::Manifest last_synced(const std::string& baseline_path) {
   sync::Manifest manifest;
   sync::SyncState sync_state;
-  if (::access(baseline_path.c_str(), F_OK) != 0 ||
-      !sync::Baseline::open(baseline_path, sync_state))
+  if (!path_exists(baseline_path) || !sync::Baseline::open(baseline_path, sync_state))
     return manifest;
   for (const auto& [path, row] : sync_state.rows())
     if (const sync::Node& base = row.base.nodes.sandbox; base.is_syncable())
@@ -43,9 +42,8 @@ sync::Manifest last_synced(const std::string& baseline_path) {
 
 bool has_history(const SandboxRecord& record) {
   const std::string state = record.state_path().value_or("");
-  return std::ranges::any_of(
-      std::array{"/history", "/seed-manifest", "/mirror/undo"},
-      [&](const char* name) { return ::access((state + name).c_str(), F_OK) == 0; });
+  return std::ranges::any_of(std::array{"/history", "/seed-manifest", "/mirror/undo"},
+                             [&](const char* name) { return path_exists(state + name); });
 }
 
 void log_warning(const std::string& text) { spdlog::warn("{}", text); }
@@ -247,7 +245,7 @@ std::vector<SavedWork> kept_undo_in(const std::vector<NamedHistory>& histories) 
   std::vector<SavedWork> kept;
   for (const NamedHistory& history : histories)
     if (const std::string folder = history.folder + "/" + kVersionsFolder;
-        history.ended && ::access(folder.c_str(), F_OK) == 0)
+        history.ended && path_exists(folder))
       kept.push_back({history.source, folder, *history.ended});
   return kept;
 }

@@ -16,7 +16,7 @@ Status said_of(Status status, const char* place) {
 
 }  // namespace
 
-std::optional<Clock::time_point> Checkpointer::due() const {
+DueTime Checkpointer::due() const {
   if (running_) return Clock::now() + kCheckpointPoll;
   if (!baseline_.has_journal()) return std::nullopt;
   return start_at_.value_or(Clock::now());

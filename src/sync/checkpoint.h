@@ -20,7 +20,7 @@ class Checkpointer {
       : sides_(sides), baseline_(baseline), state_(std::move(state)) {}
 
   // When advance() is to be called next, if at all.
-  std::optional<Clock::time_point> due() const;
+  DueTime due() const;
   // Starts a checkpoint, or completes one, as far as that is due. It needs an open session.
   Status advance();
   // Returns once all that is in the journal is on both disks.
@@ -42,7 +42,7 @@ class Checkpointer {
   const Both<Side*> sides_;
   Baseline& baseline_;
   const std::shared_ptr<PinnedTree> state_;
-  std::optional<Clock::time_point> start_at_;
+  DueTime start_at_;
   std::optional<Running> running_;
   Worker flusher_;
 };

@@ -114,18 +114,11 @@ Status Engine::run_background() {
   });
 }
 
-std::optional<Clock::time_point> Engine::due() const {
-  std::optional<Clock::time_point> due = host_.index().due();
-  const auto no_later_than = [&](std::optional<Clock::time_point> time) {
-    if (time) due = std::min(*time, due.value_or(*time));
-  };
-  if (new_rules_) {
-    no_later_than(new_rules_->second);
-  } else if (peer_.is_open()) {
-    if (must_plan_ && !peer_.is_busy()) no_later_than(Clock::now());
-    no_later_than(checkpointer_->due());
-  }
-  return due;
+DueTime Engine::due() const {
+  const DueTime scan = host_.index().due();
+  if (new_rules_) return earlier_of(scan, new_rules_->second);
+  if (!peer_.is_open()) return scan;
+  return earlier_of(scan, must_plan_ && !peer_.is_busy() ? Clock::now() : checkpointer_->due());
 }
 
 Status Engine::push() {
@@ -302,10 +295,10 @@ Status Engine::recover(const Both<std::string>& boots) {
     if (const size_t paths =
             TRY(recover_unflushed(sync_state_, *baseline_, sides, {&host_, &peer_}));
         paths > 0)
-      problems_.announce(fmt::format(
-          "{} went down before {} synced path{} had reached the disk; the other side's version "
-          "comes back, or both are kept",
-          sides.host ? "the host" : "the sandbox", paths, paths == 1 ? "" : "s"));
+      problems_.announce(
+          fmt::format("{} went down before {} had reached the disk; the other side's version "
+                      "comes back, or both are kept",
+                      sides.host ? "the host" : "the sandbox", count_of(paths, "synced path")));
   }
   boots_ = boots;
   return save();

@@ -64,7 +64,7 @@ class Engine {
   Status watch_host(ScanMode scan_mode = ScanMode::kBackground);
   Status run_background();
   int fd() const { return host_.index().fd(); }
-  std::optional<Clock::time_point> due() const;
+  DueTime due() const;
   bool needs_push() const { return needs_push_; }
 
   // Sends the host's changes. It waits for their outcomes only if another round may be needed.

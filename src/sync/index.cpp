@@ -11,14 +11,6 @@
 namespace hermitfs::sync {
 namespace {
 
-// A large file that keeps being rewritten is copied anew each time, so at most at this rate.
-constexpr uint64_t kBusyBytesPerSecond = 10 << 20;
-// Rehashing a large file that keeps growing takes at most one part in this many of a core.
-constexpr int kGrowthShare = 8;
-// A command waits for an open file to be hashed only up to this size.
-constexpr uint64_t kMaxOpenBytesForCommand = 256 << 20;
-// A file this young, met in a folder that had no watch, may still be open.
-constexpr std::chrono::nanoseconds kYoungFile = 200ms;
 constexpr auto kMinPollInterval = 1s;
 // Polling takes at most one part in this many of a core.
 constexpr int kPollShare = 20;
@@ -63,11 +55,10 @@ void Index::set_rules(Rules rules) {
   must_scan_all_ = true;
 }
 
-std::optional<Clock::time_point> Index::due() const {
+DueTime Index::due() const {
   if (must_scan_all_) return Clock::now();
-  std::optional<Clock::time_point> queued = queue_.due();
-  if (settles_at_) queued = std::min(*settles_at_, queued.value_or(*settles_at_));
-  return unwatched_folders_.empty() ? queued : std::min(next_poll_, queued.value_or(next_poll_));
+  const DueTime queued = earlier_of(queue_.due(), settles_at_);
+  return unwatched_folders_.empty() ? queued : earlier_of(queued, next_poll_);
 }
 
 const Index::Record& Index::at(const RelPath& path) const {
@@ -176,13 +167,6 @@ void Index::put_written(const RelPath& path, const Node& node, const Attr& attr)
   if (watched) just_written_.insert(path.str());
   if (steers_rules(path.name())) note_judged(path.parent());
   ++unsaved_digests_;
-}
-
-void Index::note_writer(const RelPath& path) {
-  const auto found = records_.find(path);
-  if (found == records_.end()) return;
-  found->second.open_for_writing = true;
-  recheck_.insert(path);
 }
 
 std::vector<RelPath> Index::filesystems() const {
@@ -380,9 +364,7 @@ Status Index::visit_file(const RelPath& path, const Attr& attr, const Scan& how)
   else if (known == nullptr)
     digest = cache_.find(attr.id, attr.stamp());
   if (digest && !(has_database_size(attr.size) && has_live_side_file(*tree_, path))) {
-    Record& record = put_file(path, attr, {attr.size, attr.mtime_ns, *digest}, now_ns);
-    if (record.had_writer) recheck_.insert(path);
-    recheck_writer(path, record);
+    recheck_writer(path, put_file(path, attr, {attr.size, attr.mtime_ns, *digest}, now_ns));
     return {};
   }
   if (known != nullptr && known->node.is_file() && is_unchanged_database(path)) {
@@ -391,15 +373,8 @@ Status Index::visit_file(const RelPath& path, const Attr& attr, const Scan& how)
     return {};
   }
 
-  const bool for_command = how.scan_mode == ScanMode::kCommand;
-  const bool waits =
-      for_command ? would_delay_command(path, attr)
-                  : how.scan_mode == ScanMode::kBackground && is_being_written(path, attr, now_ns);
-  if (!waits) return hash_and_put(path, attr, known != nullptr ? known->node : Node());
-  if (for_command) {
-    queue_.add(path, {}, Clock::now());
-    postponed_.insert(path);
-  }
+  if (!postpone_for_writer(path, attr, how.scan_mode))
+    return hash_and_put(path, attr, known != nullptr ? known->node : Node());
   if (known != nullptr) known->scan = scans_;
   return {};
 }
@@ -421,7 +396,6 @@ Status Index::hash_and_put(const RelPath& path, const Attr& attr, const Node& ea
 
   Record& record = put_file(path, attr, *hashed, now_ns);
   record.had_writer = hashed->had_writer;
-  if (record.had_writer) recheck_.insert(path);
   recheck_writer(path, record);
   if (hashed->log_stamp) {
     record.id = {};
@@ -429,24 +403,14 @@ Status Index::hash_and_put(const RelPath& path, const Attr& attr, const Node& ea
     if (Stamp{0, hashed->mtime_ns, hashed->mtime_ns}.is_settled(now_ns))
       database_stamps_[path] = *hashed->log_stamp;
   }
-  if (hashed->size >= kLargeFile && was_there && hashed->digest != earlier_digest &&
-      (hashed->is_database || has_writer(*tree_, path))) {
-    const auto seconds = static_cast<int64_t>(stored_size(attr) / kBusyBytesPerSecond);
-    const Clock::duration rest =
-        hashed->extends ? kGrowthShare * (Clock::now() - start) : 1s * seconds;
-    queue_.throttle(path, start + rest, !hashed->extends);
-  }
+  if (hashed->size >= kLargeFile && was_there && hashed->digest != earlier_digest)
+    throttle_if_busy(path, attr, *hashed, start);
   return {};
 }
 
 bool Index::is_unchanged_database(const RelPath& path) const {
   const auto known = database_stamps_.find(path);
   return known != database_stamps_.end() && known->second == database_stamp(*tree_, path);
-}
-
-bool Index::would_delay_command(const RelPath& path, const Attr& attr) const {
-  return (queue_.is_being_rewritten(path) || stored_size(attr) > kMaxOpenBytesForCommand) &&
-         has_writer(*tree_, path);
 }
 
 Index::Record& Index::put_file(const RelPath& path, const Attr& attr, const HashResult& hashed,
@@ -461,19 +425,6 @@ Index::Record& Index::put_file(const RelPath& path, const Attr& attr, const Hash
   record.settled = attr.stamp().is_settled(read_ns);
   record.watched = is_watched(path, attr);
   return record;
-}
-
-void Index::recheck_writer(const RelPath& path, Record& record) {
-  if (!record.open_for_writing) return;
-  record.open_for_writing = has_writer(*tree_, path);
-  (record.open_for_writing ? recheck_ : changed_).insert(path);
-}
-
-bool Index::is_being_written(const RelPath& path, const Attr& attr, int64_t now_ns) {
-  if (queue_.contains(path)) return true;
-  if (attr.ctime_ns > now_ns || attr.ctime_ns < now_ns - kYoungFile.count()) return false;
-  queue_.add_at(path, Clock::now() + kYoungFile);
-  return true;
 }
 
 bool Index::is_watched(const RelPath& path, const Attr& attr) {

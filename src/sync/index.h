@@ -52,7 +52,7 @@ class Index {
 
   // A background refresh is due when fd() is readable (it may be -1), and at due().
   int fd() const { return watcher_.fd(); }
-  std::optional<Clock::time_point> due() const;
+  DueTime due() const;
 
   // Queues the watcher's hints for the next refresh, so that inotify's queue does not overflow.
   void drain_watcher();
@@ -111,16 +111,22 @@ class Index {
   Status hash_and_put(const RelPath& path, const Attr& attr, const Node& earlier);
   Record& put_file(const RelPath& path, const Attr& attr, const HashResult& hashed,
                    int64_t read_ns);
-  void recheck_writer(const RelPath& path, Record& record);
   bool is_unchanged_database(const RelPath& path) const;
-  bool would_delay_command(const RelPath& path, const Attr& attr) const;
-  bool is_being_written(const RelPath& path, const Attr& attr, int64_t now_ns);
   Status note_failure(const RelPath& path, const Error& error);
   void put_unreadable(const RelPath& path, int code);
   Record& put(const RelPath& path, const Node& node);
   void sweep(const RelPath& path);
   bool is_watched(const RelPath& path, const Attr& attr);
   void save_digests();
+
+  // In index_writers.cpp.
+  // Has each barrier scan a file that is or was open for writing, and reports its close.
+  void recheck_writer(const RelPath& path, Record& record);
+  // Whether a changed file is left for a later scan, for which it is then queued.
+  bool postpone_for_writer(const RelPath& path, const Attr& attr, ScanMode scan_mode);
+  // For a large file that has changed: limits how often the background hashes it again.
+  void throttle_if_busy(const RelPath& path, const Attr& attr, const HashResult& hashed,
+                        Clock::time_point hashed_from);
 
   std::shared_ptr<PinnedTree> tree_;
   Rules rules_;
@@ -139,7 +145,7 @@ class Index {
   // Rules::fingerprint() of each folder as it was when the folder was entered, unless that is zero.
   std::map<RelPath, Digest> fingerprints_;
   std::set<RelPath> judged_folders_;  // whose fingerprints have been relied on since their check
-  std::optional<Clock::time_point> settles_at_;
+  DueTime settles_at_;
 
   bool is_examined_ = false;  // see examine()
   bool must_scan_all_ = true;

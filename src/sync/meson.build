@@ -9,6 +9,7 @@ shared_sources += files(
   'flush.cpp',
   'folder_location.cpp',
   'index.cpp',
+  'index_writers.cpp',
   'manifest.cpp',
   'replica.cpp',
   'rescan_queue.cpp',

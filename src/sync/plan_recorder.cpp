@@ -93,11 +93,10 @@ void PlanRecorder::mark_held(const Rows& removals, size_t files, uint64_t earlie
 
 std::string PlanRecorder::summarise_wipe(size_t files, uint64_t earlier) const {
   return fmt::format(
-      "held: the sandbox deleted or emptied {} file{}, {}most of the workspace; `hermitfs sync "
+      "held: the sandbox deleted or emptied {}, {}most of the workspace; `hermitfs sync "
       "--accept-deletes` does so on the host too, and `hermitfs undo` gives them back to the "
       "sandbox",
-      files, files == 1 ? "" : "s",
-      earlier > 0 ? fmt::format("which with {} before is ", earlier) : "");
+      count_of(files, "file"), earlier > 0 ? fmt::format("which with {} before is ", earlier) : "");
 }
 
 void PlanRecorder::record_row(const Row& row, const BaselineEntry& entry,

@@ -16,10 +16,9 @@ void RescanQueue::add(const RelPath& path, const Watcher::Hint& hint, Clock::tim
     pending.when = std::max(pending.when, throttled->second.until);
 }
 
-std::optional<Clock::time_point> RescanQueue::due() const {
-  std::optional<Clock::time_point> earliest;
-  for (const auto& [path, pending] : pending_)
-    earliest = std::min(pending.when, earliest.value_or(pending.when));
+DueTime RescanQueue::due() const {
+  DueTime earliest;
+  for (const auto& [path, pending] : pending_) earliest = earlier_of(earliest, pending.when);
   return earliest;
 }
 

@@ -17,7 +17,7 @@ class RescanQueue {
   void add_at(const RelPath& path, Clock::time_point when) { pending_[path] = {when}; }
   void remove(const RelPath& path) { pending_.erase(path); }
   bool contains(const RelPath& path) const { return pending_.contains(path); }
-  std::optional<Clock::time_point> due() const;
+  DueTime due() const;
   // Removes and returns the paths that are due, or `all` of them.
   std::set<RelPath> take(Clock::time_point now, bool all);
 
@@ -31,7 +31,7 @@ class RescanQueue {
  private:
   struct Pending {
     Clock::time_point when;
-    std::optional<Clock::time_point> deadline;  // of the wait for a writer's close
+    DueTime deadline;  // of the wait for a writer's close
   };
   struct Throttle {
     Clock::time_point until;

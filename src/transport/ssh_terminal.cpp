@@ -5,7 +5,6 @@
 #include <sys/socket.h>
 
 #include <array>
-#include <charconv>
 #include <random>
 
 #include "base/text.h"
@@ -21,12 +20,6 @@ constexpr auto kProbeTimeout = 15s;
 // can undo that. The env of coreutils 8.31 or later can; with another, this expands to nothing.
 constexpr std::string_view kWithDefaultSignals =
     "$(env --default-signal true 2>/dev/null && echo env --default-signal)";
-
-int leading_number(std::string_view digits) {
-  int number = 0;
-  std::from_chars(digits.data(), digits.data() + digits.size(), number);
-  return number;
-}
 
 // The script holds environment values, so it is typed in, unseen, and is in no argument list.
 std::string script_reader(size_t size) {
@@ -105,7 +98,8 @@ class SshTerminal final : public Terminal {
     const size_t length = marker_.size() + kStatusDigits;
     const size_t whole = text.find(marker_);
     if (whole != text.npos && text.size() - whole >= length) {
-      status_ = leading_number(text.substr(whole + marker_.size(), kStatusDigits));
+      status_ =
+          static_cast<int>(leading_number(text.substr(whole + marker_.size(), kStatusDigits)));
       return text.erase(whole, length);
     }
     const size_t start = std::min(whole, text.rfind(marker_.front()));
@@ -131,7 +125,8 @@ Result<std::unique_ptr<Terminal>> SshSession::open_terminal(const std::string& r
   const uint64_t nonce = std::uniform_int_distribution<uint64_t>(uint64_t{1} << 63)(random);
   std::string script = terminal_script(root, spec);
   auto channel = TRY(open(status_reporter(script_reader(script.size()), nonce), spec.terminal));
-  const int pid = leading_number(TRY(ShellHandshake(*channel, {}).await("ready")).detail);
+  const std::string ready = TRY(ShellHandshake(*channel, {}).await("ready")).detail;
+  const int pid = static_cast<int>(leading_number(ready));
   return std::make_unique<SshTerminal>(*this, std::move(channel), pid, std::move(script), nonce);
 }
 

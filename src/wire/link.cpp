@@ -21,8 +21,7 @@ Permit on_release(std::function<void()> release) {
 
 }  // namespace
 
-Link::Link(LinkOptions options)
-    : options_(std::move(options)), incarnation_(std::stoull(random_hex(8), nullptr, 16)) {}
+Link::Link(LinkOptions options) : options_(std::move(options)), incarnation_(random_number()) {}
 
 Link::~Link() { close(); }
 

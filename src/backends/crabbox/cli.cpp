@@ -126,7 +126,7 @@ Status stage_and_publish(const std::string& bytes, const std::string& staging,
   const UniqueFd staged =
       TRY(own_fd(::open(staging.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC), printable(staging)));
   TRY(flush_filesystem(staged.get()));
-  const unsigned flags = ::access(folder.c_str(), F_OK) == 0 ? RENAME_EXCHANGE : 0;
+  const unsigned flags = path_exists(folder) ? RENAME_EXCHANGE : 0;
   return check_call(::renameat2(AT_FDCWD, staging.c_str(), AT_FDCWD, folder.c_str(), flags),
                     printable(folder));
 }

@@ -3,7 +3,6 @@
 
 #include <fmt/format.h>
 
-#include <charconv>
 #include <nlohmann/json.hpp>
 
 #include "backends/crabbox/cli.h"
@@ -112,9 +111,8 @@ struct LeaseStatus {
 // 0 unless the label is a count of seconds, small enough to be added to a time.
 int64_t seconds_in_label(const nlohmann::json& lease, const char* label) {
   const std::string text = lease.contains("labels") ? text_in(lease["labels"], label) : "";
-  uint32_t seconds = 0;
-  const char* end = text.data() + text.size();
-  return std::from_chars(text.data(), end, seconds).ptr == end ? seconds : 0;
+  const uint64_t seconds = parse_number(text).value_or(0);
+  return seconds <= UINT32_MAX ? static_cast<uint32_t>(seconds) : 0;
 }
 
 // `expiresAt` is the earlier of the deletion and the idle deadline, so it serves only as a bound.

@@ -80,9 +80,9 @@ void point_at_endpoint(std::string& proxy_command, const std::string& endpoint) 
 }
 
 // The growing pause between two polls of a sandbox whose phase is changing.
-class Backoff {
+class RetryWait {
  public:
-  Backoff(Clock::duration limit, std::stop_token stop)
+  RetryWait(Clock::duration limit, std::stop_token stop)
       : deadline_(Clock::now() + limit), stop_(std::move(stop)) {}
 
   // Fails with `overdue` once the limit has passed.
@@ -301,7 +301,7 @@ class OpenShellBackend final : public Backend {
     const bool may_be_pulling = record.never_ready() && facts.phase == "Provisioning";
     const auto limit =
         std::max<Clock::duration>(*options().timeout, may_be_pulling ? kImagePreparation : 0s);
-    std::optional<Backoff> backoff;
+    std::optional<RetryWait> backoff;
     std::vector<RestartStep> steps(kRestartSteps.begin(), kRestartSteps.end());
     std::erase_if(steps,
                   [&](const RestartStep& step) { return step.only_if_ours && !record.owned; });
@@ -362,7 +362,7 @@ class OpenShellBackend final : public Backend {
   }
 
   Error await_deletion(const SandboxRecord& record) const {
-    Backoff backoff(*options().timeout, {});
+    RetryWait backoff(*options().timeout, {});
     for (;;) {
       TRY(get(record, {}));
       TRY(backoff.pause({ETIMEDOUT, "OpenShell is still deleting " + record.source}));
