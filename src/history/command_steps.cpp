@@ -1,5 +1,7 @@
 #include "history/command_steps.h"
 
+#include <algorithm>
+
 namespace hermitfs::history {
 namespace {
 
@@ -40,19 +42,33 @@ Status CommandSteps::end(uint64_t id, const std::vector<std::string>& words,
   const std::optional<int64_t> since = began ? std::optional(began.mapped().since) : std::nullopt;
   step.info = {
       .kind = StepKind::kCommand, .words = words_to_keep(words), .status = status, .since = since};
-  const Result<int64_t> number = history_.close(step);
-  step.info = {};
-  if (TRY(number) != 0 || !began || began.mapped().latest_part == 0) return {};
-  return history_.steps().set_ending(began.mapped().latest_part, status, since);
+  const int64_t number = TRY(close(step));
+  if (!began || (number == 0 && began.mapped().latest_part == 0)) return {};
+
+  // Any step since its start may hold its work, so an undo of the latest must reach back that far.
+  for (auto& [other, command] : running_) command.since = std::min(command.since, *since);
+  if (number != 0) return {};
+  TRY(history_.steps().amend(began.mapped().latest_part, [&](StepInfo& info) {
+    info.status = status;
+    info.since = since;
+  }));
+  return history_.steps().amend(
+      latest_, [&](StepInfo& info) { info.since = std::min(*since, info.since.value_or(*since)); });
 }
 
 Status CommandSteps::cut(OpenStep& step) {
   Running* const command = running_.empty() ? nullptr : &running_.rbegin()->second;
   if (command != nullptr) step.info = {.kind = StepKind::kCommand, .words = command->words};
-  const Result<int64_t> number = history_.close(step);
-  step.info = {};
-  if (TRY(number) != 0 && command != nullptr) command->latest_part = *number;
+  const int64_t number = TRY(close(step));
+  if (number != 0 && command != nullptr) command->latest_part = number;
   return {};
+}
+
+Result<int64_t> CommandSteps::close(OpenStep& step) {
+  Result<int64_t> number = history_.close(step);
+  step.info = {};
+  latest_ = std::max(latest_, number.value_or(0));
+  return number;
 }
 
 }  // namespace hermitfs::history

@@ -15,6 +15,7 @@ inline constexpr auto kQuietStepTime = std::chrono::seconds(2);
 inline constexpr auto kLongestOpenStep = std::chrono::minutes(5);
 
 // Closes the steps of the sandbox's changes, each under the name of the command that was running.
+// Nobody can tell which of two commands made a change, so those that overlap share their `since`.
 class CommandSteps {
  public:
   explicit CommandSteps(History& history) : history_(history) {}
@@ -35,7 +36,10 @@ class CommandSteps {
     int64_t latest_part = 0;  // the number of a step that was cut off it
   };
 
+  Result<int64_t> close(OpenStep& step);
+
   History& history_;
+  int64_t latest_ = 0;  // the number of the latest step that was closed here
   std::map<uint64_t, Running> running_;
 };
 

@@ -66,6 +66,20 @@ class History {
   Result<HistorySettings> settings();
   Status change_settings(const std::function<void(HistorySettings&)>& change);
   Status set_knowledge(HistorySettings::Knowledge knowledge);
+  // Records that may be large, and so are kept apart from the settings. The values are stored.
+  enum class Annex : uint8_t { kLeftAlone = 2, kIntents };
+  // An empty one if there is none.
+  template <class Record>
+  Result<Record> annex(Annex which) {
+    const std::optional<Record> found = TRY(tables_->record<Record>(
+        "SELECT record FROM settings WHERE id = ?", {static_cast<int64_t>(which)}));
+    return found.value_or(Record());
+  }
+  template <class Record>
+  Status set_annex(Annex which, const Record& record) {
+    return tables_->run("REPLACE INTO settings VALUES (?, ?)",
+                        {static_cast<int64_t>(which), encode(record)});
+  }
   Result<PlaceRecord> set_workspace(const std::string& folder, bool mirrored);
   Result<std::optional<PlaceRecord>> workspace();
   // The id of the last entry that the sandbox's tree at that step rests on. 0 is the seed.

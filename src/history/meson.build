@@ -3,6 +3,7 @@ host_sources += files(
   'copier.cpp',
   'git_library.cpp',
   'history.cpp',
+  'left_alone.cpp',
   'merge.cpp',
   'migration.cpp',
   'mirror_recorder.cpp',

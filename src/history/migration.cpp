@@ -108,7 +108,8 @@ class UndoMigration {
     const std::optional<int64_t> since = step.info.since;
     // The end of a command that added nothing to its earlier steps only joins those.
     if (TRY(history_.close(step)) == 0 && since)
-      TRY(history_.steps().set_ending(TRY(history_.steps().latest_number()), {}, since));
+      TRY(history_.steps().amend(TRY(history_.steps().latest_number()),
+                                 [&](StepInfo& info) { info.since = since; }));
     TRY(history_.tables().flush());
     for (const std::filesystem::path& file : taken) ::unlink(file.c_str());
     ::rmdir(folder.c_str());

@@ -68,7 +68,7 @@ void MirrorRecorder::note_activity() {
 }
 
 void MirrorRecorder::close_host_steps() {
-  for (OpenStep* step : {&workspace_step_, &mount_step_})
+  for (OpenStep* step : {&adopt_step_, &workspace_step_, &mount_step_})
     if (const Result<int64_t> closed = history_.close(*step); !closed) note(closed.error());
   const Lock lock(mutex_);
   writes_ = {};
@@ -138,6 +138,8 @@ Status MirrorRecorder::keep(const RelPath& path, const Node& before, const Node&
   if (same_version(before, after)) return {};
   note_activity();
   if (after.has_content()) recent_.insert(path);
+  // What the sandbox had before its first sync is nobody's change, so no undo may delete it.
+  if (!knows_tree_ && before.absent()) return {};
   Transition transition{before, after};
   if (!before.absent()) transition.ownership = unusual_ownership(*options_.workspace, path);
   applied_.emplace_back(path, transition);
@@ -202,6 +204,7 @@ void MirrorRecorder::lost_track(bool is_new) {
   sandbox_changes_.clear();
   if (!is_new) return;
   knows_tree_ = false;
+  left_alone_.forget();
   pushes_.clear();
   note(history_.set_knowledge(HistorySettings::Knowledge::kNothing));
 }
@@ -309,8 +312,10 @@ void MirrorRecorder::commit(const sync::SyncState* sync_state, const Rules& rule
 }
 
 void MirrorRecorder::synced(const sync::SyncState& sync_state, const Rules& rules) {
-  if (!knows_tree_) {
+  const bool is_first = !knows_tree_;
+  if (is_first) {
     const Status stored = history_.tables().transact([&]() -> Status {
+      TRY(record_applied());
       TRY(compare(sync_state));
       TRY(record_sandbox_changes(rules, Paths::Origin::kSeed));
       return history_.set_knowledge(HistorySettings::Knowledge::kAll);
@@ -320,16 +325,26 @@ void MirrorRecorder::synced(const sync::SyncState& sync_state, const Rules& rule
     knows_tree_ = true;
     must_compare_ = false;
   }
-  note(store_held(sync_state));
+  note(left_alone_.follow(sync_state));
+  note(store_held(sync_state, is_first));
   inline_contents_.clear();
   inline_bytes_ = 0;
 }
 
-Status MirrorRecorder::store_held(const sync::SyncState& sync_state) {
+Status MirrorRecorder::store_held(const sync::SyncState& sync_state, bool is_first) {
   Nodes held;
   Nodes at_hand;
   unfetched_ = [&] {
-    Nodes wanted;
+    Nodes wanted = is_first ? left_alone_.small_files(sync_state) : Nodes();
+    const auto want = [&](const RelPath& path, const Node& node) {
+      if (has_bytes(node))
+        (inline_contents_.contains(node.digest) ? at_hand : wanted).emplace(path, node);
+    };
+    const auto want_if_left_alone = [&](const RelPath& path) {
+      if (!is_first && left_alone_.contains(path)) want(path, sync_state.at(path).now.sandbox);
+    };
+    for (const RelPath& path : recent_) want_if_left_alone(path);
+    for (const auto& [path, node] : unfetched_) want_if_left_alone(path);
     for (const sync::Row* row : sync_state.dirty()) {
       const auto& [path, state] = *row;
       const sync::Action action = sync::decide(state);
@@ -337,10 +352,8 @@ Status MirrorRecorder::store_held(const sync::SyncState& sync_state) {
           same_version(state.now.sandbox, state.base.nodes.sandbox))
         continue;
       held.emplace_hint(held.end(), path, state.base.nodes.sandbox);
-      if (has_bytes(state.now.sandbox) &&
-          (!held_.contains(path) || recent_.contains(path) || unfetched_.contains(path)))
-        (inline_contents_.contains(state.now.sandbox.digest) ? at_hand : wanted)
-            .emplace(path, state.now.sandbox);
+      if (!held_.contains(path) || recent_.contains(path) || unfetched_.contains(path))
+        want(path, state.now.sandbox);
     }
     return wanted;
   }();

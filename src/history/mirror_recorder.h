@@ -8,6 +8,7 @@
 #include "base/mutex.h"
 #include "history/command_steps.h"
 #include "history/copier.h"
+#include "history/left_alone.h"
 #include "history/mount_writes.h"
 #include "sync/recorder.h"
 #include "sync/transfer.h"
@@ -42,7 +43,7 @@ class MirrorRecorder final : public sync::Recorder, public WriteListener {
   // Until it is called with null, what the sync does follows from `step`, and belongs to it.
   void attribute_to(const OpenStep* step) { cause_ = step; }
 
-  // Fetches the held versions, which the workspace does not have.
+  // Fetches the versions that are held or left alone, which the workspace does not have.
   bool lacks_held() const { return !unfetched_.empty(); }
   Status fetch_held(sync::Source& sandbox);
   // Why the latest changes are not recorded; empty if they are.
@@ -67,7 +68,9 @@ class MirrorRecorder final : public sync::Recorder, public WriteListener {
 
   MirrorRecorder(History& history, Options options, Place place);
 
-  const OpenStep& sandbox_step() const { return cause_ != nullptr ? *cause_ : sandbox_step_; }
+  const OpenStep& sandbox_step() const {
+    return cause_ != nullptr ? *cause_ : knows_tree_ ? sandbox_step_ : adopt_step_;
+  }
   void note(const Status& status);
   void note_activity();
   void close_host_steps();
@@ -77,7 +80,7 @@ class MirrorRecorder final : public sync::Recorder, public WriteListener {
   Status record_pushes();
   Status record_sandbox_changes(const Rules& rules, Paths::Origin origin);
   Status compare(const sync::SyncState& sync_state);
-  Status store_held(const sync::SyncState& sync_state);
+  Status store_held(const sync::SyncState& sync_state, bool is_first);
   Status keep_unrecorded(const RelPath& path, Loss loss);
 
   History& history_;
@@ -89,6 +92,7 @@ class MirrorRecorder final : public sync::Recorder, public WriteListener {
   OpenStep sandbox_step_;
   OpenStep mount_step_;
   OpenStep workspace_step_{StepKind::kWorkspace};
+  OpenStep adopt_step_{StepKind::kAdopt};
   const OpenStep* cause_ = nullptr;
   std::optional<Clock::time_point> first_change_;  // of the open steps
   Clock::time_point last_change_;
@@ -107,6 +111,7 @@ class MirrorRecorder final : public sync::Recorder, public WriteListener {
   size_t inline_bytes_ = 0;
   Nodes held_;  // with their bases
   Nodes unfetched_;
+  LeftAlone left_alone_{history_};
 
   mutable Mutex mutex_;
   MountWrites writes_ GUARDED_BY(mutex_);

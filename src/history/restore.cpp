@@ -9,6 +9,7 @@
 #include "base/io.h"
 #include "base/text.h"
 #include "base/xdg.h"
+#include "history/left_alone.h"
 #include "history/versions.h"
 #include "sync/index.h"
 #include "sync/transfer.h"
@@ -158,6 +159,7 @@ Status copy_history(const std::string& from, const std::string& to) {
 Status change_workspace(History& history, const std::string& folder, bool mirrored) {
   return history.tables().transact([&]() -> Status {
     const Place place = TRY(history.set_workspace(folder, mirrored)).id;
+    if (!mirrored) TRY(LeftAlone::hand_over(history, place));
     return history.tables().run("UPDATE places SET mirrored = (id = ? AND ?)", {place, mirrored});
   });
 }
@@ -172,6 +174,16 @@ Result<Nodes> bases_in(History& history, Place place) {
     return true;
   }));
   return bases;
+}
+
+Result<PathSet> restored_project(History& history) {
+  const PathSet left_alone = TRY(LeftAlone::load(history));
+  PathSet project;
+  TRY(history.paths().for_each({}, [&](const RelPath& path, const PathRecord& record) {
+    if (record.newest.is_syncable() && !is_within(left_alone, path)) project.insert(path);
+    return true;
+  }));
+  return project;
 }
 
 Result<RestoreGaps> send_newest_tree(History& history, const std::shared_ptr<PinnedTree>& workspace,

@@ -22,6 +22,9 @@ Status change_workspace(History& history, const std::string& folder, bool mirror
 // What the sandbox and that folder last agreed on.
 Result<Nodes> bases_in(History& history, Place place);
 
+// What send_newest_tree() has sent, without the paths that the old mirror left alone.
+Result<PathSet> restored_project(History& history);
+
 // The paths that a restored sandbox does not get as the old one had them. A folder stands for all
 // that it holds.
 struct RestoreGaps {

@@ -33,7 +33,7 @@ void count_change(const Transition& change, StepInfo& info) {
 
 std::string_view name_of(StepKind kind) {
   constexpr std::array kNames{"command", "sync",      "agent", "pull", "push",
-                              "mount",   "workspace", "undo",  "redo"};
+                              "mount",   "workspace", "undo",  "redo", "adopt"};
   return static_cast<size_t>(kind) < kNames.size() ? kNames[static_cast<size_t>(kind)] : "unknown";
 }
 
@@ -127,10 +127,9 @@ Status Steps::close_abandoned() {
   return {};
 }
 
-Status Steps::set_ending(int64_t number, std::optional<int> status, std::optional<int64_t> since) {
+Status Steps::amend(int64_t number, const std::function<void(StepInfo&)>& change) {
   for (Step& step : TRY(select_steps("number = ?", {number}))) {
-    step.info.status = status;
-    step.info.since = since;
+    change(step.info);
     TRY(tables_.run("UPDATE steps SET record = ? WHERE id = ?", {encode(step.info), step.id}));
   }
   return {};

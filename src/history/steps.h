@@ -25,6 +25,7 @@ enum class StepKind : uint8_t {
   kWorkspace,   // edits in a mirror's workspace itself
   kUndo,
   kRedo,
+  kAdopt,  // what a mirror's first sync replaced in the workspace
 };
 
 inline bool bare_undo_takes(StepKind kind) { return kind <= StepKind::kPush; }
@@ -35,7 +36,8 @@ struct StepInfo {
   int64_t time_ns = 0;             // of its end
   std::vector<std::string> words;  // of its command
   std::optional<int> status;       // absent if the command went on, or was cut off
-  // Of a command that has ended: the latest step at its start. Those between may hold its work.
+  // Of a command that has ended: the latest step at its start, or at that of a command which
+  // overlapped it. Those between may hold its work.
   std::optional<int64_t> since;
   std::string detail;  // a pull's folder, or what an undo took back
   // Files and symlinks.
@@ -93,7 +95,7 @@ class Steps {
   // Those that a killed daemon left open.
   Result<std::vector<Step>> abandoned();
   Status close_abandoned();
-  Status set_ending(int64_t number, std::optional<int> status, std::optional<int64_t> since);
+  Status amend(int64_t number, const std::function<void(StepInfo&)>& change);
 
   // 0 before the first step.
   Result<int64_t> latest_number();

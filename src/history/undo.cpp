@@ -32,7 +32,8 @@ class Selector {
     } else if (options_.to) {
       TRY(history_.last_entry_of(*options_.to));
       for (const Step& step : TRY(steps_.after(*options_.to, INT64_MAX)))
-        if (step.info.kind != StepKind::kWorkspace) TRY(add(step, options_.paths));
+        if (step.info.kind != StepKind::kWorkspace && step.info.kind != StepKind::kAdopt)
+          TRY(add(step, options_.paths));
     } else if (options_.paths.empty()) {
       TRY(add_latest());
     } else {
@@ -71,8 +72,8 @@ class Selector {
       const bool is_wanted = since           ? kind == StepKind::kCommand || kind == StepKind::kSync
                              : options_.redo ? kind == StepKind::kUndo
                                              : bare_undo_takes(kind);
-      if (!is_wanted || step.is_undone || !TRY(add(step, {})) || since) return true;
-      since = step.info.since;
+      if (!is_wanted || step.is_undone || !TRY(add(step, {}))) return true;
+      if (step.info.since) since = std::min(*step.info.since, since.value_or(INT64_MAX));
       return since.has_value();
     });
   }
@@ -80,7 +81,9 @@ class Selector {
   Status add_latest_touching(const RelPath& path) {
     for (const int64_t number : TRY(steps_.touching(path))) {
       const Step step = TRY(steps_.at(number));
-      if (step.info.kind <= StepKind::kMountWrite && TRY(add(step, {path}))) break;
+      const StepKind kind = step.info.kind;
+      if ((kind <= StepKind::kMountWrite || kind == StepKind::kAdopt) && TRY(add(step, {path})))
+        break;
     }
     return {};
   }

@@ -186,6 +186,7 @@ Result<sync::FirstSync> Sandbox::plan_first_sync() const {
 
   sync::FirstSync first_sync{kAdopt};
   const auto history = TRY(open_history(record_, UINT64_MAX, notify_));
+  if (restores) first_sync.project = TRY(history::restored_project(*history));
   const std::optional<history::PlaceRecord> place = TRY(history->workspace());
   using Knowledge = history::HistorySettings::Knowledge;
   if (!place || place->folder != *settings().workspace)

@@ -24,6 +24,7 @@ struct TreeComparison {
     for (const auto& [path, state] : sync_state.rows()) {
       const auto& [host, sandbox] = state.now;
       host_has_files |= host.has_content();
+      if (state.base.left_alone) continue;
       shares_files |= host.has_content() && sandbox.has_content();
       if (is_edited_copy(state.now)) edited.push_back(path);
       if (host.has_content() && sandbox.absent()) only_on_host.push_back(path);
@@ -53,9 +54,9 @@ Status refuse_project(const TreeComparison& trees) {
                   name_some(trees.edited.empty() ? trees.only_in_sandbox : trees.edited))};
 }
 
-void leave_sandbox_alone(SyncState& sync_state) {
+void leave_sandbox_alone(SyncState& sync_state, const std::set<RelPath>& except) {
   for (const auto& [path, state] : sync_state.rows())
-    if (!state.now.sandbox.absent())
+    if (!state.now.sandbox.absent() && !except.contains(path))
       sync_state.set_base(path, {.nodes = {.sandbox = state.now.sandbox}, .left_alone = true});
 }
 
@@ -75,7 +76,7 @@ void adopt_as_newer(SyncState& sync_state, const TreeComparison& trees, Problems
   if (!trees.edited.empty())
     problems.announce(fmt::format(
         "where the two sides differ ({}), the sandbox's version counts as the newer one; `hermitfs "
-        "undo` gives yours back",
+        "undo -- PATH` puts yours in its place, on both sides",
         name_some(trees.edited)));
   if (!trees.only_on_host.empty() && trees.shares_files)
     problems.announce(fmt::format("what only the workspace has ({}) is kept, and goes up",
@@ -88,9 +89,10 @@ Status set_first_baseline(SyncState& sync_state, const FirstSync& first_sync, Pr
   using enum FirstSync::Policy;
   if (first_sync.policy != kAdopt) {
     if (first_sync.policy == kRefuseProject) TRY(refuse_project(TreeComparison(sync_state)));
-    leave_sandbox_alone(sync_state);
+    leave_sandbox_alone(sync_state, {});
     return {};
   }
+  if (first_sync.project) leave_sandbox_alone(sync_state, *first_sync.project);
   const TreeComparison trees(sync_state);
   // An empty workspace is one that waits for the project, and not one in which all was deleted.
   if (!first_sync.ancestors || !trees.host_has_files) {
@@ -98,7 +100,8 @@ Status set_first_baseline(SyncState& sync_state, const FirstSync& first_sync, Pr
     return {};
   }
   for (const auto& [path, ancestor] : *first_sync.ancestors)
-    if (ancestor.is_syncable() && sync_state.rows().contains(path))
+    if (ancestor.is_syncable() && sync_state.rows().contains(path) &&
+        !sync_state.at(path).base.left_alone)
       set_ancestor(sync_state, path, ancestor);
   return {};
 }

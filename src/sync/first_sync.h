@@ -4,6 +4,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 
 #include "sync/problems.h"
 #include "sync/sync_state.h"
@@ -24,6 +25,8 @@ struct FirstSync {
   // For kAdopt: the versions that both sides stem from. Without them the sandbox's files count as
   // the newer ones, and nothing counts as deleted.
   std::optional<std::map<RelPath, Node>> ancestors;
+  // For kAdopt: if it is given, the sandbox's other paths are left alone, such as its image's.
+  std::optional<std::set<RelPath>> project;
 };
 
 // Gives each row its first baseline entry. Except for kLeaveAlone, the host's scan must be whole.

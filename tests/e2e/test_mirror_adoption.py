@@ -19,6 +19,10 @@ def test_an_empty_workspace_gets_the_project_under_the_rules(rig, sandbox, mirro
     at = mirror({}, "--adopt")
     assert contents(at.workspace) == project and contents(sandbox.root) == before
     assert ".held.js" in at.result.stderr
+    at.shell("echo changed > src/a")
+    rig.hermitfs("undo", at.path, "--to", 0)
+    assert "nothing to undo" in rig.hermitfs("undo", at.path, check=False).stderr
+    assert contents(at.workspace) == project and contents(sandbox.root) == before
 
 
 def test_a_clone_takes_the_sandbox_s_edits_and_undo_gives_its_own_back(rig, sandbox, mount):
@@ -34,8 +38,11 @@ def test_a_clone_takes_the_sandbox_s_edits_and_undo_gives_its_own_back(rig, sand
     assert contents(sandbox.root) == clone | theirs
     assert contents(host) == clone | theirs | {".held.js": b"the host's"}
     assert "hermitfs undo" in at.result.stderr and "only/here" in at.result.stderr
-    rig.hermitfs("undo", at.path)
-    assert contents(host) == clone
+    for options in ([], ["--to", 0]):
+        assert "nothing to undo" in rig.hermitfs("undo", at.path, *options, check=False).stderr
+    rig.hermitfs("undo", at.path, "--", ".")
+    assert contents(host) == clone | {"new": b"new"}
+    assert contents(sandbox.root) == clone | theirs | {"edited": clone["edited"]}
     rig.hermitfs("redo", at.path)
     assert (host / "edited").read_bytes() == theirs["edited"]
 

@@ -129,6 +129,35 @@ def test_what_is_not_restored_is_named_and_is_no_deletion(rig, sandbox, mount):
     assert contents(host) == {name: text.encode() for name, text in PROJECT.items()}
 
 
+@on_ssh
+def test_what_a_mirror_left_alone_is_restored_and_is_no_deletion(rig, sandbox, mount, mode):
+    host, theirs = project(rig), {"theirs/file": b"theirs\n", "empty": b""}
+    populate(sandbox.root, theirs)
+    old = mount("--no-adopt", mode="mirror", workspace=host)
+    old.shell("echo more >theirs/more")
+    old.unmount()
+    before = contents(host)
+
+    new = Mount(rig, BACKENDS["local"](rig), "--restore", sandbox.source, mode=mode, workspace=host)
+    rig.hermitfs("push" if mode == "remote" else "sync", new.path)
+    assert contents(new.sandbox.root) == before | theirs | {"theirs/more": b"more\n"}
+    assert contents(host) == before
+
+
+@pytest.mark.backends("openshell")
+def test_a_restored_mirror_leaves_its_image_s_files_alone(rig, sandbox, mount):
+    host = project(rig)
+    old = Mount(rig, BACKENDS["local"](rig), workspace=host)
+    old.shell("echo two >edited")
+    old.unmount()
+    wanted = contents(old.sandbox.root)
+    sandbox.provider.set(image={"image/readme": "the image's"})
+
+    mount("--restore", old.sandbox.source, mode="mirror", workspace=host)
+    assert contents(host) == wanted
+    assert contents(sandbox.root).items() >= (wanted | {"image/readme": b"the image's"}).items()
+
+
 def test_a_lost_sandbox_is_followed_by_a_restored_one(rig, sandbox, mount, mode):
     host = project(rig)
     at = mount(mode=mode, workspace=host)

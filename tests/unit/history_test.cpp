@@ -8,6 +8,7 @@
 #include <random>
 
 #include "agent_thread.h"
+#include "history/command_steps.h"
 #include "history/migration.h"
 #include "history/pull.h"
 #include "history/seed_recorder.h"
@@ -114,6 +115,37 @@ TEST_F(HistoryTest, IntermediateVersionsGiveWayBeforeTheHostsOwnAndTheNewest) {
   EXPECT_FALSE(has("file", versions.front()));
   EXPECT_EQ(sandbox_writes("huge", random_bytes(3 << 20)).code(), EDQUOT);
   EXPECT_TRUE(has("file", own) && has("file", versions.back()));
+}
+
+// Which step gets the long command's last change depends on when each side looks.
+TEST_F(HistoryTest, CommandsThatOverlapAreUndoneTogetherInAnyOrder) {
+  CommandSteps commands(*history_);
+  OpenStep step;
+  uint64_t id = 0;
+  const auto change = [&](const std::string& path) {
+    const Node folder{.kind = sync::Kind::kFolder, .mode = 0755};
+    EXPECT_TRUE(history_->paths().observe({{Workbench::rel(fmt::format("{}{}", path, id)), folder}},
+                                          Paths::Origin::kSandbox, &step));
+  };
+  // L and S are the ends of the long and the short command, and c is a change.
+  for (const std::string_view order : {"cSL", "cScL", "cLS", "cLcS", "LcS", "ScL"}) {
+    id += 2;
+    const int64_t first = *history_->steps().latest_number() + 1;
+    ASSERT_TRUE(commands.begin(id, {"long"}, step));
+    change("early");
+    ASSERT_TRUE(commands.begin(id + 1, {"short"}, step));
+    for (size_t index = 0; index < order.size(); ++index) {
+      if (order[index] == 'c')
+        change(fmt::format("late{}-", index));
+      else
+        ASSERT_TRUE(commands.end(id + (order[index] == 'S'), {"any"}, 0, step));
+    }
+    Operation operation{*history_, nullptr, nullptr, true};
+    ASSERT_TRUE(undo(operation, {}));
+    EXPECT_EQ(operation.step.info.detail,
+              fmt::format("steps {} to {}", first, *history_->steps().latest_number()))
+        << order;
+  }
 }
 
 TEST_F(HistoryTest, ItIsPrivateAndCanBeMoved) {
