@@ -16,6 +16,7 @@ unit_sources = files(
   'unit/process_test.cpp',
   'unit/settings_test.cpp',
   'unit/ssh_login_test.cpp',
+  'unit/stale_retries_test.cpp',
   'unit/symlink_rule_test.cpp',
   'unit/tree_walk_test.cpp',
   'unit/tunnel_test.cpp',

@@ -39,6 +39,7 @@ template <class Work, class Reply>
 void answer(fuse_req_t request, const Work& work, const Reply& reply, Folders folders = {}) {
   Filesystem& filesystem = filesystem_of(request);
   auto result = [&]() -> decltype(work(filesystem)) {
+    const StaleRetries::Request served(filesystem.retries(), caller_of(request));
     const InterruptScope scope([request, started = Clock::now()] {
       return Clock::now() - started > kUninterruptedTime && is_told_to_stop(caller_of(request));
     });

@@ -197,10 +197,7 @@ Result<Filesystem::NodeInfo> Filesystem::look_up_once(const Name& name, pid_t ca
 Result<Filesystem::NodeInfo> Filesystem::look_up_and_hold(const Name& name, const RelPath& path,
                                                           pid_t caller) {
   for (int tries = 1;; ++tries) {
-    const bool was_retrying = retries_.is_retrying(caller);
     const NodeInfo info = TRY(make_entry(name, path));
-    // A retry ends by timeout, and this lookup may have waited longer than that for a reconnect.
-    if (was_retrying && !retries_.is_retrying(caller)) retries_.begin(caller, 0);
     if (!S_ISREG(info.status.st_mode) || !retries_.continues(caller)) return info;
     auto held = make_held_entry(name, path, caller);
     if (!held && (!is_gone(held.code()) || tries == kHoldingTries)) return info;

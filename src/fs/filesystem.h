@@ -51,6 +51,7 @@ class Filesystem {
   bool observed() const { return observed_; }
   NodeTable& nodes() { return nodes_; }
   Invalidator& invalidator() { return invalidator_; }
+  StaleRetries& retries() { return retries_; }
   // Unless it is observed, when the kernel keeps the locks.
   FileLocks& locks() { return locks_; }
   // See Mount::catch_up().

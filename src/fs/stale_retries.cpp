@@ -5,16 +5,22 @@
 #include "base/maps.h"
 
 namespace hermitfs {
-namespace {
-// A retry ends by timeout, since the kernel does not say when a call is over.
-constexpr auto kRetryLife = 1s;
-}  // namespace
 
-StaleRetries::Retry& StaleRetries::renew(pid_t caller) {
-  if (!std::exchange(sweeping_, true)) sweeper_.post([this] { sweep(); });
-  Retry& retry = retries_[caller];
-  retry.deadline = Clock::now() + kRetryLife;
-  return retry;
+StaleRetries::Request::Request(StaleRetries& retries, pid_t caller)
+    : retries_(retries), caller_(caller) {
+  const Lock lock(retries_.mutex_);
+  Retry* const retry = find_ptr(retries_.retries_, caller_);
+  prolongs_ = retry != nullptr && ++retry->requests <= kWalkRequests;
+  if (prolongs_) retry->is_served = true;
+}
+
+StaleRetries::Request::~Request() {
+  if (!prolongs_) return;
+  const Lock lock(retries_.mutex_);
+  if (Retry* const retry = find_ptr(retries_.retries_, caller_)) {
+    retry->is_served = false;
+    retry->silent_ticks = 0;
+  }
 }
 
 void StaleRetries::begin(pid_t caller, NodeId stale) {
@@ -22,7 +28,11 @@ void StaleRetries::begin(pid_t caller, NodeId stale) {
   Retry retry{.revalidated = {stale}};
   const Lock lock(mutex_);
   std::swap(retries_[caller], retry);
-  renew(caller);
+  if (!ticking_ || std::exchange(sweeping_, true)) return;
+  sweeper_.post([this] {
+    do std::this_thread::sleep_for(kTick);
+    while (tick());
+  });
 }
 
 bool StaleRetries::is_retrying(pid_t caller) {
@@ -69,7 +79,7 @@ bool StaleRetries::continues(pid_t caller) {
 
 void StaleRetries::hold(pid_t caller, Held held) {
   const Lock lock(mutex_);
-  std::swap(renew(caller).held, held);
+  if (Retry* const retry = find_ptr(retries_, caller)) std::swap(retry->held, held);
 }
 
 std::optional<Attr> StaleRetries::attributes(pid_t caller, NodeId node) {
@@ -87,19 +97,16 @@ std::unique_ptr<File> StaleRetries::finish(pid_t caller, NodeId node) {
   return ended && ended.mapped().held.node == node ? std::move(ended.mapped().held.file) : nullptr;
 }
 
-void StaleRetries::sweep() {
-  for (bool more = true; more;) {
-    std::this_thread::sleep_for(200ms);
-    std::vector<Retry> ended;
-    const Lock lock(mutex_);
-    for (auto retry = retries_.begin(); retry != retries_.end();) {
-      if (retry->second.deadline < Clock::now())
-        ended.push_back(std::move(retries_.extract(retry++).mapped()));
-      else
-        ++retry;
-    }
-    more = sweeping_ = !retries_.empty();
+bool StaleRetries::tick() {
+  std::vector<Retry> ended;
+  const Lock lock(mutex_);
+  for (auto retry = retries_.begin(); retry != retries_.end();) {
+    if (!retry->second.is_served && ++retry->second.silent_ticks > kSilentTicks)
+      ended.push_back(std::move(retries_.extract(retry++).mapped()));
+    else
+      ++retry;
   }
+  return sweeping_ = !retries_.empty();
 }
 
 }  // namespace hermitfs

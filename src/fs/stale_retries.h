@@ -17,6 +17,10 @@ namespace hermitfs {
 // file that is replaced often would be gone that time too. So the second walk's lookup opens the
 // file, and the rest of that call is answered from there. A second walk never meets ESTALE for a
 // node that is gone, but what a local disk would give. Thread-safe.
+//
+// The kernel does not say when a call is over, so a retry ends once its caller has been silent for
+// a while. Time spent on the caller's requests does not count, however slow the link or the
+// machine.
 class StaleRetries {
  public:
   struct Held {
@@ -25,6 +29,31 @@ class StaleRetries {
     std::unique_ptr<File> file;
   };
 
+  static constexpr auto kTick = 200ms;
+  // A retry ends after this many ticks without a request.
+  static constexpr int kSilentTicks = 5;
+  // Only this many requests prolong it, so that it does not cover a busy caller's later calls.
+  static constexpr int kWalkRequests = 128;
+
+  // Lives while a request of the caller's is served.
+  class Request {
+   public:
+    Request(StaleRetries& retries, pid_t caller);
+    Request(const Request&) = delete;
+    Request& operator=(const Request&) = delete;
+    ~Request();
+
+   private:
+    StaleRetries& retries_;
+    const pid_t caller_;
+    bool prolongs_ = false;
+  };
+
+  // Unless `ticking`, only tick() makes time pass.
+  explicit StaleRetries(bool ticking = true) : ticking_(ticking) {}
+
+  // False once no retry is left.
+  bool tick();
   // `stale` is the node that gave ESTALE.
   void begin(pid_t caller, NodeId stale);
   bool is_retrying(pid_t caller);
@@ -40,6 +69,7 @@ class StaleRetries {
   // For the lookup of a file: whether it belongs to a second walk. One that follows a question
   // about the held file belongs to the caller's next call, and ends the retry.
   bool continues(pid_t caller);
+  // No effect if the caller is not retrying.
   void hold(pid_t caller, Held held);
   // Nothing unless `node` is held for the caller.
   std::optional<Attr> attributes(pid_t caller, NodeId node);
@@ -48,7 +78,9 @@ class StaleRetries {
 
  private:
   struct Retry {
-    Clock::time_point deadline;
+    int silent_ticks = 0;
+    int requests = 0;
+    bool is_served = false;
     Held held;
     bool asked = false;  // for the held file's attributes
     std::unordered_set<NodeId> revalidated;
@@ -56,10 +88,7 @@ class StaleRetries {
     RelPath latest_path;
   };
 
-  // Gives the retry its full life, and makes sure that it is swept away after that.
-  Retry& renew(pid_t caller) REQUIRES(mutex_);
-  void sweep();
-
+  const bool ticking_;
   Mutex mutex_;  // no file is closed under it, as closing calls the Tree
   std::unordered_map<pid_t, Retry> retries_ GUARDED_BY(mutex_);
   bool sweeping_ GUARDED_BY(mutex_) = false;
