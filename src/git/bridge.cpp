@@ -17,6 +17,8 @@ namespace {
 
 constexpr auto kHostPollInterval = 1s;
 constexpr auto kGitRetryInterval = 30s;
+// A fetch that is refused may have moved gigabytes.
+constexpr auto kLongestKeepRetry = 1h;
 constexpr size_t kMaxBranchesNamed = 10;
 
 // The packs that went up are not the sandbox's doing, but they are few beside the limit.
@@ -36,9 +38,13 @@ Bridge::Bridge(Link& link) : link_(link) {
   });
   link.on_connected([this] {
     if (const Lock lock(mutex_); !watching_) return;
-    std::ignore = link_.send(msg::ReadGitRefs{.watch = true}, [this](const Result<GitRefs>& refs) {
-      if (refs) note_refs(*refs);
-    });
+    watch_refs();
+  });
+}
+
+void Bridge::watch_refs() {
+  std::ignore = link_.send(msg::ReadGitRefs{.watch = true}, [this](const Result<GitRefs>& refs) {
+    if (refs) note_refs(*refs);
   });
 }
 
@@ -58,11 +64,13 @@ Status Bridge::start(BridgeOptions options, ProgressSink& user) {
   rules_.emplace(options_.workspace, link_.welcome().root_is_home());
   const Status outcome = [&]() -> Status {
     workspace_ = TRY(Workspace::find(options_.workspace, options_.umask));
-    if (!workspace_) return {};
     {
       const Lock lock(mutex_);
       watching_ = true;
     }
+    // With nothing to set up, the mount need not wait for the answer.
+    if (!workspace_ && !TRY(Store::peek(Store::path_in(options_.state_folder))).state.wanted)
+      return watch_refs(), Status();
     const GitRefs found = TRY(link_.call(msg::ReadGitRefs{.watch = true}));
     note_refs(found);
     return set_up(found, user);
@@ -71,8 +79,7 @@ Status Bridge::start(BridgeOptions options, ProgressSink& user) {
   if (const Status said = Status(outcome).within("the sandbox's git repository is not set up");
       record(Task::kBuild, said))
     user.notice(said.error().message);
-  if (built_)
-    background_ = std::jthread([this](const std::stop_token& stop) { work_in_background(stop); });
+  background_ = std::jthread([this](const std::stop_token& stop) { work_in_background(stop); });
   return {};
 }
 
@@ -91,8 +98,9 @@ Result<Exclusions> Bridge::exclusions() const {
 }
 
 Status Bridge::keep_unasked() {
+  if (const Lock lock(mutex_); !exists_ || tips_.ids.empty()) return {};
   Store store = TRY(open_store());
-  if (const Lock lock(mutex_); !exists_ || tips_ == store.tips) return {};
+  if (const Lock lock(mutex_); tips_ == store.tips) return {};
   const uint64_t used = size_of_packs(store);
   return keep(store, kMaxFetchSize - std::min(used, kMaxFetchSize));
 }
@@ -136,6 +144,8 @@ void Bridge::work_in_background(const std::stop_token& stop) {
     changed_.notify_all();
   });
   Clock::time_point retry_at = Clock::now() + kGitRetryInterval;
+  Backoff keep_retry(kGitRetryInterval, kLongestKeepRetry);
+  DueTime keep_at;
   for (bool up = true; !stop.stop_requested();) {
     Lock lock(mutex_);
     changed_.wait_for(lock, kHostPollInterval,
@@ -146,13 +156,16 @@ void Bridge::work_in_background(const std::stop_token& stop) {
 
     lock.lock();
     const bool retries = Clock::now() >= retry_at;
-    const bool keeps =
-        std::exchange(unkept_, false) || (retries && problems_.contains(Task::kKeep));
+    const bool keeps = std::exchange(unkept_, false) || (keep_at && Clock::now() >= *keep_at);
     if (retries && problems_.contains(Task::kFollow)) followed_stamp_.clear();
     lock.unlock();
     if (retries) retry_at = Clock::now() + kGitRetryInterval;
-    if (keeps)
-      record(Task::kKeep, keep_unasked().within("the host has no copy of the sandbox's commits"));
+    if (keeps) {
+      const Status kept = keep_unasked().within("the host has no copy of the sandbox's commits");
+      record(Task::kKeep, kept);
+      if (kept) keep_retry.reset();
+      keep_at = kept ? DueTime() : Clock::now() + keep_retry.next();
+    }
     follow_if_host_moved(nullptr);
   }
 }
@@ -174,17 +187,30 @@ BridgeStatus Bridge::status() const {
 }
 
 Status Bridge::keep_now() {
-  if (!workspace_) return {};
+  if (options_.workspace.empty()) return {};
+  read_refs();
+  return keep_unasked();
+}
+
+void Bridge::read_refs() {
   if (const Result<GitRefs> refs = link_.call(msg::ReadGitRefs{})) note_refs(*refs);
-  return built_ ? keep_unasked() : Status();
 }
 
 void Bridge::finish(ProgressSink& user) {
   background_ = {};
-  if (!workspace_) return;
-  const Status kept = link_.status().state == LinkStatus::State::kUp ? keep_now() : Status();
+  if (options_.workspace.empty()) return;
+  const bool is_up = link_.status().state == LinkStatus::State::kUp;
+  if (is_up && (workspace_ || status().exists)) read_refs();
   std::vector<std::string> waiting = status().waiting;
-  if (waiting.empty()) return;
+  // The first copy of a repository that hermitfs did not build is its whole history, which is not
+  // worth the wait if the host has it all.
+  const bool is_needed = built_ || !workspace_ || !waiting.empty();
+  const Status kept = is_up && is_needed ? keep_unasked() : Status();
+  if (waiting.empty()) {
+    if (!kept && !workspace_)
+      user.notice("the host has no copy of the sandbox's commits: " + kept.error().message);
+    return;
+  }
   if (waiting.size() > kMaxBranchesNamed) {
     waiting.resize(kMaxBranchesNamed);
     waiting.emplace_back("...");

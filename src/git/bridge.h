@@ -89,8 +89,11 @@ class Bridge {
   // bridge_setup.cpp
   Status set_up(const GitRefs& found, ProgressSink& user);
   Status build(ProgressSink& user);
+  Status restore_own_repository(ProgressSink& user);
+  Status publish(Store& store, const Exclusions& excluded, const Checkout& checkout,
+                 ProgressSink& user);
   Status fill_from_host(Store& store, const Exclusions& excluded, ProgressSink& user);
-  std::string sandbox_config(bool partial) const;
+  std::string sandbox_config(const std::string& object_format, bool partial) const;
   Status send_history(Store& store);
 
   // bridge_commits.cpp
@@ -103,6 +106,8 @@ class Bridge {
   std::string tracking_ref(const std::string& ref) const;
 
   // bridge.cpp
+  void watch_refs();
+  void read_refs();
   void note_refs(const GitRefs& refs);
   Status keep_unasked();
   void follow_if_host_moved(ProgressSink* caller);

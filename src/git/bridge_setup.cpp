@@ -43,7 +43,11 @@ void name_limits(const Checkout& checkout, const Exclusions& excluded, ProgressS
 }  // namespace
 
 Status Bridge::set_up(const GitRefs& found, ProgressSink& user) {
-  const Store::State state = TRY(Store::peek(Store::path_in(options_.state_folder))).state;
+  const Store kept = TRY(Store::peek(Store::path_in(options_.state_folder)));
+  const Store::State& state = kept.state;
+  if (!found.exists && state.wanted && !kept.tips.ids.empty() && !(state.built && workspace_))
+    return restore_own_repository(user);
+  if (!workspace_) return {};
   // A remote sandbox has the files as they were at its seed, which a later HEAD would not match.
   if (!found.exists)
     return options_.mirror || options_.seeded || state.wanted ? build(user) : Status();
@@ -80,22 +84,46 @@ Status Bridge::build(ProgressSink& user) {
   const Exclusions excluded = TRY(exclusions());
   if (!is_filled) TRY(fill_from_host(store, excluded, user));
   const Id head = store.tips.id_of("HEAD");
-  const Checkout checkout = head.empty() ? Checkout() : TRY(plan_checkout(store, head, excluded));
+  Checkout checkout = head.empty() ? Checkout() : TRY(plan_checkout(store, head, excluded));
+  if (!is_filled) checkout.only_committed.clear();  // another path has the same content
   store.state.partial |= checkout.partial;
   // Saved first: after a crash, the repository must not be taken for the user's own.
   store.state.built = true;
   TRY(store.save());
 
+  return publish(store, excluded, checkout, user);
+}
+
+// For one that owes nothing to the workspace's repository, and so does not follow it either.
+Status Bridge::restore_own_repository(ProgressSink& user) {
+  Store store = TRY(open_store());
+  const Exclusions excluded = TRY(exclusions());
+  const Id head = store.tips.id_of("HEAD");
+  const Checkout checkout = head.empty() ? Checkout() : TRY(plan_checkout(store, head, excluded));
+  return publish(store, excluded, checkout, user);
+}
+
+Status Bridge::publish(Store& store, const Exclusions& excluded, const Checkout& checkout,
+                       ProgressSink& user) {
   const bool partial = store.state.partial;
+  const std::string format =
+      workspace_ && store.state.built
+          ? workspace_->object_format
+          : TRY(store.repository().line({"rev-parse", "--show-object-format"}));
   const Rules summarised = TRY(rules_->current());
-  const std::string excludes = sandbox_excludes(summarised, workspace_->path);
-  built_ = TRY(SandboxRepository(link_, store)
-                   .publish(sandbox_config(partial), excludes, checkout, partial));
-  store.state.built = built_;
+  const std::string excludes = sandbox_excludes(summarised, options_.workspace);
+  SandboxRepository repository(link_, store);
+  const bool is_published =
+      TRY(repository.publish(sandbox_config(format, partial), excludes, checkout, partial));
+  store.state.built &= is_published;
   store.state.wanted = false;
   TRY(store.save());
-  if (!built_) return {};
+  built_ = store.state.built && workspace_;
+  if (!is_published) return {};
   name_limits(checkout, excluded, user);
+  if (const Status written = repository.check_out(checkout.only_committed); !written)
+    user.notice(fmt::format("git in the sandbox has {}, but cannot check it out: {}",
+                            first_and_count(checkout.only_committed), written.error().message));
   TRY(link_.call(msg::Barrier{}));  // so that the mount shows .git from the start
   const Lock lock(mutex_);
   exists_ = true;
@@ -126,12 +154,13 @@ Status Bridge::fill_from_host(Store& store, const Exclusions& excluded, Progress
 }
 
 // The first commit's diff would need every file, so a partial repository does not show it.
-std::string Bridge::sandbox_config(bool partial) const {
-  std::string config = base_config(workspace_->object_format, partial) +
+std::string Bridge::sandbox_config(const std::string& object_format, bool partial) const {
+  std::string config = base_config(object_format, partial) +
                        "[core]\n\tbare = false\n\tlogallrefupdates = true\n" +
                        (partial ? "[log]\n\tshowRoot = false\n" : "") + "[user]\n";
+  const Repository host = workspace_ ? workspace_->repository : Repository{.folder = "/"};
   for (const char* key : {"name", "email"})
-    if (const auto value = workspace_->repository.line({"config", fmt::format("user.{}", key)}))
+    if (const auto value = host.line({"config", fmt::format("user.{}", key)}))
       config += fmt::format("\t{} = {}\n", key, quote_config_value(*value));
   return config;
 }

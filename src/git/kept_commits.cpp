@@ -48,7 +48,7 @@ Result<std::string> keep_commits(const std::string& state_folder, const std::str
   if (!path_exists(path)) return std::string();
   const Result<Store> store = Store::open(path);
   if (store.code() == EINTR) return store.error();
-  if (store && (!store->state.built || host_has_all(*store, store->tips))) return std::string();
+  if (store && host_has_all(*store, store->tips)) return std::string();
 
   const std::string stem = TRY(state_home("saved")) + '/' + sandbox_id;
   std::string kept = stem + ".git";
@@ -57,10 +57,15 @@ Result<std::string> keep_commits(const std::string& state_folder, const std::str
   return kept;
 }
 
+Result<bool> has_repository_copy(const std::string& state_folder) {
+  const Store store = TRY(Store::peek(Store::path_in(state_folder)));
+  return store.state.built || !store.tips.ids.empty();
+}
+
 Status copy_for_restore(const std::string& from, const std::string& to) {
   const std::string source = Store::path_in(from);
   const std::string copy = Store::path_in(to);
-  if (!TRY(Store::peek(source)).state.built) return {};
+  if (!TRY(has_repository_copy(from))) return {};
   if (source != copy) {
     const Store held = TRY(Store::open(source));
     TRY(remove_tree(copy));

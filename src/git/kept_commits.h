@@ -16,9 +16,12 @@ bool is_repository_at_home(Link& link, const std::string& state_folder);
 // folder, to stay. Returns its new path, or nothing.
 Result<std::string> keep_commits(const std::string& state_folder, const std::string& sandbox_id);
 
+// Whether the host has a copy of the repository of the sandbox with this state folder.
+Result<bool> has_repository_copy(const std::string& state_folder);
+
 // Has the sandbox with the state folder `to` get the repository that the one of `from` had, with
 // its branches and commits, at its next mount without one. They may be the same folder. It does
-// nothing unless hermitfs made that repository.
+// nothing unless the host has a copy of that repository.
 Status copy_for_restore(const std::string& from, const std::string& to);
 
 // Whether `path` is one that keep_commits() returned. No other folder may be opened as a Store,

@@ -195,10 +195,20 @@ std::pair<std::string, std::optional<std::string>> Exclusions::link_targets(
   return {target, contained || mirror_ ? contained : target};
 }
 
-bool Exclusions::stays_home(const TreeEntry& entry) const {
+Verdict Exclusions::judge(const TreeEntry& entry) const {
   const Result<RelPath> path = RelPath::parse(entry.path);
   const uint32_t mode = entry.mode == TreeEntry::kSubmodule ? S_IFDIR : entry.mode;
-  if (!path || !rules_.judge(*path, Rules::type_of(mode)).goes_up()) return true;
+  return path ? rules_.judge(*path, Rules::type_of(mode)) : Verdict{Crossing::kExcluded};
+}
+
+bool Exclusions::is_own_by_default(const TreeEntry& entry) const {
+  const Verdict verdict = judge(entry);
+  return !verdict.goes_up() && verdict.reason != Reason::kIgnored &&
+         verdict.reason != Reason::kNone;
+}
+
+bool Exclusions::stays_home(const TreeEntry& entry) const {
+  if (!judge(entry).goes_up()) return true;
   // It is outside a sparse checkout.
   if (struct stat found{};
       skipped_.contains(entry.path) && ::lstat((root_ + '/' + entry.path).c_str(), &found) != 0)
@@ -253,6 +263,8 @@ Result<Checkout> plan_checkout(const Store& store, const Id& commit, const Exclu
     const bool is_submodule = files[i].mode == TreeEntry::kSubmodule;
     const bool missing = !is_submodule && found[i].empty();
     checkout.partial |= missing;
+    if (!missing && !is_submodule && exclusions.is_own_by_default(files[i]))
+      checkout.only_committed.push_back(files[i].path);
     if (missing || exclusions.is_hidden(files[i]))
       checkout.hidden.push_back(std::move(files[i]));
     else if (is_submodule)

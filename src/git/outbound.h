@@ -21,6 +21,8 @@ class Exclusions {
 
   // Its content must not go up.
   bool stays_home(const TreeEntry& entry) const;
+  // It is each side's own by a general rule, and not by a line of .hermitignore.
+  bool is_own_by_default(const TreeEntry& entry) const;
   // The sandbox's git must not look at the file: it would see a change where there is none.
   bool is_hidden(const TreeEntry& entry) const;
 
@@ -28,6 +30,7 @@ class Exclusions {
   const std::set<std::string>& filtered() const { return filtered_; }
 
  private:
+  Verdict judge(const TreeEntry& entry) const;
   // The target in the workspace, and the one that the sandbox gets, if it is a link.
   std::pair<std::string, std::optional<std::string>> link_targets(const TreeEntry& entry) const;
 
@@ -57,6 +60,9 @@ Result<Shipment> pack_commits(Store& store, const Repository& source, const Id& 
 // What the sandbox's index needs for one of the store's commits.
 struct Checkout {
   std::vector<TreeEntry> hidden;  // get the skip-worktree bit
+  // Those of `hidden` that do not cross as files, and whose content the store has all the same, as
+  // after `git add -f` in the sandbox.
+  std::vector<std::string> only_committed;
   std::vector<std::string> submodules;
   bool partial = false;  // the store lacks some contents
 

@@ -307,6 +307,17 @@ Status SandboxRepository::fetch(uint64_t limit) {
   return store_.save();
 }
 
+Status SandboxRepository::check_out(const std::vector<std::string>& paths) {
+  if (paths.empty()) return {};
+  TRY(begin_stage(false));
+  TRY(send_text("paths", join_records(paths, '\0')));
+  TRY(run(R"(
+git update-index -z --no-skip-worktree --stdin <"$stage/paths"
+git checkout-index -u -z --stdin <"$stage/paths")",
+          {}, kMaxScriptOutput));
+  return {};
+}
+
 Status SandboxRepository::update(const Update& update) {
   const bool partial = update.shipment.partial || update.checkout.partial;
   TRY(begin_stage(false));

@@ -46,6 +46,8 @@ class SandboxRepository {
   // if that takes more than `limit` bytes.
   Status fetch(uint64_t limit);
   Status update(const Update& update);
+  // Writes these hidden paths as the index has them, and has git look at them from then on.
+  Status check_out(const std::vector<std::string>& paths);
 
  private:
   struct Advertisement {
