@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <set>
 #include <utility>
 
@@ -27,6 +28,10 @@ constexpr size_t kMaxKeptVersions = 64;
 constexpr size_t kMaxEditRecord = 4 << 20;
 constexpr size_t kMaxEditRecords = 10'000;
 constexpr size_t kMaxEditBytes = 64 << 20;
+// A line past one of these counts on after the sandbox has removed it.
+constexpr size_t kMaxAddedLineBytes = 16 << 10;
+constexpr size_t kMaxFilesWithAddedLines = 1000;
+constexpr size_t kMaxEntriesSearched = 200'000;
 
 std::string edit_record_name(const std::string& file) { return Digest::of(file).hex(); }
 
@@ -42,6 +47,28 @@ size_t size_of_versions(const std::vector<std::string>& versions) {
   size_t bytes = 0;
   for (const std::string& version : versions) bytes += version.size();
   return bytes;
+}
+
+// Whether one of `lines`, in the .gitignore of `folder`, matches an entry. True in any doubt.
+bool may_match_an_entry(const std::set<std::string>& lines, const std::string& folder) {
+  std::string text;
+  for (const std::string& line : lines) text += line + '\n';
+  const auto patterns = IgnorePatterns::parse(text, IgnorePatterns::Dialect::kGitAnyCase);
+  const auto tree = PinnedTree::pin(folder);
+  if (!patterns || !tree) return true;
+  TreeWalk walk(**tree);
+  if (!walk.enter({})) return true;
+  for (size_t seen = 0; seen < kMaxEntriesSearched; ++seen) {
+    const Result<std::optional<TreeWalk::Item>> next = walk.next();
+    if (!next) break;
+    if (!*next) return false;
+    const auto& [path, attr, level] = **next;
+    if (path.name() == ".git") continue;
+    if (patterns->match(FoldedPath(path.str()).names(), attr.is_folder()) != nullptr ||
+        (attr.is_folder() && !walk.enter(path)))
+      break;
+  }
+  return true;
 }
 
 }  // namespace
@@ -252,8 +279,38 @@ Status IgnoreEdits::end(const std::string& file) {
   Record record = load(edit_record_name(file), unused);
   record.file = file;
   record.written = version_on_disk(file);
+  forget_retracted_lines(record);
   drop_versions_within(record.earlier, *record.written);
   return store(std::move(record));
+}
+
+// A line that any kept version has is never noted as added, or the sandbox could make one of the
+// user's its own, by taking it out and putting it back.
+void IgnoreEdits::forget_retracted_lines(Record& record) {
+  if (added_lines_.size() >= kMaxFilesWithAddedLines && !added_lines_.contains(record.file)) return;
+  const std::vector<std::string_view> written = IgnorePatterns::git_lines(record.written.value());
+  std::set<std::string_view> fresh(written.begin(), written.end());
+  std::set<std::string>& added = added_lines_[record.file];
+  std::set<std::string> retracted;
+  std::erase_if(added, [&](const std::string& line) {
+    return !fresh.contains(line) && retracted.insert(line).second;
+  });
+  for (const std::string& version : record.earlier)
+    for (const std::string_view line : IgnorePatterns::git_lines(version)) fresh.erase(line);
+  size_t bytes = 0;
+  for (const std::string& line : added) bytes += line.size();
+  for (const std::string_view line : fresh)
+    if (!line.starts_with('!') && (bytes += line.size()) <= kMaxAddedLineBytes) added.emplace(line);
+
+  if (retracted.empty() ||
+      may_match_an_entry(retracted, std::filesystem::path(record.file).parent_path()))
+    return;
+  for (std::string& version : record.earlier) {
+    std::string rest;
+    for (const std::string_view line : IgnorePatterns::git_lines(version))
+      if (!retracted.contains(std::string(line))) rest.append(line).push_back('\n');
+    version = std::move(rest);
+  }
 }
 
 }  // namespace hermitfs

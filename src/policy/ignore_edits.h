@@ -5,7 +5,8 @@
 // Such an edit comes down like any other, but must not let a host file go up. So unless it only
 // adds patterns, the version that it replaces is kept, and a path stays ignored if any kept version
 // ignores it. A line that the user later removes, or a `!` line that the user adds, counts for the
-// kept versions too. They stop counting once the user has put back all that they had.
+// kept versions too. They stop counting once the user has put back all that they had. A line that
+// the sandbox adds and removes again during one mount is forgotten, if it matches nothing here.
 //
 // The records are in the state folder, by the file's absolute path, and outlive every sandbox.
 
@@ -13,6 +14,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -74,6 +76,7 @@ class IgnoreEdits : public std::enable_shared_from_this<IgnoreEdits> {
   Status store(Record record) const;
   Status check_room(const Record& record) const REQUIRES(mutex_);
   Status end(const std::string& file);
+  void forget_retracted_lines(Record& record) REQUIRES(mutex_);
 
   const std::string root_;
   const FileId root_id_;
@@ -83,6 +86,7 @@ class IgnoreEdits : public std::enable_shared_from_this<IgnoreEdits> {
   RuleInputs folder_input_ GUARDED_BY(mutex_);
   std::map<std::string, Loaded> records_ GUARDED_BY(mutex_);  // by the names of their files
   std::map<std::string, size_t> open_edits_ GUARDED_BY(mutex_);
+  std::map<std::string, std::set<std::string>> added_lines_ GUARDED_BY(mutex_);  // by file
   uint64_t revision_ GUARDED_BY(mutex_) = 0;
 };
 

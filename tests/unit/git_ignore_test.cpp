@@ -209,6 +209,24 @@ TEST_F(GitIgnoreTest, TheUsersEditsCountAndRatifyNothingElse) {
   }
 }
 
+TEST_F(GitIgnoreTest, ALineThatTheSandboxTakesBackIsForgottenUnlessItHidesAHostFile) {
+  bench_.write("ws/.gitignore", "mine\n");
+  WorkspaceRules mounted(bench_ / "ws", false);
+  const auto edit_to = [&](const std::string& text) {
+    const auto edit = mounted.current()->begin_sandbox_edit(Workbench::rel(".gitignore"));
+    bench_.write("ws/.gitignore", text);
+  };
+  edit_to("mine\nout\n");
+  edit_to("mine\n");
+  EXPECT_TRUE(list_folder(bench_ / "state/hermitfs/ignore-edits").empty());
+
+  edit_to("mine\nsecret\n");
+  fill({"deep/secret"});
+  for (const char* text : {"mine\n", "", "mine\n", ""}) edit_to(text);
+  fill({"mine", "out"});
+  EXPECT_EQ(crossing(), Paths{"out"});
+}
+
 TEST_F(GitIgnoreTest, AnEditIsRememberedFromAnyWorkspaceAndFailsClosed) {
   fill({"sub/secret", "sub/plain"});
   shell("git init -q ws; echo secret > ws/.gitignore");
