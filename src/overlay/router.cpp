@@ -72,6 +72,14 @@ bool Router::link_crosses(const RelPath& path, const std::string& target) const 
   return !inside || rules_.judge_link(path, *inside, is_git).comes_down();
 }
 
+bool Router::has_unseen_rules(const RelPath& path) const {
+  const RelPath folder = path.parent();
+  const Result<RelPath> file = folder.child(kGitIgnoreName);
+  const auto name = file && !folder.is_root() ? names_.find(*file) : std::nullopt;
+  return name && name->cause == SandboxNames::Cause::kEntry && !workspace_.stat(path) &&
+         !rules_.is_tracked(path, Rules::EntryType::kFolder);
+}
+
 bool Router::is_sandboxs(const RelPath& path, uint32_t mode) const {
   if (!crosses(path, mode)) return true;
   const auto name = names_.find(path);

@@ -103,7 +103,9 @@ Attr Sides::as_shown(const RelPath& path, Found found) {
 
 Side Sides::side_for(const Router& router, const RelPath& path, uint32_t mode,
                      const std::string& target, bool exclusive) {
-  if (S_ISLNK(mode) ? router.link_crosses(path, target) : router.crosses(path, mode)) {
+  const bool crosses =
+      S_ISLNK(mode) ? router.link_crosses(path, target) : router.crosses(path, mode);
+  if (crosses && !router.has_unseen_rules(path)) {
     // Such a name does not say which file it is for, and that may be one of the sandbox's.
     const bool is_save = exclusive && path.name().starts_with('.') && path.name().ends_with(".tmp");
     return is_save ? Side::kStaging : Side::kHost;

@@ -34,6 +34,17 @@ def save(path, text):
     assert path.stat().st_ino == inode
 
 
+def test_new_entries_follow_a_gitignore_that_ignores_itself(rig, mirror):
+    at = mirror({"a": "a"})
+    at.shell("mkdir out; printf '*\\n!*.md\\n' >out/.gitignore")
+    populate(at.path, {"out/new": "new", "out/sub/b": "b", "out/notes.md": "notes"})
+    save(at / "out/saved", "saved")
+    assert at.shell("cat out/new out/sub/b out/saved").stdout == "newbsaved"
+    at.sync()
+    assert contents(at.workspace) == {"a": b"a", "out/notes.md": b"notes"}
+    assert_one_tree(rig, at)
+
+
 def test_own_and_held_paths_are_the_sandboxs(rig, mirror):
     hosts = {".env": b"HOST", "node_modules/x/a.js": b"HOST", "hooks/old": b"old", "src/a": b"a", "crabbox.yaml": b"1"}
     at = mirror(hosts)
