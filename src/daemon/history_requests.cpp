@@ -10,6 +10,7 @@
 #include "daemon/sync_progress.h"
 #include "history/migration.h"
 #include "history/pull.h"
+#include "history/replaced_workspace.h"
 
 namespace hermitfs {
 namespace {
@@ -41,6 +42,7 @@ ctl::SyncResult show_report(const HistoryReport& report, ProgressSink& user) {
 
 Status HistoryRequests::note_mount(bool root_is_home) {
   root_is_home_ = root_is_home;
+  if (workspace_) TRY(history::remember_workspace(history_, *workspace_));
   return history_.change_settings([&](history::HistorySettings& settings) {
     settings.mountpoint = mountpoint_;
     settings.root_is_home = root_is_home;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/interrupt.h"
+#include "base/text.h"
 #include "daemon/sync_progress.h"
 #include "history/remote_recorder.h"
 #include "sandbox/saved_work.h"
@@ -90,6 +91,25 @@ Status MirrorHistory::fetch_held() {
   if (!recorder_->lacks_held() || !peer_.is_open()) return {};
   const Status fetched = recorder_->fetch_held(peer_);
   return fetched.code() == ECONNRESET ? Status() : fetched;
+}
+
+Status MirrorHistory::refill_root(const std::function<Status()>& barrier) {
+  const std::optional<history::RootRemoval> removal = recorder_->take_root_removal();
+  if (!removal) return {};
+  recorder_->cut();
+  history::Operation operation{*history_, workspace_, this};
+  Status refilled = history::refill_root(operation, *removal, engine_->rules());
+  recorder_->attribute_to(&operation.step);
+  if (refilled) refilled = barrier();
+  recorder_->attribute_to(nullptr);
+  TRY(history_->close(operation.step));
+  if (!operation.changes.empty())
+    engine_->problems().announce("the history gave back " +
+                                 count_of(operation.changes.size(), "path") +
+                                 " that went with the sandbox's folder");
+  for (std::string& line : operation.problems.take_notices().lines)
+    engine_->problems().announce(std::move(line));
+  return refilled;
 }
 
 void MirrorHistory::tend(const std::function<bool()>& is_wanted) {

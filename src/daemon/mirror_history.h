@@ -47,6 +47,9 @@ class MirrorHistory final : private history::LiveSandbox {
   // As cut(), with what has changed on the host and, if the link `is_up`, what is held.
   Status close_steps(bool is_up);
   Status fetch_held();
+  // After a pass, which may have seeded a root that was removed: gives the new one the sandbox's
+  // work that the workspace lacks. It calls `barrier`, which must not pause, only if there is any.
+  Status refill_root(const std::function<Status()>& barrier);
   // After a background pass. It gives way once `is_wanted` returns true.
   void tend(const std::function<bool()>& is_wanted);
 

@@ -254,6 +254,7 @@ class MirrorMode final : public MountMode {
     if (!engine) return synced.error();
     history_->close_ended();
     TRY(record_outcome(synced));
+    TRY(refill_root());
     announce_removals(start.removed_files);
     return engine_->problems().take_notices();
   }
@@ -265,9 +266,19 @@ class MirrorMode final : public MountMode {
     const Status synced = run_pass(engine, [&] { return engine_->run_barrier(barrier); });
     if (engine) history_->cut();
     TRY(record_outcome(synced));
+    TRY(refill_root());
     TRY(history_->fetch_held());
     if (!barrier.accept_deletes) announce_removals(removed_files);
     return engine_->problems().take_notices();
+  }
+
+  Status refill_root() {
+    return history_->refill_root([this] {
+      const bool may_pause = may_pause_.exchange(false);
+      const Status synced = engine_->run_barrier({.scan_mode = sync::ScanMode::kBarrier});
+      may_pause_ = may_pause;
+      return record_outcome(synced);
+    });
   }
 
   void announce_removals(uint64_t count_before) {
@@ -357,8 +368,9 @@ class MirrorMode final : public MountMode {
     }
     const bool wakes =
         state == LinkStatus::State::kResting && engine_->needs_push() && !last_pass_failed();
-    return state == LinkStatus::State::kUp || wakes ? record_outcome(engine_->run_background())
-                                                    : Status();
+    if (state != LinkStatus::State::kUp && !wakes) return {};
+    TRY(record_outcome(engine_->run_background()));
+    return refill_root();
   }
 
   void await_work(DueTime due) const {

@@ -9,6 +9,8 @@
 #include "daemon/sync_progress.h"
 #include "history/migration.h"
 #include "history/pull.h"
+#include "history/replaced_workspace.h"
+#include "history/root_removal.h"
 #include "sandbox/saved_work.h"
 
 namespace hermitfs {
@@ -81,6 +83,8 @@ Status RemoteHistory::open(ProgressSink& user) {
     const history::PlaceRecord place = TRY(history_->set_workspace(workspace_->root_path(), false));
     if (original && !is_known)
       TRY(history::inherit_bases(*history_, original->id, {place, workspace_}));
+    if (TRY(history::is_replaced(*history_, *workspace_)))
+      TRY(history::reset_bases(*history_, place.id, workspace_));
     TRY(history::migrate_pulls(*history_, sandbox_.state_folder(), place, false));
   }
   requests_.emplace(*history_, workspace_, sandbox_.state_folder(), request_.mountpoint);
@@ -140,6 +144,9 @@ void RemoteHistory::on_write(const RelPath& path, bool below) {
 
 Status RemoteHistory::note_outcome(Status status) {
   if (status.code() == EINTR || status.code() == ECONNRESET) return status;
+  if (status.code() == ESTALE && records_)
+    if (const Result<size_t> count = history::take_back_root_removal(*history_); !count)
+      spdlog::warn("cannot take back the folder's removal: {}", count.error().message);
   const std::string problem = status ? "" : status.error().message;
   const Lock lock(mutex_);
   if (!status && problem != problem_) spdlog::warn("cannot record the history: {}", problem);
@@ -227,6 +234,7 @@ Result<ctl::SyncResult> RemoteHistory::sync(ProgressSink& caller) {
   return operate(false, caller, [this](history::Operation& operation) -> Status {
     const Rules rules = TRY(rules_for({}));
     TRY(note_outcome(recorder_->catch_up(rules, sync::ScanMode::kFull, operation.progress)));
+    TRY(note_outcome(recorder_->record_ignored(rules, operation.progress)));
     for (const auto& [path, error] : TRY(recorder_->fetch_pending(operation.progress)))
       operation.problems.set(path, {sync::Problem::Topic::kHeld,
                                     error.message + ", or pull it while the sandbox has it", true});
@@ -307,7 +315,8 @@ void RemoteHistory::finish(ProgressSink& user) {
   const uint64_t received = link_.status().bytes_received;
   close_steps(user);
   // A large step is waited for, but not a link that has stayed silent all that time.
-  if (link_.connection() != 0 && recorder_->has_marks() && link_.status().bytes_received > received)
+  if (link_.connection() != 0 && (recorder_->has_marks() || recorder_->has_ignored()) &&
+      link_.status().bytes_received > received)
     if (const auto synced = sync(user); !synced)
       user.notice("the latest changes are not recorded; the next mount does that: " +
                   synced.error().message);

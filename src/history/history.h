@@ -67,7 +67,7 @@ class History {
   Status change_settings(const std::function<void(HistorySettings&)>& change);
   Status set_knowledge(HistorySettings::Knowledge knowledge);
   // Records that may be large, and so are kept apart from the settings. The values are stored.
-  enum class Annex : uint8_t { kLeftAlone = 2, kIntents };
+  enum class Annex : uint8_t { kLeftAlone = 2, kIntents, kWorkspace };
   // An empty one if there is none.
   template <class Record>
   Result<Record> annex(Annex which) {

@@ -203,10 +203,22 @@ void MirrorRecorder::lost_track(bool is_new) {
   must_compare_ = true;
   sandbox_changes_.clear();
   if (!is_new) return;
+  if (knows_tree_ && copier_) note(note_root_removal());
   knows_tree_ = false;
   left_alone_.forget();
   pushes_.clear();
   note(history_.set_knowledge(HistorySettings::Knowledge::kNothing));
+}
+
+Status MirrorRecorder::note_root_removal() {
+  TRY(record_applied());
+  cut();
+  RootRemoval removal = TRY(find_root_removal(history_));
+  for (const auto& [path, base] : held_)
+    if (const Node newest = TRY(history_.paths().at(path)).newest; !newest.absent())
+      removal.lost.emplace(path, newest);
+  if (!removal.lost.empty()) root_removal_ = std::move(removal);
+  return {};
 }
 
 Status MirrorRecorder::record_host_changes() {

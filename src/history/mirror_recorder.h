@@ -10,6 +10,7 @@
 #include "history/copier.h"
 #include "history/left_alone.h"
 #include "history/mount_writes.h"
+#include "history/root_removal.h"
 #include "sync/recorder.h"
 #include "sync/transfer.h"
 #include "tree/write_listener.h"
@@ -46,6 +47,10 @@ class MirrorRecorder final : public sync::Recorder, public WriteListener {
   // Fetches the versions that are held or left alone, which the workspace does not have.
   bool lacks_held() const { return !unfetched_.empty(); }
   Status fetch_held(sync::Source& sandbox);
+  // What went with a root that was removed under this mount, once the new one has been seeded.
+  std::optional<RootRemoval> take_root_removal() {
+    return knows_tree_ ? std::exchange(root_removal_, std::nullopt) : std::nullopt;
+  }
   // Why the latest changes are not recorded; empty if they are.
   std::string problem() const;
 
@@ -75,6 +80,7 @@ class MirrorRecorder final : public sync::Recorder, public WriteListener {
   void note_activity();
   void close_host_steps();
   void copy_recent();
+  Status note_root_removal();
   Status record_applied();
   Status record_host_changes();
   Status record_pushes();
@@ -111,6 +117,7 @@ class MirrorRecorder final : public sync::Recorder, public WriteListener {
   size_t inline_bytes_ = 0;
   Nodes held_;  // with their bases
   Nodes unfetched_;
+  std::optional<RootRemoval> root_removal_;
   LeftAlone left_alone_{history_};
 
   mutable Mutex mutex_;

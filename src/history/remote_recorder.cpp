@@ -68,6 +68,7 @@ Status RemoteRecorder::advance(const Rules& rules, const sync::OnProgress& progr
   return ending_session([&]() -> Status {
     if (peer_.is_open() && rules_) TRY(read_reports());
     if (!peer_.is_open() || !rules_ || rules_->source() != rules.source()) TRY(open(rules));
+    while (ignores_.hides_tracked()) TRY(open(rules));
     rules_ = rules;
     Lock lock(mutex_);
     const Nodes wanted = std::exchange(wanted_, {});
@@ -88,9 +89,18 @@ Status RemoteRecorder::catch_up(const Rules& rules, sync::ScanMode scan_mode,
       const bool is_sent = queue({}, scan_mode, true);
       recorded = ending_session(is_sent ? read_reports() : os_error("snapshot", ECONNRESET));
     }
+    if (recorded && ignores_.hides_tracked()) recorded = os_error("snapshot", ECONNRESET);
     if (recorded.code() != ECONNRESET) break;
   }
   return recorded;
+}
+
+Status RemoteRecorder::record_ignored(const Rules& rules, const sync::OnProgress& progress) {
+  const std::vector<RelPath> paths = TRY(ignores_.once_recorded(rules));
+  if (paths.empty()) return {};
+  const Rules wider = TRY(rules.allowing(paths));
+  TRY(catch_up(wider, sync::ScanMode::kBarrier, progress));
+  return catch_up(rules, sync::ScanMode::kBarrier, progress);
 }
 
 Status RemoteRecorder::open(const Rules& rules) {
@@ -102,15 +112,17 @@ Status RemoteRecorder::open(const Rules& rules) {
   if (knowledge == Knowledge::kNothing) TRY(paths.clear());
   is_listing_ = knowledge != Knowledge::kAll;
   sync::BucketSums assumed = sync::BucketSums::sized_for(TRY(paths.count()));
-  TRY(paths.for_each({}, [&](const RelPath& path, const PathRecord& record) {
-    return assumed.add(path, record.reported()), true;
+  TRY(paths.for_each({}, [&](const RelPath& path, const PathRecord& record) -> Result<bool> {
+    assumed.add(path, record.reported());
+    TRY(ignores_.note(rules, path, record.reported()));
+    return true;
   }));
   uint64_t lost_marks = 0;
   {
     const Lock lock(mutex_);
     lost_marks = last_mark_;
   }
-  const sync::Peer::Opening opening = TRY(peer_.open(rules.source(), assumed));
+  const sync::Peer::Opening opening = TRY(peer_.open(ignores_.rules_for_agent(rules), assumed));
   rules_ = rules;
   clock_skew_.measure(opening.min_skew_ns, opening.max_skew_ns);
   // The agent lists the buckets that differ, so what it does not name in those is gone.
@@ -121,6 +133,7 @@ Status RemoteRecorder::open(const Rules& rules) {
       return true;
     }));
   TRY(read_reports());
+  if (ignores_.hides_tracked()) return {};
   if (is_listing_) TRY(record_listing());
 
   // A command that is still running brings a snapshot with its end, which serves for its start too.
@@ -147,13 +160,14 @@ Status RemoteRecorder::take(sync::Report report) {
   uint64_t memory = 0;
   for (sync::Update& update : report.updates) {
     memory += sync::SyncState::memory_of(update.path);
+    TRY(ignores_.note(*rules_, update.path, update.node));
     updates_[update.path] = screened(*rules_, update.path, update.node);
     if (update.content && (inline_bytes_ += update.content->size()) <= kMaxSnapshotInlineBytes)
       inline_contents_.try_emplace(Digest::of(*update.content), std::move(*update.content));
   }
   received_ += report.more ? std::max(memory, sync::kMinReportMemory) : memory;
   if (received_ > kSnapshotLimit) return sync::listing_too_long();
-  if (report.snapshot == 0) return {};
+  if (report.snapshot == 0 || ignores_.hides_tracked()) return {};
   if (is_listing_) TRY(record_listing());
   return record_snapshot(report.snapshot, report.is_late);
 }
@@ -170,9 +184,12 @@ Status RemoteRecorder::record_listing() {
         agreed.emplace(path, node);
   }
   TRY(history_.make_room_for(updates_));
+  // A sandbox that was not seeded holds the user's own project, which the wipe guard protects.
+  const bool is_project = TRY(history_.settings()).knowledge == Knowledge::kNothing;
   TRY(history_.tables().transact([&]() -> Status {
     TRY(paths.observe(agreed, Paths::Origin::kSeed, nullptr));
-    TRY(paths.observe(updates_, Paths::Origin::kSandbox, nullptr));
+    TRY(paths.observe(updates_, is_project ? Paths::Origin::kHost : Paths::Origin::kSandbox,
+                      nullptr));
     return history_.set_knowledge(Knowledge::kAll);
   }));
   if (options_.workspace)

@@ -9,6 +9,7 @@
 #include "base/mutex.h"
 #include "history/command_steps.h"
 #include "history/mount_writes.h"
+#include "history/sandbox_ignores.h"
 #include "history/target.h"
 #include "sync/peer.h"
 
@@ -46,6 +47,8 @@ class RemoteRecorder final : public LiveSandbox {
   bool has_marks() const;
   bool has_unrecorded_command() const;
   bool has_writes() const;
+  // Whether record_ignored() has work to do.
+  bool has_ignored() const { return ignores_.has_once_recorded(); }
   // For a Copier: has advance() fetch these as far as there is room to spare.
   void fetch_later(Nodes versions);
 
@@ -53,6 +56,9 @@ class RemoteRecorder final : public LiveSandbox {
   Status advance(const Rules& rules, const sync::OnProgress& progress = nullptr);
   // Returns once all that the sandbox has now is recorded.
   Status catch_up(const Rules& rules, sync::ScanMode scan_mode, const sync::OnProgress& progress);
+  // Brings up to date the paths that were recorded until the sandbox's own files left them out. A
+  // restore has them then, and a pull still leaves them out.
+  Status record_ignored(const Rules& rules, const sync::OnProgress& progress);
   // Fetches the pending versions that the store lacks, and returns those that found no room.
   Result<std::vector<std::pair<RelPath, Error>>> fetch_pending(const sync::OnProgress& progress);
 
@@ -82,6 +88,7 @@ class RemoteRecorder final : public LiveSandbox {
   sync::Peer& peer_;
   const Options options_;
   CommandSteps commands_;
+  SandboxIgnores ignores_{history_};
   std::optional<Rules> rules_;  // of the open session
   sync::ClockSkew clock_skew_;
   sync::OnProgress progress_;

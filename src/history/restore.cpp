@@ -84,8 +84,10 @@ class TreeSender {
         path.parent().is_root() || (parent != tree_.end() && parent->second.is_folder());
     if (has_place && may_go_up(path, record.newest)) {
       tree_.emplace(path, record.newest);
+      if (record.reported().is_unsyncable()) gaps_.outdated.push_back(path);
       return;
     }
+    gaps_.had_repository |= path.str() == ".git";
     replaced_.emplace(path, Node());
     // The commits are restored in their own way, and a database has its side files' content.
     if (has_place && path.str() != ".git" && record.reported().kind != sync::Kind::kSideFile)

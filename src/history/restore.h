@@ -30,6 +30,8 @@ Result<PathSet> restored_project(History& history);
 struct RestoreGaps {
   std::vector<RelPath> left_out;  // by the rules
   std::vector<RelPath> lost;      // their bytes were not kept
+  std::vector<RelPath> outdated;  // they are sent as last recorded, but had stopped crossing
+  bool had_repository = false;
 };
 
 // Sends the newest tree as a seed's deltas. For a lost version it sends the workspace's file, if

@@ -165,7 +165,18 @@ Status Restoration::announce(const history::RestoreGaps& gaps) const {
                     name_some(gaps.lost)));
   if (!gaps.left_out.empty())
     notify("not restored, since each side keeps its own: " + name_some(gaps.left_out));
-  if (gaps.lost.empty() && gaps.left_out.empty()) return {};
+  if (!gaps.outdated.empty())
+    notify(
+        "restored as last recorded, since the sandbox had ignored them or put something else in "
+        "their place, so they may lack their latest changes: " +
+        name_some(gaps.outdated));
+  const std::string state_folder = TRY(record_.state_folder());
+  const bool lacks_repository =
+      gaps.had_repository && !git::has_repository_copy(state_folder).value_or(false);
+  if (lacks_repository)
+    notify("its git repository is not restored, since the host has no copy of it");
+  if (gaps.lost.empty() && gaps.left_out.empty() && gaps.outdated.empty() && !lacks_repository)
+    return {};
   std::string archive;
   for (const SavedWork& work : TRY(context_.registry.saved_work()))
     if (work.source == record_.restored_from) archive = work.path;

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "history/replaced_workspace.h"
 #include "sandbox/recorded_settings.h"
 #include "sandbox/saved_work.h"
 
@@ -189,7 +190,9 @@ Result<sync::FirstSync> Sandbox::plan_first_sync() const {
   if (restores) first_sync.project = TRY(history::restored_project(*history));
   const std::optional<history::PlaceRecord> place = TRY(history->workspace());
   using Knowledge = history::HistorySettings::Knowledge;
-  if (!place || place->folder != *settings().workspace)
+  const auto workspace = TRY(PinnedTree::pin(*settings().workspace));
+  if (!place || place->folder != *settings().workspace ||
+      TRY(history::is_replaced(*history, *workspace)))
     TRY(history->set_knowledge(Knowledge::kNothing));
   // A mirror is adopted only because its workspace was replaced, and its bases are the old one's.
   if (place && TRY(history->settings()).knowledge != Knowledge::kNothing &&

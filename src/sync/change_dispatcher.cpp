@@ -195,7 +195,8 @@ void ChangeDispatcher::record_success(const Change& change, const Node& result) 
   entry.supplied = to == Role::kSandbox
                        ? change.source.is_syncable() &&
                              (earlier.supplied || !change.source.same_content(earlier.nodes.host))
-                       : earlier.supplied && result.kind == change.expected.kind &&
+                       : earlier.supplied &&
+                             (result.kind == change.expected.kind || earlier.nodes.host.absent()) &&
                              (result.size > 0 || change.expected.size == 0);
   sync_state_.observe(to, change.path, result);
   sync_state_.set_base(change.path, entry);

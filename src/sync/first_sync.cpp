@@ -71,6 +71,10 @@ void set_ancestor(SyncState& sync_state, const RelPath& path, const Node& ancest
 }
 
 void adopt_as_newer(SyncState& sync_state, const TreeComparison& trees, Problems& problems) {
+  // What comes down now is the user's project, which the wipe guard protects like the host's files.
+  for (const auto& [path, state] : sync_state.rows())
+    if (state.now.host.absent() && state.now.sandbox.is_syncable() && !state.base.left_alone)
+      sync_state.set_base(path, {.supplied = true});
   for (const RelPath& path : trees.edited)
     set_ancestor(sync_state, path, Node(sync_state.at(path).now.host));
   if (!trees.edited.empty())

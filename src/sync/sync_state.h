@@ -18,7 +18,7 @@ namespace hermitfs::sync {
 // differ, since clocks and filesystems do, and since a folder may have had to stay on one side.
 struct BaselineEntry {
   Both<Node> nodes;
-  bool supplied = false;    // the content came from the host at some time; see is_guarded()
+  bool supplied = false;  // the host had the content at some time, or adopted it; see is_guarded()
   bool left_alone = false;  // the sandbox had it before the first sync, and the host lacks it
   HERMITFS_FIELDS(nodes, supplied, left_alone)
   bool operator==(const BaselineEntry&) const = default;
