@@ -1,6 +1,7 @@
 unit_sources = files(
   'unit/caches_test.cpp',
   'unit/caller_test.cpp',
+  'unit/change_journal_test.cpp',
   'unit/codec_test.cpp',
   'unit/command_record_test.cpp',
   'unit/commands_test.cpp',

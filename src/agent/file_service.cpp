@@ -8,6 +8,7 @@
 #include <set>
 
 #include "agent/change_feed.h"
+#include "agent/deferred_checks.h"
 #include "agent/services.h"
 #include "base/io.h"
 #include "base/worker.h"
@@ -17,6 +18,9 @@ namespace hermitfs {
 namespace {
 
 using Trace = Journal::Trace;
+
+// Stands in for a deferred change's handle 0 while the change is made.
+constexpr uint64_t kScratchHandle = UINT64_MAX;
 
 Result<msg::Block> read_block(File& file, uint64_t index) {
   const int64_t now_ns = wall_clock_ns();
@@ -91,6 +95,7 @@ class FileService final : public Service {
     server.handle<msg::Seek>(in_order(&FileService::seek));
     server.handle<msg::Prefetch>(in_order(&FileService::fetch));
     server.handle<msg::Release>(in_order(&FileService::release));
+    server.handle<msg::Deferred>(in_order(&FileService::deferred));
     server.handle_later<msg::Fsync>(
         [this](const auto& request, const auto& respond) { fsync(request, respond); });
     server.handle<msg::Open>(
@@ -262,6 +267,60 @@ class FileService final : public Service {
     return effects;
   }
 
+  Result<msg::DeferredOutcome> deferred(const msg::Deferred& request) {
+    msg::Deferred change = request;
+    msg::Handle* const handle = change.handle();
+    if (handle != nullptr && handle->number == 0) {
+      handle->number = kScratchHandle;
+      if (change.open) change.open->by_name = true;  // nobody is left to read the old file
+    }
+    msg::DeferredOutcome outcome;
+    TRY(agent_.server().fenced([&]() -> Status {
+      if (!ledger_ || ledger_->journal() != change.journal)
+        ledger_.emplace(TRY(ChangeLedger::open(agent_.state_folder(), change.journal)));
+      outcome = TRY(ledger_->once(change.serial, [&](bool resumed) {
+        msg::DeferredOutcome made;
+        made.refusal = make_deferred(change, resumed, made).code();
+        return made;
+      }));
+      return {};
+    }));
+    if (change.open && outcome.refusal != 0)
+      handles_.emplace(handle->number, Error{EIO, "the file's opening was refused"});
+    std::ignore = release({.number = kScratchHandle});
+    return outcome;
+  }
+
+  Status make_deferred(msg::Deferred& change, bool resumed, msg::DeferredOutcome& outcome) {
+    TRY(resolve_expectations(*ledger_, change));
+    if (change.file_op) {
+      const auto file = TRY(file_of(change.file_op->handle));
+      TRY(check_deferred(*file, change, resumed));
+      Result<msg::Effects> effects = file_op(*change.file_op);
+      if (const auto after =
+              effects && !effects->files.empty() ? effects->files[0].after : file->stat())
+        outcome.left = msg::Seen::of(*after);
+      outcome.effects = TRY(std::move(effects));
+      return {};
+    }
+    outcome.left = TRY(check_deferred(*tree_, change, resumed));
+    if (outcome.left) return {};
+    Result<msg::Effects> effects = change.open ? open(*change.open) : path_op(*change.path_op);
+    if (effects.code() == EINVAL && change.path_op && change.from()) {
+      change.path_op->mode &= ~RENAME_NOREPLACE;  // which not every filesystem knows
+      effects = path_op(*change.path_op);
+    }
+    const msg::Effects& made = outcome.effects.emplace(TRY(std::move(effects)));
+    // The source of a link or a rename is the last of the files.
+    Result<Attr> left = made.redirected      ? *made.redirected
+                        : made.files.empty() ? tree_->stat(change.path())
+                        : change.from() && change.path_op->kind != msg::PathOp::Kind::kInherit
+                            ? made.files.back().after
+                            : made.files.front().after;
+    outcome.left = left ? msg::Seen::of(*left) : change.target.seen;
+    return {};
+  }
+
   Result<Done> release(const msg::Release& request) {
     const auto held = handles_.find(request.number);
     if (held == handles_.end()) return {};
@@ -387,6 +446,7 @@ class FileService final : public Service {
   // A failed Open stays until its Release, so that the writes behind it fail alike.
   std::map<uint64_t, Result<std::shared_ptr<File>>> handles_;
   std::set<uint64_t> redirected_;  // the handles for which Open::by_name took effect
+  std::optional<ChangeLedger> ledger_;
   const Result<std::string> boot_id_ = read_boot_id();
   std::array<Worker, 4> fsync_workers_;  // several, so that a large file's fsync holds up no other
 };

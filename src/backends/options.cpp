@@ -103,6 +103,8 @@ const std::vector<Option>& common_options() {
       {"agent-workspace", "DIR", &Settings::agent_workspace, kPerMount,
        "A second host folder, copied once beside the remote folder and never back"},
       {"read-only", "", &Settings::read_only, kPerMount, "Refuse every change through the mount"},
+      {"write-behind", "", &Settings::write_behind, kSticky,
+       "Acknowledge changes before the sandbox has them, in remote mode; it is remembered"},
       {"attach-only", "", &Settings::attach_only, kPerMount,
        "Use a sandbox that someone else made: never create, seed or remove it"},
       {"grace", "DURATION", &Settings::grace, kPerMount,

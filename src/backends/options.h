@@ -54,6 +54,7 @@ struct Settings {
   Text agent_workspace;  // on the host; only ever read
   Setting<Mode> mode;
   Setting<bool> read_only;
+  Setting<bool> write_behind;
   Setting<bool> attach_only;  // someone else made the sandbox: never create, seed or remove it
   List environment;           // NAME=VALUE for every `exec`; never stored, and shown by name only
   Duration grace{std::chrono::hours(1)};        // how long a command outlives the connection

@@ -19,4 +19,5 @@ host_sources += files(
   'shutdown_status.cpp',
   'signals.cpp',
   'status_report.cpp',
+  'write_behind_mode.cpp',
 )

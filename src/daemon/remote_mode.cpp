@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "daemon/mount_mode.h"
 #include "daemon/remote_history.h"
+#include "daemon/write_behind_mode.h"
 #include "policy/git_guard.h"
 #include "remotefs/remote_tree.h"
 #include "tree/pinned_tree.h"
@@ -32,6 +33,7 @@ class RemoteMode final : public MountMode {
     if (!request_.trust_git)
       git_guard_ = GitGuard::create(*tree_, {root_path_, request_.mountpoint, request_.executable});
     TRY(refuse_mounting_over_root());
+    TRY(behind_.start(*tree_, sandbox_, root->attr.id, user));
     return history_.start(user);
   }
 
@@ -48,16 +50,19 @@ class RemoteMode final : public MountMode {
   // The agent orders the command after earlier requests, and reports its changes before its end.
   Result<int> run_command(const std::vector<std::string>& words, const RunCommand& run,
                           ProgressSink& caller) override {
+    TRY(behind_.before_command(caller));
     const Result<uint64_t> connection = link_.connect();
     const Result<int> status =
         connection ? history_.record_command(words, [&] { return run(*connection); })
                    : connection.error();
     if (connection) mount_->catch_up();
     report_lost_writes(*tree_, caller);
+    behind_.report(caller);
     return status;
   }
 
-  Result<uint64_t> before_job(ProgressSink& /*caller*/) override {
+  Result<uint64_t> before_job(ProgressSink& caller) override {
+    TRY(behind_.before_command(caller));
     const uint64_t connection = TRY(link_.connect());
     history_.begin_job();
     return connection;
@@ -67,7 +72,8 @@ class RemoteMode final : public MountMode {
     history_.end_job(std::move(words), status);
   }
 
-  Result<ctl::SyncResult> sync(const ctl::Sync& /*request*/, ProgressSink& caller) override {
+  Result<ctl::SyncResult> sync(const ctl::Sync& request, ProgressSink& caller) override {
+    TRY(behind_.before_sync(request, caller));
     TRY(link_.call(msg::Barrier{}));
     mount_->catch_up();
     return with_lost_writes(TRY(history_.sync(caller)), caller);
@@ -89,18 +95,21 @@ class RemoteMode final : public MountMode {
 
   void add_status(nlohmann::json& report) const override {
     add_file_status(*tree_, git_guard_.get(), report);
+    behind_.add_status(report);
     history_.add_status(report);
   }
 
   Result<bool> finish(ProgressSink& user) override {
     for (const std::string& text : tree_->damage()) user.notice(text);
+    const bool lacks_changes = behind_.finish(user);
     history_.finish(user);
-    return !report_lost_writes(*tree_, user);
+    return !report_lost_writes(*tree_, user) && !lacks_changes;
   }
 
  private:
   ctl::SyncResult with_lost_writes(ctl::SyncResult result, ProgressSink& caller) {
     if (report_lost_writes(*tree_, caller)) result.clean = false;
+    if (behind_.report(caller)) result.clean = false;
     return result;
   }
 
@@ -137,6 +146,7 @@ class RemoteMode final : public MountMode {
   RemoteHistory history_;
   std::string root_path_;  // in the sandbox
   std::unique_ptr<RemoteTree> tree_;
+  WriteBehindMode behind_;
   std::unique_ptr<GitGuard> git_guard_;  // null with --trust-git
   std::unique_ptr<Mount> mount_;
 };

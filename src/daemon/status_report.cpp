@@ -76,6 +76,7 @@ std::string Daemon::status_report() const {
       // Both modes have every key, and each fills in its own.
       {"git_refusals", nlohmann::json::array()},
       {"lost_writes", nlohmann::json::array()},
+      {"write_behind", nullptr},
       {"damage", nlohmann::json::array()},
       {"history", nullptr},
       {"sync", nullptr},

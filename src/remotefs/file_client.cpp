@@ -27,7 +27,13 @@ Status FileClient::wait(std::unique_lock<std::mutex>& lock, const std::function<
   if (ready()) return {};
   const Permit waiting = link_.count_wait();
   flush(lock);
-  return wait_until(answered_, lock, ready);
+  Status reachable;
+  TRY(wait_until(answered_, lock, [&] {
+    if (ready()) return true;
+    if (lasting_ > 0 && link_.status().state == LinkStatus::State::kDown) reachable = link_.admit();
+    return !reachable;
+  }));
+  return reachable;
 }
 
 void FileClient::unlocked(std::unique_lock<std::mutex>& lock, const std::function<void()>& work) {

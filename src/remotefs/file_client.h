@@ -18,19 +18,18 @@ class FileClient {
   template <class Request, class Callback>
   Status send(Request request, Callback done, Permit credit = nullptr) {
     TRY(link_.admit());
-    auto submit = [this, request = std::move(request), done, credit = std::move(credit)]() mutable {
-      const auto on_reply = [this, done](Result<typename Request::Reply> reply) {
-        Lock lock(mutex_);
-        const uint64_t before = queued_;
-        std::invoke(done, std::move(reply));  // hides from clang a lock that it cannot match
-        answered_.notify_all();
-        if (queued_ != before) flush(lock);
-      };
-      return link_.send(request, on_reply, {.credit = std::move(credit)});
-    };
-    outbox_.push_back({std::move(submit), std::move(done)});
-    ++queued_;
+    enqueue(std::move(request), std::move(done), {.credit = std::move(credit)});
     return {};
+  }
+  // See SendOptions::lasting.
+  template <class Request, class Callback>
+  void send_lasting(Request request, Callback done, Permit credit) {
+    ++lasting_;
+    const auto count = [this, done = std::move(done)](Result<typename Request::Reply> reply) {
+      --lasting_;
+      std::invoke(done, std::move(reply));
+    };
+    enqueue(std::move(request), count, {.credit = std::move(credit), .lasting = true});
   }
 
   // Sends `request`, and waits for what `take(reply, abandoned)` makes of the reply. That runs even
@@ -56,8 +55,11 @@ class FileClient {
   uint64_t queued() const { return queued_; }
   // Returns once the Link has them all.
   void flush(std::unique_lock<std::mutex>& lock);
-  // Waits for replies until `ready`, which counts as a round trip. EINTR if interrupted first.
+  // Waits for replies until `ready`, which counts as a round trip. EINTR if interrupted first, and
+  // the link's error if it is down while a lasting request is unanswered.
   Status wait(std::unique_lock<std::mutex>& lock, const std::function<bool()>& ready);
+  // Has every wait() check again.
+  void notify() { answered_.notify_all(); }
   // Runs slow work with the lock released, and what is queued on its way.
   void unlocked(std::unique_lock<std::mutex>& lock, const std::function<void()>& work);
 
@@ -67,12 +69,30 @@ class FileClient {
     std::function<void(Error)> fail;
   };
 
+  template <class Request, class Callback>
+  void enqueue(Request request, Callback done, SendOptions options) {
+    auto submit = [this, request = std::move(request), done,
+                   options = std::move(options)]() mutable {
+      const auto on_reply = [this, done](Result<typename Request::Reply> reply) {
+        Lock lock(mutex_);
+        const uint64_t before = queued_;
+        std::invoke(done, std::move(reply));  // hides from clang a lock that it cannot match
+        answered_.notify_all();
+        if (queued_ != before) flush(lock);
+      };
+      return link_.send(request, on_reply, std::move(options));
+    };
+    outbox_.push_back({std::move(submit), std::move(done)});
+    ++queued_;
+  }
+
   Link& link_;
   Mutex& mutex_;  // guards the rest
   std::condition_variable answered_;
   std::condition_variable submitted_;
   std::deque<Outgoing> outbox_;  // the first one stays while it is being submitted
   uint64_t queued_ = 0;
+  size_t lasting_ = 0;  // that are unanswered
   bool submitting_ = false;
 };
 

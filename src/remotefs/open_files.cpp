@@ -66,7 +66,7 @@ msg::Handle OpenFiles::announce(const OpenFile& file, OpenHandle& handle) const 
   handle.announced = true;
   if (const auto& other = handle.redirected)
     return {handle.number, handle.access, other->first, other->second, false, true};
-  return {handle.number, handle.access, file.path, inodes_.sandbox_id(file.id)};
+  return {handle.number, handle.access, file.name(), inodes_.sandbox_id(file.id)};
 }
 
 void OpenFiles::hold_open(const OpenFile& file) {

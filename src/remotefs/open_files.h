@@ -31,6 +31,11 @@ struct OpenFile {
   uint64_t sent = 0;
   uint64_t answered = 0;
   uint64_t last_write = 0;
+  // Of those, the unanswered ones that are deferred: how many, the latest one's serial, and the
+  // name that they leave the file with.
+  uint64_t deferred = 0;
+  uint64_t last_deferred = 0;
+  std::optional<RelPath> foreseen_path;
   bool may_change_id = false;  // it is being created, and nobody has seen its provisional id
   // Someone else changed it while our changes were pending, so their outcome cannot be predicted.
   bool conflicted = false;
@@ -40,6 +45,8 @@ struct OpenFile {
   Permit connection;  // held once it is unlinked, since it would not survive a reconnect
 
   uint64_t unanswered() const { return sent - answered; }
+  // Where a request that is sent now will find it.
+  const std::optional<RelPath>& name() const { return deferred > 0 ? foreseen_path : path; }
 };
 
 // The files that are open through the mount, or still have unanswered changes. The agent opens one

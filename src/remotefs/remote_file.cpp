@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include "base/text.h"
+#include "remotefs/write_behind.h"
 
 namespace hermitfs {
 namespace {
@@ -12,12 +13,8 @@ constexpr size_t kSmallChange = 16 << 10;
 constexpr uint64_t kMaxChangesOutOfTurn = 8;
 // A file that changed this recently may well be replaced again before the agent can open it.
 constexpr std::chrono::nanoseconds kHotTime = 5s;
-
-// Whether the sandbox is sure to allow what takes these of the owner's permissions. The host's
-// kernel has checked them, but not for root.
-bool is_sure_to_allow(const Attr& attr, uint32_t permissions) {
-  return attr.owned && (attr.mode & permissions) == permissions;
-}
+// The rest of a larger file would gain little from the journal, and be written to the disk twice.
+constexpr uint64_t kLargestDeferredFile = 4 << 20;
 
 // Whether someone in the sandbox has lately made or changed the file, and so may well replace it.
 bool is_hot(const RemoteState& state, const Attr& attr) REQUIRES(state.mutex) {
@@ -35,6 +32,7 @@ struct RemoteFile::PendingChange {
   std::shared_ptr<OpenHandle> handle;
   std::shared_ptr<Outcome> outcome;
   std::optional<RelPath> path;  // as sent
+  bool deferred = false;
   bool opens = false;
   bool creates = false;
   bool empties = false;
@@ -52,7 +50,9 @@ struct RemoteFile::PendingChange {
       if (effects && effects->redirected)
         handle->redirected.emplace(*path, effects->redirected->id);
     }
-    if (changes_content) track(effects);
+    if (opens && !deferred) state.waited_for_change(*path);
+    // The journal keeps a deferred change that is refused, so that is no lost write.
+    if (changes_content && (effects || !deferred)) track(effects);
     const bool as_predicted = effects && !effects->redirected;
     if (effects) {
       state.updater.apply(std::move(*effects));
@@ -66,10 +66,7 @@ struct RemoteFile::PendingChange {
       state.updater.invalidate(file->id);
     }
     ++outcome->answered;
-    if (++file->answered < file->sent) return;
-    state.inodes.drop_pending(file->id);
-    if (std::exchange(file->conflicted, false)) state.updater.invalidate(file->id);
-    state.files.retire(*file);
+    state.count_answer(*file);
   }
 
   void track(const Result<msg::Effects>& effects) const REQUIRES(state.mutex) {
@@ -89,6 +86,7 @@ struct RemoteFile::PendingChange {
     const Attr after = state.inodes.from_agent(effects->redirected ? *effects->redirected
                                                                    : effects->files[0].after);
     if (empties) writes.emptied(after.id);
+    if (empties && state.behind != nullptr) state.behind->emptied(after.id);
     if (const auto loss = now && !empties && !creates ? writes.loss_by_name(*now) : std::nullopt)
       writes.lost(after.id, now, *loss);
     if (after.links > 0) writes.acknowledged(after, now, creates);
@@ -114,19 +112,23 @@ std::optional<Error> RemoteFile::Outcome::report(std::optional<Error>& failure) 
 
 Status RemoteFile::open(const RelPath& path, const OpenOptions& options) {
   StateLock lock(state_);
+  const bool reads = (options.flags & (O_ACCMODE | O_TRUNC)) == O_RDONLY;
+  const bool creates = (options.flags & O_CREAT) != 0;
+  if (state_.behind != nullptr && (!reads || creates)) {
+    if (TRY(open_ahead(lock, path, options))) return {};
+    TRY(state_.behind->settle(lock, path));
+  }
   if (options.held && !options.expected) return open_latest(lock, path, true);
   if (options.held && state_.files.find(*options.expected))
     return open_to_write(lock, path, Attr(state_.inodes.current(*options.expected)), options);
 
-  const bool creates = (options.flags & O_CREAT) != 0;
   if (creates && (options.flags & O_EXCL) != 0) return create(lock, path, options, true);
-  const auto looked_up = state_.lister.look_up(lock, path);
+  const auto looked_up = state_.look_up(lock, path);
   if (looked_up.code() == ENOENT && creates) return create(lock, path, options, false);
   const Attr found = TRY(looked_up);
   if (found.id != options.expected.value_or(found.id)) return os_error("open", ESTALE);
   if (!found.is_file()) return os_error("open", found.is_folder() ? EISDIR : ELOOP);
 
-  const bool reads = (options.flags & (O_ACCMODE | O_TRUNC)) == O_RDONLY;
   const Status opened =
       reads ? open_to_read(lock, path, found) : open_to_write(lock, path, found, options);
   if (!is_gone(opened.code()) || options.expected || (!reads && !creates)) return opened;
@@ -134,9 +136,52 @@ Status RemoteFile::open(const RelPath& path, const OpenOptions& options) {
   return creates ? create(lock, path, options, true) : open_latest(lock, path, false);
 }
 
+// Only a file that is written from scratch is deferred. Whoever opens one in another way may well
+// share it, as a log or a database.
+Result<bool> RemoteFile::open_ahead(Lock& lock, const RelPath& path, const OpenOptions& options) {
+  const auto has = [&](int flags) { return (options.flags & flags) != 0; };
+  const int access = options.flags & O_ACCMODE;
+  const bool from_scratch = has(O_TRUNC) || (has(O_CREAT) && (has(O_EXCL) || access == O_WRONLY));
+  if (options.held || access == O_RDONLY || !from_scratch || !state_.behind->is_ready())
+    return false;
+  Permit credit = TRY(state_.behind->prepare(lock, 0, {path}));
+  const std::optional<WriteBehind::Place> place = state_.behind->survey(path);
+  if (!place) return false;
+
+  const std::optional<Attr>& found = place->entry;
+  if (found ? has(O_EXCL) || !has(O_TRUNC) || !found->is_file() || found->links != 1 ||
+                  found->id != options.expected.value_or(found->id) ||
+                  !is_sure_to_allow(*found, S_IWUSR | S_IRUSR)
+            : !has(O_CREAT) || options.expected ||
+                  !is_sure_to_allow(place->folder, S_IWUSR | S_IXUSR))
+    return false;
+  attach(path, found ? *found : absent_file(options.mode), state_.files.new_handle(access));
+  const msg::Open request{.handle = announce(),
+                          .flags = access | (found ? O_TRUNC : O_CREAT),
+                          .mode = found ? found->mode & ACCESSPERMS : options.mode,
+                          .by_name = found && access == O_WRONLY};
+  if (!defer(request, std::move(credit))) {
+    handle_->announced = false;
+    detach();
+    return false;
+  }
+  defers_ = true;
+  from_scratch_ = access == O_WRONLY;
+  apply_optimistically({.size = 0, .atime_ns = found ? found->atime_ns : AttrChange::kNow});
+  return true;
+}
+
+// The confirmed stamp is all zeros, which is the agent's for "not there".
+Attr RemoteFile::absent_file(uint32_t mode) {
+  return {.id = state_.inodes.provisional_id(),
+          .mode = S_IFREG | (mode & ALLPERMS),
+          .links = 1,
+          .owned = true};
+}
+
 void RemoteFile::attach(const RelPath& path, const Attr& found, const OpenHandle& handle) {
   file_ = state_.files.open(found);
-  file_->path = path;
+  file_->path = file_->foreseen_path = path;
   handle_ = file_->handles.emplace_back(std::make_shared<OpenHandle>(handle));
   outcome_ = std::make_shared<Outcome>();
   restarts_known_ = state_.writes.restarts_reported(found.id);
@@ -224,13 +269,8 @@ Status RemoteFile::open_latest(Lock& lock, const RelPath& path, bool held) {
 Status RemoteFile::create(Lock& lock, const RelPath& path, const OpenOptions& options,
                           bool must_wait) {
   const bool predictable =
-      !must_wait &&
-      is_sure_to_allow(TRY(state_.lister.look_up(lock, path.parent())), S_IWUSR | S_IXUSR);
-  // The confirmed stamp is all zeros, which is the agent's for "not there".
-  const Attr absent{.id = state_.inodes.provisional_id(),
-                    .mode = S_IFREG | (options.mode & ALLPERMS),
-                    .links = 1,
-                    .owned = true};
+      !must_wait && is_sure_to_allow(TRY(state_.look_up(lock, path.parent())), S_IWUSR | S_IXUSR);
+  const Attr absent = absent_file(options.mode);
   attach(path, absent, state_.files.new_handle(options.flags & O_ACCMODE));
   from_scratch_ = (options.flags & O_ACCMODE) == O_WRONLY;
   TRY(send_change(msg::Open{.handle = announce(), .flags = options.flags, .mode = options.mode},
@@ -242,8 +282,8 @@ Status RemoteFile::create(Lock& lock, const RelPath& path, const OpenOptions& op
 }
 
 template <class Request>
-Status RemoteFile::send_change(Request request, const std::shared_ptr<Outcome>& outcome,
-                               Permit credit) {
+RemoteFile::PendingChange RemoteFile::describe(const Request& request,
+                                               const std::shared_ptr<Outcome>& outcome) {
   PendingChange change{state_, file_, handle_, outcome, request.handle.path};
   if constexpr (std::is_same_v<Request, msg::Open>) {
     change.opens = true;
@@ -259,11 +299,58 @@ Status RemoteFile::send_change(Request request, const std::shared_ptr<Outcome>& 
       change.nonzero_from_end = request.data.size() - last;
     if (writes) change.end = request.offset + request.data.size();
   }
-  TRY(state_.client.send(std::move(request), std::move(change), std::move(credit)));
+  return change;
+}
+
+void RemoteFile::count_change(Outcome& outcome) {
   state_.inodes.pending(file_->id);  // callers see the overlay until the last answer
-  ++outcome->sent;
+  ++outcome.sent;
   ++file_->sent;
+}
+
+template <class Request>
+Status RemoteFile::send_change(Request request, const std::shared_ptr<Outcome>& outcome,
+                               Permit credit) {
+  PendingChange change = describe(request, outcome);
+  TRY(state_.client.send(std::move(request), std::move(change), std::move(credit)));
+  count_change(*outcome);
+  outcome->last_undeferred = outcome->sent;
   return {};
+}
+
+template <class Request>
+bool RemoteFile::defer(const Request& request, Permit credit) {
+  PendingChange change = describe(request, outcome_);
+  change.deferred = true;
+  msg::Deferred deferred;
+  if constexpr (std::is_same_v<Request, msg::Open>)
+    deferred.open = request;
+  else
+    deferred.file_op = request;
+  if (!state_.behind->defer(std::move(deferred), file_, std::move(credit), std::move(change)))
+    return false;
+  count_change(*outcome_);
+  return true;
+}
+
+Result<bool> RemoteFile::defer_or_settle(Lock& lock, const msg::FileOp& request) {
+  if (state_.behind == nullptr) return false;
+  const auto may_defer = [&]() REQUIRES(state_.mutex) {
+    const uint64_t end = request.change.size.value_or(request.offset + request.data.size());
+    return defers_ && request.kind != msg::FileOp::Kind::kAppend && !request.change.xattr &&
+           std::max(end, attr().size) <= kLargestDeferredFile && !outcome_->for_close &&
+           state_.behind->can_foresee(*file_);
+  };
+  if (may_defer()) {
+    const Result<Permit> credit = state_.behind->prepare(lock, request.data.size());
+    if (!credit) return outcome_unknown(credit.error());
+    msg::FileOp current = request;
+    current.handle = announce();
+    if (may_defer() && defer(current, *credit)) return true;
+  }
+  const Status settled = state_.behind->settle(lock, *file_);
+  if (!settled) return outcome_unknown(settled.error());
+  return false;
 }
 
 Status RemoteFile::send_data(std::optional<uint64_t> offset, std::string_view data) {
@@ -273,25 +360,30 @@ Status RemoteFile::send_data(std::optional<uint64_t> offset, std::string_view da
   for (size_t done = 0; done < data.size(); done += step) {
     const std::string_view part = data.substr(done, step);
     StateLock lock(state_);
-    Result<Permit> credit = Permit();
-    if (part.size() > kSmallChange || file_->unanswered() >= kMaxChangesOutOfTurn)
-      state_.client.unlocked(lock, [&] { credit = state_.link.reserve(part.size()); });
-    if (!credit) return done == 0 ? credit.error() : outcome_unknown(credit.error());
-    if (auto earlier = outcome_->report(outcome_->for_write)) return *earlier;
-
-    const uint64_t at = offset ? *offset + done : attr().size;
-    msg::FileOp request{.handle = announce(),
-                        .kind = offset ? Kind::kWrite : Kind::kAppend,
-                        .offset = at,
+    msg::FileOp request{.kind = offset ? Kind::kWrite : Kind::kAppend,
+                        .offset = offset.value_or(0) + done,
                         .data = std::string(part)};
-    TRY(send_change(std::move(request), outcome_, std::move(*credit)));
-    file_->last_write = file_->sent;
+    const bool deferred = TRY(defer_or_settle(lock, request));
+    uint64_t at = request.offset;
+    if (!deferred) {
+      Result<Permit> credit = Permit();
+      if (part.size() > kSmallChange || file_->unanswered() >= kMaxChangesOutOfTurn)
+        state_.client.unlocked(lock, [&] { credit = state_.link.reserve(part.size()); });
+      if (!credit) return done == 0 ? credit.error() : outcome_unknown(credit.error());
+      if (auto earlier = outcome_->report(outcome_->for_write)) return *earlier;
+      if (!offset) at = request.offset = attr().size;
+      request.handle = announce();
+      TRY(send_change(std::move(request), outcome_, std::move(*credit)));
+      file_->last_write = file_->sent;
+    }
     const FileId& id = file_->id;
     Attr& pending = state_.inodes.pending(id);
     if (!file_->conflicted)
       state_.blocks.write(id, {state_.inodes.confirmed(id)->stamp()}, pending.size, at, part);
     pending.size = std::max(pending.size, at + part.size());
     pending.mtime_ns = pending.ctime_ns = state_.link.remote_clock_ns();
+    // Programs take a file with too few blocks for one with holes.
+    if (deferred) pending.blocks = (pending.size + 511) / 512;
   }
   return {};
 }
@@ -299,35 +391,28 @@ Status RemoteFile::send_data(std::optional<uint64_t> offset, std::string_view da
 Result<Attr> RemoteFile::change(const AttrChange& change) {
   StateLock lock(state_);
   if (file_->unanswered() >= kMaxUnanswered / 4) TRY(await_changes(lock, *outcome_));
-  const msg::FileOp request{
-      .handle = announce(), .kind = msg::FileOp::Kind::kChange, .change = change};
+  msg::FileOp request{.kind = msg::FileOp::Kind::kChange, .change = change};
+  const bool deferred = TRY(defer_or_settle(lock, request));
+  request.handle = announce();
   // The sandbox's filesystem may have no extended attributes, which must not fail the close.
-  if (attr().owned && handle_->access != O_RDONLY && !change.xattr) {
-    TRY(send_change(request, outcome_));
+  if (deferred || (attr().owned && handle_->access != O_RDONLY && !change.xattr)) {
+    if (!deferred) TRY(send_change(request, outcome_));
     apply_optimistically(change);
   } else {
     TRY(change_and_wait(lock, request));
   }
-  return state_.inodes.view(attr(), false);
+  return state_.foreseen.as_shown(state_.inodes.view(attr(), false));
 }
 
 void RemoteFile::apply_optimistically(const AttrChange& change) {
-  Attr& pending = state_.inodes.pending(file_->id);
-  const int64_t now = pending.ctime_ns = state_.link.remote_clock_ns();
-  if (change.size) {
-    state_.blocks.truncate(file_->id, *change.size);
-    pending.size = *change.size;
-    pending.mtime_ns = now;
-  }
-  if (change.mode) pending.mode = S_IFREG | (*change.mode & ALLPERMS);
-  const auto at = [now](int64_t time) { return time == AttrChange::kNow ? now : time; };
-  if (change.atime_ns) pending.atime_ns = at(*change.atime_ns);
-  if (change.mtime_ns) pending.mtime_ns = at(*change.mtime_ns);
+  if (change.size) state_.blocks.truncate(file_->id, *change.size);
+  foresee_change(state_.inodes.pending(file_->id), change, state_.link.remote_clock_ns());
 }
 
 // Whether there is room is the very question, so this waits for the answer.
 Status RemoteFile::allocate(int mode, uint64_t offset, uint64_t length) {
   StateLock lock(state_);
+  if (state_.behind != nullptr) TRY(state_.behind->settle(lock, *file_));
   return change_and_wait(lock, {.handle = announce(),
                                 .kind = msg::FileOp::Kind::kAllocate,
                                 .offset = offset,
@@ -346,7 +431,7 @@ Status RemoteFile::change_and_wait(Lock& lock, const msg::FileOp& request) {
 
 Status RemoteFile::await_changes(Lock& lock, const Outcome& outcome) {
   const Status waited = state_.client.wait(
-      lock, [&outcome, sent = outcome.sent] { return outcome.answered >= sent; });
+      lock, [&outcome, sent = outcome.last_undeferred] { return outcome.answered >= sent; });
   if (!waited) return outcome_unknown(waited.error());
   return outcome.for_close ? *outcome.for_close : Status();
 }
@@ -373,7 +458,10 @@ Status RemoteFile::sync() {
   if ((code == EIO || code == ENOSPC || code == EDQUOT) && state_.link.connection() != 0 &&
       state_.writes.unflushed(id))
     state_.writes.lost(id, file_->path, status.error());
+  Status barrier =
+      state_.behind != nullptr && code != EINTR ? state_.behind->check_fsync(id) : Status();
   if (auto earlier = outcome_->report(outcome_->for_sync)) return *earlier;
+  TRY(std::move(barrier));
   if (!status) return outcome_->root_cause(status.error(), *handle_);
   TRY(state_.writes.report_restart(id, restarts_known_));
   if (file_->sent == covered) state_.writes.flushed(id);

@@ -36,6 +36,7 @@ class RemoteFile final : public File {
   struct Outcome {
     uint64_t sent = 0;
     uint64_t answered = 0;
+    uint64_t last_undeferred = 0;  // by count; a close waits for no later one
     bool awaited = false;  // the call that made the change gets its failure, so nothing is lost
     // Once a change is lost every close fails, since any of them may be a forked child's, which
     // nobody checks. The next write and the next fsync fail once each.
@@ -60,9 +61,21 @@ class RemoteFile final : public File {
   Status open_latest(Lock& lock, const RelPath& path, bool held) REQUIRES(state_.mutex);
   Status create(Lock& lock, const RelPath& path, const OpenOptions& options, bool must_wait)
       REQUIRES(state_.mutex);
+  // With write-behind. False if the open cannot be deferred.
+  Result<bool> open_ahead(Lock& lock, const RelPath& path, const OpenOptions& options)
+      REQUIRES(state_.mutex);
+  Attr absent_file(uint32_t mode) REQUIRES(state_.mutex);
   void attach(const RelPath& path, const Attr& found, const OpenHandle& handle)
       REQUIRES(state_.mutex);
   void detach() REQUIRES(state_.mutex);
+  template <class Request>
+  PendingChange describe(const Request& request, const std::shared_ptr<Outcome>& outcome)
+      REQUIRES(state_.mutex);
+  void count_change(Outcome& outcome) REQUIRES(state_.mutex);
+  template <class Request>
+  bool defer(const Request& request, Permit credit) REQUIRES(state_.mutex);
+  // For a request without its handle. False once it may be sent in the ordinary way instead.
+  Result<bool> defer_or_settle(Lock& lock, const msg::FileOp& request) REQUIRES(state_.mutex);
   template <class Request>
   Status send_change(Request request, const std::shared_ptr<Outcome>& outcome,
                      Permit credit = nullptr) REQUIRES(state_.mutex);
@@ -94,6 +107,7 @@ class RemoteFile final : public File {
   std::shared_ptr<Outcome> outcome_;
   uint64_t restarts_known_ GUARDED_BY(state_.mutex) = 0;  // see WriteTracker::report_restart()
   bool from_scratch_ GUARDED_BY(state_.mutex) = false;    // made or emptied only to be written: `>`
+  bool defers_ GUARDED_BY(state_.mutex) = false;          // its open was deferred
   bool whole_on_disk_ GUARDED_BY(state_.mutex) = false;
   uint64_t run_start_ GUARDED_BY(state_.mutex) = 0;  // of the sequential reads so far
   uint64_t run_end_ GUARDED_BY(state_.mutex) = 0;

@@ -28,7 +28,7 @@ Result<Attr> RemoteFile::stat() {
     return other;
   }
   const bool watched = TRY(refresh(lock));
-  return state_.inodes.view(attr(), watched);
+  return state_.foreseen.as_shown(state_.inodes.view(attr(), watched));
 }
 
 Result<Xattrs> RemoteFile::xattrs() {
@@ -47,7 +47,7 @@ Result<bool> RemoteFile::refresh(Lock& lock) {
   if (file_->unanswered() > 0) return false;
   const auto since = Clock::now();
   if (const auto path = file_->path) {
-    const auto found = state_.lister.look_up(lock, *path);
+    const auto found = state_.look_up(lock, *path);
     if (found && found->id == file_->id) return found->watched;
     if (!found && found.code() != ENOENT && found.code() != ENOTDIR && found.code() != EACCES)
       return found.error();

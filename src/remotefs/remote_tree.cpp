@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "remotefs/remote_events.h"
 #include "remotefs/remote_file.h"
+#include "remotefs/write_behind.h"
 
 namespace hermitfs {
 namespace {
@@ -24,7 +25,11 @@ class CachedRemoteTree final : public RemoteTree {
       const StateLock lock(state_);
       return state_.updater.apply(std::move(event));
     };
-    link.on<msg::Changes>(apply);
+    link.on<msg::Changes>([this](msg::Changes event) {
+      const StateLock lock(state_);
+      if (state_.behind != nullptr) state_.behind->note(event);
+      return state_.updater.apply(std::move(event));
+    });
     link.on<msg::FolderMoved>(apply);
     link.on<msg::Listing>(apply);
     link.on<msg::Events>(apply);
@@ -43,6 +48,17 @@ class CachedRemoteTree final : public RemoteTree {
     });
     const StateLock lock(state_);
     if (lists_top) state_.lister.refresh({});
+  }
+
+  WriteBehind& start_write_behind(ChangeJournal journal, bool defers,
+                                  const std::string& copies_folder) override {
+    return behind_.emplace(state_, *this, std::move(journal),
+                           WriteBehind::Options{defers, copies_folder});
+  }
+
+  int64_t longest_slow_burst() override {
+    const StateLock lock(state_);
+    return state_.bursts.longest();
   }
 
   std::vector<LostWrite> lost_writes() override {
@@ -64,7 +80,7 @@ class CachedRemoteTree final : public RemoteTree {
 
   Result<Attr> stat(const RelPath& path) override {
     StateLock lock(state_);
-    Attr attr = TRY(state_.lister.look_up(lock, path));
+    Attr attr = TRY(state_.look_up(lock, path));
     // A folder that is gaining a file is about to get new times, and the kernel would not be told.
     const auto& creating = state_.inodes.pending_names();
     if (const auto next = creating.upper_bound(path);
@@ -76,14 +92,20 @@ class CachedRemoteTree final : public RemoteTree {
           root == nullptr || !state_.inodes.is_fresh(*root, Clock::now()))
         state_.lister.refresh(path);
     const auto file = state_.files.find(attr.id);
-    if (!file || file->answered >= file->last_write) return attr;
+    if (!file || file->answered >= file->last_write) return state_.foreseen.as_shown(attr);
     TRY(await_answers(lock, *file, file->last_write));  // only then are its times known
-    return state_.lister.look_up(lock, path);
+    return state_.foreseen.as_shown(TRY(state_.look_up(lock, path)));
   }
 
   Result<std::vector<Entry>> list(const RelPath& path) override {
     StateLock lock(state_);
-    return entries_of(path, *TRY(state_.lister.read_folder(lock, path)));
+    if (const auto pending = state_.foreseen.find(path); pending && !TRY(*pending).is_folder())
+      return os_error("list", ENOTDIR);
+    std::vector<Entry> entries;
+    if (!state_.foreseen.is_new(path))
+      entries = entries_of(path, *TRY(state_.lister.read_folder(lock, path)));
+    state_.foreseen.lay_over(path, entries);
+    return entries;
   }
 
   Status cache_alone(const std::vector<RelPath>& folders) override {
@@ -132,15 +154,16 @@ class CachedRemoteTree final : public RemoteTree {
 
   Status rename(const RelPath& from, const RelPath& to, unsigned flags) override {
     msg::PathOp request{.kind = Kind::kRename, .path = to, .from = from, .mode = flags};
+    if (TRY(defer(request))) return {};
     const WriteRecord source = TRY(write_record(from));
     if ((flags & RENAME_EXCHANGE) != 0) {
       const std::optional<Error> loss = source.loss ? source.loss : TRY(write_record(to)).loss;
       if (loss) return refuse_to_replace(to, *loss);
     }
     request.unflushed = source.unflushed;
-    if (!source.loss || (flags & RENAME_NOREPLACE) != 0) return run(request);
+    if (!source.loss || (flags & RENAME_NOREPLACE) != 0) return run_and_wait(request);
     request.mode |= RENAME_NOREPLACE;
-    const Status moved = run(request);
+    const Status moved = run_and_wait(request);
     return moved.code() == EEXIST || moved.code() == EINVAL ? refuse_to_replace(to, *source.loss)
                                                             : moved;
   }
@@ -149,7 +172,7 @@ class CachedRemoteTree final : public RemoteTree {
     StateLock lock(state_);
     // The root's attributes are believed at any age, so they are checked by listing it.
     if (path.is_root()) TRY(state_.lister.folder(lock, path));
-    const Attr attr = TRY(state_.lister.look_up(lock, path));
+    const Attr attr = TRY(state_.look_up(lock, path));
     if (const Xattrs* known = state_.xattrs.find(attr.xattr_digest)) return *known;
     return state_.xattrs.fetch(lock, {.path = path});
   }
@@ -157,9 +180,15 @@ class CachedRemoteTree final : public RemoteTree {
   // It costs no round trip: the agent takes requests in order, and the rename or close that follows
   // waits.
   void inherit(const RelPath& heir, const RelPath& predecessor, bool user_xattrs) override {
-    const StateLock lock(state_);
     const msg::PathOp request{
         .kind = Kind::kInherit, .path = heir, .from = predecessor, .mode = user_xattrs ? 1U : 0U};
+    if (behind_) {
+      if (defer(request).value_or(true)) return;
+      // What follows may not wait, and must show the attributes.
+      if (stat(predecessor).value_or({}).xattr_digest != 0)
+        return void(std::ignore = run_and_wait(request));
+    }
+    const StateLock lock(state_);
     const auto apply = [this](Result<msg::Effects> effects) REQUIRES(state_.mutex) {
       if (effects) state_.updater.apply(std::move(*effects));
     };
@@ -168,9 +197,11 @@ class CachedRemoteTree final : public RemoteTree {
 
   Status sync_folder(const RelPath& folder) override {
     StateLock lock(state_);
-    const Attr before = TRY(state_.lister.look_up(lock, folder));
-    const auto take = [this, before](Status synced, bool abandoned)
+    const Attr before = TRY(state_.look_up(lock, folder));
+    const auto take = [this, before, folder](Status synced, bool abandoned)
                           REQUIRES(state_.mutex) -> Status {
+      if (!abandoned && state_.behind != nullptr)
+        TRY(state_.behind->check_fsync(before.id, folder));
       if (!synced || abandoned) return synced;
       uint64_t known = state_.writes.restarts_reported(before.id);
       TRY(state_.writes.report_restart(before.id, known));
@@ -227,7 +258,7 @@ class CachedRemoteTree final : public RemoteTree {
 
   Result<WriteRecord> write_record(const RelPath& path) {
     StateLock lock(state_);
-    const FileId id = TRY(state_.lister.look_up(lock, path)).id;
+    const FileId id = TRY(state_.look_up(lock, path)).id;
     if (const auto file = state_.files.find(id)) TRY(await_answers(lock, *file, file->sent));
     return WriteRecord{state_.writes.loss(path, id), state_.writes.unflushed(id)};
   }
@@ -237,28 +268,30 @@ class CachedRemoteTree final : public RemoteTree {
         loss, printable(path.str()) + " is not replaced by a file that has lost a write");
   }
 
+  // False once the change may be made in the ordinary way instead.
+  Result<bool> defer(const msg::PathOp& request) {
+    if (!behind_) return false;
+    StateLock lock(state_);
+    if (TRY(state_.behind->defer(lock, request))) return true;
+    TRY(state_.behind->settle(lock, request));
+    return false;
+  }
+
   Status run(const msg::PathOp& request) {
+    if (TRY(defer(request))) return {};
+    return run_and_wait(request);
+  }
+
+  Status run_and_wait(const msg::PathOp& request) {
     StateLock lock(state_);
     if (request.kind == Kind::kUnlink || request.kind == Kind::kRename)
       state_.files.hold_open(request.path);
     const auto take = [this, request](Result<msg::Effects> effects, bool abandoned)
                           REQUIRES(state_.mutex) -> Status {
-      if (!effects || effects->changes.empty())  // failed, or applied by an earlier agent
-        for (const RelPath& path : {request.path, request.from.value_or(request.path)})
-          state_.inodes.expire(path.parent());
-      if (!effects) return effects.error();
-      if (request.kind == Kind::kRename) {
-        const bool exchange = (request.mode & RENAME_EXCHANGE) != 0;
-        // A listing may already show what an earlier agent did.
-        if (!exchange && !effects->changes.empty())
-          state_.inodes.move_folder(*request.from, request.path);
-        state_.updater.apply_rename(*request.from, request.path, exchange, abandoned);
-      }
-      if (request.kind == Kind::kUnlink) state_.writes.unnamed(request.path, true);
-      if (request.change.size == 0U && !effects->files.empty())
-        state_.writes.emptied(state_.inodes.from_agent(effects->files.front().after).id);
-      state_.updater.apply(std::move(*effects), abandoned);
-      return {};
+      state_.waited_for_change(request.path);
+      if (request.from)
+        state_.foreseen.touch(request.from->parent(), state_.link.remote_clock_ns());
+      return state_.apply(request, std::move(effects), abandoned);
     };
     const Status status = state_.client.call(lock, request, take);
     return status.code() == EINTR ? outcome_unknown(status.error()) : status;
@@ -296,6 +329,7 @@ class CachedRemoteTree final : public RemoteTree {
   size_t restart_checks_ = 0;  // that are unanswered; guarded by the state's mutex
   RemoteEvents events_{state_};
   Prefetcher prefetcher_{state_};
+  std::optional<WriteBehind> behind_;
 };
 
 }  // namespace

@@ -9,6 +9,9 @@
 
 namespace hermitfs {
 
+class ChangeJournal;
+class WriteBehind;
+
 // The sandbox's workspace, with the caches that make it quick. Make it once the Link is open and
 // the root is pinned, and close the Link before destroying it.
 class RemoteTree : public Tree {
@@ -17,6 +20,12 @@ class RemoteTree : public Tree {
   // empty for none. With `lists_top`, it starts to list the top of the tree at once.
   static std::unique_ptr<RemoteTree> create(Link& link, const std::string& cache_folder,
                                             bool lists_top = true);
+
+  // At most once, and before any change. See WriteBehind::Options.
+  virtual WriteBehind& start_write_behind(ChangeJournal journal, bool defers,
+                                          const std::string& copies_folder) = 0;
+  // See SlowBursts.
+  virtual int64_t longest_slow_burst() = 0;
 
   // The files that lack a write, until they are emptied, replaced or removed.
   virtual std::vector<LostWrite> lost_writes() = 0;

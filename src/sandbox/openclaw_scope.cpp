@@ -28,6 +28,7 @@ struct PluginKey {
 };
 constexpr auto kPluginKeys = std::to_array<PluginKey>({
     {"mode", "mode"},
+    {"writeBehind", "write-behind"},
     {"net", "net"},
     {"command", "command"},
     {"from", "from"},

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "base/text.h"
+#include "remotefs/change_journal.h"
 #include "sandbox/locks.h"
 #include "sandbox/recorded_settings.h"
 #include "sandbox/running_jobs.h"
@@ -91,6 +92,12 @@ Result<Removal> remove_sandbox(Registry& registry, const std::string& source,
   if (const auto mountpoints = TRY(mountpoints_of(*record)); !mountpoints.empty())
     return Error{EBUSY, fmt::format("{} is mounted at {}; unmount it first", printable(source),
                                     printable(mountpoints.front()))};
+
+  if (!options.discard && !options.forget &&
+      ChangeJournal::holds_changes(TRY(record->state_path())))
+    return Error{EBUSY, fmt::format("{} lacks changes that write-behind has kept for it; mount it "
+                                    "to deliver them, or give --discard to lose them",
+                                    printable(source))};
 
   // A lease that has run out is followed by a restored one, whether or not it is pruned in between.
   const bool is_lost = !options.starts_afresh && record->has_expired(wall_time_now());

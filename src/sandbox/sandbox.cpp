@@ -8,6 +8,7 @@
 
 #include "base/text.h"
 #include "history/replaced_workspace.h"
+#include "remotefs/change_journal.h"
 #include "sandbox/recorded_settings.h"
 #include "sandbox/saved_work.h"
 
@@ -112,6 +113,10 @@ Result<Settings> Sandbox::follow_record(const Settings& asked) {
   const MergedSettings merged = TRY(merge_with_record(asked, record_, adopts));
   if (adopts) {
     TRY(await_ending_mounts(record_, notify_));
+    if (ChangeJournal::holds_changes(TRY(record_.state_path())))
+      return Error{EBUSY, fmt::format("{} lacks changes that write-behind has kept for it; mount "
+                                      "it in remote mode and run `hermitfs sync` before --adopt",
+                                      printable(record_.source))};
     for (const std::string& mountpoint : TRY(mountpoints_of(record_)))
       if (mountpoint != mountpoint_)
         return Error{EBUSY, fmt::format("{} is mounted at {}; unmount it before --adopt",

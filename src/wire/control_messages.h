@@ -121,7 +121,8 @@ struct Sync {
   static constexpr std::string_view kName = "sync";
   using Reply = SyncResult;
   bool accept_deletes = false;
-  HERMITFS_FIELDS(accept_deletes)
+  bool discard_refused = false;
+  HERMITFS_FIELDS(accept_deletes, discard_refused)
 };
 
 struct Undo {

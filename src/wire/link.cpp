@@ -57,7 +57,7 @@ Status Link::submit(Method method, Delivery delivery, std::string payload, SendO
   const uint64_t wanted = request.options.connection;
   if (wanted != 0 && (status_.state != State::kUp || wanted != status_.connections))
     return Error{ECONNRESET, "the connection to the sandbox was lost"};
-  TRY(check_admission());
+  if (Status admitted = check_admission(); !admitted && !request.options.lasting) return admitted;
   requests_.emplace(++last_id_, std::move(request));
   ++status_.requests;
   if (!draining_ || wanted != 0) transmit();

@@ -71,6 +71,9 @@ struct SendOptions {
   Clock::duration deadline = 120s;
   // In place of `credit`, for an upload: send() waits until it fits the window, once compressed.
   bool bulk = false;
+  // The request keeps its place in the order while the link is down, and does not fail. If the link
+  // is closed first, `done` never runs.
+  bool lasting = false;
 };
 
 // The host's end: pipelined requests over one connection after another. Requests reach the agent in

@@ -342,9 +342,12 @@ void Link::go_down(const Error& error) {
   status_.state = State::kDown;
   failure_ = shown;
   changed_.notify_all();
+  std::vector<Permit> credits;  // of lasting requests too, so that nobody waits for the window
+  for (auto& [id, request] : requests_) credits.push_back(std::move(request.options.credit));
   lock.unlock();
   fail_requests(shown, [](const Pending& request) {
-    return request.method != msg::Hello::kMethod || request.sent_on == 0;
+    return !request.options.lasting &&
+           (request.method != msg::Hello::kMethod || request.sent_on == 0);
   });
 }
 

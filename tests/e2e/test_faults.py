@@ -17,7 +17,7 @@ import pytest
 
 from rig import CommandFailed, Mount, SshServer, contents, populate, wait_until
 from rig.reboots import agents, kill_agents
-from rig.syscalls import RENAME_EXCHANGE, outcome, rename
+from rig.syscalls import RENAME_EXCHANGE, fsync_path, outcome, rename
 
 pytestmark = pytest.mark.backends("ssh")
 CUTS = int(os.environ.get("HERMITFS_CUTS", "25"))
@@ -29,7 +29,8 @@ class Worker:
     A failed step is in doubt: it must have happened once or not at all.
     """
 
-    def __init__(self, folder, behind, seed):
+    def __init__(self, folder, behind, seed, write_behind):
+        self.barrier = lambda: write_behind and fsync_path(folder)
         self.folder, self.behind, self.random = folder, behind, random.Random(seed)
         self.files = {"log": b"", "left": b"left", "right": b"right", "saved": b""}
         populate(folder, self.files)
@@ -64,6 +65,7 @@ class Worker:
         action = self.random.choice([self.append, self.exchange, self.save, self.make_and_remove, self.read])
         try:
             action(after, self.random.randbytes(self.random.choice([10, 5000, 400_000])))
+            self.barrier()
             self.files = after
         except OSError as error:
             assert error.errno == errno.EIO, action
@@ -77,6 +79,7 @@ class Worker:
         outcome(os.unlink, self.folder / "draft")
         outcome(os.rmdir, self.folder / "folder")
         self.log = os.open(self.folder / "log", os.O_WRONLY | os.O_APPEND)
+        self.barrier()
         if contents(self.behind) == after:
             self.files = after
 
@@ -87,7 +90,8 @@ class Worker:
 
 
 def work_through(at, fault, times):
-    workers = [Worker(at / str(seed), at.sandbox.root / str(seed), seed) for seed in range(3)]
+    write_behind = at.status()["write_behind"]["on"]
+    workers = [Worker(at / str(seed), at.sandbox.root / str(seed), seed, write_behind) for seed in range(3)]
     stop, pauses = threading.Event(), random.Random(1)
     with concurrent.futures.ThreadPoolExecutor() as pool:
         running = [pool.submit(worker.run, stop) for worker in workers]
@@ -114,9 +118,10 @@ def test_random_cuts_lose_nothing_and_fail_nothing(mount, sandbox):
 
 
 @pytest.mark.timeout(120 + CUTS)
-def test_a_killed_agent_loses_nothing_and_repeats_nothing(rig, mount):
+@pytest.mark.parametrize("flag", ["--no-write-behind", "--write-behind"])
+def test_a_killed_agent_loses_nothing_and_repeats_nothing(rig, mount, flag):
     # An agent makes one change at a time, so only the one that it dies in can be in doubt.
-    assert work_through(mount(), lambda: kill_agents(rig), CUTS // 2) <= CUTS // 2
+    assert work_through(mount(flag), lambda: kill_agents(rig), CUTS // 2) <= CUTS // 2
 
 
 @pytest.mark.link(rtt_ms=10)

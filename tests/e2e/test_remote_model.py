@@ -20,7 +20,7 @@ import pytest
 from rig import Mount, contents, populate, wait_until
 from rig.disks import fill_up
 from rig.reboots import Machine, kill_agents
-from rig.syscalls import outcome
+from rig.syscalls import fsync_path, outcome
 
 SEED = os.environ.get("RANDOM_SEED", "model")
 ROUNDS = int(os.environ.get("MODEL_ROUNDS", 3))
@@ -32,8 +32,10 @@ CLONE_FILES = 0x400
 class World:
     """The machine, and a count of the faults that have begun and ended on it."""
 
-    def __init__(self, rig):
-        self.rig, self.machine = rig, Machine(rig, rtt_ms=2, mib=24)
+    def __init__(self, rig, write_behind):
+        # On a disk that is nearly full from the start, no change would go ahead.
+        self.rig, self.machine = rig, Machine(rig, rtt_ms=2, mib=64 if write_behind else 24)
+        self.write_behind = write_behind
         self.root = populate(self.machine.sandbox.root, {"log": "", "shared/hot": version(0)})
         self.begun, self.ended = collections.Counter(), collections.Counter()
         self.disk_lock = threading.Lock()  # held to use `root`, and while there is no power
@@ -52,7 +54,9 @@ class World:
         self.ended[kind] += 1
 
     def losses_logged(self, name):
-        return sum(log.read_text().count(f"a write to {name} was lost") for log in self.rig.state.rglob("mount.log"))
+        """With write-behind, a save that a power cut has caught may be reported as refused instead."""
+        logs = "".join(log.read_text() for log in self.rig.state.rglob("mount.log"))
+        return logs.count(f"a write to {name} was lost") + logs.count("the sandbox refused a change")
 
     def read(self, name):
         with self.disk_lock:
@@ -83,7 +87,8 @@ class Actor:
         self.sound_at = world.now()  # a fault before this excuses nothing
 
     def excuses(self, faults):
-        return {errno.ENOSPC: "full" in faults, errno.EIO: bool(faults & {"kill", "power"})}
+        refused = self.world.write_behind and "full" in faults
+        return {errno.ENOSPC: "full" in faults, errno.EIO: refused or bool(faults & {"kill", "power"})}
 
     def run(self, stop):
         try:
@@ -132,13 +137,12 @@ class Saver(Actor):
         except FileNotFoundError:  # the draft's creation was lost
             assert self.world.since(started) & {"full", "power", "kill"}
             return
-        assert self.check() == number or "power" in self.world.since(started)
+        assert self.check() == number or self.world.write_behind or "power" in self.world.since(started)
         if careful:
-            fd = os.open(folder, os.O_RDONLY)
-            try:
-                os.fsync(fd)
-            finally:
-                os.close(fd)
+            fsync_path(folder)
+            if self.check() != number:  # the rename was refused, and then discarded
+                assert self.world.since(started) & {"power", "full"}
+                return
             self.durable, self.sound_at, self.unflushed_since = number, started, None
 
     def check(self):
@@ -147,7 +151,7 @@ class Saver(Actor):
         if at_risk and not is_a_version(data):
             # A local disk loses a save without fsync too, but the mount must say so.
             wait_until(lambda: self.world.losses_logged(f"{self.name}/file") > self.losses)
-            self.losses += 1
+            self.losses += not self.world.write_behind  # with it, one loss can be seen by several steps
             return None
         assert is_a_version(data) and int(data[:9]) >= self.durable, (len(data), data[:10], self.durable)
         return int(data[:9])
@@ -319,9 +323,10 @@ class Resident(Actor):
 
 
 @pytest.mark.timeout(120 + 20 * ROUNDS)
-def test_every_acknowledged_byte_is_in_the_sandbox(rig):
-    world = World(rig)
-    at = Mount(rig, world.machine.sandbox)
+@pytest.mark.parametrize("write_behind", [False, pytest.param(True, marks=pytest.mark.plain_build)])
+def test_every_acknowledged_byte_is_in_the_sandbox(rig, write_behind):
+    world = World(rig, write_behind)
+    at = Mount(rig, world.machine.sandbox, *["--write-behind"] * write_behind)
     actors = [kind(world, at, kind.__name__) for kind in [Saver, Logger, Pager, Reader, Prober, Resident]]
     world.machine.disk.flush()
     stop, chance = threading.Event(), random.Random(SEED)
@@ -353,6 +358,8 @@ def test_every_acknowledged_byte_is_in_the_sandbox(rig):
                 let_work()
                 with world.fault(kind):
                     faults[kind]()
+                    if write_behind:  # the saver has moved on, so its refused changes are of no use
+                        at.sync("--discard-refused", check=False)
             let_work()
         finally:
             stop.set()
@@ -362,9 +369,10 @@ def test_every_acknowledged_byte_is_in_the_sandbox(rig):
     for actor in actors:
         actor.check()
         # A kill leaves one call in doubt. A power cut may also fail one fsync of the file and one of its folder.
-        assert actor.doubts <= 4 * ROUNDS, actor.name
+        assert actor.doubts <= (8 if write_behind else 4) * ROUNDS, actor.name
     print({actor.name: (actor.steps, actor.doubts) for actor in actors})
     assert at.link()["connections"] > 2 * ROUNDS
+    at.sync("--discard-refused", check=False)
     at.exec("true")
     (at / "Saver/draft").unlink(missing_ok=True)  # it cannot be read if it has lost a write
     assert contents(at.path) == contents(world.root)

@@ -32,3 +32,12 @@ def outcome(call: Callable[..., object], *arguments: object) -> object:
         return call(*arguments)
     except OSError as error:
         return errno.errorcode[error.errno]
+
+
+def fsync_path(path: os.PathLike[str]) -> None:
+    """For a file or a folder."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

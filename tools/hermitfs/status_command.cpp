@@ -92,6 +92,29 @@ void print_history(const json& history) {
     print_status_row("", "problem: " + problem);
 }
 
+void print_write_behind(const json& behind) {
+  std::string_view label = "Writes";
+  const auto print_row = [&](const std::string& text) {
+    print_status_row(std::exchange(label, ""), text);
+  };
+  if (behind.at("on") || behind.at("outstanding") != 0)
+    print_row(
+        fmt::format("write-behind, {} changes on their way", behind.at("outstanding").dump()));
+  if (const std::string problem = text_at(behind, "problem"); !problem.empty())
+    print_row("problem: " + problem);
+  else if (behind.at("slow_burst") != 0)
+    print_row(
+        fmt::format("{} changes in a row each waited for the sandbox; mounting with "
+                    "--write-behind would spare them that",
+                    behind.at("slow_burst").dump()));
+  if (behind.at("refused").empty()) return;
+  print_paths("Refused", behind.at("refused"));
+  if (!behind.at("copies").is_null())
+    print_status_row("", "copies are in " + text_at(behind, "copies"));
+  print_status_row("",
+                   "all changes wait until `hermitfs sync` delivers these, or --discard-refused");
+}
+
 void print_status(const json& status) {
   print_status_row("Mountpoint", text_at(status, "mountpoint"));
   print_status_row("Source", text_at(status, "source"));
@@ -110,6 +133,8 @@ void print_status(const json& status) {
     print_history(history);
   if (!status.at("sync").is_null()) print_sync(status.at("sync"));
   if (const json git = status.value("git", json()); !git.is_null()) print_git(git);
+  if (const json behind = status.value("write_behind", json()); !behind.is_null())
+    print_write_behind(behind);
   // A daemon of an earlier release reports neither.
   print_paths("Lost writes", status.value("lost_writes", json::array()));
   for (const json& text : status.value("damage", json::array())) print_status_row("Damage", text);

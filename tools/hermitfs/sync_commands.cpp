@@ -37,6 +37,8 @@ class SyncCommand final : public Command {
   void declare(Arguments& arguments) override {
     arguments.folder_operand(folder_);
     arguments.flag("--accept-deletes", request_.accept_deletes, kAcceptDeletesHelp);
+    arguments.flag("--discard-refused", request_.discard_refused,
+                   "With write-behind, give up the changes that the sandbox has refused");
   }
   Result<int> run() override { return ask_for_sync(TRY(find_mount(folder_)), request_); }
 

@@ -15,7 +15,7 @@ from bench.limits import LIMITS
 from bench.races import RACES
 from bench.results import Key, Results, Setting, load, save, this_machine
 from bench.schedule import WORKLOADS
-from bench.trial import CHANNELS
+from bench.trial import CHANNELS, WRITE_BEHIND
 from rig import REPOSITORY
 
 GROUPS: dict[str, list[str]] = {"races": [*RACES], "jobs": [*JOBS], "limits": [*LIMITS], "none": []}
@@ -83,7 +83,8 @@ def plan(arguments: argparse.Namespace) -> list[Key]:
 def main() -> int:
     arguments, machine, results = parse_arguments()
     arguments.out.mkdir(parents=True, exist_ok=True)
-    wanted = [key for key in plan(arguments) if key.system in CHANNELS or key not in results or results[key].error]
+    ours = (*CHANNELS, WRITE_BEHIND)
+    wanted = [key for key in plan(arguments) if key.system in ours or key not in results or results[key].error]
     for key, result in schedule.measure_all(wanted, arguments.runs):
         results[key] = result
         outcome = result.error or (f"{report.number(result.seconds)} s" if result.seconds else "done")

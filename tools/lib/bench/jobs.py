@@ -12,10 +12,9 @@ import time
 from pathlib import Path, PurePosixPath
 
 from bench.results import Result, Setting
-from bench.trial import PATIENCE, Trial, expect
+from bench.trial import PATIENCE, WRITE_BEHIND, Trial, expect
 from rig import contents, wait_until
 
-WRITE_BEHIND = "--write-behind"
 EDIT = "sed -i s/e/E/ -- {files_100}"
 
 
@@ -32,12 +31,10 @@ class Job:
     peers: tuple[str, ...] = ("sshfs",)
 
     def systems(self) -> list[str]:
-        return ["hermitfs", *self.peers, "disk"]
+        return ["hermitfs", *[WRITE_BEHIND] * self.writes, *self.peers, "disk"]
 
     def target(self, setting: Setting) -> float | None:
-        """The targets of the jobs that write are for a mount with write-behind."""
-        if self.writes and WRITE_BEHIND not in setting.options.split():
-            return None
+        """For a job that writes, it is that of the mount with write-behind."""
         return self.seconds if setting._replace(options="") == Setting(20, 1000, 1000, 1) else None
 
     def run(self, trial: Trial) -> Result:

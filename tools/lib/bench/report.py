@@ -11,11 +11,11 @@ from bench.jobs import JOBS
 from bench.limits import LIMITS
 from bench.races import RACES
 from bench.results import Key, Result, Results, Setting
-from bench.trial import CHANNELS
+from bench.trial import CHANNELS, WRITE_BEHIND
 
 CHANNEL_ALLOWANCE = 1.25
 COLOURS = {"hermitfs": "#0b6bcb", "best peer": "#e08a1e", "disk": "#9aa0a6"}
-SYSTEMS = [*CHANNELS, "sshfs", "sshfs-tuned", "rclone", "rsync", "unison", "ssh", "openclaw-ssh", "disk"]
+SYSTEMS = [*CHANNELS, WRITE_BEHIND, "sshfs", "sshfs-tuned", "rclone", "rsync", "unison", "ssh", "openclaw-ssh", "disk"]
 
 
 @dataclasses.dataclass
@@ -90,15 +90,17 @@ def job_table(results: Results, setting: Setting) -> str:
             *(cell_text(found.get((name, system), Result())) for system in systems),
             number(job.target(setting)),
             number(found.get((name, "hermitfs"), Result()).round_trips),
+            number(found.get((name, WRITE_BEHIND), Result()).round_trips),
         ]
         for name, job in JOBS.items()
         if any((name, system) in found for system in systems)
     )
-    return table(["Seconds", *systems, "Target", "Round trips"], rows)
+    return table(["Seconds", *systems, "Target", "Round trips", "With write-behind"], rows)
 
 
 def job_target(key: Key) -> float | None:
-    return JOBS[key.workload].target(key.setting) if key.workload in JOBS and key.system == "hermitfs" else None
+    job = JOBS.get(key.workload)
+    return job.target(key.setting) if job and key.system == (WRITE_BEHIND if job.writes else "hermitfs") else None
 
 
 def figure_table(results: Results, setting: Setting) -> str:

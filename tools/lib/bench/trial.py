@@ -18,6 +18,7 @@ MIB = 1 << 20
 PATIENCE = 1800  # seconds, for one command
 CORPUS = Path("/usr/include/linux")
 CHANNELS = {"hermitfs": "ssh", "hermitfs-openshell": "openshell", "hermitfs-crabbox": "crabbox"}
+WRITE_BEHIND = "write-behind"  # a system: hermitfs over ssh, with that flag
 SSHFS_TUNING = "compression=yes,kernel_cache,entry_timeout=600,attr_timeout=600,negative_timeout=600,dcache_timeout=600"
 
 
@@ -55,6 +56,8 @@ class Trial:
     """`remote` is the folder behind the sandbox's workspace; over ssh it does not exist at first."""
 
     def __init__(self, rig: Rig, system: str, setting: Setting) -> None:
+        if system == WRITE_BEHIND:
+            system, setting = "hermitfs", setting._replace(options=f"{setting.options} --write-behind")
         self.rig, self.system, self.setting = rig, system, setting
         self.sandbox = BACKENDS[CHANNELS.get(system, "ssh")](rig, setting.rtt_ms, setting.mbit)
         self.remote = self.sandbox.root
