@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <spdlog/spdlog.h>
 
+#include <algorithm>
 #include <filesystem>
 
 #include "base/io.h"
@@ -76,6 +77,15 @@ Status copy_for_restore(const std::string& from, const std::string& to) {
   Store store = TRY(Store::open(copy));
   store.state.wanted = true;
   return store.save();
+}
+
+std::vector<std::string> list_kept_commits() {
+  std::vector<std::string> paths;
+  if (const Result<std::string> home = state_home_path())
+    for (const std::filesystem::path& path : list_folder(*home + "/saved"))
+      if (is_kept_commits(path)) paths.push_back(path);
+  std::ranges::sort(paths);
+  return paths;
 }
 
 bool is_kept_commits(const std::string& path) {

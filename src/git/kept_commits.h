@@ -3,6 +3,7 @@
 // What becomes of a sandbox's commits when the sandbox goes.
 
 #include <string>
+#include <vector>
 
 #include "wire/link.h"
 
@@ -23,6 +24,9 @@ Result<bool> has_repository_copy(const std::string& state_folder);
 // its branches and commits, at its next mount without one. They may be the same folder. It does
 // nothing unless the host has a copy of that repository.
 Status copy_for_restore(const std::string& from, const std::string& to);
+
+// Every path that keep_commits() has returned, and that is still there, by name.
+std::vector<std::string> list_kept_commits();
 
 // Whether `path` is one that keep_commits() returned. No other folder may be opened as a Store,
 // since git would obey its config.

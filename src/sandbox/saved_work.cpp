@@ -241,6 +241,15 @@ Status keep_commits(const SandboxRecord& record, const Notify& notify) {
   return {};
 }
 
+std::vector<SavedWork> saved_commits() {
+  std::vector<SavedWork> saved;
+  for (const std::string& path : git::list_kept_commits())
+    if (struct stat found{}; ::stat(path.c_str(), &found) == 0)
+      saved.push_back(
+          {std::filesystem::path(path).stem(), path, time_from_seconds(found.st_ctime)});
+  return saved;
+}
+
 std::vector<SavedWork> kept_undo_in(const std::vector<NamedHistory>& histories) {
   std::vector<SavedWork> kept;
   for (const NamedHistory& history : histories)

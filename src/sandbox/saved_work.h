@@ -43,6 +43,9 @@ Result<KeptHistory> keep_history(const SandboxRecord& record, bool awaits_succes
 // is. That one is never pruned.
 Status keep_commits(const SandboxRecord& record, const Notify& notify);
 
+// What keep_commits() has moved out. Each has its sandbox's id for a source.
+std::vector<SavedWork> saved_commits();
+
 // The KeptHistory::undo of those that have one.
 std::vector<SavedWork> kept_undo_in(const std::vector<NamedHistory>& histories);
 

@@ -1,5 +1,6 @@
 """A restore brings all the work, however the sandbox began, behaved and ended."""
 
+import json
 import shutil
 
 import pytest
@@ -94,7 +95,9 @@ def test_a_repository_that_the_sandbox_made_outlives_it(rig, sandbox, mount):
     at = mount(workspace=host)
     at.shell(INIT)
     at.unmount()
-    assert "had not come home" in str(rig.hermitfs("recreate", sandbox.source))
+    said = rig.hermitfs("recreate", sandbox.source).stderr
+    (saved,) = json.loads(rig.hermitfs("list", "--json").stdout)["saved_commits"]
+    assert saved["path"] in said and saved["path"] in rig.hermitfs("list").stdout
     at = mount("--restore", sandbox.source)
     assert at.shell("git log --format=%s; git status --short").stdout == "first\n"
 

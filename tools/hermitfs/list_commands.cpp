@@ -150,6 +150,7 @@ class ListCommand final : public Command {
     for (const ListedSandbox& sandbox : sandboxes)
       report["sandboxes"].push_back(TRY(sandbox.to_json()));
     report["saved_work"] = saved_json(archives);
+    report["saved_commits"] = saved_json(saved_commits());
     report["histories"] = histories_json(histories);
     report["kept_undo"] = saved_json(kept_undo_in(histories));
     print_report(std::move(report));
@@ -165,6 +166,7 @@ class ListCommand final : public Command {
     if (sandboxes.empty()) rows = {{"No sandboxes."}};
     print_table(rows);
     print_saved({"SAVED WORK OF", "SAVED AT", "ARCHIVE"}, archives);
+    print_saved({"SAVED COMMITS OF", "SAVED AT", "REPOSITORY"}, saved_commits());
     print_histories(histories);
     print_saved({"KEPT UNDO OF", "SAVED AT", "FOLDER"}, kept_undo_in(histories));
   }
