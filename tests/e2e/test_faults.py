@@ -76,8 +76,10 @@ class Worker:
     def settle(self, after):
         self.doubts += 1
         outcome(os.close, self.log)
-        outcome(os.unlink, self.folder / "draft")
-        outcome(os.rmdir, self.folder / "folder")
+        # What a failed call has made shows as any change in the sandbox does: soon, and not at once.
+        while (self.behind / "draft").exists() or (self.behind / "folder").exists():
+            outcome(os.unlink, self.folder / "draft")
+            outcome(os.rmdir, self.folder / "folder")
         self.log = os.open(self.folder / "log", os.O_WRONLY | os.O_APPEND)
         self.barrier()
         if contents(self.behind) == after:
