@@ -4,7 +4,15 @@ project(
   version: '0.1.0',
   license: 'MIT',
   meson_version: '>=1.0.0',
-  default_options: ['cpp_std=gnu++20', 'optimization=2', 'debug=false', 'warning_level=2', 'b_staticpic=false'],
+  default_options: [
+    'b_staticpic=false',
+    'cpp_std=gnu++20',
+    'debug=false',
+    'optimization=2',
+    'unity=on',
+    'unity_size=16',
+    'warning_level=2',
+  ],
 )
 
 add_project_arguments(

@@ -44,7 +44,7 @@ def test_a_build_from_a_git_url_without_the_cross_libraries(rig):
     run("git", "clone", "-q", f"file://{REPOSITORY}", checkout)
     # With tools/check's options, most objects come from the compiler's cache.
     options = {"cwd": checkout, "env": os.environ | {"CCACHE_BASEDIR": str(checkout)}}
-    settings = ["-Dunity=on", "-Dunity_size=16", "-Dwerror=true", f"-Dcross_root={rig.folder('nothing')}"]
+    settings = ["-Dwerror=true", f"-Dcross_root={rig.folder('nothing')}"]
     assert re.search(
         rf"Agents *: {NATIVE}\n", run("meson", "setup", "build", "--prefix", prefix, *settings, **options).stdout
     )

@@ -70,7 +70,7 @@ install_cross_toolchain() {
 # usage: configure FOLDER [MESON_OPTION]...
 # Reconfiguring finds what was installed meanwhile, but only `meson configure` changes every option.
 configure() {
-  local folder=$repository/$1 options=(-Dunity=on -Dunity_size=16 -Doptimization=2 "${@:2}") log
+  local folder=$repository/$1 options=(-Doptimization=2 "${@:2}") log
   log=$(
     exec 2>&1
     if [[ -f $folder/build.ninja ]]; then
