@@ -96,7 +96,7 @@ void exec_in_child(const CommandProcess::WorkingContext& context, const Stdio& s
 int reap_command(pid_t pid) {
   int raw = 0;
   if (TEMP_FAILURE_RETRY(::waitpid(pid, &raw, 0)) < 0) return kCommandFailed;
-  return WIFEXITED(raw) ? WEXITSTATUS(raw) : 128 + WTERMSIG(raw);
+  return exit_status_of(raw);
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 // to three files:
 //
 //   NAME.socket   Its supervisor listens here. One that is dead still shows that it was started.
-//   NAME.record   What a job is, and how a job or a deserted command ended.
+//   NAME.record   What a job is, and how a job or a command that lost its host ended.
 //   NAME.output   The spool, as it was last saved.
 
 #include <optional>

@@ -63,7 +63,7 @@ class CommandService final : public Service {
       return Done{};
     });
     server.handle<msg::ListJobs>([this](msg::ListJobs) { return list_jobs(); });
-    tell_of_host();
+    send_host_alive();
   }
 
   // An earlier daemon of this mount is gone for good, and so nobody waits for its commands.
@@ -270,10 +270,10 @@ class CommandService final : public Service {
   }
 
   // A frozen connection stays open for a minute, which must count against a command's grace.
-  void tell_of_host() {
+  void send_host_alive() {
     if (agent_.server().host_silence() <= kHostAlivePeriod + 1s)
       for (const auto& [id, follower] : followers_) follower->supervisor->send(msg::HostAlive{});
-    agent_.loop().after(kHostAlivePeriod, [this] { tell_of_host(); });
+    agent_.loop().after(kHostAlivePeriod, [this] { send_host_alive(); });
   }
 
   Agent& agent_;

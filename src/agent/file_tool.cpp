@@ -9,7 +9,7 @@
 #include "base/blocks.h"
 #include "base/io.h"
 #include "base/text.h"
-#include "tree/pinned_tree.h"
+#include "tree/tree_walk.h"
 
 namespace hermitfs {
 namespace {
@@ -99,18 +99,10 @@ Status unpack_entries(PinnedTree& tree, std::string_view input) {
   }
 }
 
-Status make_folder_and_parents(PinnedTree& tree, const RelPath& folder) {
-  if (folder.is_root()) return {};
-  TRY(make_folder_and_parents(tree, folder.parent()));
-  if (Status made = tree.make(folder, S_IFDIR | 0755); !made && made.code() != EEXIST) return made;
-  if (TRY(tree.stat(folder)).is_folder()) return {};
-  return Error{ENOTDIR, printable(folder.str()) + " is not a folder; move it away"};
-}
-
 Status replace_folder(PinnedTree& tree, const RelPath& path) {
   if (path.is_root()) return Error{EINVAL, "the root cannot be replaced"};
   const std::string input = TRY(read_all(STDIN_FILENO, kLargestReplacement));
-  TRY(make_folder_and_parents(tree, path.parent()));
+  TRY(make_folders(tree, path.parent(), 0755));
   const std::filesystem::path parent = tree.root_path() + "/" + path.parent().str();
   Stage::remove_abandoned(parent);
   const std::unique_ptr<Stage> fresh = TRY(Stage::make(parent));

@@ -4,9 +4,9 @@
 
 #include <filesystem>
 #include <map>
-#include <sstream>
 
 #include "base/io.h"
+#include "base/text.h"
 #include "tree/tree_walk.h"
 
 namespace hermitfs {
@@ -50,13 +50,10 @@ GitRefs read_git_refs(const std::string& root) {
   IdsByRef ids;
   for (const char* name : {"refs/heads", "refs/tags", "refs/stash"})
     read_loose_refs(git_dir, name, 0, ids);
-  std::istringstream packed(read_ref_file(git_dir + "/packed-refs", kMaxPackedRefsSize));
-  for (std::string line; std::getline(packed, line);) {
-    const size_t space = line.find(' ');
-    const std::string name = line.substr(space + 1);
-    if (name.starts_with("refs/heads/") || name.starts_with("refs/tags/") || name == "refs/stash")
-      ids.try_emplace(name, line.substr(0, space));
-  }
+  const std::string packed = read_ref_file(git_dir + "/packed-refs", kMaxPackedRefsSize);
+  for (std::string_view rest = packed; !rest.empty();)
+    if (const GitRef ref = GitRef::parse(take_field(rest, '\n')); GitRef::is_kept(ref.name))
+      ids.try_emplace(ref.name, ref.id);
 
   GitRefs result{.exists = true};
   constexpr std::string_view kSymbolic = "ref: ";

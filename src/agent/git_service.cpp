@@ -10,6 +10,7 @@
 #include "base/process.h"
 #include "base/text.h"
 #include "base/worker.h"
+#include "tree/tree_walk.h"
 
 namespace hermitfs {
 namespace {
@@ -90,9 +91,7 @@ class GitService final : public Service {
   }
 
   Status make_stage_folder(const RelPath& folder) {
-    if (stage_->tree()->stat(folder)) return {};
-    TRY(make_stage_folder(folder.parent()));
-    return stage_->tree()->make(folder, S_IFDIR | (ACCESSPERMS & ~agent_.inherited_umask()));
+    return make_folders(*stage_->tree(), folder, ACCESSPERMS & ~agent_.inherited_umask());
   }
 
   Status write(const msg::WriteGitFile& request) {

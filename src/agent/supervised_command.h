@@ -28,7 +28,7 @@ class SupervisedCommand {
   virtual void hold_output(bool /*held*/) {}
   virtual void close_output(OutputStream /*stream*/) {}
   virtual void resize(TerminalSize /*size*/) {}
-  // Reads the news after a SIGCHLD.
+  // Call it after a SIGCHLD.
   virtual void check_for_exit() {}
   // After the end: processes in the background keep its output open, and need a reader.
   virtual bool has_writers_left() const { return false; }

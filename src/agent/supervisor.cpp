@@ -205,16 +205,16 @@ class Supervisor {
   }
 
   // Ends a command that the host has not given up. Should the host return, it is told `why`.
-  void desert(const char* why) {
+  void end_unasked(const char* why) {
     if (!terminating_ && !end_ && !is_job_) cut_off_ = why;
-    deserted_ = true;
+    host_gone_ = true;
     terminate();
   }
 
   void handle_signal() {
     if (take_signal(signals_.get()) == SIGTERM) {
       told_to_exit_ = true;
-      desert("the command was ended, since its supervisor in the sandbox got SIGTERM");
+      end_unasked("the command was ended, since its supervisor in the sandbox got SIGTERM");
     } else if (command_) {
       command_->check_for_exit();
     }
@@ -255,7 +255,7 @@ class Supervisor {
               .status = static_cast<uint8_t>(*command_->status()),
               .problem = cut_off_,
               .output_size = spool_.end()};
-    if (end_ && !retired_ && (is_job_ || released_ || deserted_)) retire();
+    if (end_ && !retired_ && (is_job_ || released_ || host_gone_)) retire();
     for (Connection& connection : connections_)
       if (connection.follow.id != 0) serve(connection);
     if (!end_) pace_output();
@@ -265,7 +265,7 @@ class Supervisor {
   }
 
   void check_host() {
-    if (is_job_ || deserted_) return;
+    if (is_job_ || host_gone_) return;
     // A new supervisor's first connection is an agent's, even before it follows.
     const bool connected =
         std::ranges::any_of(connections_,
@@ -274,7 +274,8 @@ class Supervisor {
     const auto grace =
         connected ? std::max<Clock::duration>(grace_, kMinGraceWhileConnected) : grace_;
     if (Clock::now() - host_heard_ >= grace)
-      desert("the command was ended, since the sandbox had no connection for as long as --grace");
+      end_unasked(
+          "the command was ended, since the sandbox had no connection for as long as --grace");
   }
 
   void serve(Connection& connection) {
@@ -348,8 +349,8 @@ class Supervisor {
   bool is_job_ = false;
   bool was_started_ = false;
   bool terminating_ = false;
-  bool released_ = false;  // nobody will ask for the command again
-  bool deserted_ = false;  // the host is no longer awaited, but may still ask for the record
+  bool released_ = false;   // nobody will ask for the command again
+  bool host_gone_ = false;  // the host is no longer awaited, but may still ask for the record
   bool told_to_exit_ = false;
   bool retired_ = false;
   bool save_due_ = false;

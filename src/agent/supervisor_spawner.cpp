@@ -20,7 +20,7 @@ namespace {
 constexpr int kSpawnerSocket = 3;
 
 // An SSH server keeps the session open for as long as any process holds the agent's streams.
-void leave_the_agent(int socket) {
+void detach_from_agent(int socket) {
   ::setsid();
   set_process_title("hermitfs-supervisor");
   const int null = ::open("/dev/null", O_RDWR);
@@ -61,7 +61,7 @@ Status SupervisorSpawner::start() {
   const pid_t child = ::fork();
   TRY(check_call(child, "no new process in the sandbox"));
   if (child == 0) {
-    leave_the_agent(ends.far.get());
+    detach_from_agent(ends.far.get());
     ::umask(umask_);
     run_spawner();
   }

@@ -7,11 +7,8 @@
 namespace hermitfs {
 
 std::string damaged_path(const std::string& path) {
-  const std::string first =
-      fmt::format("{}.damaged-{:%Y%m%d-%H%M%S}", path, fmt::gmtime(std::time(nullptr)));
-  std::string name = first;
-  for (int count = 2; path_exists(name); ++count) name = fmt::format("{}-{}", first, count);
-  return name;
+  return unused_path(
+      fmt::format("{}.damaged-{:%Y%m%d-%H%M%S}", path, fmt::gmtime(std::time(nullptr))));
 }
 
 }  // namespace hermitfs

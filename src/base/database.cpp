@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <sqlite3.h>
-#include <sys/file.h>
 
 #include <cstdio>
 
@@ -22,11 +21,7 @@ Result<Database> Database::open(const std::string& path,
                                 std::initializer_list<const char*> migrations,
                                 const char* pragmas) {
   // SQLite's busy timeout does not cover switching a new file to WAL mode, so openers take a lock.
-  const std::string lock_path = path + "-opening";
-  const UniqueFd lock =
-      TRY(own_fd(::open(lock_path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600), path));
-  TRY(check_call(TEMP_FAILURE_RETRY(::flock(lock.get(), LOCK_EX)), path));
-
+  const UniqueFd lock = TRY(open_locked(path + "-opening", O_RDWR | O_CREAT));
   Database database = TRY(connect(path, SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE));
   TRY(database.run_script(pragmas));
   TRY(database.run("PRAGMA journal_mode = WAL"));

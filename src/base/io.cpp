@@ -3,12 +3,16 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/eventfd.h>
+#include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 
 #include <array>
+#include <chrono>
 #include <filesystem>
 #include <optional>
+#include <thread>
 
 #include "base/text.h"
 
@@ -81,6 +85,36 @@ Result<std::string> read_file(const std::string& path, size_t limit) {
 Result<std::string> read_boot_id() { return read_file("/proc/sys/kernel/random/boot_id", 64); }
 
 bool path_exists(const std::string& path) { return ::access(path.c_str(), F_OK) == 0; }
+
+std::string unused_path(const std::string& stem, std::string_view extension) {
+  std::string path = std::string(stem).append(extension);
+  for (int count = 2; path_exists(path); ++count)
+    path = std::string(stem).append("-").append(std::to_string(count)).append(extension);
+  return path;
+}
+
+ino_t inode_at(const std::string& path) {
+  struct stat found {};
+  return ::stat(path.c_str(), &found) == 0 ? found.st_ino : 0;
+}
+
+Result<UniqueFd> open_locked(const std::string& path, int flags,
+                             const std::function<Status()>& while_busy) {
+  UniqueFd fd(::open(path.c_str(), flags | O_CLOEXEC, 0600));
+  if (!fd) return os_error(printable(path));
+  while (TEMP_FAILURE_RETRY(::flock(fd.get(), while_busy ? LOCK_EX | LOCK_NB : LOCK_EX)) != 0) {
+    if (errno != EWOULDBLOCK || !while_busy) return os_error(printable(path));
+    TRY(while_busy());
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  }
+  return fd;
+}
+
+Result<UniqueFd> memory_file(std::string_view content) {
+  UniqueFd file = TRY(own_fd(::memfd_create("hermitfs", MFD_CLOEXEC), "memfd_create"));
+  TRY(write_at(file.get(), 0, content));
+  return file;
+}
 
 Status make_folders(const std::string& path) {
   std::filesystem::path made;

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <string_view>
 
@@ -25,6 +28,16 @@ Result<std::string> read_boot_id();
 
 // It follows symlinks, and is false for a path that cannot be reached.
 bool path_exists(const std::string& path);
+// `stem` and `extension`, with "-2", "-3" and so on between them if that path exists.
+std::string unused_path(const std::string& stem, std::string_view extension = {});
+// 0 if there is nothing at `path`. It follows symlinks.
+ino_t inode_at(const std::string& path);
+// Opens `path` with `flags`, a new file with mode 0600, and waits for an exclusive flock on it.
+// `while_busy`, if given, runs between tries and can end the wait with an error.
+Result<UniqueFd> open_locked(const std::string& path, int flags,
+                             const std::function<Status()>& while_busy = {});
+// A file without a name, to be read from its start.
+Result<UniqueFd> memory_file(std::string_view content);
 // Makes `path` and its parents, as far as they are missing, with mode 0700.
 Status make_folders(const std::string& path);
 

@@ -66,6 +66,15 @@ Environment current_environment() {
   return entries;
 }
 
+std::string environment_variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+int exit_status_of(int wait_status) {
+  return WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 128 + WTERMSIG(wait_status);
+}
+
 Result<Process> Process::start(const Program& program, const std::vector<int>& descriptors) {
   const std::vector<UniqueFd> copies = TRY(duplicate_above_targets(descriptors));
   const int count = static_cast<int>(copies.size());
@@ -114,7 +123,7 @@ std::optional<int> Process::wait(Clock::duration timeout) {
     if (ended < 0)
       status_ = 255;  // this process has forked since, and is no longer the child's parent
     else if (ended > 0)
-      status_ = WIFEXITED(raw) ? WEXITSTATUS(raw) : 128 + WTERMSIG(raw);
+      status_ = exit_status_of(raw);
     else if (Clock::now() < deadline)
       std::this_thread::sleep_for(pause.next());
     else
@@ -167,8 +176,9 @@ Result<Pipe> Pipe::open() {
 Result<ProgramResult> run_program(const Program& program, const RunOptions& options) {
   Pipe out = TRY(Pipe::open());
   Pipe err = TRY(Pipe::open());
-  Process child =
-      TRY(Process::start(program, {-1, out.write.get(), err.write.get(), options.inherited_lock}));
+  Process child = TRY(
+      Process::start(program, {options.input, options.output < 0 ? out.write.get() : options.output,
+                               err.write.get(), options.inherited_lock}));
   out.write = {};
   err.write = {};
 

@@ -16,6 +16,8 @@ namespace hermitfs {
 // NAME=VALUE entries.
 using Environment = std::vector<std::string>;
 Environment current_environment();
+// Empty if it is not set.
+std::string environment_variable(const char* name);
 
 // A program to start. No shell reads any of this.
 struct Program {
@@ -55,6 +57,9 @@ class Process {
   std::optional<int> status_;
 };
 
+// A wait(2) status as a shell gives it: the exit status, or 128 + the signal.
+int exit_status_of(int wait_status);
+
 struct Pipe {
   static Result<Pipe> open();
 
@@ -80,6 +85,8 @@ struct RunOptions {
   std::stop_token stop;
   // A flocked descriptor for the child to inherit, so that the lock outlasts us if we are killed.
   int inherited_lock = -1;
+  int input = -1;   // for its stdin, in place of /dev/null
+  int output = -1;  // for its stdout, in place of the result
 };
 
 struct ProgramResult {
@@ -88,7 +95,7 @@ struct ProgramResult {
   std::string err;
 };
 
-// Runs a program to its end, with no input. The errors are ENOENT and the like if it cannot start,
+// Runs a program to its end. The errors are ENOENT and the like if it cannot start,
 // ETIMEDOUT, and EINTR after a stop or an interruption (see InterruptScope).
 Result<ProgramResult> run_program(const Program& program, const RunOptions& options = {});
 

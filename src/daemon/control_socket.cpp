@@ -1,13 +1,12 @@
 #include "daemon/control_socket.h"
 
 #include <fcntl.h>
-#include <sys/stat.h>
 
 #include <filesystem>
 
+#include "base/io.h"
 #include "base/unix_socket.h"
 #include "base/xdg.h"
-#include "sandbox/locks.h"
 
 namespace hermitfs {
 namespace {
@@ -17,11 +16,6 @@ constexpr const char* kSocketsFolder = "sockets";
 // Held while a socket's file is made or removed, so that no daemon unlinks its successor's.
 Result<UniqueFd> lock_sockets_folder(const std::string& path) {
   return open_locked(path, O_RDONLY | O_DIRECTORY);
-}
-
-ino_t inode_at(const std::string& path) {
-  struct stat attributes {};
-  return ::lstat(path.c_str(), &attributes) == 0 ? attributes.st_ino : 0;
 }
 
 }  // namespace

@@ -7,7 +7,6 @@
 #include "base/io.h"
 #include "base/text.h"
 #include "base/xdg.h"
-#include "sandbox/locks.h"
 
 namespace hermitfs {
 namespace {

@@ -23,7 +23,7 @@ RemoteCommand::RemoteCommand(Link& link, uint64_t id, CommandPlan plan, Owner ow
       id_(id),
       plan_(std::move(plan)),
       owner_(std::move(owner)),
-      stage_(plan_.spec || plan_.adopted_pid != 0 ? Stage::kUnsent : Stage::kFollowed),
+      phase_(plan_.spec || plan_.adopted_pid != 0 ? Phase::kUnsent : Phase::kFollowed),
       open_link_(plan_.on_end ? nullptr : link.hold()),
       output_credit_(plan_.wants_output ? link.window() : 0),
       output_window_(output_credit_) {}
@@ -31,7 +31,7 @@ RemoteCommand::RemoteCommand(Link& link, uint64_t id, CommandPlan plan, Owner ow
 msg::FollowCommand RemoteCommand::follow_request() const {
   msg::FollowCommand request{
       .job = plan_.job,
-      .wants_output = plan_.wants_output && !terminated_ && stage_ != Stage::kReleased,
+      .wants_output = plan_.wants_output && !terminated_ && phase_ != Phase::kReleased,
       .output_offset = output_received_,
       .output_credit = output_credit_,
       .unconfirmed_start = unconfirmed_start_};
@@ -42,7 +42,7 @@ msg::FollowCommand RemoteCommand::follow_request() const {
 Status RemoteCommand::start(uint64_t connection) {
   Lock lock(mutex_);
   if (failure_ && failure_->code != kCommandNeverArrived) return *failure_;
-  if (stage_ != Stage::kUnsent) return Error{EINTR, "interrupted"};
+  if (phase_ != Phase::kUnsent) return Error{EINTR, "interrupted"};
   const msg::StartCommand request{.follow = follow_request(),
                                   .spec = plan_.spec.value_or(CommandSpec()),
                                   .adopted_pid = plan_.adopted_pid,
@@ -54,7 +54,7 @@ Status RemoteCommand::start(uint64_t connection) {
   if (sent.code() == ECONNRESET) return Error{kCommandNeverArrived, sent.error().message};
   TRY(sent);
   failure_.reset();
-  stage_ = Stage::kFollowed;
+  phase_ = Phase::kFollowed;
   connection_ = unconfirmed_start_ = connection;
   sent_ = confirmed_;
   lock.unlock();
@@ -65,11 +65,11 @@ Status RemoteCommand::start(uint64_t connection) {
 void RemoteCommand::resume() {
   const Lock lock(mutex_);
   const uint64_t connection = link_.connection();
-  if (stage_ == Stage::kUnsent || connection == 0 || connection == connection_) return;
+  if (phase_ == Phase::kUnsent || connection == 0 || connection == connection_) return;
   connection_ = connection;
   sent_ = confirmed_;
   check_sent(link_.send(follow_request(), ignore_reply, {.connection = connection}));
-  if (stage_ == Stage::kReleased) return send_release();
+  if (phase_ == Phase::kReleased) return send_release();
   connection_lost_ = false;
   connection_news_ = true;
   changed_.notify_all();
@@ -79,13 +79,13 @@ void RemoteCommand::resume() {
 void RemoteCommand::note_disconnected() {
   const Lock lock(mutex_);
   if (std::exchange(connection_, 0) != 0) disconnected_at_ = Clock::now();
-  if (stage_ == Stage::kReleased && plan_.job != 0) owner_.forget();
+  if (phase_ == Phase::kReleased && plan_.job != 0) owner_.forget();
 }
 
 bool RemoteCommand::tend() {
   flush();
   const Lock lock(mutex_);
-  if (connection_ != 0 || stage_ == Stage::kUnsent || !open_link_) return false;
+  if (connection_ != 0 || phase_ == Phase::kUnsent || !open_link_) return false;
   const Clock::duration outage = Clock::now() - disconnected_at_;
   if (outage > kNoticeableOutage && !std::exchange(connection_lost_, true)) {
     connection_news_ = true;
@@ -127,7 +127,7 @@ void RemoteCommand::renew_output_credit(size_t spent) {
   const size_t window = link_.window();
   const Lock lock(mutex_);
   output_window_ -= spent;
-  if (stage_ != Stage::kFollowed || output_window_ > window - window / 4) return;
+  if (phase_ != Phase::kFollowed || output_window_ > window - window / 4) return;
   msg::GrantOutput grant{.received = output_received_, .credit = window - output_window_};
   grant.id = id_;
   output_window_ += grant.credit;
@@ -167,8 +167,8 @@ void RemoteCommand::note_exit() { control({.action = ControlAction::kNoteExit});
 void RemoteCommand::terminate() {
   Lock lock(mutex_);
   if (std::exchange(terminated_, true)) return;
-  if (stage_ == Stage::kUnsent) {
-    stage_ = Stage::kReleased;
+  if (phase_ == Phase::kUnsent) {
+    phase_ = Phase::kReleased;
     set_failure({EINTR, "interrupted"});
     return owner_.forget();
   }
@@ -178,7 +178,7 @@ void RemoteCommand::terminate() {
 
 void RemoteCommand::release() {
   const Lock lock(mutex_);
-  if (std::exchange(stage_, Stage::kReleased) == Stage::kReleased) return;
+  if (std::exchange(phase_, Phase::kReleased) == Phase::kReleased) return;
   if (connection_ == 0)
     owner_.forget();
   else
@@ -198,7 +198,7 @@ void RemoteCommand::send_release() {
 void RemoteCommand::control(msg::ControlCommand request) {
   {
     const Lock lock(mutex_);
-    if (stage_ == Stage::kReleased) return;
+    if (phase_ == Phase::kReleased) return;
     request.id = id_;
     request.serial = confirmed_ + unconfirmed_.size() + 1;
     unconfirmed_.push_back(std::make_shared<const msg::ControlCommand>(std::move(request)));
@@ -210,7 +210,7 @@ void RemoteCommand::control(msg::ControlCommand request) {
 void RemoteCommand::flush() {
   Lock lock(mutex_);
   if (std::exchange(flushing_, true)) return;
-  while (stage_ == Stage::kFollowed && connection_ != 0 &&
+  while (phase_ == Phase::kFollowed && connection_ != 0 &&
          sent_ < confirmed_ + unconfirmed_.size()) {
     const std::shared_ptr<const msg::ControlCommand> request = unconfirmed_[sent_++ - confirmed_];
     const uint64_t connection = connection_;
@@ -235,7 +235,7 @@ void RemoteCommand::flush() {
 
 Status RemoteCommand::receive(msg::CommandProgress progress) {
   const Lock lock(mutex_);
-  if (stage_ != Stage::kFollowed) return {};
+  if (phase_ != Phase::kFollowed) return {};
   if (progress.serial > confirmed_ + unconfirmed_.size() || progress.input_taken > input_queued_)
     return Error{EPROTO, "a command took input that was never sent"};
   unconfirmed_start_ = 0;
@@ -264,7 +264,7 @@ Status RemoteCommand::receive(msg::CommandOutput output) {
   if (cost > output_credit_) return Error{EPROTO, "a command's output went past its credit"};
   if (output.stream > OutputStream::kStderr) return Error{EPROTO, "output on an unknown stream"};
   output_credit_ -= cost;
-  if (stage_ != Stage::kFollowed || failure_) return {};
+  if (phase_ != Phase::kFollowed || failure_) return {};
   TRY(skip_to(output.offset));
   output_received_ += output.data.size();
   events_.emplace_back(std::move(output));
@@ -275,18 +275,18 @@ Status RemoteCommand::receive(msg::CommandOutput output) {
 Status RemoteCommand::receive(msg::CommandEnded ended) {
   using enum msg::CommandEnded::Outcome;
   Lock lock(mutex_);
-  if (stage_ != Stage::kFollowed) return {};
+  if (phase_ != Phase::kFollowed) return {};
   if (ended.outcome == kNeverArrived) {
     if (unconfirmed_start_ == 0 || unconfirmed_start_ == connection_)
       return Error{EPROTO, "a command that was sent is said never to have arrived"};
     if (!terminated_) {
-      stage_ = Stage::kUnsent;
+      phase_ = Phase::kUnsent;
       connection_ = unconfirmed_start_ = 0;
       set_failure({kCommandNeverArrived, "the connection to the sandbox was lost"});
       return {};
     }
   }
-  stage_ = Stage::kReleased;
+  phase_ = Phase::kReleased;
   send_release();
   ended.problem = printable(std::string_view(ended.problem).substr(0, kMaxProblemLength));
   if (plan_.on_end) {
@@ -331,7 +331,7 @@ void RemoteCommand::shut_down(const Error& why) {
 
 bool RemoteCommand::is_running() const {
   const Lock lock(mutex_);
-  return plan_.job == 0 && stage_ == Stage::kFollowed;
+  return plan_.job == 0 && phase_ == Phase::kFollowed;
 }
 
 }  // namespace hermitfs

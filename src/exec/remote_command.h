@@ -89,7 +89,7 @@ class RemoteCommand : public std::enable_shared_from_this<RemoteCommand> {
  private:
   friend class Commands;
 
-  enum class Stage {
+  enum class Phase {
     kUnsent,  // the sandbox does not have it
     kFollowed,
     kReleased,  // it stays in the table until the sandbox has heard that
@@ -126,7 +126,7 @@ class RemoteCommand : public std::enable_shared_from_this<RemoteCommand> {
   // Held while sending all but input, which keeps requests in order. Never held during a wait.
   mutable Mutex mutex_;
   std::condition_variable changed_;
-  Stage stage_ GUARDED_BY(mutex_);
+  Phase phase_ GUARDED_BY(mutex_);
   Permit open_link_ GUARDED_BY(mutex_);
   uint64_t connection_ GUARDED_BY(mutex_) = 0;         // that it is followed on; 0 if none
   uint64_t unconfirmed_start_ GUARDED_BY(mutex_) = 0;  // see msg::FollowCommand

@@ -108,8 +108,8 @@ Status Bridge::move_host_branch(Store& store, const Head& head, const Id& to,
   if (request.dry_run) return {};
   // The sandbox's files belong to another commit then, and a mirror's workspace has them already.
   if (!options_.mirror && store.to_host(store.tips.id_of("HEAD")) != to) return forward.check_out();
-  const bool settled = TRY(request.bring_files(forward.free_paths()));
-  if (!settled)
+  const bool all_came = TRY(request.bring_files(forward.free_paths()));
+  if (!all_came)
     return Error{EAGAIN, "not all of their files could come; settle that, and try again"};
   return forward.move_index();
 }
@@ -162,9 +162,9 @@ Result<PullOutcome> Bridge::pull(const PullRequest& request, ProgressSink& calle
     if (!request.dry_run) TRY(host.run({"update-ref", "-d", tracking}));
     const size_t count =
         TRY(host.rev_list({}, head.commit.empty() ? Ids{id} : Ids{id, '^' + head.commit})).size();
-    outcome.output += fmt::format("{}: {} {} commit{}, to {}\n", short_name(own),
-                                  request.dry_run ? "would move by" : "moved by", count,
-                                  count == 1 ? "" : "s", id.substr(0, 12));
+    outcome.output += fmt::format("{}: {} {}, to {}\n", short_name(own),
+                                  request.dry_run ? "would move by" : "moved by",
+                                  count_of(count, "commit"), id.substr(0, 12));
   }
 
   const std::string& there = store.tips.branch;

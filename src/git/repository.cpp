@@ -1,11 +1,8 @@
 #include "git/repository.h"
 
 #include <fmt/format.h>
-#include <poll.h>
-#include <sys/mman.h>
 
 #include <algorithm>
-#include <array>
 #include <filesystem>
 
 #include "base/interrupt.h"
@@ -18,6 +15,7 @@ namespace {
 
 constexpr size_t kMaxGitOutput = size_t{1} << 30;
 constexpr size_t kMaxGitErrors = 2048;
+constexpr auto kLongestGitRun = 24h;
 constexpr size_t kMaxRefName = 1024;
 
 // The daemon may have been started from a git hook, whose variables name some other repository.
@@ -37,24 +35,6 @@ Environment environment_for(const Repository& repository, const GitCall& call) {
     environment.push_back("GIT_WORK_TREE=" + repository.folder);
   if (!call.index.empty()) environment.push_back("GIT_INDEX_FILE=" + call.index);
   return environment;
-}
-
-Result<UniqueFd> memory_file(std::string_view content) {
-  UniqueFd file = TRY(own_fd(::memfd_create("git", MFD_CLOEXEC), "memfd_create"));
-  TRY(write_at(file.get(), 0, content));
-  return file;
-}
-
-// Reads to the end, and keeps the start.
-Result<std::string> collect_errors(int fd) {
-  std::string errors;
-  for (std::array<char, 4096> buffer;;) {
-    TRY(InterruptScope::check());
-    if (!poll_fd(fd, POLLIN, 100)) continue;
-    const ssize_t got = TEMP_FAILURE_RETRY(::read(fd, buffer.data(), buffer.size()));
-    if (got <= 0) return errors;
-    errors.append(buffer.data(), std::min<size_t>(got, kMaxGitErrors - errors.size()));
-  }
 }
 
 Commit parse_commit(Id id, std::string_view text) {
@@ -101,18 +81,15 @@ Result<std::string> Repository::run(const std::vector<std::string>& arguments,
   program.argv.insert(program.argv.end(), arguments.begin(), arguments.end());
   const UniqueFd input = TRY(memory_file(call.input));
   const UniqueFd output = TRY(memory_file({}));
-  Pipe errors = TRY(Pipe::open());
-  Process child = TRY(Process::start(
-      program, {call.input_fd < 0 ? input.get() : call.input_fd,
-                call.output_fd < 0 ? output.get() : call.output_fd, errors.write.get()}));
-  errors.write = {};
-
-  const std::string said = TRY(collect_errors(errors.read.get()));
-  std::optional<int> status;
-  while (!(status = child.wait(100ms))) TRY(InterruptScope::check());
-  if (*status != 0)
-    return Error{EIO, fmt::format("git {} failed: {}", arguments.front(),
-                                  printable(fmt::to_string(fmt::join(split_records(said), "; "))))};
+  const ProgramResult git =
+      TRY(run_program(program, {.timeout = kLongestGitRun,
+                                .keep = kMaxGitErrors,
+                                .input = call.input_fd < 0 ? input.get() : call.input_fd,
+                                .output = call.output_fd < 0 ? output.get() : call.output_fd}));
+  if (git.status != 0)
+    return Error{EIO,
+                 fmt::format("git {} failed: {}", arguments.front(),
+                             printable(fmt::to_string(fmt::join(split_records(git.err), "; "))))};
   ::lseek(output.get(), 0, SEEK_SET);
   return read_all(output.get(), kMaxGitOutput);
 }

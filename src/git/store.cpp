@@ -2,15 +2,14 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
-#include <sys/file.h>
 
 #include <algorithm>
-#include <thread>
 
 #include "base/atomic_file.h"
 #include "base/codec.h"
 #include "base/interrupt.h"
 #include "base/io.h"
+#include "base/maps.h"
 #include "base/text.h"
 
 namespace hermitfs::git {
@@ -22,8 +21,8 @@ constexpr const char* kStoreStateFile = "hermitfs-state";
 constexpr const char* kStorePairsFile = "hermitfs-pairs";
 
 const Id& counterpart(const std::unordered_map<Id, Id>& ids, const Id& id) {
-  const auto found = ids.find(id);
-  return found == ids.end() ? id : found->second;
+  const Id* found = find_ptr(ids, id);
+  return found != nullptr ? *found : id;
 }
 
 }  // namespace
@@ -32,9 +31,7 @@ Tips Tips::checked(const GitRefs& refs) {
   Tips tips;
   if (refs.branch.starts_with(kBranchPrefix) && is_ref_name(refs.branch)) tips.branch = refs.branch;
   for (const auto& [name, id] : refs.refs)
-    if (is_id(id) && is_ref_name(name) &&
-        (name == "HEAD" || name == "refs/stash" || name.starts_with(kBranchPrefix) ||
-         name.starts_with("refs/tags/")))
+    if (is_id(id) && is_ref_name(name) && (name == "HEAD" || GitRef::is_kept(name)))
       tips.ids[name] = id;
   // HEAD is its branch, whatever the sandbox says.
   if (!tips.branch.empty()) tips.ids.erase("HEAD");
@@ -68,12 +65,8 @@ std::string Tips::head_file() const {
 Result<Store> Store::open(const std::string& path) {
   TRY(make_folders(path));
   Store store(path);
-  store.lock_ = TRY(own_fd(::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC), path));
-  while (::flock(store.lock_.get(), LOCK_EX | LOCK_NB) != 0) {
-    if (errno != EWOULDBLOCK) return os_error(printable(path));
-    TRY(InterruptScope::check());
-    std::this_thread::sleep_for(5ms);
-  }
+  store.lock_ =
+      TRY(open_locked(path, O_RDONLY | O_DIRECTORY, [] { return InterruptScope::check(); }));
   TRY(store.load());
   return store;
 }
@@ -104,7 +97,7 @@ Status Store::load() {
 
   GitRefs refs;
   for (const std::string& line : split_records(on_disk_["packed-refs"]))
-    refs.refs.push_back({line.substr(line.find(' ') + 1), line.substr(0, line.find(' '))});
+    refs.refs.push_back(GitRef::parse(line));
   for (const std::string& line : split_records(on_disk_["HEAD"])) {
     if (is_id(line)) refs.refs.push_back({"HEAD", line});
     refs.branch = line.substr(line.find(' ') + 1);

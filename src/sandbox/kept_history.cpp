@@ -123,10 +123,8 @@ Result<NamedHistory> move_to_kept_histories(const SandboxRecord& record, bool aw
   const UniqueFd opened =
       TRY(own_fd(::open(folder.c_str(), O_RDONLY | O_CLOEXEC), printable(folder)));
 
-  const std::string stem = TRY(state_home("saved")) + "/" + record.id;
-  std::string kept = stem + kKeptHistoryExtension;
-  for (int count = 2; path_exists(kept); ++count)
-    kept = fmt::format("{}-{}{}", stem, count, kKeptHistoryExtension);
+  const std::string kept =
+      unused_path(TRY(state_home("saved")) + "/" + record.id, kKeptHistoryExtension);
   TRY(check_call(::rename(folder.c_str(), kept.c_str()), printable(kept)));
   TRY(flush_filesystem(opened.get()));
   NamedHistory moved = read_kept_folder(kept).second;

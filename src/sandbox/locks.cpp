@@ -33,18 +33,18 @@ struct MarkerState {
   std::string mountpoint;
 };
 
-// A mark's file holds the stage's letter, and then the mountpoint.
+// A marker's file holds the stage's letter, and then the mountpoint.
 Result<std::vector<MarkerState>> markers_of(const SandboxRecord& record) {
-  std::vector<MarkerState> marks;
+  std::vector<MarkerState> markers;
   for (const std::filesystem::path& file : list_folder(TRY(record.state_path()))) {
     if (!file.filename().string().starts_with(kMountMarkerPrefix)) continue;
-    const UniqueFd mark(::open(file.c_str(), O_RDONLY | O_CLOEXEC));
-    if (!mark) continue;  // unmounted just now
-    const bool held = ::flock(mark.get(), LOCK_SH | LOCK_NB) != 0;
-    if (const std::string text = TRY(read_all(mark.get(), PATH_MAX)); !text.empty())
-      marks.push_back({held, static_cast<MountStage>(text.front()), text.substr(1)});
+    const UniqueFd marker(::open(file.c_str(), O_RDONLY | O_CLOEXEC));
+    if (!marker) continue;  // unmounted just now
+    const bool held = ::flock(marker.get(), LOCK_SH | LOCK_NB) != 0;
+    if (const std::string text = TRY(read_all(marker.get(), PATH_MAX)); !text.empty())
+      markers.push_back({held, static_cast<MountStage>(text.front()), text.substr(1)});
   }
-  return marks;
+  return markers;
 }
 
 bool answers_as_fuse(const std::string& mountpoint) {
@@ -53,18 +53,6 @@ bool answers_as_fuse(const std::string& mountpoint) {
 }
 
 }  // namespace
-
-Result<UniqueFd> open_locked(const std::string& path, int flags,
-                             const std::function<Status()>& while_busy) {
-  UniqueFd fd(::open(path.c_str(), flags | O_CLOEXEC, 0600));
-  if (!fd) return os_error(printable(path));
-  while (TEMP_FAILURE_RETRY(::flock(fd.get(), while_busy ? LOCK_EX | LOCK_NB : LOCK_EX)) != 0) {
-    if (errno != EWOULDBLOCK || !while_busy) return os_error(printable(path));
-    TRY(while_busy());
-    std::this_thread::sleep_for(10ms);
-  }
-  return fd;
-}
 
 Result<SandboxLock> SandboxLock::take(const std::string& source, const Notify& notify) {
   const std::string path = TRY(state_home("locks")) + "/" + Digest::of(source).hex();
@@ -86,10 +74,10 @@ SandboxLock::~SandboxLock() {
 Result<MountMarker> MountMarker::make(const SandboxRecord& record, const std::string& mountpoint) {
   std::string path = TRY(record.state_folder()) + "/" + std::string(kMountMarkerPrefix) + "XXXXXX";
   UniqueFd fd = TRY(own_fd(::mkostemp(path.data(), O_CLOEXEC), path));
-  MountMarker mark(path, std::move(fd));
-  TRY(check_call(TEMP_FAILURE_RETRY(::flock(mark.fd_.get(), LOCK_EX)), path));
-  TRY(write_all(mark.fd_.get(), static_cast<char>(MountStage::kStarting) + mountpoint));
-  return mark;
+  MountMarker marker(path, std::move(fd));
+  TRY(check_call(TEMP_FAILURE_RETRY(::flock(marker.fd_.get(), LOCK_EX)), path));
+  TRY(write_all(marker.fd_.get(), static_cast<char>(MountStage::kStarting) + mountpoint));
+  return marker;
 }
 
 MountMarker::~MountMarker() {
@@ -108,24 +96,24 @@ bool daemon_has_died(const std::string& mountpoint) {
 
 Result<std::vector<std::string>> mountpoints_of(const SandboxRecord& record) {
   std::set<std::string> mountpoints;
-  for (const MarkerState& mark : TRY(markers_of(record)))
-    if (mark.held || daemon_has_died(mark.mountpoint)) mountpoints.insert(mark.mountpoint);
+  for (const MarkerState& marker : TRY(markers_of(record)))
+    if (marker.held || daemon_has_died(marker.mountpoint)) mountpoints.insert(marker.mountpoint);
   return std::vector(mountpoints.begin(), mountpoints.end());
 }
 
 Status await_ending_mounts(const SandboxRecord& record, const Notify& notify,
                            const std::optional<std::string>& only_at) {
   const Clock::time_point start = Clock::now();
-  const auto is_ending = [&](const MarkerState& mark) {
-    if (!mark.held || (only_at && mark.mountpoint != *only_at)) return false;
-    return mark.stage == MountStage::kEnding ||
-           (mark.stage == MountStage::kServing && Clock::now() - start < kTimeToNoticeUnmount &&
-            !answers_as_fuse(mark.mountpoint));
+  const auto is_ending = [&](const MarkerState& marker) {
+    if (!marker.held || (only_at && marker.mountpoint != *only_at)) return false;
+    return marker.stage == MountStage::kEnding ||
+           (marker.stage == MountStage::kServing && Clock::now() - start < kTimeToNoticeUnmount &&
+            !answers_as_fuse(marker.mountpoint));
   };
   for (bool told = false;; std::this_thread::sleep_for(10ms)) {
-    const std::vector<MarkerState> marks = TRY(markers_of(record));
-    const auto ending = std::ranges::find_if(marks, is_ending);
-    if (ending == marks.end()) return {};
+    const std::vector<MarkerState> markers = TRY(markers_of(record));
+    const auto ending = std::ranges::find_if(markers, is_ending);
+    if (ending == markers.end()) return {};
     TRY(InterruptScope::check());
     if (Clock::now() - start > 500ms && !std::exchange(told, true))
       notify("waiting for the earlier mount at " + printable(ending->mountpoint) + " to finish");

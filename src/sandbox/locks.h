@@ -12,11 +12,6 @@
 
 namespace hermitfs {
 
-// Opens `path` with `flags`, a new file with mode 0600, and waits for an exclusive flock on it.
-// `while_busy`, if given, runs between tries and can end the wait with an error.
-Result<UniqueFd> open_locked(const std::string& path, int flags,
-                             const std::function<Status()>& while_busy = {});
-
 enum class MountStage : char { kStarting = 's', kServing = 'm', kEnding = 'e' };
 
 // Serialises provisioning, seeding and removal of one source. A child that inherits fd() keeps the

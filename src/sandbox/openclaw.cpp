@@ -134,9 +134,9 @@ std::string scope_key_of(const json& sandbox, const std::string& agent,
 }
 
 Result<fs::path> openclaw_state_folder() {
-  const auto variable = [](const char* name) { return std::getenv(name) ? std::getenv(name) : ""; };
-  if (const fs::path state = variable("OPENCLAW_STATE_DIR"); !state.empty()) return state;
-  const std::string home = variable("OPENCLAW_HOME");
+  if (const fs::path state = environment_variable("OPENCLAW_STATE_DIR"); !state.empty())
+    return state;
+  const std::string home = environment_variable("OPENCLAW_HOME");
   return fs::path(home.empty() ? TRY(home_folder()) : home) / ".openclaw";
 }
 

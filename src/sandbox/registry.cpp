@@ -255,12 +255,11 @@ Result<Database> rebuild_registry_file(const std::string& path, const Notify& no
     return {};
   }));
 
-  notify(fmt::format(
-      "the registry of sandboxes was {}. A new one holds the {} that could be "
-      "recovered, and nothing was deleted",
-      existed ? "damaged, and is set aside as " + printable(aside) : "missing",
-      salvaged.records.size() == 1 ? "1 record"
-                                   : fmt::format("{} records", salvaged.records.size())));
+  notify(
+      fmt::format("the registry of sandboxes was {}. A new one holds the {} that could be "
+                  "recovered, and nothing was deleted",
+                  existed ? "damaged, and is set aside as " + printable(aside) : "missing",
+                  count_of(salvaged.records.size(), "record")));
   for (const std::string& source : salvaged.unreadable)
     notify(fmt::format("the record of {} could not be recovered", source));
   for (const std::string& sentence : TRY(describe_unrecorded(database))) notify(sentence);
@@ -274,21 +273,16 @@ Result<UniqueFd> lock_registry(const std::string& registry) {
   return open_locked(registry + "-lock", O_RDWR | O_CREAT);
 }
 
-ino_t inode_number(const std::string& path) {
-  struct stat file {};
-  return ::stat(path.c_str(), &file) == 0 ? file.st_ino : 0;
-}
-
 }  // namespace
 
 template <class Work>
 std::invoke_result_t<Work, Database&> Registry::use(Work work, const Notify& notify) {
   const UniqueFd lock = TRY(lock_registry(path_));
-  if (!database_ || inode_number(path_) != inode_) {
+  if (!database_ || inode_at(path_) != inode_) {
     database_.reset();
     Result<Database> opened = open_registry_file(path_);
     if (opened.code() != kDamaged) database_.emplace(TRY(std::move(opened)));
-    inode_ = inode_number(path_);
+    inode_ = inode_at(path_);
   }
   if (database_)
     if (auto outcome = work(*database_); outcome.code() != kDamaged) return outcome;
@@ -296,7 +290,7 @@ std::invoke_result_t<Work, Database&> Registry::use(Work work, const Notify& not
   database_.reset();
   const Notify log = [](const std::string& text) { spdlog::warn("{}", text); };
   Database& rebuilt = database_.emplace(TRY(rebuild_registry_file(path_, notify ? notify : log)));
-  inode_ = inode_number(path_);
+  inode_ = inode_at(path_);
   return work(rebuilt);
 }
 

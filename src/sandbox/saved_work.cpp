@@ -99,13 +99,6 @@ Result<sync::Manifest> rescue_base(const SandboxRecord& record) {
 // In the folder of a history that is kept.
 constexpr const char* kVersionsFolder = "files";
 
-Status make_parents(PinnedTree& tree, const RelPath& path) {
-  const RelPath folder = path.parent();
-  if (tree.stat(folder)) return {};
-  TRY(make_parents(tree, folder));
-  return tree.make(folder, S_IFDIR | S_IRWXU);
-}
-
 // Holes stay holes. False if the store lacks that version.
 Result<bool> export_version(history::Store& store, PinnedTree& folder, const RelPath& name,
                             const history::StepEntry& entry) {
@@ -113,7 +106,7 @@ Result<bool> export_version(history::Store& store, PinnedTree& folder, const Rel
   const history::ContentId id = TRY(store.find_anywhere(entry.path, node));
   if (id == 0) return false;
   history::ContentReader reader(store, id);
-  TRY(make_parents(folder, name));
+  TRY(make_folders(folder, name.parent(), S_IRWXU));
   if (node.is_symlink()) {
     TRY(folder.symlink(name, TRY(reader.read(0, node.size))));
     return true;

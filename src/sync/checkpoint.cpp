@@ -9,7 +9,7 @@ namespace {
 constexpr auto kCheckpointDelay = 500ms;
 constexpr auto kCheckpointPoll = 100ms;
 
-Status said_of(Status status, const char* place) {
+Status explain_flush_error(Status status, const char* place) {
   if (status || ends_session(status.code())) return status;
   return status.error().within(std::string("synced files cannot be flushed to the disk ") + place);
 }
@@ -64,9 +64,9 @@ Status Checkpointer::complete() {
   if (!running_) return {};
   const Running running = std::move(*running_);
   running_.reset();
-  TRY(said_of(running.sides.host.take(), "on the host"));
-  TRY(said_of(running.sides.sandbox.take(), "in the sandbox"));
-  TRY(said_of(running.state.take(), "in hermitfs's state folder"));
+  TRY(explain_flush_error(running.sides.host.take(), "on the host"));
+  TRY(explain_flush_error(running.sides.sandbox.take(), "in the sandbox"));
+  TRY(explain_flush_error(running.state.take(), "in hermitfs's state folder"));
   return baseline_.confirm(running.journal_end);
 }
 

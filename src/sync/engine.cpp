@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
-#include <sys/file.h>
 
 #include "base/io.h"
 #include "base/text.h"
@@ -29,10 +28,9 @@ OnProgress running_totals(OnProgress progress) {
 
 Result<UniqueFd> lock_state(const std::string& folder) {
   TRY(make_private_folder(folder));
-  const std::string path = folder + "/lock";
-  UniqueFd lock = TRY(own_fd(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600), path));
-  if (::flock(lock.get(), LOCK_EX | LOCK_NB) == 0) return lock;
-  return Error{EBUSY, "another hermitfs is syncing with this sandbox; unmount it or let it end"};
+  return open_locked(folder + "/lock", O_RDWR | O_CREAT, [] {
+    return Error{EBUSY, "another hermitfs is syncing with this sandbox; unmount it or let it end"};
+  });
 }
 
 Result<std::unique_ptr<Engine>> Engine::open(EngineOptions options, Peer& peer,
@@ -84,7 +82,7 @@ Engine::Engine(EngineOptions options, Peer& peer, std::unique_ptr<WorkspaceRules
       host_(options_.host, rules_, options_.state_folder + "/digests", &inbound_),
       wipe_guard_(sync_state_),
       dispatcher_({&host_, &peer_}, sync_state_, problems_, history_, options_.should_pause),
-      recorder_(sync_state_, problems_, rules_) {
+      plan_recorder_(sync_state_, problems_, rules_) {
   problems_.set_pull_command("hermitfs pull " + shell_word(options_.host->root_path()));
 }
 

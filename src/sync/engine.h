@@ -156,7 +156,7 @@ class Engine {
   Replica host_;
   WipeGuard wipe_guard_;
   ChangeDispatcher dispatcher_;
-  PlanRecorder recorder_;
+  PlanRecorder plan_recorder_;
   std::optional<Checkpointer> checkpointer_;  // like the baseline, never empty after open()
   RowListener on_planned_;
   bool must_tell_all_ = false;  // on_planned_ knows the rows by other rules

@@ -35,7 +35,7 @@ Status Engine::run_rounds(Pass pass, const Barrier& barrier) {
       return entry.second.topic == Problem::Topic::kOnItsWay;
     });
     tell_listener(plan);
-    recorder_.record(plan, planning);
+    plan_recorder_.record(plan, planning);
     dispatcher_.prune_failures();
     // A seed's new paths depend on nothing that is unsaved, and the agent should not wait for it.
     if (host_.index().is_whole() || !plan.sandbox_removals.empty()) TRY(save());
@@ -174,7 +174,8 @@ Status Engine::apply_to_host(std::vector<Change> changes, const OnProgress& prog
 
 bool Engine::may_remove(const Rows& removals, bool accepted) {
   const bool allowed = wipe_guard_.allows(removals, accepted);
-  recorder_.mark_held(removals, allowed ? 0 : wipe_guard_.held_files(), wipe_guard_.state().lost);
+  plan_recorder_.mark_held(removals, allowed ? 0 : wipe_guard_.held_files(),
+                           wipe_guard_.state().lost);
   return allowed;
 }
 

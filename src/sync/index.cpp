@@ -14,7 +14,7 @@ namespace {
 constexpr auto kMinPollInterval = 1s;
 // Polling takes at most one part in this many of a core.
 constexpr int kPollShare = 20;
-constexpr auto kRulesSettleTime = 500ms;
+constexpr auto kIgnoreFileDebounce = 500ms;
 constexpr int kMaxRuleRescans = 8;
 constexpr size_t kMinDigestsToSave = 1000;
 constexpr size_t kPathsPerPartialScan = 4096;
@@ -57,7 +57,7 @@ void Index::set_rules(Rules rules) {
 
 DueTime Index::due() const {
   if (must_scan_all_) return Clock::now();
-  const DueTime queued = earlier_of(queue_.due(), settles_at_);
+  const DueTime queued = earlier_of(queue_.due(), rules_due_);
   return unwatched_folders_.empty() ? queued : earlier_of(queued, next_poll_);
 }
 
@@ -97,7 +97,7 @@ Status Index::refresh(ScanMode scan_mode) {
                  std::max<Clock::duration>(kMinPollInterval, kPollShare * (Clock::now() - start));
   TRY(scan_all(paths, {scan_mode}));
   TRY(scan_other_names({scan_mode}));
-  if (!background || settles_at_ <= start) settles_at_.reset();
+  if (!background || rules_due_ <= start) rules_due_.reset();
   TRY(follow_rules(scan_mode));
   must_scan_all_ = false;
 
@@ -121,7 +121,7 @@ Status Index::follow_rules(ScanMode scan_mode) {
     if (changed.empty()) break;
     const bool keeps_changing = rescans == kMaxRuleRescans;
     if (scan_mode == ScanMode::kBackground || keeps_changing)
-      settles_at_ = Clock::now() + kRulesSettleTime;
+      rules_due_ = Clock::now() + kIgnoreFileDebounce;
     const bool must_scan_all = std::exchange(must_scan_all_, true);  // in case of an error
     TRY(scan_all(changed, {scan_mode, true}));
     must_scan_all_ = must_scan_all;

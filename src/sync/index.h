@@ -64,7 +64,7 @@ class Index {
   Status follow_rules(ScanMode scan_mode);
   // True for a moment after a background refresh has found such a change. An editor that saves a
   // .gitignore leaves it empty or missing at first, so changed() must not be passed on meanwhile.
-  bool is_settling() const { return settles_at_.has_value(); }
+  bool awaits_rules() const { return rules_due_.has_value(); }
   // Makes the next refresh rehash the file, whatever its stamp says.
   void invalidate(const RelPath& path);
   // In place of refresh(), for an index that is to hold only some paths: scans this one and the
@@ -145,7 +145,7 @@ class Index {
   // Rules::fingerprint() of each folder as it was when the folder was entered, unless that is zero.
   std::map<RelPath, Digest> fingerprints_;
   std::set<RelPath> judged_folders_;  // whose fingerprints have been relied on since their check
-  DueTime settles_at_;
+  DueTime rules_due_;
 
   bool is_examined_ = false;  // see examine()
   bool must_scan_all_ = true;

@@ -46,7 +46,7 @@ Status Replica::apply(std::vector<Delta> deltas) {
 
 Result<std::optional<Report>> Replica::next_report() {
   if (!outcomes_.empty()) return take_outcomes();
-  if (index_.is_settling()) return std::nullopt;
+  if (index_.awaits_rules()) return std::nullopt;
   if (!index_.changed().empty() || !index_.postponed().empty()) return take_updates();
   return std::nullopt;
 }

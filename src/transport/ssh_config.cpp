@@ -1,13 +1,13 @@
 #include "transport/ssh_config.h"
 
 #include <fmt/format.h>
-#include <sys/mman.h>
 
 #include <map>
 #include <sstream>
 
 #include "base/io.h"
 #include "base/process.h"
+#include "base/text.h"
 #include "transport/cli_output.h"
 
 namespace hermitfs {
@@ -18,8 +18,7 @@ using SshValues = std::map<std::string, std::string, std::less<>>;
 Result<SshValues> evaluate_ssh_config(const std::string& text, const std::string& alias,
                                       const std::stop_token& stop) {
   // ssh closes what it inherits, so it reads our own descriptor by its path.
-  const UniqueFd file = TRY(own_fd(::memfd_create("ssh-config", MFD_CLOEXEC), "memfd_create"));
-  TRY(write_all(file.get(), text));
+  const UniqueFd file = TRY(memory_file(text));
   const std::string path = fmt::format("/proc/{}/fd/{}", ::getpid(), file.get());
   const ProgramResult ssh =
       TRY(run_program({{"ssh", "-G", "-F", path, "--", alias}}, {.timeout = 10s, .stop = stop}));
@@ -59,11 +58,6 @@ void add_paths(std::vector<std::string>& paths, std::string list, const std::str
   if (!list.empty()) paths.push_back(std::move(list));
 }
 
-int number_or(const std::string& text, int otherwise) {
-  int number = 0;
-  return std::istringstream(text) >> number && number > 0 ? number : otherwise;
-}
-
 }  // namespace
 
 Result<SshConfig> read_ssh_config(const std::string& text, const std::stop_token& stop) {
@@ -83,7 +77,7 @@ Result<SshConfig> read_ssh_config(const std::string& text, const std::stop_token
       .proxy_command = fill_in_tokens(values["proxycommand"], values),
       .checks_host_key = values["stricthostkeychecking"] != "false",
       .known_as = values[aliased ? "hostkeyalias" : "hostname"],
-      .port = aliased ? 22 : number_or(values["port"], 22),
+      .port = aliased ? 22 : static_cast<int>(parse_number(values["port"]).value_or(22)),
   };
   for (const char* key : {"userknownhostsfile", "globalknownhostsfile"})
     add_paths(config.known_hosts_files, values[key], text);

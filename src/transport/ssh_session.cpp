@@ -64,31 +64,31 @@ class ChannelRelay {
   std::atomic<TerminalSize> size;  // the size that the terminal should have
   std::atomic<int> exit_status = -1;
 
-  bool is_opening() const { return stage_ == Stage::kOpening; }
-  bool is_closed() const { return stage_ == Stage::kClosed; }
+  bool is_opening() const { return phase_ == Phase::kOpening; }
+  bool is_closed() const { return phase_ == Phase::kClosed; }
   void hang_up() { socket_ = {}; }
 
   // Does what needs no waiting, and returns whether that was anything.
   bool advance(SshTransport& transport) {
-    switch (stage_) {
-      case Stage::kOpening:
-        return passed(transport, open(transport.session()), Stage::kAskingForTerminal);
-      case Stage::kAskingForTerminal:
-        return passed(transport, ask_for_terminal(), Stage::kStarting);
-      case Stage::kStarting:
+    switch (phase_) {
+      case Phase::kOpening:
+        return passed(transport, open(transport.session()), Phase::kAskingForTerminal);
+      case Phase::kAskingForTerminal:
+        return passed(transport, ask_for_terminal(), Phase::kStarting);
+      case Phase::kStarting:
         return passed(transport,
                       ::libssh2_channel_process_startup(channel_, "exec", 4, command_.data(),
                                                         command_.size()),
-                      Stage::kRunning);
-      case Stage::kRunning:
+                      Phase::kRunning);
+      case Phase::kRunning:
         return carry(transport);
-      case Stage::kEnding:
+      case Phase::kEnding:
         return await_exit();
       default:
         hang_up();
         if (channel_ != nullptr && ::libssh2_channel_free(channel_) == LIBSSH2_ERROR_EAGAIN)
           return false;
-        stage_ = Stage::kClosed;
+        phase_ = Phase::kClosed;
         return true;
     }
   }
@@ -97,11 +97,11 @@ class ChannelRelay {
     const bool takes = upward_.empty() && transport.unsent() < kMaxUnsent;
     const auto events =
         static_cast<short>((takes ? POLLIN : 0) | (downward_.empty() ? 0 : POLLOUT));
-    return {stage_ == Stage::kRunning && events != 0 ? socket_.get() : -1, events, 0};
+    return {phase_ == Phase::kRunning && events != 0 ? socket_.get() : -1, events, 0};
   }
 
  private:
-  enum class Stage {
+  enum class Phase {
     kOpening,
     kAskingForTerminal,
     kStarting,
@@ -111,10 +111,10 @@ class ChannelRelay {
     kClosed
   };
 
-  bool passed(const SshTransport& transport, int outcome, Stage next) {
+  bool passed(const SshTransport& transport, int outcome, Phase next) {
     if (outcome == LIBSSH2_ERROR_EAGAIN) return false;
     if (outcome != 0) errors.add(transport.error_text());
-    stage_ = outcome == 0 ? next : Stage::kClosing;
+    phase_ = outcome == 0 ? next : Phase::kClosing;
     return true;
   }
 
@@ -134,8 +134,8 @@ class ChannelRelay {
     follow_size();
     bool moved = read_stderr();
     moved |= carry_down();
-    if (stage_ == Stage::kRunning) moved |= carry_up(transport);
-    return moved || stage_ != Stage::kRunning;
+    if (phase_ == Phase::kRunning) moved |= carry_up(transport);
+    return moved || phase_ != Phase::kRunning;
   }
 
   void follow_size() {
@@ -151,7 +151,7 @@ class ChannelRelay {
     const int outcome = terminal_ ? ::libssh2_channel_wait_closed(channel_) : -1;
     if (outcome == LIBSSH2_ERROR_EAGAIN) return false;
     if (outcome == 0) exit_status = ::libssh2_channel_get_exit_status(channel_) & 0xff;
-    stage_ = Stage::kClosing;
+    phase_ = Phase::kClosing;
     return true;
   }
 
@@ -167,7 +167,7 @@ class ChannelRelay {
     if (downward_.empty() && !from_ssh(downward_.fill([&](char* data, size_t room) {
           return ::libssh2_channel_read(channel_, data, room);
         }))) {
-      if (::libssh2_channel_eof(channel_) != 0) stage_ = Stage::kEnding;
+      if (::libssh2_channel_eof(channel_) != 0) phase_ = Phase::kEnding;
       return false;
     }
     return from_socket(downward_.drain([&](const char* data, size_t count) {
@@ -188,18 +188,18 @@ class ChannelRelay {
 
   // These two say whether bytes moved, and close the relay if that side has failed.
   bool from_ssh(ssize_t count) {
-    if (count < 0 && count != LIBSSH2_ERROR_EAGAIN) stage_ = Stage::kClosing;
+    if (count < 0 && count != LIBSSH2_ERROR_EAGAIN) phase_ = Phase::kClosing;
     return count > 0;
   }
   bool from_socket(ssize_t count) {
-    if (count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR)) stage_ = Stage::kClosing;
+    if (count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR)) phase_ = Phase::kClosing;
     return count > 0;
   }
 
   const std::string command_;
   std::optional<TerminalSize> terminal_;  // as the server knows it
   UniqueFd socket_;
-  Stage stage_ = Stage::kOpening;
+  Phase phase_ = Phase::kOpening;
   LIBSSH2_CHANNEL* channel_ = nullptr;
   RelayBuffer upward_;
   RelayBuffer downward_;

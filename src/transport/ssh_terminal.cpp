@@ -5,8 +5,8 @@
 #include <sys/socket.h>
 
 #include <array>
-#include <random>
 
+#include "base/crypto.h"
 #include "base/text.h"
 #include "transport/ssh_session.h"
 
@@ -121,8 +121,7 @@ class SshTerminal final : public Terminal {
 
 Result<std::unique_ptr<Terminal>> SshSession::open_terminal(const std::string& root,
                                                             const CommandSpec& spec) {
-  std::random_device random;
-  const uint64_t nonce = std::uniform_int_distribution<uint64_t>(uint64_t{1} << 63)(random);
+  const uint64_t nonce = random_number() | uint64_t{1} << 63;
   std::string script = terminal_script(root, spec);
   auto channel = TRY(open(status_reporter(script_reader(script.size()), nonce), spec.terminal));
   const std::string ready = TRY(ShellHandshake(*channel, {}).await("ready")).detail;

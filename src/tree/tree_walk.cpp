@@ -105,6 +105,14 @@ std::vector<std::filesystem::path> list_folder(const std::filesystem::path& fold
   return paths;
 }
 
+Status make_folders(PinnedTree& tree, const RelPath& folder, uint32_t mode) {
+  if (folder.is_root()) return {};
+  TRY(make_folders(tree, folder.parent(), mode));
+  if (Status made = tree.make(folder, S_IFDIR | mode); made.code() != EEXIST) return made;
+  if (TRY(tree.stat(folder)).is_folder()) return {};
+  return Error{ENOTDIR, printable(folder.str()) + " is not a folder; move it away"};
+}
+
 Status grant_owner_access(PinnedTree& tree, const RelPath& folder, const Attr& attr) {
   if ((attr.mode & S_IRWXU) == S_IRWXU) return {};
   return tree.change(folder, {.mode = (attr.mode & ALLPERMS) | S_IRWXU});

@@ -51,6 +51,10 @@ inline bool has_vanished(int code) { return code == ENOENT || code == ENOTDIR ||
 // symlinks, so use a PinnedTree for a workspace.
 std::vector<std::filesystem::path> list_folder(const std::filesystem::path& folder);
 
+// Makes `folder` and its parents with `mode`, as far as they are missing. ENOTDIR if something else
+// has one of their names.
+Status make_folders(PinnedTree& tree, const RelPath& folder, uint32_t mode);
+
 // Gives a folder's owner all rights to it, where `attr` shows that some are missing.
 Status grant_owner_access(PinnedTree& tree, const RelPath& folder, const Attr& attr);
 

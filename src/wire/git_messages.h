@@ -21,6 +21,17 @@ struct GitRef {
   std::string id;    // in hexadecimal
   HERMITFS_FIELDS(name, id)
   bool operator==(const GitRef&) const = default;
+
+  // From "ID NAME", as git lists refs.
+  static GitRef parse(std::string_view line) {
+    const size_t space = line.find(' ');
+    return {std::string(line.substr(space + 1)), std::string(line.substr(0, space))};
+  }
+  // Whether the host keeps a copy of the sandbox's ref of this name, beside HEAD.
+  static bool is_kept(std::string_view name) {
+    return name.starts_with("refs/heads/") || name.starts_with("refs/tags/") ||
+           name == "refs/stash";
+  }
 };
 
 struct GitRefs {

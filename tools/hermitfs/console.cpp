@@ -12,6 +12,7 @@
 #include <ranges>
 
 #include "base/io.h"
+#include "base/process.h"
 #include "base/text.h"
 
 namespace hermitfs {
@@ -20,12 +21,9 @@ namespace {
 constexpr std::string_view kEraseLine = "\r\x1b[K";
 constexpr size_t kBarWidth = 24;
 
-std::string_view variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value ? value : "";
+bool stderr_is_terminal() {
+  return ::isatty(STDERR_FILENO) && environment_variable("TERM") != "dumb";
 }
-
-bool stderr_is_terminal() { return ::isatty(STDERR_FILENO) && variable("TERM") != "dumb"; }
 
 // There is nowhere left to report a failure to write here.
 void write_stderr(std::string_view text) { (void)write_all(STDERR_FILENO, text); }
@@ -53,7 +51,7 @@ std::string describe_progress(const ProgressUpdate& progress) {
 }  // namespace
 
 void print_error(std::string_view message) {
-  const bool coloured = stderr_is_terminal() && variable("NO_COLOR").empty();
+  const bool coloured = stderr_is_terminal() && environment_variable("NO_COLOR").empty();
   write_stderr((coloured ? "\x1b[1;31mhermitfs:\x1b[0m " : "hermitfs: ") +
                printable_lines(message));
 }

@@ -52,23 +52,24 @@ std::string why_free(const Rules& rules, const RelPath& path, Rules::EntryType t
 
 }  // namespace
 
-Result<Place> Place::top_of(const SandboxRecord& record) {
+Result<PathLocation> PathLocation::top_of(const SandboxRecord& record) {
   const Settings settings = TRY(recorded_settings(record));
-  return Place{record, record.seeded_from.empty() ? *settings.workspace : record.seeded_from};
+  return PathLocation{record,
+                      record.seeded_from.empty() ? *settings.workspace : record.seeded_from};
 }
 
 // A mount goes before a workspace, and a mounted sandbox before another.
-Result<Place> Place::of(const std::string& path, Registry& registry) {
+Result<PathLocation> PathLocation::of(const std::string& path, Registry& registry) {
   std::error_code no_folder;
   const MountTable mounts = TRY(MountTable::read());
   const std::string real = TRY(resolve_path(mounts, std::filesystem::absolute(path, no_folder)));
-  Place best{.workspace = real};
+  PathLocation best{.workspace = real};
   for (const SandboxRecord& record : TRY(registry.all())) {
-    Place place = TRY(top_of(record));
+    PathLocation place = TRY(top_of(record));
     const std::vector<std::string> mountpoints = TRY(mountpoints_of(record));
     for (const std::string& mountpoint : mountpoints)
       if (const auto inside = place_below(mountpoint, real))
-        return Place{record, place.workspace, *inside};
+        return PathLocation{record, place.workspace, *inside};
     if (const auto inside = place_below(place.workspace, real);
         inside && (!best.record || !mountpoints.empty()))
       best = {record, place.workspace, *inside};
@@ -76,7 +77,7 @@ Result<Place> Place::of(const std::string& path, Registry& registry) {
   return best;
 }
 
-Result<nlohmann::ordered_json> explain_paths(const Place& place,
+Result<nlohmann::ordered_json> explain_paths(const PathLocation& place,
                                              const std::vector<std::string>& paths) {
   const std::filesystem::path workspace = place.workspace;
   bool root_is_home = false;

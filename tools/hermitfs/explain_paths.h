@@ -12,10 +12,10 @@
 namespace hermitfs {
 
 // A path on the host, and the sandbox whose mount or workspace it lies in.
-struct Place {
+struct PathLocation {
   // `path` need not exist. Without such a sandbox, it is taken for a workspace itself.
-  static Result<Place> of(const std::string& path, Registry& registry);
-  static Result<Place> top_of(const SandboxRecord& record);
+  static Result<PathLocation> of(const std::string& path, Registry& registry);
+  static Result<PathLocation> top_of(const SandboxRecord& record);
 
   std::optional<SandboxRecord> record;
   std::string workspace;  // empty if the sandbox has none
@@ -23,7 +23,7 @@ struct Place {
 };
 
 // For each path, which starts at `place`: its class, the rule, and the line that would allow it.
-Result<nlohmann::ordered_json> explain_paths(const Place& place,
+Result<nlohmann::ordered_json> explain_paths(const PathLocation& place,
                                              const std::vector<std::string>& paths);
 void print_explained_paths(const nlohmann::ordered_json& paths);
 

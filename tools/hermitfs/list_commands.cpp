@@ -225,7 +225,7 @@ class ExplainCommand final : public Command {
     std::error_code missing;
     const std::string operand = source_.text_or(".");
     if (operand.find(':') == std::string::npos || std::filesystem::exists(operand, missing)) {
-      const Place place = TRY(Place::of(operand, registry));
+      const PathLocation place = TRY(PathLocation::of(operand, registry));
       if (paths_.empty() && source_.given() && !place.inside.is_root()) paths_ = {"."};
       if (!paths_.empty()) return print_paths(place);
       if (place.record) source_.set(place.record->source);
@@ -234,7 +234,7 @@ class ExplainCommand final : public Command {
     MergedSettings merged{TRY(source_.resolve())};
     const std::optional<SandboxRecord> record = TRY(registry.find(merged.settings.source()));
     if (!paths_.empty()) {
-      Place place = record ? TRY(Place::top_of(*record)) : Place();
+      PathLocation place = record ? TRY(PathLocation::top_of(*record)) : PathLocation();
       if (merged.settings.workspace.given()) place.workspace = *merged.settings.workspace;
       return print_paths(place);
     }
@@ -259,7 +259,7 @@ class ExplainCommand final : public Command {
         option.copy(mounted, asked);
   }
 
-  Result<int> print_paths(const Place& place) const {
+  Result<int> print_paths(const PathLocation& place) const {
     const ordered_json paths = TRY(explain_paths(place, paths_));
     if (json_)
       print_report({{"workspace", text_or_null(place.workspace)}, {"paths", paths}});

@@ -13,11 +13,6 @@
 namespace hermitfs {
 namespace {
 
-std::string_view setting_of(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
-
 std::string printable_with_tabs(std::string_view line) {
   std::string text;
   for (const auto part : std::views::split(line, '\t'))
@@ -30,8 +25,8 @@ std::string printable_with_tabs(std::string_view line) {
 
 Pager::Pager()
     : is_terminal_(::isatty(STDOUT_FILENO) != 0),
-      is_coloured_(is_terminal_ && setting_of("TERM") != "dumb" && setting_of("NO_COLOR").empty()) {
-}
+      is_coloured_(is_terminal_ && environment_variable("TERM") != "dumb" &&
+                   environment_variable("NO_COLOR").empty()) {}
 
 Pager::~Pager() {
   if (out_ == nullptr || out_ == stdout) return;
@@ -40,9 +35,9 @@ Pager::~Pager() {
 }
 
 void Pager::start() {
-  std::string pager(setting_of("PAGER"));
+  std::string pager(environment_variable("PAGER"));
   if (std::getenv("PAGER") == nullptr && find_program("less")) pager = "less";
-  if (is_terminal_ && !pager.empty() && setting_of("TERM") != "dumb") {
+  if (is_terminal_ && !pager.empty() && environment_variable("TERM") != "dumb") {
     ::setenv("LESS", "FRX", 0);  // leave after one screen, pass colours, keep the text
     out_ = ::popen(pager.c_str(), "we");
   }

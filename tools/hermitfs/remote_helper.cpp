@@ -83,11 +83,9 @@ class RemoteHelper {
     return {};
   }
 
-  // Lines of "ID NAME".
   Status fetch(const std::vector<std::string>& batch) {
     ctl::FetchGitRefs request{caller_.git_dir};
-    for (const std::string& line : batch)
-      request.refs.push_back({line.substr(line.find(' ') + 1), line.substr(0, line.find(' '))});
+    for (const std::string& line : batch) request.refs.push_back(GitRef::parse(line));
     TRY(kept_ ? git::copy_offered(*kept_, caller_, request.refs) : mount_.call(request, console_));
     fmt::print("\n");
     return {};

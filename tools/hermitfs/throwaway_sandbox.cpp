@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <csignal>
 #include <filesystem>
-#include <sstream>
 
 #include "base/crypto.h"
 #include "base/interrupt.h"
@@ -48,18 +47,12 @@ Result<UniqueFd> create_scratch_file(const std::string& path) {
 
 std::vector<pid_t> children_of(pid_t parent) {
   std::vector<pid_t> children;
-  std::error_code ignored;
-  for (std::filesystem::directory_iterator entry("/proc", ignored), end; entry != end;
-       entry.increment(ignored)) {
-    const Result<std::string> stat = read_file(entry->path() / "stat", 4096);
-    pid_t pid = 0;
-    pid_t its_parent = 0;
-    char state = 0;
+  for (const std::filesystem::path& folder : list_folder("/proc")) {
     // "PID (NAME) STATE PARENT ...", where NAME may hold anything.
-    if (stat && std::istringstream(*stat) >> pid &&
-        std::istringstream(stat->substr(stat->rfind(')') + 1)) >> state >> its_parent &&
-        its_parent == parent)
-      children.push_back(pid);
+    const std::string stat = read_file(folder / "stat", 4096).value_or("");
+    const auto fields = split_records(stat.substr(stat.rfind(')') + 1), ' ');
+    if (fields.size() > 2 && fields[2] == std::to_string(parent))
+      children.push_back(static_cast<pid_t>(leading_number(stat)));
   }
   return children;
 }

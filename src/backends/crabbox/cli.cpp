@@ -4,7 +4,6 @@
 #include <archive_entry.h>
 #include <fcntl.h>
 #include <fmt/format.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 
 #include <array>
@@ -148,8 +147,7 @@ Result<std::string> install_crabbox(const InstallRequest& request) {
   const std::string folder = TRY(installed_crabbox_folder());
   const std::string staging = folder + ".new";
   const std::string parent = TRY(state_home("tools"));
-  const UniqueFd lock = TRY(own_fd(::open(parent.c_str(), O_RDONLY | O_CLOEXEC), parent));
-  TRY(check_call(TEMP_FAILURE_RETRY(::flock(lock.get(), LOCK_EX)), parent));
+  const UniqueFd lock = TRY(open_locked(parent, O_RDONLY));
   TRY(remove_tree(staging));  // of an installation that was killed
   const Status published = stage_and_publish(*bytes, staging, folder);
   const Status cleaned = remove_tree(staging);
