@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "base/digest.h"
 #include "base/text.h"
 
 namespace hermitfs {
@@ -51,6 +52,10 @@ Result<RootInfo> Agent::pin(bool create) {
     for (const auto& service : services_) service->root_changed();
   }
   return RootInfo{tree_->root_path(), TRY(tree_->stat({})), TRY(tree_->space())};
+}
+
+std::string Agent::digest_cache_path() const {
+  return state_folder_ + "/digests-" + Digest::of(root_path_).hex();
 }
 
 Result<std::shared_ptr<PinnedTree>> Agent::tree() const {

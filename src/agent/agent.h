@@ -42,6 +42,8 @@ class Agent {
   mode_t inherited_umask() const { return inherited_umask_; }
   // Private to this user, and outside the workspace.
   const std::string& state_folder() const { return state_folder_; }
+  // Of the root's sync::DigestCache.
+  std::string digest_cache_path() const;
   // Absolute; the folder need not exist yet.
   const std::string& root_path() const { return root_path_; }
   // From the loop's thread. ENOENT until the root exists and is pinned.

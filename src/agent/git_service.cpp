@@ -17,9 +17,6 @@ namespace {
 
 constexpr auto kRefsPollInterval = 2s;
 constexpr auto kGitScriptTimeout = 1h;
-// A repository is staged in the root, so that one rename publishes it. This is one of sync's
-// temporary names, which no scan enters.
-constexpr const char* kRepositoryStages = ".hermitfs-0000000000000800.tmp";
 constexpr const char* kScriptOutput = "stdout";
 
 class GitService final : public Service {
@@ -79,14 +76,13 @@ class GitService final : public Service {
     });
   }
 
-  std::string repository_stages() const { return agent_.root_path() + '/' + kRepositoryStages; }
-
   Status begin(const msg::BeginGitStage& request) {
     end_stage();
-    publishing_ = request.for_publishing;
-    const std::string folder = publishing_ ? repository_stages() : agent_.state_folder() + "/git";
-    Stage::remove_abandoned(folder);
-    stage_ = TRY(Stage::make(folder));
+    const std::string private_folder = agent_.state_folder() + "/git";
+    Stage::remove_abandoned(private_folder);
+    // A repository is staged in the root, so that one rename publishes it.
+    stage_ = TRY(request.for_publishing ? Stage::make_hidden(agent_.root_path())
+                                        : Stage::make(private_folder));
     return {};
   }
 
@@ -157,7 +153,6 @@ class GitService final : public Service {
     output_ = {};
     files_.clear();
     stage_.reset();
-    if (std::exchange(publishing_, false)) ::rmdir(repository_stages().c_str());
   }
 
   Agent& agent_;
@@ -165,7 +160,6 @@ class GitService final : public Service {
 
   // Used on the worker's thread.
   std::unique_ptr<Stage> stage_;
-  bool publishing_ = false;
   std::set<RelPath> files_;
   UniqueFd output_;
   uint64_t output_size_ = 0;

@@ -14,6 +14,7 @@ agent_sources += files(
   'git_service.cpp',
   'frame_socket.cpp',
   'hard_link_watcher.cpp',
+  'mirror_seed.cpp',
   'output_spool.cpp',
   'process_group.cpp',
   'rescue_service.cpp',

@@ -18,8 +18,9 @@ class SeedService final : public Service {
       worker_.post(
           [this, batch = std::move(batch), respond]() mutable { respond(add(std::move(batch))); });
     });
-    server.handle_later<msg::PublishSeed>(
-        [this](auto, auto respond) { worker_.post([this, respond] { respond(publish()); }); });
+    server.handle_later<msg::PublishSeed>([this](auto, auto respond) {
+      worker_.post([=, this, cache = agent_.digest_cache_path()] { respond(publish(cache)); });
+    });
     server.handle_later<msg::AbandonSeed>([this](auto, auto respond) {
       worker_.post([this, respond] {
         end_with({ECANCELED, "the seed was abandoned"});
@@ -45,9 +46,10 @@ class SeedService final : public Service {
     return added ? added : end_with(added.error());
   }
 
-  Result<bool> publish() {
+  Result<bool> publish(const std::string& digest_cache) {
     if (!staging_) return ended_;
     if (const Status finished = staging_->finish(); !finished) return end_with(finished.error());
+    staging_->save_digests(digest_cache);
     bool accepted = false;
     const Status published = agent_.server().fenced([&]() -> Status {
       accepted = TRY(staging_->publish());

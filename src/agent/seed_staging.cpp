@@ -2,7 +2,9 @@
 
 #include <fcntl.h>
 
+#include "base/clock.h"
 #include "base/io.h"
+#include "sync/flush.h"
 
 namespace hermitfs {
 namespace {
@@ -89,13 +91,13 @@ Status SeedStaging::prepare_together(uint32_t root_mode) {
   main_ = {.target = root_.parent_path(), .mode = S_IRWXU};
   TRY(main_.make_stage());
   PinnedTree& stage = *main_.stage->tree();
-  const auto make = [&](const Path& target, uint32_t mode) -> Result<sync::TreeBuilder> {
+  const auto make = [&](const Path& target, uint32_t mode) -> Result<std::shared_ptr<PinnedTree>> {
     const RelPath name = TRY(RelPath().child(target.filename().native()));
     TRY(stage.make(name, S_IFDIR | S_IRWXU | (mode & ACCESSPERMS)));
-    return sync::TreeBuilder(TRY(PinnedTree::pin(stage.root_path() + '/' + name.str())));
+    return PinnedTree::pin(stage.root_path() + '/' + name.str());
   };
-  root_builder_ = TRY(make(root_, root_mode));
-  agent_builder_ = TRY(make(agent_folder_, kAgentFolderMode));
+  build_root_in(TRY(make(root_, root_mode)));
+  agent_builder_.emplace(TRY(make(agent_folder_, kAgentFolderMode)));
   return {};
 }
 
@@ -107,7 +109,7 @@ Status SeedStaging::prepare_root(const msg::BeginSeed& request) {
     main_.mode = *mode;
   }
   TRY(main_.make_stage());
-  root_builder_.emplace(main_.stage->tree());
+  build_root_in(main_.stage->tree());
   return {};
 }
 
@@ -125,6 +127,32 @@ Status SeedStaging::prepare_agent_folder() {
   }
   agent_builder_.emplace(agent_->stage->tree());
   return {};
+}
+
+void SeedStaging::build_root_in(const std::shared_ptr<PinnedTree>& tree) {
+  root_builder_.emplace(tree, [this, tree](const sync::Delta& last, int fd) -> Status {
+    if (last.data.size() != last.wanted.size) return {};
+    Attr attr = TRY(tree->stat_fd(fd));
+    unsettled_.emplace_back(std::move(attr), Digest::of(last.data));
+    cache_settled_digests();
+    return {};
+  });
+}
+
+// Nothing else writes in a stage, so a stamp may settle after its file was hashed.
+void SeedStaging::cache_settled_digests() {
+  for (const int64_t now_ns = wall_clock_ns(); !unsettled_.empty(); unsettled_.pop_front()) {
+    const auto& [attr, digest] = unsettled_.front();
+    if (!attr.stamp().is_settled(now_ns)) return;
+    if (!digests_) digests_.emplace();
+    digests_->add(attr.id, attr.stamp(), digest);
+  }
+}
+
+// Without them, that scan only takes longer.
+void SeedStaging::save_digests(const std::string& cache_path) {
+  cache_settled_digests();
+  if (digests_) std::ignore = digests_->save(cache_path, sync::boot_of(*main_.stage->tree()));
 }
 
 Status SeedStaging::add(msg::SeedDeltas batch) {

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <deque>
 #include <filesystem>
 #include <memory>
 #include <optional>
 
 #include "agent/stage.h"
+#include "sync/digest_cache.h"
 #include "sync/tree_builder.h"
 #include "wire/seed_messages.h"
 
@@ -24,6 +26,9 @@ class SeedStaging {
   // After the last batch: puts all of it on the disk, so that no power cut can empty a published
   // file.
   Status finish();
+  // Before publish(): stores the digests of the root's small files, so that the first scan for the
+  // history need not read them back.
+  void save_digests(const std::string& cache_path);
   // False if another seed was published first.
   Result<bool> publish();
   // Call it again after publish(): an agent that was cut off may have held its stage until then.
@@ -46,6 +51,8 @@ class SeedStaging {
   Status prepare_together(uint32_t root_mode);
   Status prepare_root(const msg::BeginSeed& request);
   Status prepare_agent_folder();
+  void build_root_in(const std::shared_ptr<PinnedTree>& tree);
+  void cache_settled_digests();
 
   const Path root_;
   const Path agent_folder_;
@@ -53,6 +60,8 @@ class SeedStaging {
   std::optional<Destination> agent_;
   std::optional<sync::TreeBuilder> root_builder_;
   std::optional<sync::TreeBuilder> agent_builder_;
+  std::optional<sync::DigestCache> digests_;       // from the first that is added on
+  std::deque<std::pair<Attr, Digest>> unsettled_;  // the latest files, whose stamps are too young
 };
 
 }  // namespace hermitfs

@@ -14,6 +14,9 @@ namespace {
 constexpr std::string_view kStagePrefix = ".hermitfs-seed-";
 constexpr std::string_view kStageSuffix = "XXXXXX";
 
+// One of sync's temporary names.
+constexpr const char* kHiddenStages = ".hermitfs-0000000000000800.tmp";
+
 Status remove_entry(const PinnedTree& tree, const RelPath& path) {
   return remove_tree(tree.root_path() + '/' + path.str());
 }
@@ -61,9 +64,26 @@ void Stage::remove_abandoned(const std::filesystem::path& folder) {
   }
 }
 
+Result<std::unique_ptr<Stage>> Stage::make_hidden(const std::string& root) {
+  remove_abandoned_hidden(root);
+  return make(root + '/' + kHiddenStages);
+}
+
+void Stage::remove_abandoned_hidden(const std::string& root) {
+  const std::string folder = root + '/' + kHiddenStages;
+  remove_abandoned(folder);
+  ::rmdir(folder.c_str());
+}
+
+Result<RelPath> Stage::path_in_root() const {
+  return RelPath::parse(std::string(kHiddenStages) + '/' + name_.str());
+}
+
 Stage::~Stage() {
   // What cannot be removed now is reclaimed by the next seed.
   if (!name_.is_root()) std::ignore = remove_entry(*folder_, name_);
+  if (folder_ && folder_->root_path().ends_with(kHiddenStages))
+    ::rmdir(folder_->root_path().c_str());
 }
 
 Status Stage::flush() const { return flush_filesystem(lock_.get()); }

@@ -16,11 +16,18 @@ class Stage {
   static Result<std::unique_ptr<Stage>> make(const std::filesystem::path& folder);
   // Removes the stages in `folder` that no living agent holds.
   static void remove_abandoned(const std::filesystem::path& folder);
+  // Likewise for a workspace that is in use. Such a stage lies in a folder that no scan enters and
+  // no mount lists, which goes with the last stage in it.
+  static Result<std::unique_ptr<Stage>> make_hidden(const std::string& root);
+  static void remove_abandoned_hidden(const std::string& root);
   static bool is_stage_name(std::string_view name);
 
   ~Stage();
 
   const std::shared_ptr<PinnedTree>& tree() const { return tree_; }
+
+  // Of a hidden stage: where it lies in the workspace.
+  Result<RelPath> path_in_root() const;
 
   // Puts its content on the disk. Call it before publishing, which flushes only the renames.
   Status flush() const;

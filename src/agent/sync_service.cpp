@@ -4,6 +4,7 @@
 #include <atomic>
 #include <optional>
 
+#include "agent/mirror_seed.h"
 #include "agent/services.h"
 #include "agent/snapshots.h"
 #include "base/interrupt.h"
@@ -34,8 +35,7 @@ class SyncService final : public Service {
         [this](msg::SyncOpen request, const Server::Respond<msg::SyncOpened>& respond) {
           const auto tree = agent_.tree();
           if (!tree || (*tree)->root_id() != request.root) return respond(no_session());
-          const std::string cache =
-              agent_.state_folder() + "/digests-" + Digest::of(agent_.root_path()).hex();
+          const std::string cache = agent_.digest_cache_path();
           reports_changes_ = request.mirrors;
           takes_snapshots_ = !request.mirrors;
           post([=, this] { respond(open(request, *tree, cache)); });
@@ -48,6 +48,8 @@ class SyncService final : public Service {
       });
     });
     serve<msg::SyncApply>([this](auto request) { return apply(std::move(request)); });
+    serve<msg::SyncStage>([this](auto request) { return stage(std::move(request)); });
+    serve<msg::SyncPublishStage>([this](auto) { return publish_stage(); });
     serve<msg::SyncRead>(
         [this](auto request) { return snapshots_.read(*replica_, request.extents); });
     serve<msg::SyncChunks>([this](auto request) { return replica_->chunks(request.query).take(); });
@@ -174,7 +176,9 @@ class SyncService final : public Service {
   Result<msg::SyncOpened> open(msg::SyncOpen request, std::shared_ptr<PinnedTree> tree,
                                const std::string& cache_path) {
     if (request.assumed.sums.empty()) return Error{EPROTO, "a summary has no buckets"};
+    seed_.reset();
     replica_.reset();
+    if (request.mirrors) Stage::remove_abandoned_hidden(tree->root_path());
     replica_ = std::make_unique<sync::Replica>(
         std::move(tree), TRY(Rules::compile(std::move(request.rules))), cache_path, nullptr);
     session_ = request.session;
@@ -195,6 +199,7 @@ class SyncService final : public Service {
 
   Status close() {
     snapshots_ = {};
+    seed_.reset();
     replica_.reset();
     agent_.loop().post([this] { listen_to(nullptr); });
     return {};
@@ -226,6 +231,19 @@ class SyncService final : public Service {
     // Applying drains the watcher, so its descriptor will not wake the loop for those hints.
     agent_.loop().post([this] { poll_at(Clock::now() + kGatherTime); });
     return replica_->take_outcomes();
+  }
+
+  // A stage is no part of the workspace, so writing there need not be fenced against a newer agent.
+  Result<sync::Report> stage(msg::SyncStage request) {
+    if (!seed_) seed_.emplace(replica_->index());
+    TRY(seed_->add(std::move(request.deltas)));
+    return sync::Report();
+  }
+
+  Result<sync::Report> publish_stage() {
+    if (seed_) TRY(agent_.server().fenced([this] { return seed_->publish(); }));
+    seed_.reset();
+    return sync::Report();
   }
 
   // A failure ends the session.
@@ -264,6 +282,7 @@ class SyncService final : public Service {
 
   // Used only on the worker's thread.
   std::unique_ptr<sync::Replica> replica_;  // null between sessions
+  std::optional<MirrorSeed> seed_;
   uint64_t session_ = 0;
   Snapshots snapshots_;
   bool dirty_ = false;  // the host was sent SyncDirty, and has not scanned since

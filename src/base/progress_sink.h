@@ -27,6 +27,8 @@ class ProgressSink {
   // A sentence for stderr.
   virtual void notice(const std::string& text) = 0;
   virtual void progress(const ProgressUpdate& update) = 0;
+  // If not, work that only serves progress() may be left out.
+  virtual bool shows_progress() const { return true; }
 };
 
 }  // namespace hermitfs

@@ -46,6 +46,7 @@ class LoggingSink final : public ProgressSink {
     sink_.notice(text);
   }
   void progress(const ProgressUpdate& update) override { sink_.progress(update); }
+  bool shows_progress() const override { return sink_.shows_progress(); }
 
  private:
   ProgressSink& sink_;

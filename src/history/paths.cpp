@@ -18,7 +18,11 @@ class Paths::Observer {
       : paths_(paths), origin_(origin), step_(step) {}
 
   Status run(const Nodes& nodes) {
-    for (const auto& [path, node] : nodes) TRY(observe(path, node));
+    // A seed's paths are many, and as a rule the first ones.
+    const bool is_empty =
+        origin_ == Origin::kSeed && TRY(paths_.tables_.number("SELECT 1 FROM paths LIMIT 1")) == 0;
+    for (const auto& [path, node] : nodes)
+      TRY(is_empty && node.is_syncable() ? paths_.store(path, {node}) : observe(path, node));
     // What went away while a folder hid it is reported by nobody.
     for (const RelPath& folder : reappeared_) {
       TRY(paths_.for_each(folder, [&](const RelPath& path, PathRecord record) -> Result<bool> {

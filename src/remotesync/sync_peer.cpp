@@ -98,6 +98,11 @@ class SyncPeer::Inbox {
     }
   }
 
+  Status health() const {
+    const Lock lock(mutex_);
+    return health_;
+  }
+
   bool is_busy() const {
     const Lock lock(mutex_);
     return awaited_ > 0 && health_;
@@ -309,6 +314,14 @@ Status SyncPeer::apply(std::vector<sync::Delta> deltas) {
   if (ends_file) mid_file_.reset();
   return {};
 }
+
+Status SyncPeer::stage(std::vector<sync::Delta> deltas) {
+  const std::shared_ptr<Inbox> box = TRY(inbox());
+  TRY(box->health());
+  return send_for_report(msg::SyncStage{.deltas = std::move(deltas)}, {.bulk = true}, true);
+}
+
+Status SyncPeer::publish_stage() { return send_for_report(msg::SyncPublishStage{}, {}, true); }
 
 Result<std::optional<sync::Report>> SyncPeer::next_report() {
   mid_file_.reset();

@@ -35,6 +35,8 @@ class SyncPeer final : public sync::Peer {
 
   Result<Root> connect() override;
   Result<Opening> open(const RuleSet& rules, const sync::BucketSums& assumed) override;
+  Status stage(std::vector<sync::Delta> deltas) override;
+  Status publish_stage() override;
   void caught_up() override;
   void close() override;
   bool is_open() const override;

@@ -148,7 +148,9 @@ class Sandbox::Preparation {
     return outcome != kNotRestored;
   }
 
+  // Null if nobody would see it, since its total costs a second walk of the workspace.
   std::function<void(const SeedProgress&)> show_progress(const char* label) {
+    if (!user_.shows_progress()) return nullptr;
     return [this, label](const SeedProgress& now) {
       user_.progress({label, now.bytes, now.total_bytes});
     };

@@ -45,6 +45,8 @@ class ChangeDispatcher {
   void forget_paused() { paused_.clear(); }
   // `outcome` belongs to the oldest change to that side that has had none.
   Status record_outcome(Role to, const Outcome& outcome);
+  // Makes a change that has left `result` on its side a part of the baseline.
+  void record_success(const Change& change, const Node& result);
   // After outcomes were lost and that side was scanned again: infers them from what it now has.
   void infer_outcomes(Role to);
   // For a new sandbox.
@@ -88,11 +90,10 @@ class ChangeDispatcher {
   Result<TransferItem> prepare(const Change& change, std::map<Digest, RelPath>& sent_ahead);
   Status cancel(const Change& change, const TransferItem& item);
   TransferItem make_item(const Change& change) const;
-  // `shipped` has the large files that are sent ahead of this one, by digest.
+  // `sent_ahead` has the large files that are sent ahead of this one, by digest.
   void find_reuse(const Change& change, TransferItem& item,
                   std::map<Digest, RelPath>& sent_ahead) const;
   int attempts_at(const Change& change) const;
-  void record_success(const Change& change, const Node& result);
   void announce_conflict(const Change& change);
 
   Both<Side*> sides_;

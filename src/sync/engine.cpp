@@ -145,7 +145,7 @@ Status Engine::run_barrier(Barrier barrier) {
     // Requested first, so that the two sides scan at the same time.
     if (peer_.is_open() && barrier.scan_mode != ScanMode::kNone)
       TRY(peer_.scan(barrier.scan_mode, {}));
-    if (identity_.empty()) TRY(seed_while_scanning(barrier));
+    if (identity_.empty()) TRY(seed(barrier.progress));
     TRY(scan_and_open(full ? ScanMode::kFull : barrier.rescan()));
     TRY(run_rounds(Pass::kBarrier, barrier));
     history_.synced(sync_state_, rules_);
@@ -161,22 +161,6 @@ Status Engine::finish() {
     boots_ = {};
     return save();
   });
-}
-
-// A plan from a partial scan takes the rest of the host's tree to be absent. That does no harm if
-// there is no baseline and the sandbox has none of the host's folders.
-Status Engine::seed_while_scanning(const Barrier& barrier) {
-  TRY(scan_and_open(ScanMode::kPartial));
-  if (std::ranges::any_of(sync_state_.rows(), [](const Row& row) {
-        return row.second.now.sandbox.is_folder() && !row.second.now.host.absent();
-      }))
-    return {};
-  while (!host_.index().is_whole() && peer_.is_open()) {
-    TRY(run_rounds(Pass::kPush, barrier));
-    TRY(save());
-    TRY(scan_host(ScanMode::kPartial));
-  }
-  return {};
 }
 
 Status Engine::run(const std::function<Status()>& pass) {

@@ -118,7 +118,7 @@ class Engine {
   Status run(const std::function<Status()>& pass);
   void abandon_transfers();
   void update_counters();
-  Status seed_while_scanning(const Barrier& barrier);
+  Status seed(const OnProgress& progress);  // in engine_seed.cpp
   Status scan_and_open(ScanMode scan_mode);
   Status scan_host(ScanMode scan_mode);
   void set_rules(Rules rules);

@@ -37,8 +37,7 @@ Status Engine::run_rounds(Pass pass, const Barrier& barrier) {
     tell_listener(plan);
     plan_recorder_.record(plan, planning);
     dispatcher_.prune_failures();
-    // A seed's new paths depend on nothing that is unsaved, and the agent should not wait for it.
-    if (host_.index().is_whole() || !plan.sandbox_removals.empty()) TRY(save());
+    TRY(save());
     const Next next = TRY(execute(std::move(plan), pass, barrier, round + 1 == kMaxRounds));
     must_plan_ = next != Next::kNothing || pass == Pass::kPush || leaves_some;
     needs_push_ |= leaves_some;

@@ -19,10 +19,6 @@ constexpr int kMaxRuleRescans = 8;
 constexpr size_t kMinDigestsToSave = 1000;
 constexpr size_t kPathsPerPartialScan = 4096;
 
-Stamp stamp_of(const Index::Record& record) {
-  return {record.node.size, record.node.mtime_ns, record.ctime_ns};
-}
-
 uint16_t synced_mode(const Attr& attr) { return attr.mode & kSyncedModeBits; }
 
 Node symlink_node(const std::optional<std::string>& target) {
@@ -169,6 +165,11 @@ void Index::put_written(const RelPath& path, const Node& node, const Attr& attr)
   ++unsaved_digests_;
 }
 
+void Index::put_published(Records records) {
+  unsaved_digests_ += records.size();
+  records_.merge(records);
+}
+
 std::vector<RelPath> Index::filesystems() const {
   std::vector<RelPath> folders{RelPath()};
   for (const auto& [device, folder] : other_filesystems_) folders.push_back(folder);
@@ -204,7 +205,7 @@ void Index::mark_unwatched(const RelPath& folder) {
   for (auto next = records_.lower_bound(folder);
        next != records_.end() && folder.contains(next->first); ++next) {
     Record& record = next->second;
-    if (std::exchange(record.watched, false) && stamp_of(record).is_settled(watched_until_ns_))
+    if (std::exchange(record.watched, false) && record.stamp().is_settled(watched_until_ns_))
       record.settled = true;
   }
 }
@@ -352,7 +353,7 @@ Status Index::visit_file(const RelPath& path, const Attr& attr, const Scan& how)
   const auto found = records_.find(path);
   Record* const known = found == records_.end() ? nullptr : &found->second;
   const bool same = known != nullptr && known->node.is_file() && known->id == attr.id &&
-                    stamp_of(*known) == attr.stamp();
+                    known->stamp() == attr.stamp();
   if (!same && attr.links > 1) linked_.insert(attr.id);
   std::optional<Digest> digest;
   // An open file may change through a memory map. A large one is too slow to rehash each time.
@@ -466,7 +467,7 @@ void Index::sweep(const RelPath& path) {
 void Index::save_digests() {
   DigestCache cache;
   for (const auto& [path, record] : records_) {
-    const Stamp stamp = stamp_of(record);
+    const Stamp stamp = record.stamp();
     if (record.node.is_file() && !record.had_writer &&
         (record.settled || (record.watched && stamp.is_settled(watched_until_ns_))))
       cache.add(record.id, stamp, record.node.digest);

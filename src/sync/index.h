@@ -35,6 +35,8 @@ class Index {
     bool open_for_writing = false;  // see Update
     // It was open for writing when it was read, so a memory map may change it without a trace.
     bool had_writer = false;
+
+    Stamp stamp() const { return {node.size, node.mtime_ns, ctime_ns}; }
   };
   using Records = std::map<RelPath, Record>;
 
@@ -60,6 +62,8 @@ class Index {
   Status refresh(ScanMode scan_mode);
   // False while a partial refresh has left folders for the next one. They look empty meanwhile.
   bool is_whole() const { return unentered_.empty(); }
+  // The first of those folders, up to which the records are complete; null if there is none.
+  const RelPath* first_unentered() const { return is_whole() ? nullptr : &*unentered_.begin(); }
   // Scans again the folders whose .gitignore or markers have changed. A refresh does so too.
   Status follow_rules(ScanMode scan_mode);
   // True for a moment after a background refresh has found such a change. An editor that saves a
@@ -74,6 +78,9 @@ class Index {
   Result<Record> rescan(const RelPath& path);
   // Records a file that sync has just written, so that it need not be read back.
   void put_written(const RelPath& path, const Node& node, const Attr& attr);
+  // Likewise for files and folders that have just been moved in from a stage, where nothing else
+  // could write them. The next full refresh reports only those that have changed since.
+  void put_published(Records records);
   // Records that a change found the file in use, so that closing it is reported.
   void note_writer(const RelPath& path);
   // The root, and a folder on each other filesystem in the tree.

@@ -26,6 +26,7 @@ host_sources += files(
   'checkpoint.cpp',
   'engine.cpp',
   'engine_rounds.cpp',
+  'engine_seed.cpp',
   'engine_undo.cpp',
   'first_sync.cpp',
   'inbound_policy.cpp',

@@ -38,6 +38,12 @@ class Peer : public Side {
   // Starts a session, after connect(). `assumed` sums up the sandbox's tree as the host knows it.
   // All paths in the buckets that differ are then reported as updates.
   virtual Result<Opening> open(const RuleSet& rules, const BucketSums& assumed) = 0;
+  // For a seed: stores new paths, in RelPath's order and one delta each, where no scan sees them.
+  // They are lost with the session. It fails once an earlier call is known to have failed.
+  virtual Status stage(std::vector<Delta> deltas) = 0;
+  // Moves them into the tree, and replaces nothing. Unless next_report() then fails, each is as its
+  // delta wanted, and counts as reported.
+  virtual Status publish_stage() = 0;
   // Says that the host has sent all of its changes. Commands that found no root wait for this.
   virtual void caught_up() = 0;
   virtual void close() = 0;

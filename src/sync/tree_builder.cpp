@@ -43,6 +43,7 @@ Status TreeBuilder::write(const Delta& delta) {
   TRY(file_.finish());
   const std::array times = {timespec{0, UTIME_OMIT}, to_timespec(node.mtime_ns)};
   TRY(check_call(::futimens(file_.fd.get(), times.data()), "futimens"));
+  if (on_file_) TRY(on_file_(delta, file_.fd.get()));
   // A network filesystem may report a full disk only now.
   return check_call(::close(file_.fd.release()), "close");
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -9,11 +10,15 @@
 
 namespace hermitfs::sync {
 
-// Builds a tree from the deltas of send_diff(). Its folder is empty and private, so files are
+// Builds a tree from deltas in RelPath's order. Its folder is empty and private, so files are
 // written under their own names, without the checks of an Applier.
 class TreeBuilder final : public Sink {
  public:
-  explicit TreeBuilder(std::shared_ptr<PinnedTree> tree) : tree_(std::move(tree)) {}
+  // Gets a file's last delta and its descriptor, once it is whole. An error ends the build.
+  using OnFile = std::function<Status(const Delta&, int fd)>;
+
+  explicit TreeBuilder(std::shared_ptr<PinnedTree> tree, OnFile on_file = nullptr)
+      : tree_(std::move(tree)), on_file_(std::move(on_file)) {}
 
   Status apply(std::vector<Delta> deltas) override;
   // Fails if the last file is not whole.
@@ -30,6 +35,7 @@ class TreeBuilder final : public Sink {
   Status leave_folders(const RelPath& next);
 
   std::shared_ptr<PinnedTree> tree_;
+  OnFile on_file_;
   // A folder gets its mode and time only once it is full, since it may be read-only.
   std::vector<OpenFolder> folders_;
   SparseWriter file_;  // open from a file's first delta to its last

@@ -57,6 +57,14 @@ struct SyncApply : ConnectionRequest<kSyncMethods + 5, sync::Report> {
   HERMITFS_FIELDS(deltas)
 };
 
+// The replies to these two are empty.
+struct SyncStage : ConnectionRequest<kSyncMethods + 13, sync::Report> {
+  std::vector<sync::Delta> deltas;
+  HERMITFS_FIELDS(deltas)
+};
+
+struct SyncPublishStage : ConnectionRequest<kSyncMethods + 14, sync::Report> {};
+
 struct SyncRead : ConnectionRequest<kSyncMethods + 6, sync::ExtentData> {
   std::vector<sync::Extent> extents;
   HERMITFS_FIELDS(extents)

@@ -26,7 +26,10 @@ class TamperedPeer final : public Peer {
   explicit TamperedPeer(Peer& real) : real_(real) {}
 
   std::function<void()> tamper = [] {};
+  std::function<void()> before_publish = [] {};
   int64_t clock_skew_ns = 0;
+  size_t staged_batches = 0;
+  size_t applied_deltas = 0;
 
   Result<Root> connect() override { return real_.connect(); }
   Result<Opening> open(const RuleSet& rules, const BucketSums& assumed) override {
@@ -34,6 +37,14 @@ class TamperedPeer final : public Peer {
     opening.min_skew_ns += clock_skew_ns;
     opening.max_skew_ns += clock_skew_ns;
     return opening;
+  }
+  Status stage(std::vector<Delta> deltas) override {
+    ++staged_batches;
+    return tampered(real_.stage(std::move(deltas)));
+  }
+  Status publish_stage() override {
+    before_publish();
+    return tampered(real_.publish_stage());
   }
   void caught_up() override { real_.caught_up(); }
   void close() override { real_.close(); }
@@ -47,6 +58,7 @@ class TamperedPeer final : public Peer {
     return real_.snapshot(number, scan_mode, awaited);
   }
   Status apply(std::vector<Delta> deltas) override {
+    applied_deltas += deltas.size();
     return tampered(real_.apply(std::move(deltas)));
   }
   Result<std::optional<Report>> next_report() override { return tampered(real_.next_report()); }
@@ -185,18 +197,74 @@ void write_large_tree(Workbench& bench, const std::string& side) {
   for (int i = 0; i < 4400; ++i) bench.write(fmt::format("{}/d{}/e{}/f{}", side, i % 40, i % 3, i));
 }
 
-TEST_F(SyncEngine, ALargeSeedBeginsBeforeTheScanEndsAndSurvivesACut) {
+TEST_F(SyncEngine, ALargeSeedSurvivesACut) {
   write_large_tree(bench_, "host");
   remount();
-  size_t pending_at_first = 0;
+  bool is_first = true;
   const auto cut_once = [&](uint64_t, uint64_t) {
-    if (pending_at_first > 0) return;
-    pending_at_first = engine().pending();
+    if (!std::exchange(is_first, false)) return;
+    EXPECT_EQ(session_->peer.staged_batches, 1U);
     agent_.cut();
   };
   ASSERT_TRUE(engine().run_barrier({.progress = cut_once}));
-  EXPECT_LT(pending_at_first, 4400U);
   EXPECT_TRUE(bench_.listing("box") == bench_.listing("host"));
+  EXPECT_EQ(engine().problems().take_notices().lines, std::vector<std::string>());
+}
+
+TEST_F(SyncEngine, ASeedCarriesNewFoldersAndTheMergeBringsTheRest) {
+  write_large_tree(bench_, "host");
+  bench_.write("host/.gitignore", "*.log\n");
+  bench_.write("host/d0/secret.log", "stays");
+  bench_.write("host/d0/large", std::string(kBatchBytes + 1, 'x'));
+  bench_.write("host/d0/locked/file", "text");
+  bench_.write("host/shared/mine", "mine");
+  bench_.write("host/top", "top");
+  bench_.link("host/d0/link", bench_ / "host/top");
+  bench_.link("host/d0/outside", "/etc/passwd");
+  bench_.write("box/shared/.theirs", "theirs");
+  fs::permissions(bench_ / "host/d0/locked", fs::perms(0555));
+  remount();
+  session_->peer.clock_skew_ns = std::chrono::nanoseconds(1h).count();
+  session_->peer.before_publish = [this] {
+    EXPECT_FALSE(fs::exists(bench_ / "box/d0"));
+    bench_.write("host/d1/e1/f1", "edited meanwhile");
+    fs::remove(bench_ / "host/d2/e2/f2");
+  };
+  run_barrier();
+
+  Workbench::Listing expected = bench_.listing("host");
+  expected.erase("d0/secret.log");
+  expected.erase("d0/outside");
+  expected["d0/link"] = "-> ../top";
+  expected["shared/.theirs"] = "theirs";
+  EXPECT_TRUE(bench_.listing("box") == expected);
+  EXPECT_EQ(expected["d1/e1/f1"], "edited meanwhile");
+  EXPECT_FALSE(expected.contains("d2/e2/f2"));
+  EXPECT_LT(session_->peer.applied_deltas, 10U);
+  EXPECT_EQ(fs::status(bench_ / "box/d0/locked").permissions(), fs::perms(0555));
+  EXPECT_GT(fs::last_write_time(bench_ / "box/d3/e0/f3"),
+            fs::last_write_time(bench_ / "host/d3/e0/f3") + 30min);
+
+  // The seeded files are watched, and count as the host's own for the wipe guard.
+  bench_.write("box/d3/e0/f3", "from the sandbox");
+  for (int i = 4; i < 40; ++i) fs::remove_all(bench_ / fmt::format("box/d{}", i));
+  ASSERT_TRUE(engine().run_barrier({.scan_mode = ScanMode::kBarrier}));
+  EXPECT_EQ(*read_file(bench_ / "host/d3/e0/f3", 99), "from the sandbox");
+  EXPECT_TRUE(engine().wipe_guard().state().holding);
+}
+
+TEST_F(SyncEngine, ASeedReplacesNothingThatTheSandboxMadeMeanwhile) {
+  write_large_tree(bench_, "host");
+  bench_.write("box/.hermitfs-0000000000000800.tmp/.hermitfs-seed-killed/d0/file");
+  remount();
+  session_->peer.before_publish = [this] {
+    bench_.write("box/d2/theirs", "theirs");
+    bench_.write("host/d1/e1/f1", "edited meanwhile");  // d1 is published before d2 fails
+  };
+  run_barrier();
+  EXPECT_TRUE(bench_.listing("box") == bench_.listing("host"));
+  EXPECT_EQ(*read_file(bench_ / "box/d2/theirs", 99), "theirs");
+  EXPECT_EQ(*read_file(bench_ / "box/d1/e1/f1", 99), "edited meanwhile");
   EXPECT_EQ(engine().problems().take_notices().lines, std::vector<std::string>());
 }
 

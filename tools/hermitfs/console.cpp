@@ -83,8 +83,10 @@ void Console::notice(const std::string& text) {
   write_stderr("hermitfs: " + printable_lines(text));
 }
 
+bool Console::shows_progress() const { return stderr_is_terminal(); }
+
 void Console::progress(const ProgressUpdate& progress) {
-  if (!stderr_is_terminal()) return;
+  if (!shows_progress()) return;
   // A line that wrapped could not be erased.
   std::string line = describe_progress(progress);
   winsize window{};

@@ -28,6 +28,7 @@ class Console final : public ProgressSink {
 
   void notice(const std::string& text) override;
   void progress(const ProgressUpdate& progress) override;
+  bool shows_progress() const override;
   void clear_bar();
 
  private:

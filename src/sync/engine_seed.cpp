@@ -1,0 +1,138 @@
+// The part of the Engine that seeds a mirror: the first copy of a large workspace.
+//
+// A merge stores each file under a temporary name, and checks and renames it. For small files that
+// costs twice what writing them does. So new folders and their small files are built in a stage, as
+// remote mode's seed is, while the host's scan goes on. The merge that follows brings the rest.
+
+#include <deque>
+
+#include "sync/engine.h"
+
+namespace hermitfs::sync {
+namespace {
+
+// Below this, the seed's two round trips cost more than it saves.
+constexpr size_t kMinPathsToSeed = 4096;
+// A cut loses all that is staged, so on a slow link the merge takes over after this time.
+constexpr auto kLongestSeed = 60s;
+
+// A path that was staged, and what the host had there at the time.
+struct SeededPath {
+  const RelPath* path = nullptr;  // the key of its row; null if it was dropped on the way
+  Node source;
+};
+
+// Sends the SyncState's new paths to the Peer's stage, in RelPath's order.
+class SeedSender final : Sink {
+ public:
+  SeedSender(const SyncState& sync_state, Source& host, Peer& peer, ClockSkew clock_skew)
+      : sync_state_(sync_state), host_(host), peer_(peer), clock_skew_(clock_skew) {}
+
+  // Goes on up to and with the path `last`; for null, to the end. It stops early once it is late.
+  Status send_up_to(const RelPath* last, const OnProgress& progress) {
+    const SyncState::Table& rows = sync_state_.rows();
+    std::vector<TransferItem> items;
+    for (auto row = rows.upper_bound(passed_);
+         row != rows.end() && (last == nullptr || row->first <= *last) && !is_late(); ++row) {
+      passed_ = row->first;
+      if (!takes(*row)) continue;
+      const SeededPath& next = seeded_.emplace_back(SeededPath{&row->first, row->second.now.host});
+      items.push_back({.delta = {.path = passed_, .wanted = stored_as(next)}, .origin = passed_});
+      if (items.size() == kMinPathsToSeed) TRY(send(items, progress));
+    }
+    return send(items, progress);
+  }
+
+  bool is_late() const { return Clock::now() > deadline_; }
+  const std::deque<SeededPath>& seeded() const { return seeded_; }
+
+  Node stored_as(const SeededPath& seeded) const {
+    Node node = seeded.source;
+    if (node.is_file()) node.mtime_ns = clock_skew_.translate(node.mtime_ns, Role::kSandbox);
+    return node;
+  }
+
+ private:
+  bool takes(const Row& row) {
+    const auto& [path, state] = row;
+    const Node& node = state.now.host;
+    if (!node.is_syncable() || node.size > kBatchBytes || !state.now.sandbox.absent() ||
+        state.base != BaselineEntry())
+      return false;
+    while (!folder_.contains(path)) folder_ = folder_.parent();
+    if (path.depth() != folder_.depth() + 1) return false;  // its folder is not in the stage
+    // Each top-level entry takes a rename, which saves a file nothing, and which a read-only folder
+    // refuses. But a .gitignore that came later would have the agent scan everything again.
+    if (folder_.is_root() &&
+        (node.is_folder() ? (node.mode & S_IWUSR) == 0 : !steers_rules(path.name())))
+      return false;
+    if (node.is_folder()) folder_ = path;
+    return true;
+  }
+
+  Status send(std::vector<TransferItem>& items, const OnProgress& progress) {
+    TRY(transfer(host_, *this, items, {.progress = progress}));
+    items.clear();
+    return {};
+  }
+
+  // Each path takes one delta. A file that has changed since the scan is left to the merge.
+  Status apply(std::vector<Delta> deltas) override {
+    std::vector<Delta> intact;
+    for (Delta& delta : deltas) {
+      SeededPath& seeded = seeded_[applied_++];
+      if (delta.wanted.is_folder() || Digest::of(delta.data) == delta.wanted.digest)
+        intact.push_back(std::move(delta));
+      else
+        seeded.path = nullptr;
+    }
+    return peer_.stage(std::move(intact));
+  }
+
+  const SyncState& sync_state_;
+  Source& host_;
+  Peer& peer_;
+  const ClockSkew clock_skew_;
+  const Clock::time_point deadline_ = Clock::now() + kLongestSeed;
+  RelPath passed_;  // the latest path that was considered
+  RelPath folder_;  // the innermost staged folder at or above that
+  std::deque<SeededPath> seeded_;
+  size_t applied_ = 0;
+};
+
+}  // namespace
+
+// As after a merge, the new baseline entries are provisional until a checkpoint has flushed them.
+Status Engine::seed(const OnProgress& progress) {
+  TRY(scan_and_open(ScanMode::kPartial));
+  const Index& index = host_.index();
+  if (index.is_whole() && index.records().size() < kMinPathsToSeed) return {};
+
+  SeedSender sender(sync_state_, host_, peer_, dispatcher_.clock_skew());
+  const auto send_and_publish = [&]() -> Status {
+    for (;;) {
+      TRY(sender.send_up_to(index.first_unentered(), progress));
+      if (index.is_whole() || sender.is_late()) break;
+      TRY(scan_host(ScanMode::kPartial));
+    }
+    if (sender.seeded().empty()) return {};
+    TRY(peer_.publish_stage());
+    return read_reports(Role::kSandbox);
+  };
+  const Status published = send_and_publish();
+  if (published.code() == EINTR || sender.seeded().empty()) return published;
+  // After any other failure, a new session tells what has arrived, and the merge sends the rest.
+  TRY(published ? peer_.scan(ScanMode::kFull, {}) : open_session());
+
+  for (const SeededPath& seeded : sender.seeded()) {
+    if (seeded.path == nullptr) continue;
+    const Node stored =
+        published ? sender.stored_as(seeded) : sync_state_.at(*seeded.path).now.sandbox;
+    if (stored.same_content(seeded.source))
+      dispatcher_.record_success(
+          {.to = Role::kSandbox, .path = *seeded.path, .source = seeded.source}, stored);
+  }
+  return save();
+}
+
+}  // namespace hermitfs::sync
