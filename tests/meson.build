@@ -36,6 +36,7 @@ unit_sources = files(
   'unit/sync_lying_agent_test.cpp',
   'unit/sync_parts_test.cpp',
   'unit/sync_reconcile_test.cpp',
+  'unit/git_parsers_test.cpp',
 )
 
 # Not a test(), since `meson install` would then compile it.

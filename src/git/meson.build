@@ -7,6 +7,7 @@ host_sources += files(
   'inbound.cpp',
   'kept_commits.cpp',
   'outbound.cpp',
+  'pkt_line.cpp',
   'repository.cpp',
   'sandbox_repository.cpp',
   'store.cpp',
