@@ -146,6 +146,7 @@ Result<Nodes> copy_from_workspace(History& history, PinnedTree& workspace, const
   Nodes lacking;
   const int64_t used = TRY(used_by(history, need));
   ContentWriter writer(history.store(), history.room_for(need));
+  const PinnedTree::Burst burst(workspace);
   for (const auto& [path, node] : wanted) {
     if (!has_bytes(node) || TRY(history.store().find(path, node))) continue;
     const Result<Attr> attr = workspace.stat(path);

@@ -13,6 +13,8 @@ namespace {
 // Small files are read as they are met, and sent once this many bytes have gathered.
 constexpr size_t kMaxGatheredBytes = 8 * kBatchBytes;
 
+constexpr size_t kPathsPerInterruptCheck = 64;  // a check can cost a system call
+
 // As a Source it serves the one large file that is being sent. That stays open, so that all of its
 // pieces are of one file even if the name is given to another.
 class DiffSender final : public Source {
@@ -23,8 +25,8 @@ class DiffSender final : public Source {
   Status run(const PathFilter& filter) {
     const PinnedTree::Burst burst(tree_);
     TRY(walk_.enter({}));
-    while (const std::optional<TreeWalk::Item> item = TRY(walk_.next())) {
-      TRY(InterruptScope::check());
+    for (size_t seen = 0; const std::optional<TreeWalk::Item> item = TRY(walk_.next()); ++seen) {
+      if (seen % kPathsPerInterruptCheck == 0) TRY(InterruptScope::check());
       if (!filter || filter(item->path, item->attr)) TRY(visit(item->path, item->attr));
     }
     TRY(send_deletions_before(nullptr));
