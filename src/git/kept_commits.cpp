@@ -51,9 +51,7 @@ Result<std::string> keep_commits(const std::string& state_folder, const std::str
   if (store.code() == EINTR) return store.error();
   if (store && host_has_all(*store, store->tips)) return std::string();
 
-  const std::string stem = TRY(state_home("saved")) + '/' + sandbox_id;
-  std::string kept = stem + ".git";
-  for (int count = 2; path_exists(kept); ++count) kept = fmt::format("{}-{}.git", stem, count);
+  std::string kept = unused_path(TRY(state_home("saved")) + '/' + sandbox_id, ".git");
   TRY(check_call(::rename(path.c_str(), kept.c_str()), "cannot keep the sandbox's commits"));
   return kept;
 }

@@ -88,20 +88,6 @@ mv -f "$own/index.lock" "$own/index"
 trap - EXIT
 )sh";
 
-std::string packet(std::string_view line) {
-  return fmt::format("{:04x}{}\n", line.size() + 5, line);
-}
-
-// Removes one of git's packets from the start of `rest`. Nothing at a flush or a malformed one.
-std::optional<std::string_view> take_packet(std::string_view& rest) {
-  const size_t size = parse_number(rest.substr(0, 4), 16).value_or(0);
-  if (size <= 4 || size > rest.size()) return std::nullopt;
-  std::string_view line = rest.substr(4, size - 4);
-  rest.remove_prefix(size);
-  if (line.ends_with('\n')) line.remove_suffix(1);
-  return line;
-}
-
 }  // namespace
 
 Status SandboxRepository::begin_stage(bool for_publishing) {
@@ -209,33 +195,14 @@ Result<bool> SandboxRepository::publish(const std::string& config, const std::st
   return link_.call(msg::PublishGitStage{}, {.connection = connection_, .deadline = kGitDeadline});
 }
 
-// Packets of "ID NAME" and "shallow ID". The first has the capabilities after a NUL.
-Result<SandboxRepository::Advertisement> SandboxRepository::advertise() {
+Result<Advertisement> SandboxRepository::advertise() {
   TRY(begin_stage(false));
   const UniqueFd file = TRY(run(R"(
 [ -e .git ] || { echo "the workspace has no repository" >&2; exit 1; }
 git upload-pack --stateless-rpc --advertise-refs "$GIT_DIR"
 git symbolic-ref -q HEAD || :)",
                                 {}, kMaxAdvertisement));
-  const std::string text = TRY(read_all(file.get(), kMaxAdvertisement));
-  Advertisement advertised;
-  GitRefs refs;
-  std::string_view rest = text;
-  while (std::optional<std::string_view> line = take_packet(rest)) {
-    if (line->find(" object-format=sha256") != std::string_view::npos)
-      advertised.object_format = "sha256";
-    line = line->substr(0, line->find('\0'));
-    const size_t space = line->find(' ');
-    GitRef ref{std::string(line->substr(space + 1)), Id(line->substr(0, space))};
-    if (ref.id == "shallow" && is_id(ref.name))
-      advertised.shallow.push_back(ref.name);
-    else
-      refs.refs.push_back(std::move(ref));
-  }
-  if (!rest.starts_with("0000")) return Error{EPROTO, "git in the sandbox listed its refs wrongly"};
-  for (std::string& branch : split_records(rest.substr(4))) refs.branch = std::move(branch);
-  advertised.tips = Tips::checked(refs);
-  return advertised;
+  return parse_advertisement(TRY(read_all(file.get(), kMaxAdvertisement)));
 }
 
 Result<Tips> SandboxRepository::list() { return TRY(advertise()).tips; }
@@ -246,12 +213,12 @@ Status SandboxRepository::receive_pack(const Ids& wanted, const Advertisement& a
                                        uint64_t limit) {
   std::string request;
   for (const Id& id : wanted)
-    request += packet("want " + id + (request.empty() ? " ofs-delta no-progress" : ""));
-  for (const Id& id : store_.shallow) request += packet("shallow " + id);
+    request += pkt_line("want " + id + (request.empty() ? " ofs-delta no-progress" : ""));
+  for (const Id& id : store_.shallow) request += pkt_line("shallow " + id);
   request += "0000";
   for (const Ids& ids : {store_.tips.all_ids(), store_.state.sent})
-    for (const Id& id : ids) request += packet("have " + id);
-  request += packet("done");
+    for (const Id& id : ids) request += pkt_line("have " + id);
+  request += pkt_line("done");
 
   TRY(begin_stage(false));
   TRY(send_text("request", request));
@@ -259,7 +226,7 @@ Status SandboxRepository::receive_pack(const Ids& wanted, const Advertisement& a
       TRY(run(R"(exec git upload-pack --stateless-rpc "$GIT_DIR" <"$stage/request")", {}, limit));
   const std::string start = TRY(read_at(file.get(), 0, 2 * request.size()));
   std::string_view rest = start;
-  while (take_packet(rest)) continue;  // ACK or NAK
+  while (take_pkt_line(rest)) continue;  // ACK or NAK
   ::lseek(file.get(), static_cast<off_t>(start.size() - rest.size()), SEEK_SET);
 
   // The sandbox cannot make a commit shallow that the store has whole.

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "git/outbound.h"
+#include "git/pkt_line.h"
 #include "git/store.h"
 #include "wire/link.h"
 
@@ -50,12 +51,6 @@ class SandboxRepository {
   Status check_out(const std::vector<std::string>& paths);
 
  private:
-  struct Advertisement {
-    Tips tips;
-    Ids shallow;
-    std::string object_format = "sha1";
-  };
-
   Result<Advertisement> advertise();
   Status receive_pack(const Ids& wanted, const Advertisement& advertised, uint64_t limit);
   Status receive_checked(const Advertisement& advertised, uint64_t limit);
