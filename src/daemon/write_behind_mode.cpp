@@ -6,8 +6,8 @@
 
 #include "base/json.h"
 #include "base/text.h"
-#include "base/xdg.h"
 #include "remotefs/write_behind.h"
+#include "sandbox/undelivered.h"
 
 namespace hermitfs {
 namespace {
@@ -39,8 +39,7 @@ Status WriteBehindMode::start(RemoteTree& tree, const Sandbox& sandbox, const Fi
   if (journal->outstanding() > 0)
     user.notice(fmt::format("delivering {} changes that the previous mount has left",
                             journal->outstanding()));
-  // Outside the sandbox's state folder, which goes with a machine that has expired.
-  const std::string copies = TRY(state_home_path()) + "/refused/" + sandbox.id();
+  const std::string copies = TRY(refused_folder(sandbox.record()));
   behind_ = &tree.start_write_behind(std::move(*journal), wanted, copies);
   is_on_ = wanted;
   TRY(behind_->drain());

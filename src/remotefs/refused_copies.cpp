@@ -16,7 +16,7 @@ constexpr uint64_t kLargestRefusedCopy = 16 << 20;
 
 class RefusedCopier {
  public:
-  RefusedCopier(Tree& sandbox, std::string folder)
+  RefusedCopier(Tree* sandbox, std::string folder)
       : sandbox_(sandbox), folder_(std::move(folder)) {}
 
   Status add(const msg::Deferred& change) {
@@ -63,15 +63,15 @@ class RefusedCopier {
   Status fetch(const RelPath& path, const msg::Expected& expected) {
     if (started_.contains(path) || !expected.seen || expected.seen->type != S_IFREG) return {};
     const uint64_t size = expected.seen->stamp.size;
-    if (size > kLargestRefusedCopy) return {};
-    const auto original = sandbox_.open(path, {.flags = O_RDONLY});
+    if (sandbox_ == nullptr || size > kLargestRefusedCopy) return {};
+    const auto original = sandbox_->open(path, {.flags = O_RDONLY});
     if (!original) return is_gone(original.code()) ? Status() : original.error();
     const std::string content = TRY((*original)->read(0, size + 1));
     if (content.size() != size) return {};
     return TRY(start(path))->write(0, content);
   }
 
-  Tree& sandbox_;
+  Tree* sandbox_;
   const std::string folder_;
   std::shared_ptr<PinnedTree> copies_;
   std::set<RelPath> started_;
@@ -79,7 +79,7 @@ class RefusedCopier {
 
 }  // namespace
 
-Status copy_refused(const std::vector<msg::Deferred>& changes, Tree& sandbox,
+Status copy_refused(const std::vector<msg::Deferred>& changes, Tree* sandbox,
                     const std::string& folder) {
   if (::access(folder.c_str(), F_OK) == 0) return {};
   const std::string partial = folder + ".partial";

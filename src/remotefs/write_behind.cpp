@@ -245,7 +245,7 @@ void WriteBehind::keep_refused() {
   copier_.post([this, changes = journal_.changes(), journal = journal_.path()] {
     const UniqueFd fd(::open(journal.c_str(), O_RDONLY | O_CLOEXEC));
     const Status synced = check_call(::fsync(fd.get()), printable(journal));
-    Status kept = copy_refused(changes, tree_, options_.copies_folder);
+    Status kept = copy_refused(changes, &tree_, options_.copies_folder);
     if (!synced) kept = synced;
     const StateLock lock(state_);
     if (!kept) problem_ = "not all that was refused is copied: " + kept.error().message;
@@ -327,7 +327,7 @@ void WriteBehind::finish() {
   // The journal goes with the sandbox, which may never come back.
   const std::vector<msg::Deferred> changes = journal_.changes();
   state_.client.unlocked(
-      lock, [&] { std::ignore = copy_refused(changes, tree_, options_.copies_folder); });
+      lock, [&] { std::ignore = copy_refused(changes, &tree_, options_.copies_folder); });
 }
 
 }  // namespace hermitfs

@@ -13,4 +13,5 @@ host_sources += files(
   'sandbox.cpp',
   'saved_work.cpp',
   'settings.cpp',
+  'undelivered.cpp',
 )

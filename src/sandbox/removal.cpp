@@ -3,11 +3,11 @@
 #include <fmt/format.h>
 
 #include "base/text.h"
-#include "remotefs/change_journal.h"
 #include "sandbox/locks.h"
 #include "sandbox/recorded_settings.h"
 #include "sandbox/running_jobs.h"
 #include "sandbox/saved_work.h"
+#include "sandbox/undelivered.h"
 
 namespace hermitfs {
 namespace {
@@ -93,11 +93,8 @@ Result<Removal> remove_sandbox(Registry& registry, const std::string& source,
     return Error{EBUSY, fmt::format("{} is mounted at {}; unmount it first", printable(source),
                                     printable(mountpoints.front()))};
 
-  if (!options.discard && !options.forget &&
-      ChangeJournal::holds_changes(TRY(record->state_path())))
-    return Error{EBUSY, fmt::format("{} lacks changes that write-behind has kept for it; mount it "
-                                    "to deliver them, or give --discard to lose them",
-                                    printable(source))};
+  if (!options.discard && !options.forget)
+    TRY(check_delivered(*record, ", or give --discard to lose them"));
 
   // A lease that has run out is followed by a restored one, whether or not it is pruned in between.
   const bool is_lost = !options.starts_afresh && record->has_expired(wall_time_now());
@@ -110,6 +107,7 @@ Result<Removal> remove_sandbox(Registry& registry, const std::string& source,
     removal.saved = TRY(save_and_remove(registry, {registry, *record, lock.fd()}, options));
   removal.kept = TRY(keep_history(*record, is_lost));
   if (!options.discard) TRY(keep_commits(*record, options.notify));
+  if (!options.discard) TRY(keep_undelivered(*record, options.notify));
   TRY(registry.forget(*record));
   return removal;
 }

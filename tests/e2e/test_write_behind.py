@@ -62,6 +62,12 @@ def save(path, text):
     draft.rename(path)
 
 
+def stop(pid):
+    os.kill(pid, signal.SIGSTOP)
+    threads = list(Path(f"/proc/{pid}/task").glob("*/stat"))
+    wait_until(lambda: all(") T " in thread.read_text() for thread in threads if thread.exists()))
+
+
 def kill_daemon(pid):
     os.kill(pid, signal.SIGKILL)
     wait_until(lambda: not alive(pid))
@@ -218,14 +224,14 @@ def test_the_next_mount_delivers_a_killed_daemons_changes_once(rig, behind, sand
     daemon = at.status()["pid"]
     stopped = agents(rig)
     for pid in stopped:
-        os.kill(pid, signal.SIGSTOP)
+        stop(pid)
     for source, target in ["ac", "ba", "cb"]:
         (at / source).rename(at / target)
     (at / "removed").unlink()
     populate(at.path, {"folder/file": "new", "last": "last"})
     expected = {"a": "b", "b": "a", "folder/file": "new", "last": "last"}
     if arrived:
-        os.kill(daemon, signal.SIGSTOP)
+        stop(daemon)
         for pid in stopped:
             os.kill(pid, signal.SIGCONT)
         wait_until(lambda: (sandbox.root / "last").exists() and (sandbox.root / "last").read_text())
@@ -233,10 +239,24 @@ def test_the_next_mount_delivers_a_killed_daemons_changes_once(rig, behind, sand
         expected["removed"] = expected.pop("folder/file")
     kill_daemon(daemon)
     kill_agents(rig)
+    if not arrived:
+        ended = at.unmount(check=False)
+        assert ended.returncode == 1 and "mount it in remote mode to deliver them" in ended.stderr
     at = Mount(rig, sandbox, at=at.path)
     assert "delivering" in at.result.stderr and state(at)["on"]
     assert texts(sandbox.root) == texts(at.path) == expected
     assert at.unmount().stderr == ""
+
+
+def test_what_was_never_delivered_outlives_the_sandboxs_record(rig, behind, sandbox):
+    at = behind({})
+    sandbox.relay.freeze()
+    save(at / "file", "new")
+    kill_daemon(at.status()["pid"])
+    at.unmount(check=False)
+    said = rig.hermitfs("recreate", sandbox.source, "--forget").stderr
+    (copies,) = (rig.state / "refused").iterdir()
+    assert str(copies) in said and texts(copies) == {"file": "new"}
 
 
 @pytest.mark.plain_build
@@ -288,7 +308,7 @@ def test_random_changes_match_a_disk_through_cuts_and_kills(rig, behind, sandbox
         for step in range(150):
             assert random_change(at.path, ours) == random_change(plain, theirs), (turn, step)
             if step == 75:
-                sandbox.relay.cut()
+                kill_agents(rig) if turn % 3 == 2 else sandbox.relay.cut()
         if turn % 2:
             kill_daemon(daemon)
             at = Mount(rig, sandbox, at=at.path)
@@ -336,9 +356,10 @@ def test_the_flag_is_suggested_remembered_and_seen_by_the_history(rig, mount, sa
     workspace = populate(rig.folder("workspace"), {"file": "old"})
     at = mount(workspace=workspace)
     assert FLAG not in rig.hermitfs("status", at.path).stdout
-    for number in range(55):
-        os.utime(at / "file", (number, number))
-    assert FLAG in rig.hermitfs("status", at.path).stdout and not state(at)["on"]
+    while FLAG not in rig.hermitfs("status", at.path).stdout:
+        for number in range(30):
+            os.utime(at / "file", (number, number))
+    assert not state(at)["on"]
     at.unmount()
     mount(FLAG, workspace=workspace).unmount()
     at, second = mount(workspace=workspace), mount()

@@ -10,6 +10,7 @@
 #include "console.h"
 #include "daemon/mount_client.h"
 #include "daemon/mountpoint.h"
+#include "sandbox/undelivered.h"
 #include "wire/control_messages.h"
 
 namespace hermitfs {
@@ -48,10 +49,13 @@ class UnmountCommand final : public Command {
 
     const auto daemon = MountClient{*location.mount}.connect();
     if (daemon) return unmount_and_wait(location.path, **daemon);
+    const Status delivered =
+        daemon.code() == ENOTCONN ? check_delivered_at(location.path) : Status();
     TRY(detach_mountpoint(location.path, Detach::kIfUnused));
     console_.notice(daemon.code() == ENOTCONN
                         ? kDaemonWasGone
                         : "unmounted. Its daemon is out of reach, and finishes by itself");
+    TRY(delivered);
     return 0;
   }
 
