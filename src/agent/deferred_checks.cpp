@@ -67,7 +67,8 @@ Result<AlreadyMade> check_link_or_rename(Tree& tree, const std::optional<Attr>& 
   const RelPath from = request.from.value_or(request.path);
   const std::optional<Attr> source = TRY(stat_if_there(tree, from));
   if (now && is_unwritten(*now, change.source) && (!renames || !source)) return msg::Seen::of(*now);
-  if (!source || !is_unwritten(*source, change.source)) return rival_change();
+  if (!source || !is_unwritten(*source, change.source))
+    return Error{kSourceChanged, "its source has changed"};
   if (!now && renames) request.mode |= RENAME_NOREPLACE;
   if (!now || (renames && is_untouched(*now, change.target))) return std::nullopt;
   // Git links each object to its name, and both sides may well store the same one.

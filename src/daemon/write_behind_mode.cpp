@@ -59,11 +59,22 @@ Status WriteBehindMode::before_command(ProgressSink& caller) {
 
 Status WriteBehindMode::before_sync(const ctl::Sync& request, ProgressSink& caller) {
   if (behind_ == nullptr) return {};
-  if (!request.discard_refused) return behind_->retry_refused();
   TRY(behind_->drain());
-  for (const WriteBehind::Refusal& refusal : behind_->report().refused)
-    caller.notice("discarding the refused change to " + printable(refusal.path.str()));
-  return behind_->discard_refused();
+  const std::vector<WriteBehind::Refusal> before = behind_->report().refused;
+  if (before.empty()) return {};
+  const std::string which =
+      printable(before.front().path.str()) +
+      (before.size() > 1 ? fmt::format(" and {} more", before.size() - 1) : "");
+  if (request.discard_refused) {
+    const std::string copies = TRY(behind_->discard_refused());
+    caller.notice(fmt::format("gave up the refused changes to {}{}", which,
+                              copies.empty() ? "" : "; their files stay in " + printable(copies)));
+    return {};
+  }
+  TRY(behind_->retry_refused());
+  if (behind_->report().refused.empty())
+    caller.notice("delivered the changes to " + which + ", which the sandbox had refused");
+  return {};
 }
 
 bool WriteBehindMode::report(ProgressSink& user) {

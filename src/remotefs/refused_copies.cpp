@@ -11,7 +11,7 @@
 namespace hermitfs {
 namespace {
 
-// A larger file was not written through the journal, and is whole in the sandbox.
+// Bounds the memory that one takes. No change to so large a file is deferred.
 constexpr uint64_t kLargestRefusedCopy = 16 << 20;
 
 class RefusedCopier {

@@ -13,8 +13,6 @@ constexpr size_t kSmallChange = 16 << 10;
 constexpr uint64_t kMaxChangesOutOfTurn = 8;
 // A file that changed this recently may well be replaced again before the agent can open it.
 constexpr std::chrono::nanoseconds kHotTime = 5s;
-// The rest of a larger file would gain little from the journal, and be written to the disk twice.
-constexpr uint64_t kLargestDeferredFile = 4 << 20;
 
 // Whether someone in the sandbox has lately made or changed the file, and so may well replace it.
 bool is_hot(const RemoteState& state, const Attr& attr) REQUIRES(state.mutex) {
@@ -86,7 +84,6 @@ struct RemoteFile::PendingChange {
     const Attr after = state.inodes.from_agent(effects->redirected ? *effects->redirected
                                                                    : effects->files[0].after);
     if (empties) writes.emptied(after.id);
-    if (empties && state.behind != nullptr) state.behind->emptied(after.id);
     if (const auto loss = now && !empties && !creates ? writes.loss_by_name(*now) : std::nullopt)
       writes.lost(after.id, now, *loss);
     if (after.links > 0) writes.acknowledged(after, now, creates);
@@ -338,7 +335,7 @@ Result<bool> RemoteFile::defer_or_settle(Lock& lock, const msg::FileOp& request)
   const auto may_defer = [&]() REQUIRES(state_.mutex) {
     const uint64_t end = request.change.size.value_or(request.offset + request.data.size());
     return defers_ && request.kind != msg::FileOp::Kind::kAppend && !request.change.xattr &&
-           std::max(end, attr().size) <= kLargestDeferredFile && !outcome_->for_close &&
+           std::max(end, attr().size) <= WriteBehind::kLargestFile && !outcome_->for_close &&
            state_.behind->can_foresee(*file_);
   };
   if (may_defer()) {

@@ -311,18 +311,24 @@ class CachedRemoteTree final : public RemoteTree {
         state_.writes.lost(written.id, written.path, WriteTracker::restart_error());
         for (const auto& handle : file->handles) handle->caught_by_restart = can_write(handle);
       }
-      if (++checked > kMaxCheckedAfterRestart) continue;
-      const auto check = [this, written](Result<Attr> attr) REQUIRES(state_.mutex) {
-        --restart_checks_;
-        if (!state_.writes.tracks(written.id)) return;
-        if (attr ? state_.inodes.from_agent(*attr).id != written.id : is_gone(attr.code()))
-          state_.writes.lost_by_name(written.id, written.path, WriteTracker::restart_error());
-        else if (attr && attr->problem == ENODATA)
-          state_.writes.lost(written.id, written.path, WriteTracker::restart_error());
-      };
-      const msg::Stat request{.path = written.path, .unflushed = written.unflushed};
-      if (state_.client.send(request, check)) ++restart_checks_;
+      if (++checked <= kMaxCheckedAfterRestart) check_after_restart(written);
     }
+  }
+
+  void check_after_restart(const WriteTracker::Written& written) REQUIRES(state_.mutex) {
+    const auto check = [this, written](Result<Attr> attr) REQUIRES(state_.mutex) {
+      --restart_checks_;
+      if (!state_.writes.tracks(written.id)) return;
+      // A rename of ours may have gone ahead of the question.
+      if (const auto now = state_.writes.path_of(written.id); now && *now != written.path)
+        check_after_restart({written.id, *now, written.unflushed});
+      else if (attr ? state_.inodes.from_agent(*attr).id != written.id : is_gone(attr.code()))
+        state_.writes.lost_by_name(written.id, written.path, WriteTracker::restart_error());
+      else if (attr && attr->problem == ENODATA)
+        state_.writes.lost(written.id, written.path, WriteTracker::restart_error());
+    };
+    const msg::Stat request{.path = written.path, .unflushed = written.unflushed};
+    if (state_.client.send(request, check)) ++restart_checks_;
   }
 
   RemoteState state_;

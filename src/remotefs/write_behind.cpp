@@ -9,6 +9,7 @@
 #include <set>
 #include <system_error>
 
+#include "base/crypto.h"
 #include "base/io.h"
 #include "base/text.h"
 #include "remotefs/refused_copies.h"
@@ -18,6 +19,8 @@ namespace {
 
 std::string reason_for_refusal(int code) {
   if (code == kRivalChange || code == EEXIST) return "it was changed in the sandbox meanwhile";
+  if (code == kSourceChanged)
+    return "the file that was to get this name has changed in the sandbox, or is gone";
   if (code == kNeedsRefused) return "it depends on a change that is not known to be made";
   if (code == ChangeJournal::kRootReplaced) return "the remote folder was replaced meanwhile";
   return std::generic_category().message(code);
@@ -28,6 +31,13 @@ Error refusal_error(const ChangeJournal::Entry& entry) {
   return WriteTracker::refuse({entry.refusal, {}}, "the sandbox refused a change to " +
                                                        printable(entry.change.path().str()) + ": " +
                                                        reason_for_refusal(entry.refusal));
+}
+
+// Whether the change writes to this file of the sandbox's, or gives it a name. The file then holds
+// bytes that the journal does not.
+bool builds_on(const msg::Deferred& change, const FileId& id) {
+  const std::optional<msg::Seen>& file = change.file_op ? change.target.seen : change.source.seen;
+  return file && file->id == id;
 }
 
 // The `.git` folder in which this rename makes a ref or the index point at new objects.
@@ -153,15 +163,13 @@ bool WriteBehind::defer(msg::Deferred change, const std::shared_ptr<OpenFile>& f
   follow(*file, change.serial);
   if (creates) set_name(*place, state_.inodes.current(file->id), change.serial);
 
-  const auto finish = [this, file, creates, writes = change.file_op.has_value(),
-                       answer =
-                           std::move(answer)](msg::DeferredOutcome outcome) REQUIRES(state_.mutex) {
+  const auto finish = [this, file, creates, answer = std::move(answer)](
+                          msg::DeferredOutcome outcome) REQUIRES(state_.mutex) {
     before_answer(*file, outcome);
     if (outcome.effects) return answer(std::move(*outcome.effects));
     if (outcome.refusal != 0) {
       if (creates) file->path.reset();  // what has that name is someone else's
       const int code = outcome.refusal;
-      if (writes && code != kRivalChange && code != kNeedsRefused) incomplete_.insert(file->id);
       const bool about_space = code == ENOSPC || code == EDQUOT || code == EFBIG;
       return answer(Error{about_space ? code : EIO, reason_for_refusal(code)});
     }
@@ -191,9 +199,28 @@ Status WriteBehind::await(Lock& lock, uint64_t serial) {
   });
 }
 
-Status WriteBehind::settle(Lock& lock, const RelPath& path) {
+// The program that made a refused change believes in it. So until the user has heard of it, none
+// of its names may change. After that, only what is in its way may be removed or moved away.
+Status WriteBehind::settle(Lock& lock, const RelPath& path, bool vacates) {
   assume_locked();
-  return await(lock, state_.foreseen.latest_around(path));
+  TRY(await(lock, is_resending_ ? journal_.last_serial() : state_.foreseen.latest_around(path)));
+  if (journal_.refused() == 0) return {};
+  const Result<Attr> found = state_.look_up(lock, path);
+  if (!found && !is_gone(found.code())) return found.error();
+  const std::optional<FileId> id = found ? state_.inodes.sandbox_id(found->id) : std::nullopt;
+  const ChangeJournal::Entry* concerned = nullptr;
+  bool is_in_the_way = false;
+  for (const auto& [serial, entry] : journal_.entries()) {
+    if (entry.refusal == 0) continue;
+    if (id && builds_on(entry.change, *id)) return refusal_error(entry);
+    const RelPath target = entry.change.path();
+    const RelPath source = entry.change.from().value_or(target);
+    is_in_the_way |= path == target || path == source;
+    if (concerned == nullptr && (path.contains(target) || path.contains(source)))
+      concerned = &entry;
+  }
+  if (concerned == nullptr || (vacates && is_in_the_way && !is_new_to_user_)) return {};
+  return refusal_error(*concerned);
 }
 
 Status WriteBehind::settle(Lock& lock, const OpenFile& file) {
@@ -203,24 +230,27 @@ Status WriteBehind::settle(Lock& lock, const OpenFile& file) {
 
 Status WriteBehind::settle(Lock& lock, const msg::PathOp& request) {
   assume_locked();
+  using Kind = msg::PathOp::Kind;
   if (const auto repository = repository_committed_to(request)) {
-    TRY(settle(lock, *repository));
+    const RelPath work_tree = repository->parent();
+    TRY(await(lock, state_.foreseen.latest_around(work_tree)));
     for (const auto& [serial, entry] : journal_.entries())
-      if (entry.refusal != 0 && repository->contains(entry.change.path()))
+      if (entry.refusal != 0 &&
+          (is_new_to_user_ ? work_tree : *repository).contains(entry.change.path()))
         return refusal_error(entry);
   }
-  std::vector<RelPath> paths{request.path};
-  if (request.from) paths.push_back(*request.from);
-  for (const RelPath& path : paths) {
-    TRY(settle(lock, path));
+  const bool removes = request.kind == Kind::kUnlink || request.kind == Kind::kRmdir;
+  const bool moves = request.kind == Kind::kRename && (request.mode & RENAME_EXCHANGE) == 0;
+  std::vector<std::pair<RelPath, bool>> paths{{request.path, removes}};
+  if (request.from) paths.emplace_back(*request.from, moves);
+  for (const auto& [path, vacates] : paths) {
     const Result<Attr> found = state_.look_up(lock, path);
     if (const auto file = found ? state_.files.find(found->id) : nullptr) TRY(settle(lock, *file));
-    const bool exchanges =
-        request.kind == msg::PathOp::Kind::kRename && (request.mode & RENAME_EXCHANGE) != 0;
-    const bool moves = request.kind != msg::PathOp::Kind::kInherit && path == request.from;
-    if (found && (moves || exchanges) && incomplete_.contains(found->id))
-      return WriteTracker::refuse(
-          {}, printable(path.str()) + " gets no new name, since a write to it was refused");
+    // A folder's own permissions may be what has to be put right.
+    if (request.kind == Kind::kChange && found && found->is_folder())
+      TRY(await(lock, state_.foreseen.latest_around(path)));
+    else
+      TRY(settle(lock, path, vacates));
   }
   return {};
 }
@@ -228,15 +258,13 @@ Status WriteBehind::settle(Lock& lock, const msg::PathOp& request) {
 Status WriteBehind::check_fsync(const FileId& id, const std::optional<RelPath>& folder) {
   assume_locked();
   const bool is_owed = folder && unsynced_folders_.erase(*folder) > 0;
-  if (!std::exchange(is_new_to_fsync_, false) && !is_owed && !incomplete_.contains(id)) return {};
+  const bool is_new = std::exchange(is_new_to_fsync_, false);
+  if (journal_.refused() == 0) return {};
+  const std::optional<FileId> real = state_.inodes.sandbox_id(id);
   for (const auto& [serial, entry] : journal_.entries())
-    if (entry.refusal != 0) return refusal_error(entry);
+    if (entry.refusal != 0 && (is_new || is_owed || (real && builds_on(entry.change, *real))))
+      return refusal_error(entry);
   return {};
-}
-
-void WriteBehind::emptied(const FileId& id) {
-  assume_locked();
-  incomplete_.erase(id);
 }
 
 // From now on the journal may hold the only copy for long, so it is put on the disk too.
@@ -256,7 +284,6 @@ void WriteBehind::keep_refused() {
 
 void WriteBehind::forget_refusals() {
   problem_.clear();
-  incomplete_.clear();
   unsynced_folders_.clear();
   copier_.post([this] {
     std::error_code ignored;
@@ -310,13 +337,18 @@ Status WriteBehind::retry_refused() {
   return await_all(lock);
 }
 
-Status WriteBehind::discard_refused() {
+Result<std::string> WriteBehind::discard_refused() {
   StateLock lock(state_);
   TRY(await_all(lock));
-  if (journal_.refused() == 0) return {};
+  if (journal_.refused() == 0) return std::string();
+  std::string kept = options_.copies_folder + "-" + random_hex(4);
+  if (::rename(options_.copies_folder.c_str(), kept.c_str()) != 0) {
+    if (errno != ENOENT) return os_error(printable(options_.copies_folder));
+    kept.clear();
+  }
   TRY(journal_.discard_refused());
   forget_refusals();
-  return {};
+  return kept;
 }
 
 void WriteBehind::finish() {

@@ -23,6 +23,10 @@ bool is_lock_name(std::string_view name);
 // sandbox refused is kept, no other is deferred.
 class WriteBehind {
  public:
+  // The host could not keep a larger file if a change to it were refused, and the rest of one
+  // would gain little from being written to the disk twice.
+  static constexpr uint64_t kLargestFile = 4 << 20;
+
   struct Options {
     bool defers = false;        // if not, it only sees to what an earlier mount has left
     std::string copies_folder;  // see copy_refused()
@@ -48,7 +52,8 @@ class WriteBehind {
   // True once for each run of refusals.
   bool take_new_refusals();
   Status retry_refused();
-  Status discard_refused();
+  // Returns where their copies stay; empty if there are none.
+  Result<std::string> discard_refused();
   // At the end of the mount: drains, and leaves on the disk only what the sandbox lacks.
   void finish();
 
@@ -76,14 +81,13 @@ class WriteBehind {
   Result<bool> defer(Lock& lock, msg::PathOp request);
 
   // A change that is not deferred must not build on one that may yet be refused. These wait for
-  // the answers that bear on it, and the last fails if it would spread a refusal's damage.
-  Status settle(Lock& lock, const RelPath& path);
+  // the answers that bear on it, and fail if it would build on a refused one after all.
+  // `vacates`: it only removes what is at `path`, or moves that away.
+  Status settle(Lock& lock, const RelPath& path, bool vacates = false);
   Status settle(Lock& lock, const OpenFile& file);
   Status settle(Lock& lock, const msg::PathOp& request);
   // After an fsync, whose answer has followed those of all earlier changes.
   Status check_fsync(const FileId& id, const std::optional<RelPath>& folder = {});
-  // The file was cut to nothing, so it no longer lacks a write that was refused.
-  void emptied(const FileId& id);
   // Before the event is applied.
   void note(const msg::Changes& event);
 
@@ -136,7 +140,6 @@ class WriteBehind {
   bool is_new_to_user_ GUARDED_BY(state_.mutex) = false;
   bool is_new_to_fsync_ GUARDED_BY(state_.mutex) = false;
   std::set<RelPath> unsynced_folders_ GUARDED_BY(state_.mutex);  // likewise, for each folder
-  std::set<FileId> incomplete_ GUARDED_BY(state_.mutex);  // the files that lack a refused write
   int copy_jobs_ GUARDED_BY(state_.mutex) = 0;
   // When someone else last changed an entry of each folder, and of one too many to remember.
   std::map<RelPath, Clock::time_point> disturbed_ GUARDED_BY(state_.mutex);

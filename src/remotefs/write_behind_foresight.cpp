@@ -150,6 +150,7 @@ bool WriteBehind::will_succeed(const msg::PathOp& request, const Place& to,
                                const std::optional<Place>& from) const {
   const std::optional<Attr>& entry = to.entry;
   const Attr* source = from && from->entry ? &*from->entry : nullptr;
+  if (source != nullptr && source->size > kLargestFile) return false;
   switch (request.kind) {
     case PathKind::kMake:
       return allows_new_names(to) && !entry && S_ISDIR(request.mode);

@@ -201,6 +201,11 @@ std::vector<WriteTracker::Written> WriteTracker::connected(const std::string& bo
   return files;
 }
 
+std::optional<RelPath> WriteTracker::path_of(const FileId& id) const {
+  const Record* record = find_ptr(records_, id);
+  return record != nullptr ? record->path : std::nullopt;
+}
+
 bool WriteTracker::is_created_by_us(const FileId& id) const {
   const Record* record = find_ptr(records_, id);
   return record != nullptr && record->created;

@@ -66,6 +66,7 @@ class WriteTracker {
   std::vector<Written> connected(const std::string& boot_id);
 
   bool tracks(const FileId& id) const { return records_.contains(id); }
+  std::optional<RelPath> path_of(const FileId& id) const;
   bool is_created_by_us(const FileId& id) const;
   bool is_last_changed_by_us(const Attr& attr) const;
   std::optional<Error> loss(const RelPath& path, const FileId& id) const;

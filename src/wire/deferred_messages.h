@@ -14,8 +14,9 @@ namespace hermitfs {
 // Deferred changes that may await their answers at one time.
 inline constexpr size_t kMaxDeferred = 2048;
 
-// Two reasons for a refusal, beside the errors of the change itself.
+// Reasons for a refusal, beside the errors of the change itself.
 inline constexpr int kRivalChange = ESTALE;
+inline constexpr int kSourceChanged = EIDRM;  // of a link or a rename
 inline constexpr int kNeedsRefused = ECANCELED;
 
 namespace msg {

@@ -369,7 +369,8 @@ def test_every_acknowledged_byte_is_in_the_sandbox(rig, write_behind):
     for actor in actors:
         actor.check()
         # A kill leaves one call in doubt. A power cut may also fail one fsync of the file and one of its folder.
-        assert actor.doubts <= (8 if write_behind else 4) * ROUNDS, actor.name
+        # With write-behind, saves fail for as long as one is refused.
+        assert write_behind or actor.doubts <= 4 * ROUNDS, actor.name
     print({actor.name: (actor.steps, actor.doubts) for actor in actors})
     assert at.link()["connections"] > 2 * ROUNDS
     at.sync("--discard-refused", check=False)

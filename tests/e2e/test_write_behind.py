@@ -138,13 +138,16 @@ def test_changes_show_at_once_and_look_the_same_after_the_answer(rig, behind, sa
 
 
 def test_what_cannot_be_foreseen_waits(rig, behind, sandbox):
-    at = behind({"file": ""})
+    at = behind({"quiet/large": bytes(5 << 20)})
     with concurrent.futures.ThreadPoolExecutor(1) as pool, frozen(at):
         requests = at.link()["requests"]
         (sandbox.root / "index.lock").touch()
         taken = pool.submit(outcome, os.open, at / "index.lock", os.O_WRONLY | os.O_CREAT | os.O_EXCL)
         wait_until(lambda: at.link()["requests"] > requests or taken.done())
     assert taken.result() == "EEXIST"
+    before = at.link()["round_trips"]
+    (at / "quiet/large").rename(at / "quiet/moved")
+    assert (sandbox.root / "quiet/moved").exists() and at.link()["round_trips"] > before
     at.unmount()
 
     sandbox.root = small_disk(rig, 256)
@@ -193,9 +196,32 @@ def test_a_rivals_file_is_never_overwritten_unseen(rig, behind, sandbox):
         "my file",
         "rival",
     ]
-    at.sync("--discard-refused")
-    wait_until(lambda: not copies.exists())
+    kept = Path(at.sync("--discard-refused").stderr.split()[-1])
+    assert texts(kept)["saved"] == "my save" and not copies.exists()
     assert at.unmount().stderr == "" and texts(sandbox.root)["removed"] == "rival"
+
+
+def test_nothing_builds_on_a_change_that_was_refused(behind, sandbox):
+    at = behind({"logs/a": "only copy", ".git/HEAD": "old"})
+    with frozen(at):
+        populate(sandbox.root, {"moved": "rival", "new": "rival"})
+        (at / "logs/a").rename(at / "moved")
+        (at / "new").write_text("mine")
+    wait_until(lambda: refused(at) == ["moved", "new"])
+    (at / ".git/HEAD.lock").write_text("new")
+    until_told = [(os.unlink, at / "new"), (os.rename, at / ".git/HEAD.lock", at / ".git/HEAD")]
+    until_resolved = [
+        (Path.write_text, at / "logs/a", "again"),
+        (os.unlink, at / "logs/a"),
+        (os.rename, at / "logs", at / "elsewhere"),
+        (Path.write_text, at / "new", "again"),
+    ]
+    assert {outcome(*call) for call in until_told + until_resolved} == {"EIO"}
+    assert at.sync(check=False).returncode == 1
+    assert [outcome(*call) for call in until_told + until_resolved] == [None] * 2 + ["EIO"] * 4
+    (at / "moved").unlink()
+    at.sync()
+    assert texts(sandbox.root) == {"moved": "only copy", "new": "mine", ".git/HEAD": "new"}
 
 
 def test_a_disk_that_fills_up_meanwhile_costs_no_byte(rig, sandbox):
@@ -211,9 +237,9 @@ def test_a_disk_that_fills_up_meanwhile_costs_no_byte(rig, sandbox):
     assert (at / "good").read_text() == "precious" and texts(Path(state(at)["copies"]))["good"] == text
     filler.unlink()
     (at / ".git/HEAD.lock").write_text("new")
-    assert outcome(os.rename, at / "draft", at / "good") == "EIO"
+    assert outcome(os.rename, at / "draft", at / "good") == "ENOSPC"
     assert outcome(os.rename, at / ".git/HEAD.lock", at / ".git/HEAD") == "ENOSPC"
-    assert at.sync().stderr == ""
+    assert "delivered the changes to draft" in at.sync().stderr
     (at / ".git/HEAD.lock").rename(at / ".git/HEAD")
     assert texts(at.path) == texts(sandbox.root) == {"good": text, ".git/HEAD": "new", ".git/object": "object"}
 
