@@ -97,8 +97,9 @@ def test_a_torn_append_gives_way_to_the_log_that_went_on(pair, writer, victim):
     assert contents(pair.roots["host"]) == contents(pair.roots["sandbox"]) == {"log": b"one\ntwo\nthree\n"}
 
 
-def test_a_cut_of_the_sandbox_just_after_the_first_sync(pair):
-    pair.mount(numbered(200))
+@pytest.mark.parametrize("files", [pytest.param(200, id="merged"), pytest.param(4200, id="seeded")])
+def test_a_cut_of_the_sandbox_just_after_the_first_sync(pair, files):
+    pair.mount(numbered(files, "folder"))
     wanted = contents(pair.roots["host"])
     pair.cut_power("sandbox")
     pair.at.sync()
