@@ -37,7 +37,8 @@ class RepositoryReader {
           git_ / "config.worktree"})
       read_config(config, 0);
     guard_hooks(common_ / "hooks");
-    result_.ignore_inputs.add(git_ / "index");
+    result_.index_input.add(git_ / "index");
+    result_.rests_on_index = !is_repository_;
     if (!is_repository_ && !record_.top.is_root()) return std::move(result_);
 
     record_.ignore_case =
@@ -50,7 +51,7 @@ class RepositoryReader {
         excludes_file_ ? ask_git_config("path", "core.excludesfile", *excludes_file_) : "";
     read_excludes(named.empty() ? user_folder / "ignore" : expanded(named, work_tree_));
     judge_workspace_itself();
-    if (!is_complete_) result_.ignore_inputs = {};  // so that git is asked again
+    if (!is_complete_) result_.index_input = {};  // so that git is asked again
     std::erase_if(record_.outer_files, [](const IgnoreText& text) { return text.empty(); });
     result_.rules = std::make_shared<Repository>(std::move(record_));
     return std::move(result_);
@@ -227,6 +228,7 @@ class RepositoryReader {
   void judge_workspace_itself() {
     if (record_.prefix.empty()) return;
     record_.top_ignored_by = file_that_ignores_workspace();
+    result_.rests_on_index |= !record_.top_ignored_by.empty();
     if (record_.top_ignored_by.empty() || !record_.tracked.empty() || !record_.problem.empty())
       return;
     record_.top_ignored_by.clear();

@@ -21,8 +21,16 @@ struct HostRepository {
   std::vector<RelPath> hook_paths;
   std::vector<RelPath> protected_paths;
 
-  RuleInputs ignore_inputs;  // the index, and the ignore files outside the workspace
+  RuleInputs ignore_inputs;  // the ignore files outside the workspace
+  RuleInputs index_input;
   RuleInputs other_inputs;
+  bool rests_on_index = false;  // the index decides more than which paths are tracked
+
+  // Whether the rules still hold for every path, or for those that do not ask what is tracked.
+  bool is_current(bool with_index) const {
+    return (!rules || ignore_inputs.are_unchanged()) &&
+           (!(with_index || rests_on_index) || index_input.are_unchanged());
+  }
 };
 
 }  // namespace hermitfs

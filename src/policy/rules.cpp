@@ -129,6 +129,7 @@ class Rules::Judge {
     Verdict held;
     // The rule that a `!` line has lifted from this folder or from one above it.
     Reason lifted = Reason::kNone;
+    bool used_index = false;  // for this path or for a folder above it
     std::shared_ptr<const TreeFacts::Folder>
         facts;                                     // null for what is no folder, or is not entered
     std::shared_ptr<const Repository> repository;  // that its entries are in; null if not bound
@@ -176,6 +177,7 @@ class Rules::Judge {
   // looks again for every call, and this costs it far less than the judging.
   bool still_holds(size_t depth) const REQUIRES(mutex_) {
     const Level& level = above_[depth];
+    if (level.used_index) return false;
     if (!level.facts) return true;
     if (level.guarded) return false;
     const auto around = depth == 0 ? nullptr : above_[depth - 1].repository;
@@ -310,8 +312,12 @@ class Rules::Judge {
     untracked =
         user.leaves(is_credential(names, is_folder) ? each_sides_own(Reason::kCredential) : ignored,
                     parent.own_unless_tracked);
-    level.exemption.tracked = parent.repository && !untracked.comes_down() &&
-                              parent.repository->tracks(level.path, is_folder);
+    std::shared_ptr<const Repository> index;
+    if (parent.repository && !untracked.comes_down()) {
+      index = facts_->git().with_current_index(parent.repository, generation_);
+      level.used_index = true;
+      level.exemption.tracked = index->tracks(level.path, is_folder);
+    }
     const bool passes = untracked.comes_down() || level.exemption.tracked || user.leads_to_allowed;
 
     if (is_folder && passes && (fixed.comes_down() || user.allows() || user.leads_to_allowed)) {
@@ -329,8 +335,7 @@ class Rules::Judge {
       level.verdict = level.own;
     } else if (!passes) {
       level.verdict = untracked;
-      if (parent.repository && untracked.note.empty())
-        level.verdict.note = parent.repository->record().problem;
+      if (index && untracked.note.empty()) level.verdict.note = index->record().problem;
     }
   }
 
@@ -340,7 +345,7 @@ class Rules::Judge {
     const bool is_folder = type == EntryType::kFolder;
     const UserRule user{rules_->patterns.match(names, is_folder),
                         is_folder && rules_->patterns.allows_below(names)};
-    Level level{.path = path, .lifted = parent.lifted};
+    Level level{.path = path, .lifted = parent.lifted, .used_index = parent.used_index};
     if (user.allows())
       level.exemption.allowed_line = user.pattern->line;
     else if (parent.lifted != Reason::kNone)
@@ -435,6 +440,11 @@ Verdict Rules::judge(const RelPath& path, EntryType type, const IsGitFolder& is_
   return verdict;
 }
 
+bool Rules::crosses_untracked(const RelPath& path, EntryType type) const {
+  const Judge::Level level = judge_->judge(path, type);
+  return level.verdict.comes_down() && !level.used_index;
+}
+
 Verdict Rules::judge_link(const RelPath& path, std::string_view target,
                           const IsGitFolder& is_git) const {
   Verdict own = judge(path, EntryType::kSymlink, is_git);
@@ -465,7 +475,9 @@ Rules::Exemption Rules::exemption(const RelPath& path, EntryType type) const {
 
 bool Rules::is_tracked(const RelPath& path, EntryType type) const {
   const auto repository = judge_->judge(path.parent(), EntryType::kFolder).repository;
-  return repository && repository->tracks(path, type == EntryType::kFolder);
+  if (!repository) return false;
+  const auto index = facts_->git().with_current_index(repository, facts_->generation());
+  return index->tracks(path, type == EntryType::kFolder);
 }
 
 Digest Rules::fingerprint(const RelPath& folder) const {

@@ -110,6 +110,8 @@ class Rules {
   // folder's GitShape is git's. It is called for the root, each folder above the path, and the path
   // if it is a folder. Without it, git metadata is recognised only by the name `.git`.
   Verdict judge(const RelPath& path, EntryType type, const IsGitFolder& is_git = nullptr) const;
+  // Whether judge() lets the path come down, and would whatever git's index held.
+  bool crosses_untracked(const RelPath& path, EntryType type) const;
   // For a symlink on its way down, with a target from contained_target(): as judge(), and a link
   // to what would not come down does not come down either.
   Verdict judge_link(const RelPath& path, std::string_view target,

@@ -15,6 +15,8 @@
 namespace hermitfs {
 namespace {
 
+// Folders without facts are forgotten once they are gone, and all of them past the second number.
+constexpr size_t kFoldersBetweenEvictions = 2048;
 constexpr size_t kMaxPlainFolders = 200'000;
 // The sandbox may write .gitignore files, so the memory for them is bounded.
 constexpr uint64_t kMaxPatternMemory = uint64_t{256} << 20;
@@ -144,11 +146,14 @@ std::shared_ptr<const TreeFacts::Folder> TreeFacts::folder(const RelPath& path,
   return cached.facts;
 }
 
-// Folders that are gone would otherwise stay for ever.
+// Each name that is looked up in vain is judged as a folder too, so these would add up.
 void TreeFacts::evict_plain_folders() {
-  if (folders_.size() < kept_by_eviction_ + kMaxPlainFolders) return;
-  std::erase_if(folders_,
-                [](const auto& entry) { return entry.second.facts->fingerprint == Digest(); });
+  if (folders_.size() < 2 * kept_by_eviction_ + kFoldersBetweenEvictions) return;
+  const bool is_full = folders_.size() > kMaxPlainFolders;
+  std::erase_if(folders_, [&](const auto& entry) {
+    return entry.second.facts->fingerprint == Digest() &&
+           (is_full || version_of(entry.first.str()) == Version());
+  });
   kept_by_eviction_ = folders_.size();
 }
 

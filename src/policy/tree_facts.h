@@ -28,6 +28,12 @@ class GitSource {
   // for as long as `generation` is the same.
   virtual std::shared_ptr<const Repository> repository_at(const RelPath& folder, bool has_git_entry,
                                                           uint64_t generation) = 0;
+  // repository_at() may give an outdated list of tracked paths, since most verdicts do not need it
+  // and git rewrites its index often. This gives `known` with the list as it is now.
+  virtual std::shared_ptr<const Repository> with_current_index(
+      std::shared_ptr<const Repository> known, uint64_t /*generation*/) {
+    return known;
+  }
   // The hooks and the settings of the work tree that repository_at() has just read. A RuleSet that
   // was made before then lacks them.
   struct Guards {

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "base/codec.h"
+#include "base/maps.h"
 #include "base/text.h"
 #include "policy/host_repository.h"
 #include "policy/tree_facts.h"
@@ -39,6 +40,11 @@ void fit_summary(GitSummary& summary) {
   });
 }
 
+bool ignores_alike(const RepositoryRecord& a, const RepositoryRecord& b) {
+  return a.prefix == b.prefix && a.ignore_case == b.ignore_case && a.outer_files == b.outer_files &&
+         a.top_ignored_by == b.top_ignored_by;
+}
+
 }  // namespace
 
 // The repositories that have been met in the workspace, and the record of the sandboxes' edits.
@@ -53,9 +59,21 @@ class WorkspaceRules::HostGit final : public GitSource {
     const Lock lock(mutex_);
     Known& known = known_[folder];
     if (std::exchange(known.generation, generation) != generation &&
-        !known.repository.ignore_inputs.are_unchanged())
-      read(folder, known.repository);
+        !known.repository.is_current(false))
+      read(folder, known);
     return known.repository.rules;
+  }
+
+  std::shared_ptr<const Repository> with_current_index(std::shared_ptr<const Repository> outdated,
+                                                       uint64_t generation) override {
+    const RelPath& top = outdated->record().top;
+    const Lock lock(mutex_);
+    Known* const known = find_ptr(known_, top);
+    if (known == nullptr) return outdated;
+    if (std::exchange(known->index_generation, generation) != generation &&
+        !known->repository.index_input.are_unchanged())
+      read(top, *known);
+    return known->repository.rules ? known->repository.rules : outdated;
   }
 
   std::vector<std::string> earlier_versions(const RelPath& folder,
@@ -80,18 +98,17 @@ class WorkspaceRules::HostGit final : public GitSource {
   IgnoreEdits& edits() const { return *edits_; }
 
   // Checks every repository that is known.
-  void refresh() {
+  void refresh(bool with_index) {
     edits_->refresh();
     const Lock lock(mutex_);
     known_.try_emplace({});
     for (auto next = known_.begin(); next != known_.end();) {
       const auto entry = next++;
       const RelPath& top = entry->first;
-      HostRepository& repository = entry->second.repository;
-      if (repository.ignore_inputs.are_unchanged() && repository.other_inputs.are_unchanged())
-        continue;
+      const HostRepository& repository = entry->second.repository;
+      if (repository.is_current(with_index) && repository.other_inputs.are_unchanged()) continue;
       if (top.is_root() || RuleInputs::File::of(root_ + '/' + top.str() + "/.git").inode != 0) {
-        read(top, repository);
+        read(top, entry->second);
       } else {
         known_.erase(entry);
         ++revision_;
@@ -102,6 +119,12 @@ class WorkspaceRules::HostGit final : public GitSource {
   uint64_t revision() {
     const Lock lock(mutex_);
     return revision_;
+  }
+
+  // As revision(), without the tracked paths and the first reading of each repository.
+  uint64_t ignore_revision() {
+    const Lock lock(mutex_);
+    return ignore_revision_;
   }
 
   void add_guards(RuleSet& rules) {
@@ -124,13 +147,20 @@ class WorkspaceRules::HostGit final : public GitSource {
 
  private:
   struct Known {
-    HostRepository repository;
+    HostRepository repository{.rests_on_index = true};  // so that it is read
     uint64_t generation = 0;
+    uint64_t index_generation = 0;
+    bool is_read = false;
   };
 
   // git rewrites its index far more often than the list of tracked paths changes.
-  void read(const RelPath& top, HostRepository& known) REQUIRES(mutex_) {
+  void read(const RelPath& top, Known& entry) REQUIRES(mutex_) {
+    HostRepository& known = entry.repository;
     HostRepository latest = HostRepository::read(root_, top, *edits_);
+    const bool is_alike = latest.rules && known.rules
+                              ? ignores_alike(latest.rules->record(), known.rules->record())
+                              : latest.rules == known.rules;
+    if (std::exchange(entry.is_read, true) && !is_alike) ++ignore_revision_;
     if (latest.rules && known.rules && latest.rules->record() == known.rules->record())
       latest.rules = known.rules;
     if (latest.rules != known.rules || latest.hook_paths != known.hook_paths ||
@@ -144,6 +174,7 @@ class WorkspaceRules::HostGit final : public GitSource {
   Mutex mutex_;
   std::map<RelPath, Known> known_ GUARDED_BY(mutex_);
   uint64_t revision_ GUARDED_BY(mutex_) = 0;
+  uint64_t ignore_revision_ GUARDED_BY(mutex_) = 0;
 };
 
 Status WorkspaceRules::read_own_files() {
@@ -189,9 +220,16 @@ Status WorkspaceRules::compile(GitSummary summary) {
     compiled_at_ = git_->revision();
     git_->add_guards(source);
   }
-  if (!rules_ || source != rules_->source())
-    rules_ = TRY(Rules::compile(std::move(source), facts_));
+  if (rules_ && source == rules_->source()) return {};
+  rules_ = TRY(Rules::compile(std::move(source), facts_));
+  ++compilations_;
   return {};
+}
+
+uint64_t WorkspaceRules::outer_revision() {
+  if (!refreshed(Use::kHost)) return 0;
+  const Lock lock(mutex_);
+  return compilations_ + (git_ ? git_->ignore_revision() + git_->edits_revision() : 0);
 }
 
 GitSummary WorkspaceRules::summarise_git() const {
@@ -233,7 +271,7 @@ Result<Rules> WorkspaceRules::refreshed(Use use) {
       rules_.reset();
     }
   }
-  if (git_ && (use != Use::kReading || !rules_)) git_->refresh();
+  if (git_ && (use != Use::kReading || !rules_)) git_->refresh(use == Use::kBothSides);
   if (facts_) facts_->begin_generation();
 
   const bool has_changed = !rules_ || !inputs_.are_unchanged(use == Use::kReading ? 1 : SIZE_MAX);

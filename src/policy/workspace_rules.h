@@ -26,6 +26,9 @@ class WorkspaceRules {
   Result<Rules> current_on_host() { return refreshed(Use::kHost); }
   // Checks only as much as it takes to tell what is each side's own.
   Result<Rules> current_for_reading() { return refreshed(Use::kReading); }
+  // Changes when a verdict may have, for another cause than git's index and the entries that
+  // steers_rules() names. It costs as much as current_on_host(), and is 0 while that fails.
+  uint64_t outer_revision();
 
  private:
   enum class Use { kReading, kHost, kBothSides };
@@ -51,6 +54,7 @@ class WorkspaceRules {
   // The revisions that the rules, and their GitSummary, were made from.
   uint64_t compiled_at_ GUARDED_BY(mutex_) = 0;
   uint64_t summarised_at_ GUARDED_BY(mutex_) = 0;
+  uint64_t compilations_ GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace hermitfs

@@ -2,9 +2,11 @@
 
 #include <gtest/gtest.h>
 
+#include <filesystem>
 #include <random>
 #include <set>
 #include <sstream>
+#include <thread>
 
 #include "base/codec.h"
 #include "git/excludes.h"
@@ -257,6 +259,31 @@ TEST_F(GitIgnoreTest, KeptVerdictsFollowEveryChange) {
     EXPECT_EQ(rules.judge(*RelPath::parse("a/b/c"), Rules::EntryType::kFile).goes_up(), crosses)
         << script;
   }
+}
+
+TEST_F(GitIgnoreTest, OnlyPathsThatGitIgnoresDependOnTheIndex) {
+  using enum Rules::EntryType;
+  shell("mkdir -p ws/out; cd ws; git init -q; echo out > .gitignore; touch a out/b; git add -f .");
+  WorkspaceRules source(bench_ / "ws", false);
+  std::this_thread::sleep_for(30ms);  // until then, the files' stamps are too new to be trusted
+  const uint64_t revision = source.outer_revision();
+  shell("cd ws; touch new; git add new");
+  {
+    shell("mkdir bin; printf '#!/bin/sh\\n: >%s/asked' \"$PWD\" >bin/git; chmod +x bin/git");
+    const ScopedVariable path("PATH", bench_ / "bin");
+    EXPECT_TRUE(source.current_for_reading()->crosses_untracked(*RelPath::parse("a"), kFile));
+    EXPECT_TRUE(source.current_on_host()->crosses_untracked(*RelPath::parse("new"), kFile));
+    EXPECT_FALSE(std::filesystem::exists(bench_ / "asked"));
+  }
+  const Rules rules = *source.current_for_reading();
+  EXPECT_TRUE(rules.judge(*RelPath::parse("out/b"), kFile).comes_down());
+  EXPECT_FALSE(rules.crosses_untracked(*RelPath::parse("out/b"), kFile));
+
+  shell("cd ws; git rm -q --cached out/b");
+  EXPECT_FALSE(source.current_for_reading()->judge(*RelPath::parse("out/b"), kFile).goes_up());
+  EXPECT_EQ(source.outer_revision(), revision);
+  shell("echo a > ws/.git/info/exclude");
+  EXPECT_NE(source.outer_revision(), revision);
 }
 
 TEST(PatternsBelow, KeepsWhatAppliesInTheFolder) {
