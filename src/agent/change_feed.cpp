@@ -161,7 +161,7 @@ Result<size_t> ChangeFeed::list_one(const msg::List::Wanted& wanted, std::vector
   }
   note_read();
   lacked_watch_ |= !page.watched;
-  agent_.server().emit(page);
+  agent_.server().emit_batched(page);
   return count;
 }
 

@@ -30,6 +30,8 @@ class InodeTable {
 
   explicit InodeTable(const Attr& root, TimeSource now = Clock::now);
 
+  // False for nearly all that is no folder. It is much cheaper than a look at the inode.
+  static bool may_be_folder(const Number& number) { return number.device == kTableDevice; }
   std::optional<Number> resolve(const RelPath& path) const;
   // Null unless the folder is listed. Like the next two, it is valid until the next change.
   const Folder* listing(const RelPath& path) const;

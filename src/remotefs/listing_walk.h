@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 
 #include "remotefs/inode_table.h"
@@ -29,6 +30,10 @@ struct ListingWalk {
   // Visits only folders, each with its listing or null. It looks at up to `limit` entries.
   void run_on_folders(const InodeTable& inodes, size_t limit,
                       const std::function<Next(const RelPath&, const InodeTable::Folder*)>& visit);
+
+ private:
+  // With a `limit`, it passes over files, and stops once it has looked at so many entries.
+  bool walk(const InodeTable& inodes, std::optional<size_t> limit, const Visit& visit);
 };
 
 inline ListingWalk::Direction opposite(ListingWalk::Direction direction) {

@@ -16,6 +16,7 @@ constexpr auto kHostSilenceTimeout = 60s;
 constexpr auto kHostCheckPeriod = 5s;
 constexpr auto kHeartbeatPeriod = 2s;
 constexpr size_t kCongestedBytes = 1 << 20;
+constexpr size_t kBatchBytes = 16 << 10;
 
 }  // namespace
 
@@ -100,10 +101,11 @@ void Server::send_failure(uint64_t id, const Error& error) {
   send({.kind = Frame::Kind::kFailure, .id = id}, encode(msg::Failure{error.code, error.message}));
 }
 
-void Server::send(const FrameHeader& header, std::string payload) {
+void Server::send(const FrameHeader& header, std::string payload, bool may_wait) {
   const FrameBody body = FrameBody::pack(std::move(payload), compress_);
   const Lock lock(output_mutex_);
   writer_.push(header, body);
+  if (may_wait && writer_.queued() < kBatchBytes) return;
   last_sent_ = Clock::now();
   if (!writer_.flush(output_.get())) return loop_.stop();
   if (writer_.queued() == 0 || std::exchange(awaiting_room_, true)) return;

@@ -78,6 +78,12 @@ class Server {
   void emit(const Event& event) {
     emit_encoded(Event::kMethod, encode(event));
   }
+  // For a handler's many small events, which leave a few kilobytes at a time or with its reply.
+  // Each write wakes every process between here and the host.
+  template <class Event>
+  void emit_batched(const Event& event) {
+    send({.kind = Frame::Kind::kEvent, .method = Event::kMethod}, encode(event), true);
+  }
   void emit_encoded(Method method, std::string payload) {
     send({.kind = Frame::Kind::kEvent, .method = method}, std::move(payload));
   }
@@ -100,7 +106,7 @@ class Server {
   void check_host();
   void send_reply(uint64_t id, std::string payload);
   void send_failure(uint64_t id, const Error& error);
-  void send(const FrameHeader& header, std::string payload);
+  void send(const FrameHeader& header, std::string payload, bool may_wait = false);
   void flush();
 
   EventLoop& loop_;
