@@ -12,6 +12,7 @@ unit_sources = files(
   'unit/node_table_test.cpp',
   'unit/link_test.cpp',
   'unit/lying_agent_test.cpp',
+  'unit/package_plan_test.cpp',
   'unit/pinned_tree_test.cpp',
   'unit/process_group_test.cpp',
   'unit/process_test.cpp',

@@ -116,6 +116,14 @@ Status Lister::list_alone(Lock& lock, const std::vector<RelPath>& folders) {
   }
 }
 
+Status Lister::list_with_subfolders(Lock& lock, const std::vector<RelPath>& folders) {
+  msg::List request;
+  for (const RelPath& path : folders)
+    if (request.folders.size() < kMaxWantedFolders && inodes_.listing(path) == nullptr)
+      request.folders.push_back({path});
+  return request.folders.empty() ? Status() : await_list(lock, std::move(request));
+}
+
 Status Lister::relist(Lock& lock, const RelPath& path) {
   return await_list(lock, plan_request(path));
 }

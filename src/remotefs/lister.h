@@ -22,6 +22,8 @@ class Lister {
   Result<const InodeTable::Folder*> read_folder(Lock& lock, const RelPath& path);
   // Lists those of `folders` that are not fresh, and nothing ahead. One that is gone is no error.
   Status list_alone(Lock& lock, const std::vector<RelPath>& folders);
+  // Lists as many of `folders`, and of those below them, as one request brings.
+  Status list_with_subfolders(Lock& lock, const std::vector<RelPath>& folders);
   // Asks for the folder without waiting, unless that is under way.
   void refresh(const RelPath& path);
 

@@ -11,6 +11,7 @@ host_sources += files(
   'listing_events.cpp',
   'listing_walk.cpp',
   'open_files.cpp',
+  'package_plan.cpp',
   'prefetcher.cpp',
   'refused_copies.cpp',
   'remote_events.cpp',

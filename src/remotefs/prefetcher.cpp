@@ -54,6 +54,7 @@ bool is_beyond(const RelPath& path, const RelPath& other, ListingWalk::Direction
 }  // namespace
 
 void Prefetcher::used(const RelPath& path, const Attr& attr) {
+  if (packages_.note_read(path)) start();
   const auto unread = unread_.extract(attr.id);
   if (!unread) return;
   note_activity();
@@ -71,7 +72,8 @@ void Prefetcher::used(const RelPath& path, const Attr& attr) {
 void Prefetcher::missed(const RelPath& path, const Attr& attr) {
   if (attr.size > largest_prefetched(kLongestLead)) return;
   note_activity();
-  if (std::ranges::count(unsent_, path, &Wanted::path) > 0) return start();
+  if (std::ranges::count(unsent_, path, &Wanted::path) > 0 || packages_.covers(path))
+    return start();
   if (const Range* const range = find_range(path)) {
     // A file that was too large for the end, or that keeps changing, says nothing of the others.
     if (attr.size > kPieceSize || path == range->origin) return;
@@ -128,6 +130,7 @@ void Prefetcher::note_activity() {
   if (now - std::exchange(last_active_, now) < kReadersPause) return;
   misses_ = unread_bytes_ = 0;
   unlistable_.clear();
+  if (!packages_.has_work()) packages_.clear();
   for (Range& range : ranges_)
     for (End& end : range.ends) end.credit = std::min(end.credit, kLeastCredit);
 }
@@ -138,10 +141,15 @@ void Prefetcher::start() {
 
 void Prefetcher::run() {
   StateLock lock(state_);
-  while (Clock::now() - last_active_ < kReadersPause) {
+  while (packages_.has_work() || Clock::now() - last_active_ < kReadersPause) {
+    if (packages_.has_work()) {
+      if (!follow_plan(lock) && state_.link.connection() == 0) packages_.clear();
+      continue;
+    }
     bool has_room = true;
     if (unread_bytes_ > kUnreadInMemory)
       state_.client.unlocked(lock, [&] { has_room = state_.disk.await_room(); });
+    if (packages_.has_work()) continue;
     const auto [range, direction] = neediest_end();
     if (range == nullptr || !has_room) break;
     Batch batch = advance(*range, direction);
@@ -151,6 +159,18 @@ void Prefetcher::run() {
     if (!status) ranges_.clear();  // the link is down
   }
   running_ = false;
+}
+
+// The listings are asked for behind the files, so one wait brings both.
+Status Prefetcher::follow_plan(Lock& lock) {
+  const PackagePlan::Step step = packages_.next(state_.inodes, state_.blocks);
+  Batch batch;
+  for (const auto& [path, attr] : step.files) want(path, attr, batch);
+  unsent_ = std::move(batch.blocks);
+  TRY(fetch(lock, Direction::kForward));
+  if (!step.unlisted.empty()) return state_.lister.list_with_subfolders(lock, step.unlisted);
+  return state_.client.wait(
+      lock, [&] { return !step.awaited || !state_.blocks.is_in_flight(*step.awaited, 0); });
 }
 
 // Of the ends that have credit, the one that is least ahead: a reader may be about to pass it.

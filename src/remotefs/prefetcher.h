@@ -9,6 +9,7 @@
 
 #include "base/worker.h"
 #include "remotefs/listing_walk.h"
+#include "remotefs/package_plan.h"
 #include "remotefs/remote_state.h"
 
 namespace hermitfs {
@@ -23,6 +24,7 @@ namespace hermitfs {
 //
 // A module loader picks a few of many packages instead, and starts each at the same name. Such
 // misses pay for a *shallow* range, which takes only the small files at the top of each package.
+// Where the packages name their dependencies, a PackagePlan does better, and goes first.
 class Prefetcher {
  public:
   explicit Prefetcher(RemoteState& state) : state_(state) {}
@@ -69,6 +71,7 @@ class Prefetcher {
   void note_activity();
   void start();
   void run();
+  Status follow_plan(Lock& lock) REQUIRES(state_.mutex);
   std::pair<Range*, Direction> neediest_end();
   Batch advance(Range& range, Direction direction) REQUIRES(state_.mutex);
   // Adds what is needed of the file to `batch`, and returns the cost.
@@ -80,6 +83,7 @@ class Prefetcher {
 
   RemoteState& state_;  // its mutex guards the rest
 
+  PackagePlan packages_;
   std::list<Range> ranges_;                       // the latest first
   std::unordered_map<FileId, Direction> unread_;  // with the end that fetched each
   std::vector<Wanted> unsent_;                    // within a range, and waiting for the window
