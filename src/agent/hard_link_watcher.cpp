@@ -10,21 +10,12 @@
 
 #include "base/io.h"
 #include "base/text.h"
+#include "tree/watcher.h"
 
 namespace hermitfs {
-namespace {
-
-size_t hard_link_watch_limit() {
-  constexpr size_t kMost = 1 << 16;
-  constexpr size_t kLinuxDefault = 8192;
-  const auto text = read_file("/proc/sys/fs/inotify/max_user_watches", 64);
-  return std::min(kMost, (text ? leading_number(*text) : kLinuxDefault) / 4);
-}
-
-}  // namespace
 
 bool HardLinkWatcher::watch(const RelPath& path, Attr& attr) {
-  static const size_t kLimit = hard_link_watch_limit();
+  static const size_t kLimit = inotify_watch_share();
   if (!inotify_) inotify_ = UniqueFd(::inotify_init1(IN_NONBLOCK | IN_CLOEXEC));
   const auto opened = inotify_ ? tree_->open_fd(path, O_PATH) : os_error("inotify");
   if (!opened) return false;

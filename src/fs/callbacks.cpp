@@ -45,12 +45,10 @@ void answer_attr(fuse_req_t request, const Work& work) {
 }
 
 void on_init(void* data, fuse_conn_info* connection) {
-  // Unobserved, the kernel must compare times at every read, and has no use for attributes that
-  // come with a listing. Observed, the files are far away, and the kernel keeps their locks.
-  connection->want &=
-      static_cast<CallbackData*>(data)->filesystem->observed()
-          ? ~(FUSE_CAP_AUTO_INVAL_DATA | FUSE_CAP_POSIX_LOCKS | FUSE_CAP_FLOCK_LOCKS)
-          : ~(FUSE_CAP_READDIRPLUS | FUSE_CAP_READDIRPLUS_AUTO);
+  // Unobserved, the kernel must compare times at every read. Observed, the files are far away, and
+  // the kernel keeps their locks.
+  if (static_cast<CallbackData*>(data)->filesystem->observed())
+    connection->want &= ~(FUSE_CAP_AUTO_INVAL_DATA | FUSE_CAP_POSIX_LOCKS | FUSE_CAP_FLOCK_LOCKS);
   connection->want &= ~(FUSE_CAP_HANDLE_KILLPRIV | FUSE_CAP_SPLICE_READ);
   connection->max_background = 64;
 }
@@ -69,6 +67,7 @@ void on_forget(fuse_req_t request, fuse_ino_t node, uint64_t lookups) {
 
 void on_getattr(fuse_req_t request, fuse_ino_t node, fuse_file_info* info) {
   answer_attr(request, [&](Filesystem& fs) {
+    if (node == kRootNode) fs.local_changes().refresh_at_root();
     return fs.stat(node, info != nullptr ? held_by<FileHandle>(info) : nullptr, caller_of(request));
   });
 }

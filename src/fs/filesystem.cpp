@@ -141,7 +141,8 @@ Filesystem::NodeInfo Filesystem::describe(NodeId node, const RelPath& path, cons
 
   // The node is marked as watched before the count is read again, so a later change invalidates it.
   nodes_.record_attributes(node, attr);
-  if (attr.watched && invalidator_.changes() == changes) info.attribute_seconds = kWatchedSeconds;
+  if (attr.watched && invalidator_.changes() == changes && (observed_ || !nodes_.is_open(node)))
+    info.attribute_seconds = kWatchedSeconds;
   // The kernel asks for a folder's attributes whenever it passes through, which checks the name.
   // At the end of a path it answers EISDIR without asking, so someone must report the name's loss.
   info.name_seconds = attr.is_folder() && observed_ ? kWatchedSeconds : info.attribute_seconds;
@@ -351,16 +352,21 @@ Result<std::string> Filesystem::read_link(NodeId node, pid_t caller) {
   return Error{EACCES, "the link could lead out of the workspace"};
 }
 
-Result<std::vector<FolderItem>> Filesystem::list(NodeId folder) {
+Result<std::vector<FolderItem>> Filesystem::list(NodeId folder, Listing& listing) {
+  const auto inode_of = [this](NodeId node) -> Result<uint64_t> {
+    if (node == kRootNode) return inode_number(TRY(tree_.stat({})).id);
+    return inode_number(TRY(nodes_.details(node)).id);
+  };
   return in_open_folder(folder, [&](const RelPath& path) -> Result<std::vector<FolderItem>> {
-    std::vector<Entry> entries = TRY(tree_.list(path));
+    listing = {.folder = path, .changes = invalidator_.changes()};
+    listing.entries = TRY(tree_.list(path));
+    const NodeId parent = folder == kRootNode ? folder : TRY(nodes_.last_name(folder)).parent;
     std::vector<FolderItem> items;
-    items.reserve(entries.size() + 2);
-    items.push_back({".", inode_number(TRY(tree_.stat(path)).id), S_IFDIR});
-    items.push_back({"..", inode_number(TRY(tree_.stat(path.parent())).id), S_IFDIR});
-    for (auto& [name, attr] : entries)
-      if (!is_temp_name(name))
-        items.push_back({std::move(name), inode_number(attr.id), attr.mode & S_IFMT});
+    items.reserve(listing.entries.size() + 2);
+    items.push_back({".", TRY(inode_of(folder)), S_IFDIR});
+    items.push_back({"..", TRY(inode_of(parent)), S_IFDIR});
+    for (const auto& [name, attr] : listing.entries)
+      if (!is_temp_name(name)) items.push_back({name, inode_number(attr.id), attr.mode & S_IFMT});
     return items;
   });
 }
@@ -444,6 +450,7 @@ Filesystem::Opened Filesystem::finish_open(NodeId node, std::unique_ptr<File> fi
   const bool usable = stamp_is_reliable && !opened.bypass_pages;
   opened.keep_pages =
       nodes_.open(node, handle, usable ? std::optional(attr.stamp()) : std::nullopt);
+  if (!observed_) local_changes_.opened(node);
   if (observed_ && !attr.watched && opened.keep_pages) invalidator_.expire_pages(node);
   return opened;
 }

@@ -3,11 +3,13 @@
 #include <sys/stat.h>
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "fs/file_locks.h"
 #include "fs/invalidator.h"
+#include "fs/local_changes.h"
 #include "fs/node_table.h"
 #include "fs/rename_lock.h"
 #include "fs/save_detector.h"
@@ -41,6 +43,13 @@ class Filesystem {
     bool uses_cache = false;   // the kernel's
   };
 
+  // What the Tree said of a folder during one request. Empty if that request did not list it.
+  struct Listing {
+    RelPath folder;
+    std::vector<Entry> entries;
+    uint64_t changes = 0;  // the invalidator's count from before
+  };
+
   // See MountOptions.
   Filesystem(Tree& tree, KernelNotifier& kernel, std::string root_path, bool observed)
       : tree_(tree),
@@ -51,6 +60,7 @@ class Filesystem {
   bool observed() const { return observed_; }
   NodeTable& nodes() { return nodes_; }
   Invalidator& invalidator() { return invalidator_; }
+  LocalChanges& local_changes() { return local_changes_; }
   StaleRetries& retries() { return retries_; }
   // Unless it is observed, when the kernel keeps the locks.
   FileLocks& locks() { return locks_; }
@@ -63,6 +73,8 @@ class Filesystem {
   Result<NodeInfo> look_up(const Name& name, pid_t caller = 0);
   // As look_up(), but a miss that the kernel may keep comes as node 0.
   Result<NodeInfo> look_up_or_miss(const Name& name, pid_t caller);
+  // For a name that goes out with a listing; nothing where the kernel is to get the name alone.
+  std::optional<NodeInfo> look_up_listed(const Name& name, const Listing& listing);
   Result<NodeInfo> make(const Name& name, uint32_t mode);
   Result<NodeInfo> symlink(const Name& name, const std::string& target);
   Result<NodeInfo> link(NodeId node, const Name& name, pid_t caller);
@@ -86,7 +98,8 @@ class Filesystem {
   Result<std::string> read_link(NodeId node, pid_t caller);
   std::unique_ptr<FolderHandle> open_folder(NodeId folder);
   // The items among which `offset` is an index. An `offset` of 0 lists the folder anew.
-  Result<FolderCache::Items> read_folder(NodeId folder, FolderHandle& handle, uint64_t offset);
+  Result<FolderCache::Items> read_folder(NodeId folder, FolderHandle& handle, uint64_t offset,
+                                         Listing& listing);
   void release_folder(NodeId folder, const FolderHandle& handle);
   Status sync_folder(NodeId folder);
   Result<Space> space() { return tree_.space(); }
@@ -115,7 +128,7 @@ class Filesystem {
   // For a call on an open folder, which the kernel would not try again.
   template <class Work>
   auto in_open_folder(NodeId folder, const Work& work);
-  Result<std::vector<FolderItem>> list(NodeId folder);
+  Result<std::vector<FolderItem>> list(NodeId folder, Listing& listing);
   bool is_watched_folder(NodeId folder);
   Result<NodeInfo> stat_by_path(NodeId node, pid_t caller, bool may_follow);
   // A name that still leads to the node; ESTALE if there is none.
@@ -139,6 +152,7 @@ class Filesystem {
   const bool observed_;
   NodeTable nodes_;
   Invalidator invalidator_;
+  LocalChanges local_changes_{nodes_, invalidator_};
   FileLocks locks_{nodes_};
   RenameLock rename_lock_;
   StaleRetries retries_;

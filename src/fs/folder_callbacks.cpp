@@ -12,7 +12,7 @@ using FolderHandle = Filesystem::FolderHandle;
 
 // Adds one item to `page`, and returns false if it does not fit.
 bool add_item(fuse_req_t request, fuse_ino_t folder, const FolderItem& item, off_t next, bool plus,
-              std::string& page, size_t limit) {
+              const Filesystem::Listing& listing, std::string& page, size_t limit) {
   const char* name = item.name.c_str();
   const size_t size = plus ? fuse_add_direntry_plus(request, nullptr, 0, name, nullptr, 0)
                            : fuse_add_direntry(request, nullptr, 0, name, nullptr, 0);
@@ -21,7 +21,7 @@ bool add_item(fuse_req_t request, fuse_ino_t folder, const FolderItem& item, off
   entry.attr.st_ino = item.inode;
   entry.attr.st_mode = item.type;
   if (plus && item.name != "." && item.name != "..")
-    if (const auto info = filesystem_of(request).look_up({folder, item.name}))
+    if (const auto info = filesystem_of(request).look_up_listed({folder, item.name}, listing))
       entry = entry_of(*info);
   page.resize(page.size() + size);
   char* place = &page[page.size() - size];
@@ -33,10 +33,11 @@ bool add_item(fuse_req_t request, fuse_ino_t folder, const FolderItem& item, off
 void answer_listing(fuse_req_t request, fuse_ino_t folder, size_t size, off_t offset,
                     fuse_file_info* info, bool plus) {
   answer_data(request, [&](Filesystem& fs) -> Result<std::string> {
-    const auto items = TRY(fs.read_folder(folder, *held_by<FolderHandle>(info), offset));
+    Filesystem::Listing listing;
+    const auto items = TRY(fs.read_folder(folder, *held_by<FolderHandle>(info), offset, listing));
     std::string page;
     for (off_t at = offset; at < std::ssize(*items); ++at)
-      if (!add_item(request, folder, (*items)[at], at + 1, plus, page, size)) break;
+      if (!add_item(request, folder, (*items)[at], at + 1, plus, listing, page, size)) break;
     return page;
   });
 }

@@ -24,6 +24,7 @@ void Invalidator::stop() {
 void Invalidator::queue(Notices notices) {
   const Lock lock(mutex_);
   waiting_.names.merge(notices.names);
+  waiting_.doubted.merge(notices.doubted);
   waiting_.misses.merge(notices.misses);
   waiting_.subtrees.merge(notices.subtrees);
   waiting_.attributes.merge(notices.attributes);
@@ -143,6 +144,20 @@ void Invalidator::await_queue(Lock& lock) {
   for (const uint64_t wanted = queued_; !stopped_ && delivered_ < wanted;) changed_.wait(lock);
 }
 
+void Invalidator::hurry(Clock::duration limit) {
+  const Lock lock(mutex_);
+  // A notice that is held up for long delays the callers once, and not again for each new one.
+  if (delivered_ >= urgent_) urgent_wait_ends_ = now_() + limit;
+  urgent_ = queued_;
+}
+
+void Invalidator::await_urgent() {
+  Lock lock(mutex_);
+  for (const uint64_t wanted = urgent_;
+       !stopped_ && delivered_ < wanted && now_() < urgent_wait_ends_;)
+    changed_.wait_for(lock, urgent_wait_ends_ - now_());
+}
+
 void Invalidator::run() {
   NoticeHelper helper;
   for (;; deliver_due()) {
@@ -174,7 +189,7 @@ void Invalidator::deliver_due() {
 
 // Attributes go first, since the kernel never holds those notices up.
 void Invalidator::deliver(Notices notices) {
-  std::vector<NodeTable::Name> doubted;
+  std::set<NodeTable::Name>& doubted = notices.doubted;
   std::vector<NodeId> folders;
   for (const NodeId top : notices.subtrees) {
     for (const NodeId node : nodes_.end_watches(top, &folders)) {
@@ -182,7 +197,7 @@ void Invalidator::deliver(Notices notices) {
       if (!nodes_.is_open(node)) continue;
       notices.pages.insert(node);
       // An open file answers for itself whatever became of its name, so the name must be checked.
-      for (NodeTable::Name& name : nodes_.names(node)) doubted.push_back(std::move(name));
+      for (NodeTable::Name& name : nodes_.names(node)) doubted.insert(std::move(name));
     }
   }
   for (const NodeId folder : folders) {

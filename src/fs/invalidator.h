@@ -70,8 +70,11 @@ class Invalidator final : public TreeObserver {
   void catch_up();
 
  private:
+  friend class LocalChanges;
+
   struct Notices {
     std::set<NodeTable::Name> names;
+    std::set<NodeTable::Name> doubted;  // names to be checked before their next use
     std::set<NodeTable::Name> misses;
     std::set<NodeId> subtrees;
     std::set<NodeId> attributes;
@@ -81,6 +84,10 @@ class Invalidator final : public TreeObserver {
   void queue(Notices notices);
   void queue_expiring() REQUIRES(mutex_);
   void await_queue(Lock& lock) REQUIRES(mutex_);
+  // Makes the notices so far urgent. await_urgent() waits for those, but only until `limit` from
+  // now.
+  void hurry(Clock::duration limit);
+  void await_urgent();
   void run();
   void deliver(Notices notices);
   int notify(NodeId node, bool pages);
@@ -97,6 +104,8 @@ class Invalidator final : public TreeObserver {
   Notices waiting_ GUARDED_BY(mutex_);
   uint64_t queued_ GUARDED_BY(mutex_) = 0;
   uint64_t delivered_ GUARDED_BY(mutex_) = 0;
+  uint64_t urgent_ GUARDED_BY(mutex_) = 0;  // a value of `queued_`
+  Clock::time_point urgent_wait_ends_ GUARDED_BY(mutex_);
   std::set<NodeId> expiring_ GUARDED_BY(mutex_);
   Clock::time_point expiry_ GUARDED_BY(mutex_);
   std::multiset<NodeId> reads_ GUARDED_BY(mutex_);

@@ -10,6 +10,7 @@ host_sources += files(
   'folder_cache.cpp',
   'folder_callbacks.cpp',
   'invalidator.cpp',
+  'local_changes.cpp',
   'mount.cpp',
   'node_table.cpp',
   'notice_helper.cpp',

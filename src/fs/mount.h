@@ -25,7 +25,8 @@ struct MountOptions {
   std::string source;
   // The tree's root on its own machine. Absolute symlinks below it are shown relative.
   std::string root_path;
-  // Whether the Tree reports changes to observer(). If not, the kernel checks at every read.
+  // Whether the Tree reports changes to observer(). If not, it is on this machine, and the kernel
+  // checks at every read.
   bool observed = false;
   // For libfuse, one option each, after the defaults: nosuid, nodev, noexec, default_permissions.
   std::vector<std::string> fuse_options;
@@ -44,6 +45,8 @@ class Mount final : private KernelNotifier {
   // Returns once the kernel has let go of the mount.
   Status serve();
   TreeObserver& observer() { return filesystem_.invalidator(); }
+  // For a Tree that is not `observed`, and yet has Attr::watched.
+  LocalChanges& local_changes() { return filesystem_.local_changes(); }
 
   // Before a command: hands the Tree what was written through shared memory maps.
   void write_back() { filesystem_.invalidator().write_back(); }

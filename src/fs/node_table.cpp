@@ -291,6 +291,8 @@ void NodeTable::record_attributes(NodeId id, const Attr& attr) {
   Node* node = find_ptr(nodes_, id);
   if (node == nullptr) return;
   node->watched = attr.watched;
+  node->attributes_kept |= attr.watched;
+  node->name_kept |= attr.watched;
   node->permissions = attr.mode & ALLPERMS;
   node->pages_valid &= std::exchange(node->stamp, attr.stamp()) == attr.stamp();
 }
@@ -307,22 +309,48 @@ bool NodeTable::is_watched(NodeId node) const {
   return found != nodes_.end() && found->second.watched;
 }
 
+std::vector<NodeId> NodeTable::subtree(NodeId top) const {
+  std::vector<NodeId> found;
+  if (nodes_.contains(top)) found.push_back(top);
+  for (size_t next = 0; next < found.size(); ++next) {
+    const NodeId id = found[next];
+    if (nodes_.at(id).type != S_IFDIR) continue;
+    for (auto child = by_name_.lower_bound({id, {}});
+         child != by_name_.end() && child->first.parent == id; ++child)
+      found.push_back(child->second);
+  }
+  return found;
+}
+
 std::vector<NodeId> NodeTable::end_watches(NodeId top, std::vector<NodeId>* folders) {
   const Lock lock(mutex_);
   std::vector<NodeId> ended;
-  for (std::vector<NodeId> left{top}; !left.empty();) {
-    const NodeId id = left.back();
-    left.pop_back();
-    const auto node = nodes_.find(id);
-    if (node == nodes_.end()) continue;
-    if (std::exchange(node->second.watched, false) || handles_.contains(id)) ended.push_back(id);
-    if (node->second.type != S_IFDIR) continue;
-    if (folders != nullptr) folders->push_back(id);
-    for (auto child = by_name_.lower_bound({id, {}});
-         child != by_name_.end() && child->first.parent == id; ++child)
-      left.push_back(child->second);
+  for (const NodeId id : subtree(top)) {
+    Node& node = nodes_.at(id);
+    if (std::exchange(node.watched, false) || handles_.contains(id)) ended.push_back(id);
+    if (node.type == S_IFDIR && folders != nullptr) folders->push_back(id);
   }
   return ended;
+}
+
+bool NodeTable::take_kept_attributes(NodeId id) {
+  const Lock lock(mutex_);
+  Node* node = find_ptr(nodes_, id);
+  return node != nullptr && std::exchange(node->attributes_kept, false);
+}
+
+NodeTable::Kept NodeTable::take_kept(NodeId top, bool all_names) {
+  const Lock lock(mutex_);
+  Kept kept;
+  for (const NodeId id : subtree(top)) {
+    Node& node = nodes_.at(id);
+    if (std::exchange(node.attributes_kept, false)) kept.attributes.push_back(id);
+    if (node.type == S_IFDIR)
+      kept.folders.push_back(id);
+    else if ((all_names || handles_.contains(id)) && std::exchange(node.name_kept, false))
+      for (const Name* name : node.names) kept.names.push_back(*name);
+  }
+  return kept;
 }
 
 bool NodeTable::open(NodeId id, std::shared_ptr<FileHandle> handle,

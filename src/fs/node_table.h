@@ -108,6 +108,16 @@ class NodeTable {
   // It adds all the folders to `folders`, if that is given.
   std::vector<NodeId> end_watches(NodeId top, std::vector<NodeId>* folders = nullptr);
 
+  // For LocalChanges: what the kernel may be keeping because it was watched. Each is given once.
+  struct Kept {
+    std::vector<NodeId> attributes;
+    std::vector<Name> names;      // not those of folders
+    std::vector<NodeId> folders;  // all of them
+  };
+  bool take_kept_attributes(NodeId node);
+  // At and below `top`. Unless `all_names`, it takes only the names of open files.
+  Kept take_kept(NodeId top, bool all_names);
+
   // True if the kernel's pages of the file are still good. No `stamp` says that they never are.
   bool open(NodeId node, std::shared_ptr<FileHandle> handle, const std::optional<Stamp>& stamp);
   void close(NodeId node, const FileHandle* handle);
@@ -122,6 +132,9 @@ class NodeTable {
   struct Node : Attributes {
     bool shared = false;  // among the file's hard links
     bool watched = false;
+    // Unlike `watched`, these outlast a later answer, which the kernel may have taken first.
+    bool attributes_kept = false;
+    bool name_kept = false;
     bool removed = false;
     bool pages_valid = false;  // the kernel's pages are of `stamp`
     uint64_t lookups = 0;
@@ -135,6 +148,8 @@ class NodeTable {
   std::optional<NodeId> lose(const Name& name) REQUIRES(mutex_);
   void forget_former_name(NodeId node) REQUIRES(mutex_);
   void collect(NodeId node) REQUIRES(mutex_);
+  // `top` and all nodes below it.
+  std::vector<NodeId> subtree(NodeId top) const REQUIRES(mutex_);
 
   mutable Mutex mutex_;
   std::unordered_map<NodeId, Node> nodes_ GUARDED_BY(mutex_);

@@ -1,5 +1,6 @@
 host_sources += files(
   'identities.cpp',
+  'kept_entries.cpp',
   'mirror_mount.cpp',
   'moves.cpp',
   'overlay_events.cpp',

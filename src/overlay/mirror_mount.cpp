@@ -14,23 +14,26 @@ namespace {
 // A staged file that is closed goes on to its side once it has been left alone for this long.
 constexpr auto kStagingTime = 1s;
 
-// Passes on what makes the kernel's pages of a sandbox's file stale. It keeps no names or
-// attributes of a mirror mount.
+// Passes on what makes the kernel's pages of a sandbox's file stale. The kernel trusts none of the
+// sandbox's names or attributes, and is told of a name that is gone only so that it frees its node.
 class ContentObserver final : public TreeObserver {
  public:
-  ContentObserver(Identities& identities, TreeObserver& mount)
-      : identities_(identities), mount_(mount) {}
+  ContentObserver(Identities& identities, Mount& mount) : identities_(identities), mount_(mount) {}
 
-  void name_changed(const RelPath&) override {}
+  void name_changed(const RelPath& path) override {
+    mount_.local_changes().check_name(path, [this](const FileId& id, uint32_t type) {
+      return type != S_IFDIR && identities_.stored(id).side == Side::kSandbox;
+    });
+  }
   void attributes_changed(const RelPath&) override {}
   void watch_lost(const RelPath&) override {}
   void file_changed(const FileId& id, bool content) override {
-    if (content) mount_.file_changed(identities_.shown({Side::kSandbox, id}), true);
+    if (content) mount_.observer().file_changed(identities_.shown({Side::kSandbox, id}), true);
   }
 
  private:
   Identities& identities_;
-  TreeObserver& mount_;
+  Mount& mount_;
 };
 
 // Sync goes on in the background with a pass that has made way for another caller.
@@ -47,7 +50,7 @@ class OverlayMount final : public MirrorMount {
         remote_(RemoteTree::create(link, options.cache_folder, false)),
         sides_(options.workspace, link, *remote_, std::move(staging),
                {options.while_sync_waits, [&engine] { return run_barrier(engine); }}),
-        tree_(make_overlay_tree(sides_)) {
+        tree_(make_overlay_tree(sides_, kept_)) {
     if (!options.trust_git)
       git_guard_ = GitGuard::create(*tree_, {link.welcome().root.value_or(RootInfo{}).path,
                                              options.mountpoint, options.executable});
@@ -58,12 +61,16 @@ class OverlayMount final : public MirrorMount {
     });
     background_ = std::jthread([this](const std::stop_token& stop) { run(stop); });
   }
-  ~OverlayMount() override { remote_->observe(nullptr); }
+  ~OverlayMount() override {
+    remote_->observe(nullptr);
+    kept_.report_to(nullptr);
+  }
 
   Result<Mount*> mount(MountOptions options) override {
     options.root_path = sides_.workspace()->root_path();
     mount_ = TRY(Mount::create(git_guard_ ? *git_guard_ : *tree_, options));
-    remote_->observe(&observer_.emplace(sides_.identities(), mount_->observer()));
+    remote_->observe(&observer_.emplace(sides_.identities(), *mount_));
+    kept_.report_to(&mount_->local_changes());
     return mount_.get();
   }
 
@@ -72,10 +79,14 @@ class OverlayMount final : public MirrorMount {
     return {};
   }
 
-  void catch_up() override { mount_->catch_up(); }
+  void catch_up() override {
+    kept_.catch_up();
+    mount_->catch_up();
+  }
 
   Status after_sync() override {
     if (sides_.names().has_any_within({})) TRY(link_.call(msg::Barrier{}));
+    kept_.doubt_all();
     catch_up();
     return {};
   }
@@ -130,6 +141,7 @@ class OverlayMount final : public MirrorMount {
   Link& link_;
   const std::unique_ptr<RemoteTree> remote_;
   Sides sides_;
+  KeptEntries kept_{sides_};
   const std::unique_ptr<Tree> tree_;
   std::unique_ptr<GitGuard> git_guard_;
   std::unique_ptr<Mount> mount_;

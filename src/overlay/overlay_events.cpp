@@ -4,7 +4,6 @@
 
 #include "base/worker.h"
 #include "tree/temp_name.h"
-#include "tree/workspace_events.h"
 
 namespace hermitfs::overlay {
 namespace {
@@ -14,16 +13,10 @@ constexpr size_t kMaxWaitingEvents = 65536;
 
 class OverlayEvents final : public EventSource, private EventSink {
  public:
-  explicit OverlayEvents(Sides& sides)
-      : sides_(sides),
-        hosts_(
-            make_workspace_events(sides.workspace(), [this](const RelPath& path, bool is_folder) {
-              const auto router = sides_.router(Router::Purpose::kRead);
-              return router && router->crosses(path, is_folder ? S_IFDIR : S_IFREG);
-            })) {}
+  OverlayEvents(Sides& sides, EventSource& hosts) : sides_(sides), hosts_(hosts) {}
 
   void report_to(EventSink* sink) override {
-    hosts_->report_to(sink);
+    hosts_.report_to(sink);
     {
       const Lock lock(mutex_);
       sink_ = sink;
@@ -32,7 +25,7 @@ class OverlayEvents final : public EventSource, private EventSink {
   }
 
   void listen(const RelPath& folder) override {
-    (sides_.latest_router().crosses_as_folder(folder) ? *hosts_ : sandboxs()).listen(folder);
+    (sides_.latest_router().crosses_as_folder(folder) ? hosts_ : sandboxs()).listen(folder);
   }
 
   bool keep(const std::set<RelPath>& folders) override {
@@ -40,12 +33,12 @@ class OverlayEvents final : public EventSource, private EventSink {
     std::set<RelPath> crossing = folders;
     std::erase_if(crossing,
                   [&](const RelPath& at) { return !router || !router->crosses_as_folder(at); });
-    const bool again = hosts_->keep(crossing);
+    const bool again = hosts_.keep(crossing);
     return sandboxs().keep(folders) || again;
   }
 
   std::shared_ptr<void> own_change(std::vector<RelPath> paths, OwnCall call) override {
-    return hosts_->own_change(std::move(paths), call);
+    return hosts_.own_change(std::move(paths), call);
   }
 
  private:
@@ -93,7 +86,7 @@ class OverlayEvents final : public EventSource, private EventSink {
   }
 
   Sides& sides_;
-  const std::unique_ptr<EventSource> hosts_;
+  EventSource& hosts_;
   Mutex mutex_;
   EventSink* sink_ GUARDED_BY(mutex_) = nullptr;
   std::atomic<size_t> waiting_ = 0;
@@ -103,8 +96,8 @@ class OverlayEvents final : public EventSource, private EventSink {
 
 }  // namespace
 
-std::unique_ptr<EventSource> make_overlay_events(Sides& sides) {
-  return std::make_unique<OverlayEvents>(sides);
+std::unique_ptr<EventSource> make_overlay_events(Sides& sides, EventSource& hosts) {
+  return std::make_unique<OverlayEvents>(sides, hosts);
 }
 
 }  // namespace hermitfs::overlay

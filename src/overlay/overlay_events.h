@@ -7,8 +7,8 @@
 
 namespace hermitfs::overlay {
 
-// The workspace's events for paths that cross, and the sandbox's for the others. `sides` must
-// outlive the result.
-std::unique_ptr<EventSource> make_overlay_events(Sides& sides);
+// The workspace's events for paths that cross, and the sandbox's for the others. Both arguments
+// must outlive the result.
+std::unique_ptr<EventSource> make_overlay_events(Sides& sides, EventSource& hosts);
 
 }  // namespace hermitfs::overlay

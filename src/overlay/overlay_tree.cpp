@@ -10,18 +10,14 @@ namespace {
 
 class OverlayTree final : public Tree {
  public:
-  explicit OverlayTree(Sides& sides) : sides_(sides) {}
+  OverlayTree(Sides& sides, KeptEntries& kept) : sides_(sides), kept_(kept) {}
 
   // The root answers whatever the rules do, so that the mount can always be found and unmounted.
   Result<Attr> stat(const RelPath& path) override {
-    if (path.is_root()) return sides_.workspace()->stat(path);
-    const Router router = TRY(sides_.router(kRead));
-    return sides_.as_shown(path, TRY(sides_.find(router, path)));
+    return path.is_root() ? sides_.workspace()->stat(path) : kept_.stat(path);
   }
 
-  Result<std::vector<Entry>> list(const RelPath& folder) override {
-    return sides_.list(TRY(sides_.router(kRead)), folder);
-  }
+  Result<std::vector<Entry>> list(const RelPath& folder) override { return kept_.list(folder); }
 
   Result<Xattrs> xattrs(const RelPath& path) override {
     const Router router = TRY(sides_.router(kRead));
@@ -134,6 +130,7 @@ class OverlayTree final : public Tree {
   }
 
   Result<Space> space() override { return sides_.workspace()->space(); }
+  bool watches_entries(const RelPath& folder) override { return kept_.watches_entries(folder); }
   EventSource* events() override { return events_.get(); }
 
  private:
@@ -180,13 +177,14 @@ class OverlayTree final : public Tree {
   }
 
   Sides& sides_;
-  const std::unique_ptr<EventSource> events_ = make_overlay_events(sides_);
+  KeptEntries& kept_;
+  const std::unique_ptr<EventSource> events_ = make_overlay_events(sides_, kept_.events());
 };
 
 }  // namespace
 
-std::unique_ptr<Tree> make_overlay_tree(Sides& sides) {
-  return std::make_unique<OverlayTree>(sides);
+std::unique_ptr<Tree> make_overlay_tree(Sides& sides, KeptEntries& kept) {
+  return std::make_unique<OverlayTree>(sides, kept);
 }
 
 }  // namespace hermitfs::overlay

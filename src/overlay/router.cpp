@@ -103,18 +103,29 @@ Result<Attr> Router::stat(const RelPath& path) const {
   return attr;
 }
 
-Result<std::vector<Entry>> Router::list(const RelPath& folder) const {
+bool Router::is_steady(const RelPath& path, uint32_t mode) const {
+  return rules_.crosses_untracked(path, Rules::type_of(mode)) &&
+         !(S_ISDIR(mode) && names_.is_dropped(path));
+}
+
+Result<std::vector<Entry>> Router::list(const RelPath& folder, bool* steady) const {
   if (!crosses_as_folder(folder)) return os_error(printable(folder.str()), ENOENT);
   std::vector<Entry> entries = TRY(workspace_.list(folder));
-  std::erase_if(entries, [&](const Entry& entry) {
+  std::vector<Entry> shown;
+  shown.reserve(entries.size());
+  bool all_steady = true;
+  for (Entry& entry : entries) {
+    Attr& attr = entry.attr;
     const auto path = folder.child(entry.name);
-    if (!path) return false;
-    const uint32_t mode = entry.attr.mode;
-    // The quick verdict settles nearly all files.
-    if (!S_ISDIR(mode) && rules_.judge(*path, Rules::type_of(mode)).comes_down()) return false;
-    return !crosses(*path, mode) || is_husk(*path, entry.attr);
-  });
-  return entries;
+    attr.watched = path && is_steady(*path, attr.mode);
+    // That quick verdict settles nearly all files.
+    const bool is_shown = !path || (attr.watched && !attr.is_folder()) ||
+                          (crosses(*path, attr.mode) && !is_husk(*path, attr));
+    all_steady &= is_shown && attr.watched;
+    if (is_shown) shown.push_back(std::move(entry));
+  }
+  if (steady != nullptr) *steady = all_steady;
+  return shown;
 }
 
 Status Router::may_put(const RelPath& path) const {

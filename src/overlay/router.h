@@ -32,7 +32,12 @@ class Router {
 
   // The host's entries that the mount shows. ENOENT for one that it hides.
   Result<Attr> stat(const RelPath& path) const;
-  Result<std::vector<Entry>> list(const RelPath& folder) const;
+  // It sets Attr::watched for each entry that is_steady(), and `*steady` if that goes for all that
+  // the folder has on the disk.
+  Result<std::vector<Entry>> list(const RelPath& folder, bool* steady = nullptr) const;
+  // For an entry that stat() gives: whether it is shown until the rules or SandboxNames change,
+  // whatever becomes of git's index and of other entries.
+  bool is_steady(const RelPath& path, uint32_t mode) const;
 
   // Whether an entry that crosses may be made at `path`, in place of what the mount shows there.
   // EACCES if a hidden one is in the way, or if its folder would become a repository.

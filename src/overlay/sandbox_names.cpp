@@ -1,6 +1,7 @@
 #include "overlay/sandbox_names.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/maps.h"
 
@@ -42,27 +43,46 @@ std::optional<SandboxNames::Name> name_of_row(const Rules& rules, const sync::Ro
 
 }  // namespace
 
+template <class Work>
+void SandboxNames::change(const Work& work) {
+  Lock lock(mutex_);
+  work();
+  const std::vector<RelPath> changed = std::exchange(changed_, {});
+  lock.unlock();
+  if (on_changed_) std::ranges::for_each(changed, std::cref(on_changed_));
+}
+
 bool SandboxNames::hear(const Rules& rules, const sync::Row& row, bool held) {
-  const auto& [path, state] = row;
-  const auto& [host, sandbox] = state.now;
+  const RelPath& path = row.first;
+  const sync::Node& host = row.second.now.host;
+  const sync::Node& sandbox = row.second.now.sandbox;
   const std::optional<Name> name = name_of_row(rules, row, held);
-  const Lock lock(mutex_);
-  const size_t folders = folders_.size();
-  set(path, name);
-  if (sandbox.absent() && host.is_folder() && state.base.nodes.host.is_folder())
-    dropped_.insert(path);
-  else
-    dropped_.erase(path);
-  if (GitShape::is_marker(path.name())) {
+  bool is_first = false;
+  change([&]() REQUIRES(mutex_) {
+    const size_t folders = folders_.size();
+    set(path, name);
+    is_first = folders_.size() > folders;
+    mark_dropped(path,
+                 sandbox.absent() && host.is_folder() && row.second.base.nodes.host.is_folder());
+    if (!GitShape::is_marker(path.name())) return;
+    const bool was_git = has_git_shape(path.parent());
     std::set<std::string>& markers = git_markers_[path.parent()];
     markers.emplace(path.name());
     if (host.absent() && sandbox.absent()) markers.erase(std::string(path.name()));
     if (markers.empty()) git_markers_.erase(path.parent());
-  }
-  return folders_.size() > folders;
+    if (has_git_shape(path.parent()) != was_git) changed_.push_back(path.parent());
+  });
+  return is_first;
+}
+
+const SandboxNames::Name* SandboxNames::recorded(const RelPath& path) const {
+  const Names* names = find_ptr(folders_, path.parent());
+  return names != nullptr ? find_ptr(*names, path.name()) : nullptr;
 }
 
 void SandboxNames::set(const RelPath& path, const std::optional<Name>& name) {
+  if (const Name* old = recorded(path); old != nullptr ? *old == name : !name) return;
+  changed_.push_back(path);
   if (name && name->type == S_IFDIR && name->cause != Cause::kRules && !name->removed)
     exceptions_[path] = name->cause;
   else
@@ -76,38 +96,38 @@ void SandboxNames::set(const RelPath& path, const std::optional<Name>& name) {
 }
 
 void SandboxNames::made(const RelPath& path, uint32_t mode, Cause cause) {
-  const Lock lock(mutex_);
-  const Names* names = find_ptr(folders_, path.parent());
-  const Name* old = names != nullptr ? find_ptr(*names, path.name()) : nullptr;
-  set(path, Name{mode & S_IFMT, cause, old != nullptr && old->heard});
+  change([&]() REQUIRES(mutex_) {
+    const Name* old = recorded(path);
+    set(path, Name{mode & S_IFMT, cause, old != nullptr && old->heard});
+  });
 }
 
 // Sync says nothing if a command makes the name again at once, so one that it knows is only marked.
 void SandboxNames::removed(const RelPath& path) {
-  const Lock lock(mutex_);
-  const Names* names = find_ptr(folders_, path.parent());
-  const Name* old = names != nullptr ? find_ptr(*names, path.name()) : nullptr;
-  if (old == nullptr) return;
-  set(path, old->heard ? std::optional(Name{old->type, old->cause, true, true}) : std::nullopt);
+  change([&]() REQUIRES(mutex_) {
+    if (const Name* old = recorded(path))
+      set(path, old->heard ? std::optional(Name{old->type, old->cause, true, true}) : std::nullopt);
+  });
 }
 
 void SandboxNames::moved_folder(const RelPath& from, const RelPath& to) {
-  const Lock lock(mutex_);
-  std::vector<std::pair<RelPath, Name>> moving;
-  for (auto at = folders_.lower_bound(from); at != folders_.end() && from.contains(at->first); ++at)
-    for (const auto& [name, known] : at->second)
-      if (auto path = at->first.child(name)) moving.emplace_back(std::move(*path), known);
-  for (const auto& [path, name] : moving) {
-    set(path, std::nullopt);
-    if (const auto moved = path.moved(from, to); moved && !name.removed)
-      set(*moved, Name{name.type, name.cause, false});
-  }
+  change([&]() REQUIRES(mutex_) {
+    std::vector<std::pair<RelPath, Name>> moving;
+    for (auto at = folders_.lower_bound(from); at != folders_.end() && from.contains(at->first);
+         ++at)
+      for (const auto& [name, known] : at->second)
+        if (auto path = at->first.child(name)) moving.emplace_back(std::move(*path), known);
+    for (const auto& [path, name] : moving) {
+      set(path, std::nullopt);
+      if (const auto moved = path.moved(from, to); moved && !name.removed)
+        set(*moved, Name{name.type, name.cause, false});
+    }
+  });
 }
 
 std::optional<SandboxNames::Name> SandboxNames::find(const RelPath& path) const {
   const Lock lock(mutex_);
-  const Names* names = find_ptr(folders_, path.parent());
-  const Name* name = names != nullptr ? find_ptr(*names, path.name()) : nullptr;
+  const Name* name = recorded(path);
   return name != nullptr && !name->removed ? std::optional(*name) : std::nullopt;
 }
 
@@ -146,6 +166,10 @@ std::vector<std::pair<RelPath, SandboxNames::Cause>> SandboxNames::exceptions_al
 
 bool SandboxNames::is_git_folder(const RelPath& folder) const {
   const Lock lock(mutex_);
+  return has_git_shape(folder);
+}
+
+bool SandboxNames::has_git_shape(const RelPath& folder) const {
   GitShape shape;
   if (const auto* markers = find_ptr(git_markers_, folder))
     for (const std::string& name : *markers) shape.add_name(name);
@@ -158,11 +182,12 @@ bool SandboxNames::is_dropped(const RelPath& folder) const {
 }
 
 void SandboxNames::set_dropped(const RelPath& folder, bool dropped) {
-  const Lock lock(mutex_);
-  if (dropped)
-    dropped_.insert(folder);
-  else
-    dropped_.erase(folder);
+  change([&]() REQUIRES(mutex_) { mark_dropped(folder, dropped); });
+}
+
+void SandboxNames::mark_dropped(const RelPath& folder, bool dropped) {
+  if (dropped ? dropped_.insert(folder).second : dropped_.erase(folder) > 0)
+    changed_.push_back(folder);
 }
 
 }  // namespace hermitfs::overlay

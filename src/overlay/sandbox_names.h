@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <set>
@@ -31,7 +32,14 @@ class SandboxNames {
     Cause cause = Cause::kRules;
     bool heard = true;     // from sync, which will then also tell of its end
     bool removed = false;  // through the mount, and sync is yet to say so
+    bool operator==(const Name&) const = default;
   };
+
+  // After each change, `listener` gets the path at and below which the mount may now show something
+  // else. Set it before any other call.
+  void on_changed(std::function<void(const RelPath&)> listener) {
+    on_changed_ = std::move(listener);
+  }
 
   // See sync::Engine::on_planned(). True if it gives a folder its first name.
   bool hear(const Rules& rules, const sync::Row& row, bool held);
@@ -60,12 +68,20 @@ class SandboxNames {
   using Names = std::map<std::string, Name, std::less<>>;
 
   void set(const RelPath& path, const std::optional<Name>& name) REQUIRES(mutex_);
+  const Name* recorded(const RelPath& path) const REQUIRES(mutex_);
+  void mark_dropped(const RelPath& folder, bool dropped) REQUIRES(mutex_);
+  bool has_git_shape(const RelPath& folder) const REQUIRES(mutex_);
+  // Runs `work` under the lock, and then tells the listener of `changed_`.
+  template <class Work>
+  void change(const Work& work);
 
+  std::function<void(const RelPath&)> on_changed_;
   mutable Mutex mutex_;
   std::map<RelPath, Names> folders_ GUARDED_BY(mutex_);
   std::map<RelPath, Cause> exceptions_ GUARDED_BY(mutex_);
   std::map<RelPath, std::set<std::string>> git_markers_ GUARDED_BY(mutex_);
   std::set<RelPath> dropped_ GUARDED_BY(mutex_);
+  std::vector<RelPath> changed_ GUARDED_BY(mutex_);
 };
 
 }  // namespace hermitfs::overlay

@@ -62,9 +62,9 @@ Result<Sides::Found> Sides::find(const Router& router, const RelPath& path) {
   return os_error(printable(path.str()), ENOENT);
 }
 
-Result<std::vector<Entry>> Sides::list(const Router& router, const RelPath& folder) {
+Result<std::vector<Entry>> Sides::list(const Router& router, const RelPath& folder, bool* steady) {
   const bool crosses = router.crosses_as_folder(folder);
-  std::vector<Entry> entries = TRY(crosses ? router.list(folder) : remote_.list(folder));
+  std::vector<Entry> entries = TRY(crosses ? router.list(folder, steady) : remote_.list(folder));
   for (auto& [name, attr] : entries) {
     const RelPath path = attr.is_symlink() ? folder.child(name).value_or(folder) : RelPath();
     attr = as_shown(path, {crosses ? Side::kHost : Side::kSandbox, std::move(attr)});
@@ -81,6 +81,7 @@ Result<std::vector<Entry>> Sides::list(const Router& router, const RelPath& fold
     if (const auto path = folder.child(name); path && router.is_sandboxs(*path, attr.mode))
       entries.push_back({std::move(name), as_shown(*path, {Side::kSandbox, std::move(attr)})});
   }
+  if (steady != nullptr && (entries.size() > hosts || names_.names_in(folder))) *steady = false;
   if (entries.size() == hosts) return entries;
   std::ranges::stable_sort(entries, {}, &Entry::name);
   entries.erase(std::ranges::unique(entries, {}, &Entry::name).begin(), entries.end());
@@ -91,7 +92,7 @@ Result<std::vector<Entry>> Sides::list(const Router& router, const RelPath& fold
 Attr Sides::as_shown(const RelPath& path, Found found) {
   Attr& attr = found.attr;
   attr.id = identities_.shown({found.side, attr.id});
-  attr.watched = false;
+  attr.watched &= found.side == Side::kHost;
   if (attr.is_symlink()) {
     const bool needs_sandboxs = found.side == Side::kSandbox && attr.target.starts_with('/');
     const std::string root =

@@ -36,9 +36,12 @@ class Sides {
   Result<Router> router(Router::Purpose purpose);
   // By the rules as the latest call found them, which costs no look at the disk.
   Router latest_router();
+  uint64_t outer_rules_revision() { return rules_.outer_revision(); }
   Result<Found> find(const Router& router, const RelPath& path);
-  // With the attributes that the mount shows.
-  Result<std::vector<Entry>> list(const Router& router, const RelPath& folder);
+  // With the attributes that the mount shows. Attr::watched and `*steady` are as for
+  // Router::list(), and never set for what another side has a share in.
+  Result<std::vector<Entry>> list(const Router& router, const RelPath& folder,
+                                  bool* steady = nullptr);
   Attr as_shown(const RelPath& path, Found found);
 
   // Where a new entry is put. `target` is a symlink's, and `exclusive` is O_EXCL.

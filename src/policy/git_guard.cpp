@@ -39,9 +39,13 @@ class GitGuardTree final : public GitGuard {
   Result<std::vector<Entry>> list(const RelPath& folder) override {
     std::vector<Entry> entries = TRY(inner_.list(folder));
     folders_.note_shape(folder, GitShape::of(entries));
-    for (Entry& entry : entries)
-      if (entry.attr.is_symlink() || is_checked_git_name(entry.name))
+    for (Entry& entry : entries) {
+      if (entry.attr.is_folder()) {
+        if (const auto path = folder.child(entry.name)) track_destination(*path, entry.attr);
+      } else if (entry.attr.is_symlink() || is_checked_git_name(entry.name)) {
         if (const auto path = folder.child(entry.name)) sanitize(*path, entry.attr);
+      }
+    }
     return entries;
   }
 
@@ -128,7 +132,8 @@ class GitGuardTree final : public GitGuard {
   // Of a config whose every line is hidden.
   static constexpr size_t kMaxServedSize = 20 * kMaxGitConfigSize;
 
-  // The kernel resolves a name only after stat(), and reads a symlink through stat() every time.
+  // The kernel resolves a name only after stat(), or a folder's after list() too. It reads a
+  // symlink through stat() every time.
   void track_destination(const RelPath& path, Attr& attr) {
     if (attr.is_folder()) return folders_.note_destination(path, path);
     if (!attr.is_symlink()) return;

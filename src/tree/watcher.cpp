@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <cstring>
 #include <filesystem>
 #include <tuple>
@@ -106,6 +107,13 @@ bool is_shared_filesystem(int fd) {
   struct statfs found {};
   return ::fstatfs(fd, &found) != 0 ||
          std::ranges::count(kShared, static_cast<uint32_t>(found.f_type)) > 0;
+}
+
+size_t inotify_watch_share() {
+  constexpr size_t kMost = 1 << 16;
+  constexpr size_t kLinuxDefault = 8192;
+  const auto text = read_file("/proc/sys/fs/inotify/max_user_watches", 64);
+  return std::min(kMost, (text ? std::strtoul(text->c_str(), nullptr, 10) : kLinuxDefault) / 4);
 }
 
 Watcher::Watcher(std::shared_ptr<const PinnedTree> tree) : tree_(std::move(tree)) {

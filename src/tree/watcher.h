@@ -16,6 +16,9 @@ namespace hermitfs {
 // Whether other machines can write to the filesystem of `fd`, which inotify would not report.
 bool is_shared_filesystem(int fd);
 
+// How many watches one cache may take: a quarter of the user's limit, and at most 65,536.
+size_t inotify_watch_share();
+
 // Watches a PinnedTree with inotify. Its hints only name the paths to stat again. A write through a
 // hard link in another folder gives no hint. One thread at a time may use an object.
 class Watcher {

@@ -20,17 +20,25 @@ namespace {
 
 // Watches on folders that were only looked at. They come out of the user's limit, which sync and
 // the watching programs need too.
-constexpr size_t kMaxSpareWatches = 4096;
+size_t max_spare_watches() {
+  static const size_t kLimit = std::max<size_t>(4096, inotify_watch_share());
+  return kLimit;
+}
+// So many are not worth giving back.
+constexpr size_t kFewWatches = 2048;
 constexpr size_t kMaxUnreportedEvents = 65536;
 // A busy writer wakes the thread this often, not at every write.
 constexpr auto kEventPause = 5ms;
 // File times lag behind the clock by up to one tick.
 constexpr std::chrono::nanoseconds kFileClockLag = 20ms;
 
-class WorkspaceEvents final : public EventSource {
+class InotifyEvents final : public WorkspaceEvents {
  public:
-  WorkspaceEvents(std::shared_ptr<PinnedTree> workspace, ShowsPath shows)
-      : workspace_(std::move(workspace)), shows_(std::move(shows)) {}
+  InotifyEvents(std::shared_ptr<PinnedTree> workspace, ShowsPath shows,
+                std::function<void()> on_changes)
+      : workspace_(std::move(workspace)),
+        shows_(std::move(shows)),
+        on_changes_(std::move(on_changes)) {}
 
   void report_to(EventSink* sink) override {
     thread_ = {};
@@ -49,9 +57,31 @@ class WorkspaceEvents final : public EventSource {
     collect();  // the watch that has this path may be on a folder that is gone
     if (watcher_->watches_entries(folder)) return;
     const size_t spare = watcher_->size() - std::min(kept_, watcher_->size());
-    const bool watched = spare < kMaxSpareWatches && watcher_->watch(folder);
+    const bool watched = spare < max_spare_watches() && watcher_->watch(folder);
     if (!watched) begin_gap(wall_clock_ns());
-    if (spare == kMaxSpareWatches / 2) sink_->review_watches();
+    if (spare == max_spare_watches() / 2) sink_->review_watches();
+  }
+
+  bool watches(const RelPath& folder) override {
+    const Lock lock(mutex_);
+    return watcher_ && watcher_->watches_entries(folder);
+  }
+
+  Changes take_changes() override {
+    const Lock lock(mutex_);
+    if (!watcher_) return {};
+    collect();
+    Changes taken = std::exchange(changes_, {});
+    for (const OwnChange& own : own_changes_)
+      if (own.call == OwnCall::kNames)
+        for (const RelPath& path : own.paths) changes_.insert(taken.extract(path));
+    return taken;
+  }
+
+  void shed_watches() override {
+    const Lock lock(mutex_);
+    sheds_ = sink_ != nullptr && watcher_->size() >= kept_ + kFewWatches;
+    if (sheds_) sink_->review_watches();
   }
 
   bool keep(const std::set<RelPath>& folders) override {
@@ -62,8 +92,9 @@ class WorkspaceEvents final : public EventSource {
     // A program may be adding its watch just now, so a gap ends only at the second call after it.
     if (!std::exchange(gap_is_new_, false)) gap_start_ns_.reset();
     kept_ = folders.size();
-    if (watcher_->size() >= kept_ + kMaxSpareWatches / 2) {
+    if (std::exchange(sheds_, false) || watcher_->size() >= kept_ + max_spare_watches() / 2) {
       watcher_->keep_only(folders);
+      note_all_unwatched();
       gap_start_ns_ = gap_start_ns_.value_or(wall_clock_ns());
     }
     const bool again = gap_start_ns_.has_value();
@@ -82,6 +113,7 @@ class WorkspaceEvents final : public EventSource {
     return {this, [this, own](void*) {
               const Lock ending(mutex_);
               if (watcher_) collect();
+              if (own->call == OwnCall::kNames && !changes_.empty()) wakeup_.notify();
               own_changes_.erase(own);
             }};
   }
@@ -120,17 +152,40 @@ class WorkspaceEvents final : public EventSource {
   void collect() REQUIRES(mutex_) {
     const int64_t previous_ns = std::exchange(collected_ns_, wall_clock_ns());
     Watcher::Hints hints = watcher_->take(true, true);
-    if (hints.lost) return begin_gap(previous_ns);
-    if (unreported_.size() > kMaxUnreportedEvents) {
+    if (hints.lost || std::max(unreported_.size(), changes_.size()) > kMaxUnreportedEvents) {
       watcher_->keep_only({});
+      note_all_unwatched();
       return begin_gap(previous_ns);
     }
+    if (changes_.empty() && !hints.paths.empty()) wakeup_.notify();
+    note_changes(hints);
     const size_t before = unreported_.size();
     for (PathEvent& event : hints.events) {
       const auto explains = [&](const OwnChange& own) { return own.explains(event); };
       if (std::ranges::none_of(own_changes_, explains)) unreported_.push_back(std::move(event));
     }
     if (before == 0 && !unreported_.empty()) wakeup_.notify();
+  }
+
+  void note_all_unwatched() REQUIRES(mutex_) {
+    changes_ = {{RelPath(), {.unwatched = true}}};
+    wakeup_.notify();
+  }
+
+  void note_changes(const Watcher::Hints& hints) REQUIRES(mutex_) {
+    for (const auto& [from, to] : hints.moves) {
+      // A name that has changed below it, and is not taken yet, would be looked for at its old
+      // path.
+      const auto below = changes_.lower_bound(from);
+      const bool has_changes = below != changes_.end() && from.contains(below->first);
+      changes_[to].renamed = true;
+      changes_[to].unwatched |= has_changes;
+    }
+    for (const auto& [path, hint] : hints.paths) {
+      Change& change = changes_[path];
+      change.renamed |= hint.renamed;
+      change.unwatched |= hint.renamed;
+    }
   }
 
   void report() {
@@ -141,7 +196,10 @@ class WorkspaceEvents final : public EventSource {
     collect();
     std::vector<PathEvent> events = std::exchange(unreported_, {});
     lock.unlock();
-    if (!events.empty()) sink->happened(as_shown(std::move(events)));
+    // The kernel is about to forget the names that are gone, so the sink follows without delay.
+    events = as_shown(std::move(events));
+    on_changes_();
+    if (!events.empty()) sink->happened(events);
   }
 
   bool is_shown(const RelPath& path, bool is_folder) const {
@@ -211,6 +269,7 @@ class WorkspaceEvents final : public EventSource {
 
   const std::shared_ptr<PinnedTree> workspace_;
   const ShowsPath shows_;
+  const std::function<void()> on_changes_;
   EventFd wakeup_;
 
   Mutex report_mutex_;  // keeps the reports in order; taken before `mutex_`
@@ -218,6 +277,8 @@ class WorkspaceEvents final : public EventSource {
   EventSink* sink_ GUARDED_BY(mutex_) = nullptr;
   std::optional<Watcher> watcher_ GUARDED_BY(mutex_);  // while there is a sink
   std::vector<PathEvent> unreported_ GUARDED_BY(mutex_);
+  Changes changes_ GUARDED_BY(mutex_);
+  bool sheds_ GUARDED_BY(mutex_) = false;
   std::list<OwnChange> own_changes_ GUARDED_BY(mutex_);
   size_t kept_ GUARDED_BY(mutex_) = 0;
   int64_t collected_ns_ GUARDED_BY(mutex_) = wall_clock_ns();
@@ -231,9 +292,11 @@ class WorkspaceEvents final : public EventSource {
 
 }  // namespace
 
-std::unique_ptr<EventSource> make_workspace_events(std::shared_ptr<PinnedTree> workspace,
-                                                   ShowsPath shows) {
-  return std::make_unique<WorkspaceEvents>(std::move(workspace), std::move(shows));
+std::unique_ptr<WorkspaceEvents> make_workspace_events(std::shared_ptr<PinnedTree> workspace,
+                                                       ShowsPath shows,
+                                                       std::function<void()> on_changes) {
+  return std::make_unique<InotifyEvents>(std::move(workspace), std::move(shows),
+                                         std::move(on_changes));
 }
 
 }  // namespace hermitfs

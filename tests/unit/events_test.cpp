@@ -129,9 +129,9 @@ class WorkspaceEventsTest : public testing::Test, private EventSink {
   Workbench bench_;
   Mutex mutex_;
   PathEvents events_ GUARDED_BY(mutex_);
-  const std::unique_ptr<EventSource> source_ =
-      make_workspace_events(*PinnedTree::pin(bench_.root()),
-                            [](const RelPath& path, bool) { return path.name() != "hidden"; });
+  const std::unique_ptr<WorkspaceEvents> source_ = make_workspace_events(
+      *PinnedTree::pin(bench_.root()),
+      [](const RelPath& path, bool) { return path.name() != "hidden"; }, [] {});
 
  private:
   void happened(const PathEvents& events) override {
@@ -155,6 +155,38 @@ TEST_F(WorkspaceEventsTest, HiddenNamesAndTheMountsOwnChangesAreLeftOut) {
     bench_.write("own", "another program's");
   }
   EXPECT_EQ(reported(), (PathEvents{{EventKind::kWritten, rel("own")}}));
+}
+
+TEST_F(WorkspaceEventsTest, ACacheHearsOfEveryChangeAtOnceAndOfTheMountsOwnAtTheirEnd) {
+  bench_.write("d/f", "1");
+  EXPECT_FALSE(source_->watches(rel("d")));
+  source_->listen(rel("d"));
+  EXPECT_TRUE(source_->watches(rel("d")));
+  {
+    const auto own = source_->own_change({rel("own")}, EventSource::OwnCall::kNames);
+    bench_.write("own", "1");
+    bench_.write("d/f", "2");
+    const WorkspaceEvents::Changes changes = source_->take_changes();
+    ASSERT_EQ(changes.size(), 1);
+    EXPECT_FALSE(changes.at(rel("d/f")).renamed);
+  }
+  std::filesystem::remove_all(bench_ / "d");
+  const WorkspaceEvents::Changes changes = source_->take_changes();
+  EXPECT_TRUE(changes.at(rel("own")).renamed);
+  EXPECT_TRUE(changes.at(rel("d")).unwatched);
+  EXPECT_FALSE(source_->watches(rel("d")));
+}
+
+TEST_F(WorkspaceEventsTest, ManyIdleWatchesAreGivenBackAndTheCacheIsTold) {
+  for (int i = 0; i < 2100; ++i) std::filesystem::create_directory(bench_ / std::to_string(i));
+  for (int i = 0; i < 2100; ++i) source_->listen(rel(std::to_string(i)));
+  source_->keep({RelPath(), rel("1")});
+  EXPECT_TRUE(source_->watches(rel("2")));
+  source_->shed_watches();
+  source_->keep({RelPath(), rel("1")});
+  EXPECT_TRUE(source_->watches(rel("1")));
+  EXPECT_FALSE(source_->watches(rel("2")));
+  EXPECT_TRUE(source_->take_changes().at({}).unwatched);
 }
 
 TEST_F(WorkspaceEventsTest, AWatchedFolderThatHadNoWatchHereCatchesUpByItsTimes) {

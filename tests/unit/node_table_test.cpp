@@ -1,7 +1,7 @@
 #include "fs/node_table.h"
 
 #include "fake_clock.h"
-#include "fs/invalidator.h"
+#include "fs/local_changes.h"
 #include "workbench.h"
 
 namespace hermitfs {
@@ -153,6 +153,27 @@ TEST_F(InvalidatorTest, ANodeThatTheKernelLacksYetIsReachedByItsName) {
   inode_result_ = -ENOENT;
   invalidator_.attributes_changed(rel("folder/file"));
   EXPECT_EQ(delivered(), (Notices{"attributes 3", "drop file", "attributes 3"}));
+}
+
+TEST_F(InvalidatorTest, ALocalChangeDropsKeptAttributesAtOnceAndOnlyOnce) {
+  LocalChanges local(nodes_, invalidator_);
+  for (int i = 0; i < 3; ++i) local.attributes_changed(rel("folder/file"));
+  EXPECT_EQ(delivered(), Notices{"attributes 3"});
+  enter(folder_, "file", 3);
+  local.opened(file_);
+  local.entry_changed(rel("folder/new"), false);
+  EXPECT_EQ(delivered(), (Notices{"attributes 3", "attributes 2"}));
+}
+
+TEST_F(InvalidatorTest, ALocalNameGoesOnlyOnceItIsGoneOrHasLostItsWatch) {
+  LocalChanges local(nodes_, invalidator_);
+  EXPECT_FALSE(local.check_name(rel("folder/file"), [](const FileId&, uint32_t) { return false; }));
+  local.doubt({}, false);
+  EXPECT_EQ(delivered(), (Notices{"attributes 2", "attributes 3"}));
+  local.doubt({}, true);
+  EXPECT_EQ(delivered(), Notices{"expire file"});
+  EXPECT_TRUE(local.check_name(rel("folder/file"), [](const FileId&, uint32_t) { return true; }));
+  EXPECT_EQ(delivered(), Notices{"drop file"});
 }
 
 TEST_F(InvalidatorTest, UnwatchedPagesExpireOnTime) {

@@ -121,7 +121,7 @@ def peak_memory(trial: Trial, label: str, count: int) -> list[Figure]:
 
 
 def scale(trial: Trial, count: int, flat: bool = False) -> Result:
-    """A tree of one-line files: seeded and mirrored, then listed and read in remote mode."""
+    """A tree of one-line files: seeded, mirrored and listed, then listed and read in remote mode."""
     count, local = trial.sized(count), trial.rig.folder("local")
     if flat:
         populate(local, {f"f{i}.h": b"#define F %d\n" % i for i in range(count)})
@@ -130,19 +130,23 @@ def scale(trial: Trial, count: int, flat: bool = False) -> Result:
     with trial.timing() as seeding:
         turn = trial.mirror(local)
     figures = [seconds("mirror: seed", seeding), seconds("mirror: turn", turns(trial, local, turn))]
-    figures += peak_memory(trial, "mirror", count)
     assert trial.mount
+    find = ("find", ".", "-type", "f", "-printf", r"%p %s\n")
+
+    def walks(mode: str, at: Path, jobs: dict[str, tuple[str, ...]]) -> None:
+        for name, argv in jobs.items():
+            with trial.timing() as reading:
+                seen = trial.run(*argv, cwd=at)
+            same_lines(trial, seen, argv)
+            figures.append(seconds(f"{mode}: {name}", reading))
+
+    walks("mirror", trial.mount.path, {"find": find, "find again": find})
+    figures += peak_memory(trial, "mirror", count)
     trial.mount.unmount()
 
     trial.sandbox = trial.another_sandbox()  # a sandbox keeps its mode
     trial.remote = trial.remote.rename(trial.sandbox.root)
-    at = trial.attach()
-    find = ("find", ".", "-type", "f", "-printf", r"%p %s\n")
-    for name, argv in {"find": find, "find again": find, "grep": GREP}.items():
-        with trial.timing() as reading:
-            seen = trial.run(*argv, cwd=at)
-        same_lines(trial, seen, argv)
-        figures.append(seconds(f"remote: {name}", reading))
+    walks("remote", trial.attach(), {"find": find, "find again": find, "grep": GREP})
     figures.append(seconds("disk: find", trial.timed(lambda: trial.run(*find, cwd=trial.remote))))
     return Result(figures=figures + peak_memory(trial, "remote", count))
 
