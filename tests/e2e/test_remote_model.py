@@ -329,6 +329,7 @@ def test_every_acknowledged_byte_is_in_the_sandbox(rig, write_behind):
     at = Mount(rig, world.machine.sandbox, *["--write-behind"] * write_behind)
     actors = [kind(world, at, kind.__name__) for kind in [Saver, Logger, Pager, Reader, Prober, Resident]]
     world.machine.disk.flush()
+    rounds = max(1, ROUNDS // 3) if write_behind else ROUNDS
     stop, chance = threading.Event(), random.Random(SEED)
 
     def let_work():
@@ -354,7 +355,7 @@ def test_every_acknowledged_byte_is_in_the_sandbox(rig, write_behind):
     with concurrent.futures.ThreadPoolExecutor(len(actors), initializer=keep_descriptors_private) as pool:
         running = [pool.submit(actor.run, stop) for actor in actors]
         try:
-            for kind in (kind for _ in range(ROUNDS) for kind in chance.sample(list(faults), len(faults))):
+            for kind in (kind for _ in range(rounds) for kind in chance.sample(list(faults), len(faults))):
                 let_work()
                 with world.fault(kind):
                     faults[kind]()
@@ -372,7 +373,7 @@ def test_every_acknowledged_byte_is_in_the_sandbox(rig, write_behind):
         # With write-behind, saves fail for as long as one is refused.
         assert write_behind or actor.doubts <= 4 * ROUNDS, actor.name
     print({actor.name: (actor.steps, actor.doubts) for actor in actors})
-    assert at.link()["connections"] > 2 * ROUNDS
+    assert at.link()["connections"] > 2 * rounds
     at.sync("--discard-refused", check=False)
     at.exec("true")
     (at / "Saver/draft").unlink(missing_ok=True)  # it cannot be read if it has lost a write

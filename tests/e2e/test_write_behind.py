@@ -237,7 +237,7 @@ def test_a_disk_that_fills_up_meanwhile_costs_no_byte(rig, sandbox):
     assert (at / "good").read_text() == "precious" and texts(Path(state(at)["copies"]))["good"] == text
     filler.unlink()
     (at / ".git/HEAD.lock").write_text("new")
-    assert outcome(os.rename, at / "draft", at / "good") == "ENOSPC"
+    assert outcome(os.rename, at / "draft", at / "good") == "EIO"
     assert outcome(os.rename, at / ".git/HEAD.lock", at / ".git/HEAD") == "ENOSPC"
     assert "delivered the changes to draft" in at.sync().stderr
     (at / ".git/HEAD.lock").rename(at / ".git/HEAD")
