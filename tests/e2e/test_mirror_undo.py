@@ -46,7 +46,10 @@ def test_the_count_starts_again(mirror, way_back):
     assert at.shell("rm -r b").stderr == "" and not (at.workspace / "b").exists()
 
 
-@pytest.mark.parametrize("ruin", [": > $f", "rm $f; mkdir $f; echo x > $f/x", "ln -sf gone $f", "mv $f node_modules"])
+# The link is made outside the workspace, since sync could meet the temporary name of `ln -sf` and count that too.
+@pytest.mark.parametrize(
+    "ruin", [": > $f", "rm $f; mkdir $f; echo x > $f/x", "ln -s gone ../link; mv ../link $f", "mv $f node_modules"]
+)
 def test_every_way_to_lose_the_content_is_held(mirror, sandbox, ruin):
     at = mirror(numbered(30) | {"README": "text", ".hermitignore": "!node_modules"})
     before = contents(at.workspace / "src")
