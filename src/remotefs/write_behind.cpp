@@ -246,8 +246,9 @@ Status WriteBehind::settle(Lock& lock, const msg::PathOp& request) {
   for (const auto& [path, vacates] : paths) {
     const Result<Attr> found = state_.look_up(lock, path);
     if (const auto file = found ? state_.files.find(found->id) : nullptr) TRY(settle(lock, *file));
-    // A folder's own permissions may be what has to be put right.
-    if (request.kind == Kind::kChange && found && found->is_folder())
+    // What has to be put right may be a folder's permissions, or that it is missing.
+    if ((request.kind == Kind::kChange && found && found->is_folder()) ||
+        (request.kind == Kind::kMake && !is_new_to_user_))
       TRY(await(lock, state_.foreseen.latest_around(path)));
     else
       TRY(settle(lock, path, vacates));
