@@ -11,6 +11,7 @@ cli_sources = files(
   'hermitfs/forward_command.cpp',
   'hermitfs/job_commands.cpp',
   'hermitfs/explain_paths.cpp',
+  'hermitfs/history_choice.cpp',
   'hermitfs/list_commands.cpp',
   'hermitfs/live_trial.cpp',
   'hermitfs/main.cpp',

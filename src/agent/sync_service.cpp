@@ -20,7 +20,8 @@ namespace {
 constexpr auto kGatherTime = 200ms;
 constexpr auto kTimeToMakeRoot = 15s;
 // A snapshot of a few files takes under a millisecond. A command waits for it, so that the two
-// are not mixed up, but not once the worker has been busy for this long, nor for polled folders.
+// are not mixed up. Unless it is to be exact, that wait ends once the worker has been busy for this
+// long, and there is none for polled folders.
 constexpr auto kLongestWaitForSnapshot = 100ms;
 constexpr auto kSlowPoll = 2ms;
 
@@ -43,8 +44,10 @@ class SyncService final : public Service {
     serve<msg::SyncClose>([this](auto) { return close(); });
     serve<msg::SyncCaughtUp>([this](auto) { return caught_up(); });
     server.handle_later<msg::SyncScan>([this](msg::SyncScan request, auto respond) {
+      if (request.exact) ++exact_snapshots_;
       post([=, this, early_starts = early_starts_.load()] {
         respond(replica_ ? scan(request, early_starts) : no_session());
+        if (request.exact) --exact_snapshots_;
       });
     });
     serve<msg::SyncApply>([this](auto request) { return apply(std::move(request)); });
@@ -52,7 +55,10 @@ class SyncService final : public Service {
     serve<msg::SyncPublishStage>([this](auto) { return publish_stage(); });
     serve<msg::SyncRead>(
         [this](auto request) { return snapshots_.read(*replica_, request.extents); });
-    serve<msg::SyncChunks>([this](auto request) { return replica_->chunks(request.query).take(); });
+    serve<msg::SyncChunks>(
+        [this](auto request) { return snapshots_.chunks(*replica_, request.query); });
+    serve<msg::SyncRelease>(
+        [this](auto request) { return snapshots_.release(request.snapshot), Status(); });
     serve<msg::SyncPrecheck>(
         [this](auto request) { return replica_->precheck(request.first).take(); });
     server.handle_later<msg::SyncFlush>([this](msg::SyncFlush request,
@@ -69,7 +75,7 @@ class SyncService final : public Service {
   void finish_requests(const std::function<void()>& done) override {
     if (reports_changes_ && (!held_.empty() || !has_root())) return hold_for_reseed(done);
     if (worker_.idle()) return done();
-    takes_snapshots_ ? wait_briefly(done) : worker_.post(done);
+    takes_snapshots_&& exact_snapshots_ == 0 ? wait_briefly(done) : worker_.post(done);
   }
 
   void report_changes(const std::function<void()>& done) override {
@@ -193,8 +199,9 @@ class SyncService final : public Service {
     for (const auto& [path, record] : index.records()) actual.add(path, record.node);
     std::erase_if(index.changed(),
                   [&](const RelPath& path) { return !actual.differs_at(path, request.assumed); });
-    return msg::SyncOpened{std::move(actual), replica_->take_updates(),
-                           sync::boot_of(index.tree())};
+    sync::Report report = replica_->take_updates();
+    is_listing_ = report.more;
+    return msg::SyncOpened{std::move(actual), std::move(report), sync::boot_of(index.tree())};
   }
 
   Status close() {
@@ -218,10 +225,14 @@ class SyncService final : public Service {
     TRY(refresh(request.scan_mode, std::move(request.rehash)));
     if (request.snapshot != 0) {
       polls_slowly_ = Clock::now() - start > kSlowPoll && replica_->index().due();
-      snapshots_.take(*replica_, request.snapshot, early_starts_ != early_starts);
+      // The rest of a first listing may be the whole tree, which is too much to copy.
+      const bool may_copy = !std::exchange(is_listing_, false) && request.exact;
+      snapshots_.take(*replica_, {request.snapshot, early_starts_ != early_starts,
+                                  may_copy ? agent_.state_folder() : ""});
     }
     if (std::optional<sync::Report> queued = snapshots_.next_report()) return std::move(*queued);
     sync::Report report = replica_->take_updates();
+    is_listing_ &= report.more;
     if (request.scan_mode != sync::ScanMode::kNone) replica_->attach_contents(report);
     return report;
   }
@@ -269,7 +280,8 @@ class SyncService final : public Service {
 
   Agent& agent_;
   std::atomic<bool> ending_ = false;
-  std::atomic<uint64_t> early_starts_ = 0;  // commands that have not waited for the worker
+  std::atomic<uint64_t> early_starts_ = 0;   // commands that have not waited for the worker
+  std::atomic<size_t> exact_snapshots_ = 0;  // that are yet to be taken
   std::atomic<bool> polls_slowly_ = false;
 
   // Used only on the loop's thread.
@@ -285,7 +297,8 @@ class SyncService final : public Service {
   std::optional<MirrorSeed> seed_;
   uint64_t session_ = 0;
   Snapshots snapshots_;
-  bool dirty_ = false;  // the host was sent SyncDirty, and has not scanned since
+  bool is_listing_ = false;  // the session's first updates have not all been taken
+  bool dirty_ = false;       // the host was sent SyncDirty, and has not scanned since
 
   Worker flusher_;  // waits for the disk, so that commands need not
   Worker worker_;

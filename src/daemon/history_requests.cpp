@@ -1,10 +1,13 @@
 #include "daemon/history_requests.h"
 
+#include <fcntl.h>
 #include <fmt/format.h>
 
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
+#include "base/interrupt.h"
+#include "base/io.h"
 #include "base/text.h"
 #include "base/xdg.h"
 #include "daemon/sync_progress.h"
@@ -35,6 +38,11 @@ Status check_destination(const std::string& path) {
 }
 
 }  // namespace
+
+Result<UniqueFd> lock_history(const std::string& state_folder) {
+  return open_locked(state_folder + "/history-lock", O_RDWR | O_CREAT,
+                     [] { return InterruptScope::check(); });
+}
 
 ctl::SyncResult show_report(const HistoryReport& report, ProgressSink& user) {
   return {show_notices(report.notices, user).clean, report.output};

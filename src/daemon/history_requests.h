@@ -25,6 +25,9 @@ struct HistoryReport {
   std::string output;
 };
 
+// Waits for the turn at the history of that sandbox, which lasts as long as the result.
+Result<UniqueFd> lock_history(const std::string& state_folder);
+
 // It waits while the user's process is suspended.
 ctl::SyncResult show_report(const HistoryReport& report, ProgressSink& user);
 
@@ -41,6 +44,7 @@ class HistoryRequests {
 
   // Notes in the history what `log` and `diff` need without a daemon.
   Status note_mount(bool root_is_home);
+  void set_root_is_home(bool root_is_home) { root_is_home_ = root_is_home; }
   // Of a folder on the host, which need not exist.
   WorkspaceRules& rules_of(const std::string& folder);
   // Where `request` goes. It refuses a folder that a sandbox must not write to.

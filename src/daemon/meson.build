@@ -19,5 +19,6 @@ host_sources += files(
   'shutdown_status.cpp',
   'signals.cpp',
   'status_report.cpp',
+  'unmounted_history.cpp',
   'write_behind_mode.cpp',
 )

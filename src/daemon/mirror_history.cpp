@@ -113,7 +113,8 @@ Status MirrorHistory::refill_root(const std::function<Status()>& barrier) {
 }
 
 void MirrorHistory::tend(const std::function<bool()>& is_wanted) {
-  recorder_->cut_if_quiet();
+  // A step stays open for the outcomes of its pushes.
+  if (!peer_.is_busy()) recorder_->cut_if_quiet();
   const InterruptScope scope(is_wanted);
   // Until the engine's next round, a file that has just arrived still counts as held.
   const std::optional<Clock::time_point> due = engine_->due();
@@ -154,20 +155,18 @@ Result<HistoryReport> MirrorHistory::finish(history::Operation& operation, const
 }
 
 // The sync's own session must never see a path that each side keeps, or it would send the host's.
-Status MirrorHistory::pull_named(history::Operation& operation, const ctl::Pull& request) {
-  const history::PathSet named(request.paths.begin(), request.paths.end());
+Status MirrorHistory::revealing(history::Operation& operation, const std::vector<RelPath>& named,
+                                const std::function<Status()>& work) {
   const Rules& rules = engine_->rules();
-  const Rules wider =
-      request.accepts_paths ? TRY(history::rules_revealing(*history_, rules, named)) : rules;
-  if (wider.source() == rules.source() || operation.sandbox == nullptr)
-    return requests_.pull(operation, request);
+  const Rules wider = TRY(history::rules_revealing(*history_, rules, {named.begin(), named.end()}));
+  if (wider.source() == rules.source() || operation.sandbox == nullptr) return work();
   history::RemoteRecorder session(*history_, peer_, {workspace_});
   operation.sandbox = &session;
-  Status pulled = session.catch_up(wider, sync::ScanMode::kBarrier, operation.progress);
-  if (pulled) pulled = requests_.pull(operation, request);
+  Status done = session.catch_up(wider, sync::ScanMode::kBarrier, operation.progress);
+  if (done) done = work();
   peer_.close();
   operation.sandbox = nullptr;
-  return pulled;
+  return done;
 }
 
 Result<HistoryReport> MirrorHistory::pull(const ctl::Pull& request, const RunBarrier& barrier,
@@ -188,7 +187,9 @@ Result<HistoryReport> MirrorHistory::pull(const ctl::Pull& request, const RunBar
     place.holding = engine_->wipe_guard().state().holding;
     TRY(history_->paths().store_place(place));
   }
-  const Status pulled = pull_named(operation, request);
+  const Status pulled =
+      revealing(operation, request.accepts_paths ? request.paths : std::vector<RelPath>(),
+                [&] { return requests_.pull(operation, request); });
   return finish(operation, pulled, barrier, [] { return Status(); });
 }
 
@@ -199,11 +200,15 @@ Result<HistoryReport> MirrorHistory::undo(const ctl::Undo& request, const RunBar
   TRY(catch_up(operation, barrier, false));
   const bool is_bare = !request.step && !request.to && !request.redo && request.paths.empty();
   const history::PathSet held = is_bare ? engine_->held_deletions() : history::PathSet();
-  const Result<history::Undone> undone = requests_.undo(operation, request, held);
-  return finish(operation, undone ? Status() : undone.error(), barrier, [&] {
+  history::Undone undone;
+  const Status outcome = revealing(operation, request.paths, [&]() -> Status {
+    undone = TRY(requests_.undo(operation, request, held));
+    return {};
+  });
+  return finish(operation, outcome, barrier, [&] {
     engine_->give_back(held);
-    if (undone) engine_->wipe_guard().credit(undone->recovered);
-    return engine_->hold_again(undone ? undone->held_again : history::Nodes());
+    engine_->wipe_guard().credit(undone.recovered);
+    return engine_->hold_again(undone.held_again);
   });
 }
 

@@ -81,7 +81,8 @@ class MirrorHistory final : private history::LiveSandbox {
   sync::ClockSkew clock_skew() override { return engine_->clock_skew(); }
 
   Status catch_up(history::Operation& operation, const RunBarrier& barrier, bool accept_deletes);
-  Status pull_named(history::Operation& operation, const ctl::Pull& request);
+  Status revealing(history::Operation& operation, const std::vector<RelPath>& named,
+                   const std::function<Status()>& work);
   Result<HistoryReport> finish(history::Operation& operation, const Status& outcome,
                                const RunBarrier& barrier,
                                const std::function<Status()>& before_sync);

@@ -1,6 +1,5 @@
 #include "daemon/remote_history.h"
 
-#include <fcntl.h>
 #include <poll.h>
 #include <spdlog/spdlog.h>
 
@@ -21,8 +20,9 @@ using Mark = history::RemoteRecorder::Mark;
 // A program that keeps writing while no command runs gets ever fewer steps, down to one in this.
 constexpr auto kLongestCutInterval = 60s;
 // After a new connection, a command's start must follow the request for a session, or the command
-// would be blamed for what changed before it.
-constexpr auto kLongestWaitForSession = 100ms;
+// would be blamed for what changed before it. That takes long only while another mount has the
+// turn.
+constexpr auto kLongestWaitForSession = 20s;
 
 }  // namespace
 
@@ -46,7 +46,7 @@ Status RemoteHistory::start(ProgressSink& user) {
     wakeup_.notify();
   });
   background_ = std::jthread([this](const std::stop_token& stop) { record_in_background(stop); });
-  await_session(1s);
+  await_session();
   return {};
 }
 
@@ -63,8 +63,7 @@ Result<Permit> RemoteHistory::take_turn() {
     turn_taken_ = false;
     changed_.notify_all();
   });
-  *file = TRY(open_locked(sandbox_.state_folder() + "/history-lock", O_RDWR | O_CREAT,
-                          [] { return InterruptScope::check(); }));
+  *file = TRY(lock_history(sandbox_.state_folder()));
   return turn;
 }
 
@@ -100,8 +99,10 @@ Result<Rules> RemoteHistory::rules_for(const std::string& folder) {
   return requests_->rules_of(workspace_ ? workspace_->root_path() : folder).current();
 }
 
-void RemoteHistory::await_session(Clock::duration longest) {
-  for (const auto end = Clock::now() + longest; !peer_.takes_snapshots() && Clock::now() < end;) {
+void RemoteHistory::await_session() {
+  const auto end = Clock::now() + kLongestWaitForSession;
+  while (!peer_.takes_snapshots() && link_.connection() != 0 && Clock::now() < end &&
+         InterruptScope::check()) {
     Lock lock(mutex_);
     if (!problem_.empty()) return;
     changed_.wait_for(lock, 1ms);
@@ -112,7 +113,7 @@ Result<int> RemoteHistory::record_command(const std::vector<std::string>& words,
                                           const std::function<Result<int>()>& run) {
   if (!records_) return run();
   copier_->yield();
-  await_session(kLongestWaitForSession);
+  await_session();
   const uint64_t id = ++last_command_;
   ++commands_;
   recorder_->mark({Mark::Kind::kCommandStart, id, words});
@@ -126,20 +127,28 @@ Result<int> RemoteHistory::record_command(const std::vector<std::string>& words,
 void RemoteHistory::begin_job() {
   if (!records_) return;
   ++jobs_;
-  await_session(kLongestWaitForSession);
+  await_session();
   recorder_->mark({});
 }
 
 void RemoteHistory::end_job(std::vector<std::string> words, std::optional<int> status) {
   if (!records_) return;
-  if (jobs_ > 0) --jobs_;  // it may be an earlier mount's
-  recorder_->mark({Mark::Kind::kCommandEnd, 0, std::move(words), status});
+  const uint64_t id = jobs_ > 0 ? history::CommandSteps::kJob : history::CommandSteps::kEarlierJob;
+  if (jobs_ > 0) --jobs_;
+  recorder_->mark({Mark::Kind::kCommandEnd, id, std::move(words), status});
   wakeup_.notify();
 }
 
 void RemoteHistory::on_write(const RelPath& path, bool below) {
   recorder_->note_write(path, below);
   last_write_ = Clock::now();
+}
+
+// Or the write would be taken for the work of the command that has just ended, and could replace
+// it.
+void RemoteHistory::before_call(const RelPath& path) {
+  std::ignore = peer_.await_snapshots();
+  recorder_->before_call(path);
 }
 
 Status RemoteHistory::note_outcome(Status status) {
@@ -315,8 +324,10 @@ void RemoteHistory::finish(ProgressSink& user) {
   const uint64_t received = link_.status().bytes_received;
   close_steps(user);
   // A large step is waited for, but not a link that has stayed silent all that time.
-  if (link_.connection() != 0 && (recorder_->has_marks() || recorder_->has_ignored()) &&
-      link_.status().bytes_received > received)
+  const bool is_arriving = (recorder_->has_marks() || recorder_->has_ignored()) &&
+                           link_.status().bytes_received > received;
+  // A sync also names the versions that found no room.
+  if (link_.connection() != 0 && (is_arriving || recorder_->has_lacked_room()))
     if (const auto synced = sync(user); !synced)
       user.notice("the latest changes are not recorded; the next mount does that: " +
                   synced.error().message);

@@ -50,13 +50,16 @@ class RemoteHistory final : private WriteListener {
   using Work = std::function<Status(history::Operation&)>;
 
   void on_write(const RelPath& path, bool below) override;
+  void before_call(const RelPath& path) override;
+  void after_call(const WriteCall& call) override { recorder_->after_call(call); }
+  void on_close(const File& file) override { recorder_->on_close(file); }
   Result<Permit> take_turn();
   Status open(ProgressSink& user);
   Result<Rules> rules_for(const std::string& folder);
   Status catch_up(history::Operation& operation, const std::string& folder,
                   const std::vector<RelPath>& named);
   Result<ctl::SyncResult> operate(bool dry_run, ProgressSink& caller, const Work& work);
-  void await_session(Clock::duration longest);
+  void await_session();
   void record_in_background(const std::stop_token& stop);
   std::optional<Clock::time_point> cut_when_due();
   Status note_outcome(Status status);

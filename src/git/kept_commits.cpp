@@ -96,7 +96,7 @@ bool is_kept_commits(const std::string& path) {
 
 std::string explain_kept_commits(const std::string& path) {
   return printable(fmt::format(
-      "The commits that had not come home are in {}; in your repository, run: git fetch {} "
+      "The commits that may not have come home are in {}; in your repository, run: git fetch {} "
       "'refs/heads/*:refs/remotes/saved/*' HEAD",
       path, shell_quote("hermitfs::" + path)));
 }

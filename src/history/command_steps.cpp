@@ -1,6 +1,7 @@
 #include "history/command_steps.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace hermitfs::history {
 namespace {
@@ -38,6 +39,7 @@ Status CommandSteps::begin(uint64_t id, const std::vector<std::string>& words, O
 
 Status CommandSteps::end(uint64_t id, const std::vector<std::string>& words,
                          std::optional<int> status, OpenStep& step) {
+  if (id == kEarlierJob && unmounted_ != 0) return end_earlier_job(words, status, step);
   const auto began = running_.extract(id);
   const std::optional<int64_t> since = began ? std::optional(began.mapped().since) : std::nullopt;
   step.info = {
@@ -56,6 +58,17 @@ Status CommandSteps::end(uint64_t id, const std::vector<std::string>& words,
       latest_, [&](StepInfo& info) { info.since = std::min(*since, info.since.value_or(*since)); });
 }
 
+// What it did while nothing was mounted has become a step before its end was heard of.
+Status CommandSteps::end_earlier_job(const std::vector<std::string>& words,
+                                     std::optional<int> status, OpenStep& step) {
+  TRY(history_.steps().amend(std::exchange(unmounted_, 0), [&](StepInfo& info) {
+    info.kind = StepKind::kCommand;
+    info.words = words_to_keep(words);
+    info.status = status;
+  }));
+  return is_idle() ? end(kJob, words, status, step) : cut(step);
+}
+
 Status CommandSteps::cut(OpenStep& step) {
   Running* const command = running_.empty() ? nullptr : &running_.rbegin()->second;
   if (command != nullptr) step.info = {.kind = StepKind::kCommand, .words = command->words};
@@ -66,6 +79,7 @@ Status CommandSteps::cut(OpenStep& step) {
 
 Result<int64_t> CommandSteps::close(OpenStep& step) {
   Result<int64_t> number = history_.close(step);
+  if (latest_ == 0 && step.info.kind == StepKind::kSync) unmounted_ = number.value_or(0);
   step.info = {};
   latest_ = std::max(latest_, number.value_or(0));
   return number;

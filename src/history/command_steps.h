@@ -18,11 +18,14 @@ inline constexpr auto kLongestOpenStep = std::chrono::minutes(5);
 // Nobody can tell which of two commands made a change, so those that overlap share their `since`.
 class CommandSteps {
  public:
+  // The ids of a job's end: of one that this mount has started, and of any other.
+  static constexpr uint64_t kJob = 0;
+  static constexpr uint64_t kEarlierJob = UINT64_MAX;
+
   explicit CommandSteps(History& history) : history_(history) {}
 
   // What `step` holds so far is not this command's. `id` grows with each command, and is never 0.
   Status begin(uint64_t id, const std::vector<std::string>& words, OpenStep& step);
-  // With an `id` that was never begun, it is the end of a job.
   Status end(uint64_t id, const std::vector<std::string>& words, std::optional<int> status,
              OpenStep& step);
   // The commands that are running go on in a later step.
@@ -37,9 +40,12 @@ class CommandSteps {
   };
 
   Result<int64_t> close(OpenStep& step);
+  Status end_earlier_job(const std::vector<std::string>& words, std::optional<int> status,
+                         OpenStep& step);
 
   History& history_;
-  int64_t latest_ = 0;  // the number of the latest step that was closed here
+  int64_t latest_ = 0;     // the number of the latest step that was closed here
+  int64_t unmounted_ = 0;  // of the first, if no command has a part in it
   std::map<uint64_t, Running> running_;
 };
 

@@ -17,7 +17,6 @@ using sync::Role;
 // All three versions are in memory at once.
 constexpr uint64_t kLargestMerged = 16 << 20;
 constexpr size_t kConflictTagLength = 12;
-constexpr Node kNewFolder{.kind = sync::Kind::kFolder, .mode = 0755};
 
 }  // namespace
 

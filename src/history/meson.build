@@ -3,6 +3,7 @@ host_sources += files(
   'copier.cpp',
   'git_library.cpp',
   'history.cpp',
+  'intents.cpp',
   'left_alone.cpp',
   'merge.cpp',
   'migration.cpp',
@@ -23,4 +24,6 @@ host_sources += files(
   'target.cpp',
   'undo.cpp',
   'versions.cpp',
+  'write_log.cpp',
+  'written_versions.cpp',
 )

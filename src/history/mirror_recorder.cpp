@@ -2,6 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
+#include "history/intents.h"
 #include "history/target.h"
 #include "history/versions.h"
 #include "sync/content.h"
@@ -87,6 +88,7 @@ void MirrorRecorder::end_command(uint64_t id, const std::vector<std::string>& wo
                                  std::optional<int> status) {
   if (copier_) copier_->yield();
   close_host_steps();
+  if (id == CommandSteps::kJob && jobs_ == 0) id = CommandSteps::kEarlierJob;
   note(commands_.end(id, words, status, sandbox_step_));
   first_change_.reset();
   copy_recent();
@@ -312,7 +314,10 @@ void MirrorRecorder::commit(const sync::SyncState* sync_state, const Rules& rule
       TRY(record_host_changes());
       TRY(record_pushes());
       if (compares) TRY(compare(*sync_state));
-      return record_sandbox_changes(rules, Paths::Origin::kSandbox);
+      if (compares) TRY(record_intended(history_, sandbox_changes_, cause_));
+      const bool by_command = cause_ == nullptr && (!commands_.is_idle() || jobs_ > 0);
+      return record_sandbox_changes(rules,
+                                    by_command ? Paths::Origin::kCommand : Paths::Origin::kSandbox);
     });
   host_changes_.clear();
   pushes_.clear();

@@ -50,6 +50,12 @@ class Paths::Observer {
       if (step_ != nullptr && earlier.is_syncable() &&
           (node.kind == sync::Kind::kEscapingLink || node.kind == sync::Kind::kSpecial))
         TRY(paths_.steps_.record(*step_, kSandbox, path, {earlier, node}));
+      if (step_ != nullptr && origin_ == Origin::kCommand && earlier.is_syncable() &&
+          (node.kind == sync::Kind::kLeftOut || is_within(left_out_, path))) {
+        if (!node.absent()) left_out_.insert(path);
+        TRY(paths_.steps_.record(*step_, kSandbox, path, {earlier, {sync::Kind::kLeftOut}}));
+      }
+      if (!record.seen_until) record.seen_until = TRY(paths_.steps_.latest_number());
       record.hidden_by = node;
       return paths_.store(path, record);
     }
@@ -61,8 +67,15 @@ class Paths::Observer {
   Status set_newest(const RelPath& path, PathRecord record, const Node& node) {
     const Node before = record.newest;
     const bool is_let_through = is_within(let_through_, path);
+    // While each side kept its own, the sandbox deleted its own, and not the host's.
+    if (is_let_through && node.absent() && !before.absent() && !record.own().absent()) {
+      TRY(paths_.reset(path, node));
+      return paths_.set_own(path, record.own());
+    }
+    if (!is_let_through) record.seen_until.reset();
     if (!same_version(before, node)) {
       TRY(add_pending(path, before, is_let_through));
+      if (is_let_through) record.seen_until = -1;
       if (step_ != nullptr && !is_let_through)
         TRY(paths_.steps_.record(*step_, kSandbox, path, {before, node}));
       record.seed_version = record.seeded();
@@ -101,6 +114,7 @@ class Paths::Observer {
   const OpenStep* const step_;
   std::vector<RelPath> reappeared_;
   PathSet let_through_;
+  PathSet left_out_;
   RelPath latest_folder_;  // siblings come in a row
   bool latest_answer_ = false;
 };

@@ -23,7 +23,9 @@ struct PathRecord {
   // These two are stored only where they differ from `newest`.
   std::optional<Node> seed_version;
   std::optional<Node> own_version;
-  HERMITFS_FIELDS(newest, hidden_by, seed_version, own_version)
+  // The latest step before `newest` stopped crossing; -1 if no step has had that version.
+  std::optional<int64_t> seen_until;
+  HERMITFS_FIELDS(newest, hidden_by, seed_version, own_version, seen_until)
 
   const Node& reported() const { return hidden_by ? *hidden_by : newest; }
   const Node& seeded() const { return seed_version ? *seed_version : newest; }
@@ -50,7 +52,9 @@ using Nodes = std::map<RelPath, Node>;
 // Thread-safe.
 class Paths {
  public:
-  enum class Origin { kSeed, kHost, kSandbox };
+  // kCommand is as kSandbox. A path that the rules leave out from then on gets an entry too, since
+  // the command may have changed it unseen.
+  enum class Origin { kSeed, kHost, kSandbox, kCommand };
 
   Paths(Tables& tables, Steps& steps) : tables_(tables), steps_(steps) {}
 

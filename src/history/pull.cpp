@@ -68,21 +68,29 @@ class PullSelection {
     return node;
   }
 
+  // Rules that came after the chosen step do not keep its versions back.
+  bool was_seen_at_step(const RelPath& path, const PathRecord& record) const {
+    return earlier_.contains(path) || (options_.at && record.seen_until >= options_.at);
+  }
+
   Status consider(const RelPath& path, const PathRecord& record, const Node& base) {
     const Node theirs = version_of(path, record);
     if (!is_chosen(options_.paths, path) &&
         !(theirs.is_folder() && is_above_chosen(options_.paths, path)))
       return {};
-    if (record.reported().is_unsyncable() && record.reported().kind != sync::Kind::kSideFile)
+    const bool was_seen = was_seen_at_step(path, record);
+    const bool is_hidden = record.is_out_of_sight() && !was_seen;
+    if (record.reported().is_unsyncable() && record.reported().kind != sync::Kind::kSideFile &&
+        (!was_seen || !record.is_out_of_sight() || same_version(base, theirs)))
       operation_.problems.set(
           path, sync::problem_of_node(Role::kSandbox, path, record.reported(), destination_.rules));
     // The chosen step knows nothing of what was pushed after it, and so must not take that back.
     if (const auto older = bases_before_push_.find(path); older != bases_before_push_.end()) {
-      if (!same_version(older->second, theirs) && !record.is_out_of_sight())
+      if (!same_version(older->second, theirs) && !is_hidden)
         incomings_[path] = {older->second, theirs};
     } else if (same_version(base, theirs)) {
       named_once_.emplace(path, base);
-    } else if (!record.is_out_of_sight()) {
+    } else if (!is_hidden) {
       incomings_[path] = {base, theirs};
     }
     return {};
@@ -92,7 +100,7 @@ class PullSelection {
     const PinnedTree::Burst burst(*destination_.tree);
     return paths_.for_each(top, [&](const RelPath& path, const PathRecord& record) {
       const Node theirs = version_of(path, record);
-      if (!record.hidden_by && !theirs.absent() &&
+      if ((!record.hidden_by || was_seen_at_step(path, record)) && !theirs.absent() &&
           has_vanished(destination_.tree->stat(path).code()))
         incomings_[path] = {{}, theirs};
       return true;

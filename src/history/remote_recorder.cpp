@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "history/intents.h"
 #include "history/mirror_recorder.h"
+#include "history/written_versions.h"
 
 namespace hermitfs::history {
 namespace {
@@ -12,6 +14,9 @@ using Knowledge = HistorySettings::Knowledge;
 // As for a mirror, about two million paths.
 constexpr uint64_t kSnapshotLimit = uint64_t{768} << 20;
 constexpr size_t kMaxSnapshotInlineBytes = 1 << 20;
+// A tree that takes a tenth of a second to scan, with this cost for each path beside its bytes.
+constexpr uint64_t kLargeTreeBytes = 160 << 20;
+constexpr uint64_t kScannedPathCost = 16 << 10;
 
 }  // namespace
 
@@ -19,11 +24,34 @@ bool RemoteRecorder::mark(Mark mark) {
   return queue(std::move(mark), sync::ScanMode::kCommand, false);
 }
 
+// A command never starts before the work of an earlier one, or of the mount, is safe. In a large
+// tree it does not wait long for what else may have changed.
 bool RemoteRecorder::queue(Mark mark, sync::ScanMode scan_mode, bool awaited) {
   const Lock lock(mutex_);
-  const bool is_sent = static_cast<bool>(peer_.snapshot(++last_mark_, scan_mode, awaited));
-  marks_.push_back({std::move(mark), last_mark_, std::exchange(writes_, {}), is_sent});
+  const bool exact = options_.workspace &&
+                     (mark.kind == Mark::Kind::kCommandEnd || !writes_.empty() || !has_large_tree_);
+  const bool is_sent = static_cast<bool>(peer_.snapshot({++last_mark_, scan_mode, awaited, exact}));
+  marks_.push_back({std::move(mark), last_mark_, std::exchange(writes_, {}), is_sent,
+                    std::make_shared<WrittenFiles>(write_log_.take())});
   return is_sent;
+}
+
+void RemoteRecorder::before_call(const RelPath& path) {
+  const Lock lock(mutex_);
+  write_log_.before_call(path);
+}
+
+void RemoteRecorder::after_call(const WriteCall& call) {
+  std::optional<Attr> attr;
+  if (WriteLog::needs_attr(call))
+    if (Result<Attr> found = call.file->stat()) attr = std::move(*found);
+  const Lock lock(mutex_);
+  write_log_.after_call(call, attr);
+}
+
+void RemoteRecorder::on_close(const File& file) {
+  const Lock lock(mutex_);
+  write_log_.on_close(file);
 }
 
 void RemoteRecorder::note_write(const RelPath& path, bool below) {
@@ -112,11 +140,15 @@ Status RemoteRecorder::open(const Rules& rules) {
   if (knowledge == Knowledge::kNothing) TRY(paths.clear());
   is_listing_ = knowledge != Knowledge::kAll;
   sync::BucketSums assumed = sync::BucketSums::sized_for(TRY(paths.count()));
+  uint64_t scan_cost = 0;
   TRY(paths.for_each({}, [&](const RelPath& path, const PathRecord& record) -> Result<bool> {
+    scan_cost += kScannedPathCost + record.reported().size;
     assumed.add(path, record.reported());
     TRY(ignores_.note(rules, path, record.reported()));
     return true;
   }));
+  has_large_tree_ = scan_cost > kLargeTreeBytes;
+  is_reopened_ = true;
   uint64_t lost_marks = 0;
   {
     const Lock lock(mutex_);
@@ -135,6 +167,7 @@ Status RemoteRecorder::open(const Rules& rules) {
   TRY(read_reports());
   if (ignores_.hides_tracked()) return {};
   if (is_listing_) TRY(record_listing());
+  TRY(record_interrupted());
 
   // A command that is still running brings a snapshot with its end, which serves for its start too.
   Lock lock(mutex_);
@@ -162,6 +195,7 @@ Status RemoteRecorder::take(sync::Report report) {
     memory += sync::SyncState::memory_of(update.path);
     TRY(ignores_.note(*rules_, update.path, update.node));
     updates_[update.path] = screened(*rules_, update.path, update.node);
+    has_kept_bytes_ |= has_bytes(update.node) && !update.content;
     if (update.content && (inline_bytes_ += update.content->size()) <= kMaxSnapshotInlineBytes)
       inline_contents_.try_emplace(Digest::of(*update.content), std::move(*update.content));
   }
@@ -169,7 +203,20 @@ Status RemoteRecorder::take(sync::Report report) {
   if (received_ > kSnapshotLimit) return sync::listing_too_long();
   if (report.snapshot == 0 || ignores_.hides_tracked()) return {};
   if (is_listing_) TRY(record_listing());
+  TRY(record_interrupted());
   return record_snapshot(report.snapshot, report.is_late);
+}
+
+Status RemoteRecorder::record_interrupted() {
+  return std::exchange(is_reopened_, false) ? record_intended(history_, updates_, resumed_)
+                                            : Status();
+}
+
+Status RemoteRecorder::resume(const OpenStep& step) {
+  resumed_ = &step;
+  Status resumed = catch_up(Rules(*rules_), sync::ScanMode::kBarrier, nullptr);
+  resumed_ = nullptr;
+  return resumed;
 }
 
 // What the workspace has already is neither fetched nor pending.
@@ -219,6 +266,7 @@ Status RemoteRecorder::store_bytes(const Nodes& nodes) {
       fetch(history_, peer_, changed, Need::kNewest,
             {.inline_contents = std::exchange(inline_contents_, {}), .progress = progress_});
   inline_bytes_ = 0;
+  if (lacks_room(fetched.code())) has_lacked_room_ = true;
   return lacks_room(fetched.code()) ? Status() : fetched;
 }
 
@@ -226,12 +274,14 @@ Status RemoteRecorder::store_bytes(const Nodes& nodes) {
 Status RemoteRecorder::record_snapshot(uint64_t number, bool is_late) {
   std::vector<Mark> marks;
   MountWrites writes;
+  WrittenSource written{options_.workspace, *rules_, !options_.agent_writes};
   {
     const Lock lock(mutex_);
     for (const Queued& queued : marks_) {
       if (queued.number > number) break;
       marks.push_back(queued.mark);
       writes.merge(MountWrites(queued.writes));
+      written.files.push_back(queued.written.get());
     }
   }
   const auto ends = [](const Mark& mark) { return mark.kind == Mark::Kind::kCommandEnd; };
@@ -244,21 +294,24 @@ Status RemoteRecorder::record_snapshot(uint64_t number, bool is_late) {
   const Mark* owner = last_end != marks.rend() ? &*last_end : &marks.back();
 
   TRY(history_.make_room_for(updates_));
-  TRY(store_bytes(updates_));
-  Nodes by_mount;
+  SnapshotParts parts{.found = updates_};
   for (const auto& [path, node] : updates_)
-    if (writes.contains(path)) by_mount.emplace(path, node);
+    if (writes.contains(path)) parts.by_mount.emplace(path, node);
+  TRY(add_written_versions(history_, written, parts));
+  TRY(store_bytes(updates_));
+  if (std::exchange(has_kept_bytes_, false)) peer_.release_snapshots(number);
   const auto record = [&]() -> Status {
-    const auto observe = [&](const Nodes& nodes, const OpenStep& step) {
-      return history_.paths().observe(nodes, Paths::Origin::kSandbox,
-                                      options_.workspace ? &step : nullptr);
+    const auto observe = [&](const Nodes& nodes, const OpenStep& step, bool by_command) {
+      return history_.paths().observe(
+          nodes, by_command ? Paths::Origin::kCommand : Paths::Origin::kSandbox,
+          options_.workspace ? &step : nullptr);
     };
     OpenStep mount_step(options_.agent_writes ? StepKind::kAgentWrite : StepKind::kMountWrite);
-    TRY(observe(by_mount, mount_step));
+    TRY(observe(parts.by_mount, mount_step, false));
     TRY(history_.close(mount_step));
     for (const Mark& mark : marks) {
       OpenStep step;
-      if (&mark == owner) TRY(observe(updates_, step));
+      if (&mark == owner) TRY(observe(updates_, step, ends(mark) || !commands_.is_idle()));
       TRY(mark.kind == Mark::Kind::kCut ? commands_.cut(step)
           : ends(mark)                  ? commands_.end(mark.command, mark.words, mark.status, step)
                                         : commands_.begin(mark.command, mark.words, step));
@@ -269,6 +322,7 @@ Status RemoteRecorder::record_snapshot(uint64_t number, bool is_late) {
   updates_.clear();
   received_ = 0;
   const Lock lock(mutex_);
+  for (const WrittenFiles* files : written.files) write_log_.release(*files);
   marks_.erase(marks_.begin(), marks_.begin() + std::ssize(marks));
   return {};
 }

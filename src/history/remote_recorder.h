@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <memory>
 #include <optional>
@@ -11,6 +12,7 @@
 #include "history/mount_writes.h"
 #include "history/sandbox_ignores.h"
 #include "history/target.h"
+#include "history/write_log.h"
 #include "sync/peer.h"
 
 namespace hermitfs::history {
@@ -42,6 +44,10 @@ class RemoteRecorder final : public LiveSandbox {
   // Returns whether the request is on its way. If not, it is made once a session is open.
   bool mark(Mark mark);
   void note_write(const RelPath& path, bool below);
+  // As a WriteListener's.
+  void before_call(const RelPath& path);
+  void after_call(const WriteCall& call);
+  void on_close(const File& file);
   // Whether it knows of changes that are not recorded.
   bool is_behind() const;
   bool has_marks() const;
@@ -49,6 +55,8 @@ class RemoteRecorder final : public LiveSandbox {
   bool has_writes() const;
   // Whether record_ignored() has work to do.
   bool has_ignored() const { return ignores_.has_once_recorded(); }
+  // Whether any version has found no room in the history.
+  bool has_lacked_room() const { return has_lacked_room_; }
   // For a Copier: has advance() fetch these as far as there is room to spare.
   void fetch_later(Nodes versions);
 
@@ -65,6 +73,7 @@ class RemoteRecorder final : public LiveSandbox {
   sync::Source& source() override { return peer_; }
   Status apply(sync::Source& from, std::vector<sync::TransferItem>& items,
                const sync::TransferOptions& options, std::vector<sync::Outcome>& outcomes) override;
+  Status resume(const OpenStep& step) override;
   sync::ClockSkew clock_skew() override { return clock_skew_; }
 
  private:
@@ -73,6 +82,7 @@ class RemoteRecorder final : public LiveSandbox {
     uint64_t number = 0;
     MountWrites writes;  // since the mark before
     bool is_sent = false;
+    std::shared_ptr<const WrittenFiles> written;
   };
 
   bool queue(Mark mark, sync::ScanMode scan_mode, bool awaited);
@@ -81,6 +91,7 @@ class RemoteRecorder final : public LiveSandbox {
   Status read_reports();
   Status take(sync::Report report);
   Status record_listing();
+  Status record_interrupted();
   Status record_snapshot(uint64_t number, bool is_late);
   Status store_bytes(const Nodes& nodes);
 
@@ -98,12 +109,18 @@ class RemoteRecorder final : public LiveSandbox {
   uint64_t received_ = 0;  // roughly, in bytes of memory
   sync::InlineContents inline_contents_;
   size_t inline_bytes_ = 0;
-  bool is_listing_ = false;  // the tree is not yet known, so updates are nobody's changes
+  bool is_listing_ = false;            // the tree is not yet known, so updates are nobody's changes
+  bool is_reopened_ = false;           // the updates may show what a lost session has applied
+  bool has_kept_bytes_ = false;        // the agent has, for the updates so far
+  const OpenStep* resumed_ = nullptr;  // see resume()
+  std::atomic<bool> has_large_tree_ = false;
+  std::atomic<bool> has_lacked_room_ = false;
 
   mutable Mutex mutex_;
   std::deque<Queued> marks_ GUARDED_BY(mutex_);
   uint64_t last_mark_ GUARDED_BY(mutex_) = 0;
   MountWrites writes_ GUARDED_BY(mutex_);
+  WriteLog write_log_ GUARDED_BY(mutex_);
   Nodes wanted_ GUARDED_BY(mutex_);
 };
 

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 
+#include <map>
 #include <optional>
 
 #include "base/interrupt.h"
@@ -62,6 +63,7 @@ class TreeSender {
       choose(path, record);
       return true;
     }));
+    TRY(keep_possible_moves());
     for (const auto& [path, node] : tree_) TRY(add(path, node));
     TRY(flush());
     TRY(history_.tables().transact([this]() -> Status {
@@ -78,7 +80,10 @@ class TreeSender {
   }
 
   void choose(const RelPath& path, const PathRecord& record) {
-    if (record.newest.absent() && !record.hidden_by) return;  // a deletion, which may be pending
+    if (record.newest.absent() && !record.hidden_by) {  // a deletion, which may be pending
+      deleted_.insert(path);
+      return;
+    }
     const auto parent = tree_.find(path.parent());
     const bool has_place =
         path.parent().is_root() || (parent != tree_.end() && parent->second.is_folder());
@@ -95,9 +100,41 @@ class TreeSender {
   }
 
   Result<bool> offer(const RelPath& path, const Node& node) {
-    const Status offered = versions_->offer(path, path, node);
+    Status offered = versions_->offer(path, path, node);
+    if (const auto former = former_names_.find(node.digest);
+        !offered && former != former_names_.end())
+      offered = versions_->offer(path, former->second, node);
     if (!offered && offered.code() != ENOENT && offered.code() != kDamaged) return offered.error();
     return static_cast<bool>(offered);
+  }
+
+  // A file that is lost may be one that the sandbox has moved. If the workspace has the same bytes
+  // under a deleted name, they serve. If not, no large file counts as deleted, since a pull would
+  // then remove the last trace of the lost one.
+  Status keep_possible_moves() {
+    if (!workspace_index_) return {};
+    Nodes large;
+    for (const RelPath& path : deleted_) {
+      const Node node = TRY(workspace_index_->examine(path)).node;
+      if (!node.is_file() || !has_bytes(node) || !may_go_up(path, node)) continue;
+      former_names_.emplace(node.digest, path);
+      if (node.size > sync::kMaxStashedFile) large.emplace(path, node);
+    }
+    if (large.empty()) return {};
+    bool is_any_lost = false;
+    for (const auto& [path, node] : tree_) {
+      if (const auto former = former_names_.find(node.digest); former != former_names_.end())
+        large.erase(former->second);
+      else if (has_bytes(node) && !workspace_->stat(path))
+        is_any_lost |= TRY(history_.store().find_anywhere(path, node)) == 0;
+    }
+    if (!is_any_lost) return {};
+    for (const auto& [path, node] : large) {
+      for (RelPath above = path; !above.is_root() && !tree_.contains(above); above = above.parent())
+        replaced_.emplace(above, Node());
+      gaps_.undeleted.push_back(path);
+    }
+    return {};
   }
 
   // Absent if the workspace has nothing there that may go up.
@@ -137,6 +174,8 @@ class TreeSender {
   std::unique_ptr<Versions> versions_;  // of items_
   std::vector<sync::TransferItem> items_;
   Nodes tree_;
+  PathSet deleted_;
+  std::map<Digest, RelPath> former_names_;  // the workspace's files among those
   Nodes replaced_;  // what the new sandbox has in place of the newest version
   RestoreGaps gaps_;
 };

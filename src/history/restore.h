@@ -32,6 +32,8 @@ struct RestoreGaps {
   std::vector<RelPath> lost;      // their bytes were not kept
   std::vector<RelPath> outdated;  // they are sent as last recorded, but had stopped crossing
   bool had_repository = false;
+  // Deleted files that a lost one may stem from. A pull leaves them on the host.
+  std::vector<RelPath> undeleted;
 };
 
 // Sends the newest tree as a seed's deltas. For a lost version it sends the workspace's file, if

@@ -130,7 +130,8 @@ Status Steps::close_abandoned() {
 Status Steps::amend(int64_t number, const std::function<void(StepInfo&)>& change) {
   for (Step& step : TRY(select_steps("number = ?", {number}))) {
     change(step.info);
-    TRY(tables_.run("UPDATE steps SET record = ? WHERE id = ?", {encode(step.info), step.id}));
+    TRY(tables_.run("UPDATE steps SET kind = ?, record = ? WHERE id = ?",
+                    {static_cast<int64_t>(step.info.kind), encode(step.info), step.id}));
   }
   return {};
 }
@@ -212,7 +213,7 @@ Result<std::map<RelPath, Transition>> Steps::changes(int64_t step_id, StepKind k
   std::map<RelPath, Transition> changes;
   std::map<RelPath, Place> places;
   for (const StepEntry& entry : TRY(entries(step_id))) {
-    if (!entry.changes_path()) continue;
+    if (!entry.changes_path() || entry.hides_path()) continue;
     const auto [place, is_first] = places.try_emplace(entry.path, entry.place);
     const bool is_better =
         (entry.place != kSandbox) == prefers_host && (place->second != kSandbox) != prefers_host;

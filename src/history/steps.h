@@ -72,6 +72,8 @@ struct Transition {
   HERMITFS_FIELDS(before, after, base_before, base_after, ownership)
 
   bool changes_path() const { return !same_version(before, after); }
+  // The rules leave it out from here on, so what the step did to it is unknown.
+  bool hides_path() const { return after.kind == sync::Kind::kLeftOut; }
   bool changes_base() const { return base_before && !same_version(*base_before, *base_after); }
 };
 

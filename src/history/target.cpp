@@ -4,6 +4,8 @@
 
 #include <filesystem>
 
+#include "history/intents.h"
+#include "policy/default_rules.h"
 #include "sync/flush.h"
 #include "tree/temp_name.h"
 #include "tree/tree_walk.h"
@@ -94,7 +96,12 @@ Result<Rules> rules_revealing(History& history, const Rules& rules, const PathSe
     // The sandbox's own files may hide it too.
     for (RelPath above = path; !is_hidden && !above.is_root(); above = above.parent())
       is_hidden = TRY(history.paths().at(above)).reported().kind == sync::Kind::kLeftOut;
-    if (is_hidden) hidden.push_back(path);
+    if (!is_hidden) continue;
+    hidden.push_back(path);
+    // An undo must see the marker that has hidden a folder of the project, to take it away.
+    if (!TRY(history.paths().at(path)).newest.is_folder()) continue;
+    for (const std::string_view marker : kDependencyMarkers)
+      if (Result<RelPath> child = path.child(marker)) hidden.push_back(std::move(*child));
   }
   return rules.allowing(hidden);
 }
@@ -361,29 +368,59 @@ Status SandboxTarget::apply(std::vector<Edit>& edits) {
     return {};
   }
   TRY(keep(edits));
-  TRY(operation_.history.tables().flush());
-  std::vector<Edit*> sent;
-  std::vector<sync::TransferItem> items;
+  std::vector<Edit*> left;
   for (Edit& edit : edits) {
     if (edit.outcome) edit.outcome = offer(edit);
-    if (!edit.outcome) continue;
-    sent.push_back(&edit);
-    items.push_back(item_for(edit));
+    if (edit.outcome) left.push_back(&edit);
   }
-  if (sent.empty()) return {};
+  constexpr int kMaxSessions = 10;
+  for (int session = 1; !left.empty(); ++session) {
+    const bool was_cut = TRY(send(left));
+    if (!was_cut || session == kMaxSessions || !operation_.sandbox->resume(operation_.step)) break;
+    TRY(drop_finished(left));
+  }
+  return {};
+}
+
+// Returns whether the connection was lost. It leaves in `edits` those whose outcome is unknown.
+Result<bool> SandboxTarget::send(std::vector<Edit*>& edits) {
+  History& history = operation_.history;
+  std::vector<sync::TransferItem> items;
+  Nodes wanted;
+  for (const Edit* edit : edits) {
+    items.push_back(item_for(*edit));
+    wanted.emplace(edit->path, edit->wanted);
+  }
+  TRY(store_intents(history, operation_.step, origin_, wanted));
+  TRY(history.tables().flush());
 
   std::vector<sync::Outcome> outcomes;
   const Status applied =
       operation_.sandbox->apply(versions_, items, {.progress = operation_.progress}, outcomes);
-  note_outcomes(sent, outcomes, applied);
+  note_outcomes(edits, outcomes, applied);
   Nodes results;
-  for (size_t index = 0; index < sent.size(); ++index) {
-    const Edit& edit = *sent[index];
+  for (size_t index = 0; index < edits.size(); ++index) {
+    const Edit& edit = *edits[index];
     // A command may have changed the path again, and that was recorded meanwhile.
     if (edit.outcome && TRY(look(edit.path)) == edit.expected)
       results.emplace(edit.path, outcomes[index].result);
   }
-  return operation_.history.paths().observe(results, origin_, &operation_.step);
+  TRY(history.paths().observe(results, origin_, &operation_.step));
+  if (applied) TRY(forget_intents(history));
+  edits.erase(edits.begin(), edits.begin() + std::min(std::ssize(outcomes), std::ssize(edits)));
+  return applied.code() == ECONNRESET;
+}
+
+// After a new session has shown what the lost one did.
+Status SandboxTarget::drop_finished(std::vector<Edit*>& edits) {
+  for (Edit* edit : std::exchange(edits, {})) {
+    const Node present = TRY(look(edit->path));
+    const bool is_made = same_version(present, edit->wanted);
+    const bool is_left = !is_made && present == edit->expected;
+    edit->outcome = is_made || is_left ? Status() : sync::changed_meanwhile();
+    if (is_left) edits.push_back(edit);
+  }
+  return {};
 }
 
 }  // namespace hermitfs::history

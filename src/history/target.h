@@ -45,6 +45,8 @@ class LiveSandbox {
   virtual Status apply(sync::Source& from, std::vector<sync::TransferItem>& items,
                        const sync::TransferOptions& options,
                        std::vector<sync::Outcome>& outcomes) = 0;
+  // After apply() has lost the session: opens another, and records what became of `step`'s intents.
+  virtual Status resume(const OpenStep& /*step*/) { return os_error("resume", ECONNRESET); }
   virtual sync::ClockSkew clock_skew() = 0;
 };
 
@@ -148,6 +150,8 @@ class SandboxTarget final : public Target {
 
  private:
   Status keep(std::vector<Edit>& edits);
+  Result<bool> send(std::vector<Edit*>& edits);
+  Status drop_finished(std::vector<Edit*>& edits);
 
   const Paths::Origin origin_;
 };

@@ -101,6 +101,8 @@ struct Reversal : Transition {
   int64_t step = 0;              // the number of the earliest
   bool is_broken = false;        // something else changed the path between two of them
   bool is_displaced = false;     // something that cannot cross took its place
+  int64_t hidden_in = 0;         // the number of a step after which the rules left it out
+  bool is_undone = true;         // by an earlier undo
   bool has_failed = false;       // so another undo is to try again
 };
 using Reversals = std::map<RelPath, Reversal>;
@@ -114,7 +116,10 @@ std::map<Place, Reversals> add_up(const Selection& selection) {
     if (reversal.entries.empty())
       reversal.before = reversal.after = displaces ? entry.before : entry.after;
     reversal.entries.push_back(entry.id);
-    reversal.is_displaced |= displaces;
+    reversal.is_undone &= entry.undone_by != 0;
+    if (entry.hides_path() && reversal.entries.size() == 1)
+      reversal.hidden_in = selection.steps.at(entry.step).number;
+    reversal.is_displaced |= displaces && !entry.hides_path();
     if (displaces) continue;
     reversal.step = selection.steps.at(entry.step).number;
     if (entry.changes_path() && !reversal.changes_path() && !reversal.is_broken)
@@ -175,8 +180,10 @@ class Rewind {
   void name_as_kept(const RelPath& path, const std::string& reason) {
     had_work_ = true;
     if (named_.insert(path).second)
-      operation_.problems.announce(fmt::format(
-          "not {}: {}: {}", options_.redo ? "redone" : "undone", printable(path.str()), reason));
+      operation_.problems.announce(
+          fmt::format("not {}: {}: {}", options_.redo ? "redone" : "undone", printable(path.str()),
+                      reason),
+          true);
   }
 
   // It works from any folder.
@@ -199,6 +206,70 @@ class Rewind {
                 (pulled_later_.contains(path) ? command_for("pull", "", path)
                                               : undo_command(path, reversal));
     name_as_kept(path, reason);
+  }
+
+  Result<bool> has_changed_after(const RelPath& path, int64_t entry_id) {
+    const std::optional<StepEntry> last = TRY(steps_.latest_entry(kSandbox, path));
+    if (!last || last->id <= entry_id) return false;
+    const StepKind kind = TRY(steps_.of(*last)).info.kind;
+    return kind != StepKind::kUndo && kind != StepKind::kRedo;
+  }
+
+  // What happened to a path once the rules left it out is unrecorded, and may be anybody's work. So
+  // it goes back only if it is named, which also lets the history see it.
+  Status uncover_hidden() {
+    Reversals& reversals = places_[kSandbox];
+    Reversals unrecorded;
+    for (auto& [path, reversal] : reversals) {
+      if (reversal.hidden_in == 0) continue;
+      const PathRecord record = TRY(paths_.at(path));
+      const auto parent = reversals.find(path.parent());
+      const bool is_top = parent == reversals.end() || parent->second.hidden_in == 0;
+      if (!record.is_out_of_sight() && !options_.paths.empty() &&
+          !TRY(has_changed_after(path, reversal.entries.front()))) {
+        reversal.after = record.reported();
+        if (is_top) TRY(find_unrecorded(path, reversal, unrecorded));
+      } else if (record.is_out_of_sight() || !same_version(record.newest, reversal.after)) {
+        still_hidden_.insert(path);
+        if (still_hidden_.contains(path.parent())) named_.insert(path);
+        name_as_kept(path,
+                     "the step made it each side's own, so its changes there are unrecorded; "
+                     "to take back all of them, run " +
+                         command_for("undo", fmt::format(" --step {}", reversal.hidden_in), path));
+      }
+    }
+    reversals.merge(unrecorded);
+    return {};
+  }
+
+  // The paths that have appeared below `top`, but for those that would not have crossed anyway.
+  Status find_unrecorded(const RelPath& top, const Reversal& hiding, Reversals& found) {
+    if (!operation_.workspace) return {};
+    const Rules rules = TRY(options_.rules_of(*operation_.workspace));
+    return paths_.for_each(top, [&](const RelPath& path, const PathRecord& record) -> Result<bool> {
+      const Node& node = record.reported();
+      const bool is_marker = node.is_file() && path.parent() == top && steers_rules(path.name());
+      if (node.is_syncable() && is_chosen(options_.paths, path) &&
+          (is_marker || rules.judge(path, Rules::type_of(node.file_mode())).goes_up()) &&
+          !TRY(has_changed_after(path, hiding.entries.front())))
+        found.emplace(path, Reversal{{.after = node}, hiding.entries, hiding.hidden_in});
+      return true;
+    });
+  }
+
+  // An undo that was cut off has not marked its entries. The next one finishes it, and so must not
+  // pass on to an earlier step.
+  Status note_if_cut_off(const RelPath& path, const Reversal& reversal) {
+    const std::optional<StepEntry> last = TRY(steps_.latest_entry(kSandbox, path));
+    if (reversal.is_undone || !last || last->id <= reversal.entries.front()) return {};
+    const StepInfo by = TRY(steps_.of(*last)).info;
+    // A mirror's sync may have done this as a part of another step's undo.
+    if (by.kind != operation_.step.info.kind ||
+        (is_mirror_ && by.detail != operation_.step.info.detail))
+      return {};
+    had_work_ = true;
+    restored_in_sandbox_.insert(path);
+    return {};
   }
 
   // A restored file gets the present time, so that a build sees the change.
@@ -237,6 +308,8 @@ class Rewind {
                            reversal.ownership};
       } else if (!same_version(present, reversal.before)) {
         name_as_changed(path, reversal, target.role());
+      } else if (target.role() == sync::Role::kSandbox) {
+        TRY(note_if_cut_off(path, reversal));
       }
     }
     return incomings;
@@ -266,9 +339,12 @@ class Rewind {
 
   Status rewind_sandbox() {
     SandboxTarget sandbox(operation_, Paths::Origin::kSandbox);
+    TRY(uncover_hidden());
     Reversals& reversals = places_[kSandbox];
-    Merge merge(sandbox, TRY(select(sandbox, reversals, left_to_sync_)),
-                Merge::OnConflict::kKeepOurs);
+    PathSet skipped = left_to_sync_;
+    skipped.insert(still_hidden_.begin(), still_hidden_.end());
+    Incomings incomings = TRY(select(sandbox, reversals, skipped));
+    Merge merge(sandbox, std::move(incomings), Merge::OnConflict::kKeepOurs);
     TRY(carry_out(merge, reversals, sandbox.role()));
     for (const Edit& edit : merge.edits())
       if (edit.outcome && reversals.contains(edit.path)) restored_in_sandbox_.insert(edit.path);
@@ -280,7 +356,7 @@ class Rewind {
     std::map<RelPath, StepEntry> found;
     for (const RelPath& path : options_.redo ? PathSet() : restored_in_sandbox_) {
       const Reversal& reversal = places_[kSandbox].at(path);
-      std::optional<StepEntry> entry = TRY(operation_.history.steps().latest_entry(place, path));
+      std::optional<StepEntry> entry = TRY(steps_.latest_entry(place, path));
       if (entry && !places_[place].contains(path) && entry->id > reversal.entries.front() &&
           same_version(entry->base_after.value_or(entry->after), reversal.after))
         found.emplace(path, std::move(*entry));
@@ -360,20 +436,19 @@ class Rewind {
   }
 
   Status mark() {
-    Steps& steps = operation_.history.steps();
     // A bare undo must get past what it cannot take back. One that names its steps need not.
     const bool is_explicit = options_.step || options_.to;
     if (is_explicit && !had_work_) return {};
     // To take back an undo is to do its steps again.
     if (options_.paths.empty())
       for (const auto& [id, step] : selection_.steps)
-        if (step.info.kind == StepKind::kUndo) TRY(steps.unmark_undone(id));
+        if (step.info.kind == StepKind::kUndo) TRY(steps_.unmark_undone(id));
     PathSet failed = is_explicit ? named_ : PathSet();
     for (const auto& [place, reversals] : places_)
       for (const auto& [path, reversal] : reversals)
         if (reversal.has_failed) failed.insert(path);
     for (const StepEntry& entry : selection_.entries)
-      if (!failed.contains(entry.path)) TRY(steps.mark_undone(entry.id, operation_.step.id));
+      if (!failed.contains(entry.path)) TRY(steps_.mark_undone(entry.id, operation_.step.id));
     return {};
   }
 
@@ -382,10 +457,12 @@ class Rewind {
   const Selection& selection_;
   Undone& undone_;
   Paths& paths_ = operation_.history.paths();
+  Steps& steps_ = operation_.history.steps();
   std::map<Place, Reversals> places_;
   bool is_mirror_ = false;
   bool had_work_ = false;
   PathSet left_to_sync_;
+  PathSet still_hidden_;
   PathSet restored_in_sandbox_;
   PathSet
       pulled_later_;  // the step has no entry for them on the host, so only a pull restores them

@@ -30,7 +30,8 @@ struct Undone {
   Nodes held_again;      // the paths whose pull was taken back, with their bases
 };
 
-// A path that has changed since stays as it is, and is named. ENOENT if there is nothing to undo.
+// A path that has changed since stays as it is, and is named as a failure.
+// ENOENT if there is nothing to undo.
 Result<Undone> undo(Operation& operation, const UndoOptions& options);
 
 }  // namespace hermitfs::history

@@ -17,6 +17,8 @@ using sync::Node;
 using Place = int64_t;
 inline constexpr Place kSandbox = 0;
 
+inline constexpr Node kNewFolder{.kind = sync::Kind::kFolder, .mode = 0755};
+
 // A new time alone makes no new version.
 inline bool same_version(const Node& a, const Node& b) {
   return a.same_content(b) && a.mode == b.mode;

@@ -103,6 +103,22 @@ class SyncPeer::Inbox {
     return health_;
   }
 
+  static Permit count_exact_snapshot(const std::shared_ptr<Inbox>& box) {
+    const Lock lock(box->mutex_);
+    ++box->exact_snapshots_;
+    return Permit(box.get(), [box](void*) {
+      const Lock end_lock(box->mutex_);
+      --box->exact_snapshots_;
+      box->changed_.notify_all();
+    });
+  }
+
+  Status await_exact_snapshots() {
+    Lock lock(mutex_);
+    return wait_until(changed_, lock,
+                      [this]() REQUIRES(mutex_) { return exact_snapshots_ == 0 || !health_; });
+  }
+
   bool is_busy() const {
     const Lock lock(mutex_);
     return awaited_ > 0 && health_;
@@ -138,6 +154,7 @@ class SyncPeer::Inbox {
   std::deque<std::pair<sync::Report, size_t>> reports_ GUARDED_BY(mutex_);  // each with its size
   size_t bytes_ GUARDED_BY(mutex_) = 0;
   size_t awaited_ GUARDED_BY(mutex_) = 0;
+  size_t exact_snapshots_ GUARDED_BY(mutex_) = 0;  // without a reply
   bool more_ GUARDED_BY(mutex_) = false;
   Status health_ GUARDED_BY(mutex_);
 };
@@ -281,9 +298,10 @@ Result<std::shared_ptr<SyncPeer::Inbox>> SyncPeer::inbox() const {
 }
 
 template <class Request>
-Status SyncPeer::send_for_report(const Request& request, SendOptions options, bool awaited) {
+Status SyncPeer::send_for_report(const Request& request, SendOptions options, bool awaited,
+                                 Permit until_reply) {
   const std::shared_ptr<Inbox> box = TRY(inbox());
-  const auto deliver = [box, awaited, wake = wake_](Result<sync::Report> report) {
+  const auto deliver = [box, awaited, until_reply, wake = wake_](Result<sync::Report> report) {
     box->deliver(std::move(report), awaited, std::is_same_v<Request, msg::SyncScan>);
     if (wake && !box->is_busy()) wake();
   };
@@ -301,11 +319,22 @@ Status SyncPeer::scan(sync::ScanMode scan_mode, std::vector<RelPath> rehash) {
                          awaited);
 }
 
-Status SyncPeer::snapshot(uint64_t number, sync::ScanMode scan_mode, bool awaited) {
+Status SyncPeer::snapshot(const Snapshot& wanted) {
   if (!takes_snapshots()) return session_lost();
+  const std::shared_ptr<Inbox> box = TRY(inbox());
   dirty_ = false;
-  return send_for_report(msg::SyncScan{.scan_mode = scan_mode, .snapshot = number}, {}, awaited);
+  return send_for_report(
+      msg::SyncScan{
+          .scan_mode = wanted.scan_mode, .snapshot = wanted.number, .exact = wanted.exact},
+      {}, wanted.awaited, wanted.exact ? Inbox::count_exact_snapshot(box) : nullptr);
 }
+
+Status SyncPeer::await_snapshots() {
+  const auto box = inbox();
+  return box ? (*box)->await_exact_snapshots() : Status();
+}
+
+void SyncPeer::release_snapshots(uint64_t number) { ask(msg::SyncRelease{.snapshot = number}); }
 
 Status SyncPeer::apply(std::vector<sync::Delta> deltas) {
   const bool ends_file = deltas.back().last;

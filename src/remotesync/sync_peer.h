@@ -32,6 +32,8 @@ class SyncPeer final : public sync::Peer {
   Status check_apart(const std::string& folder) const;
   // Whether snapshot() would succeed.
   bool takes_snapshots() const { return is_open() && is_requested_; }
+  // From any thread: returns once the exact snapshots so far are taken, or lost.
+  Status await_snapshots();
 
   Result<Root> connect() override;
   Result<Opening> open(const RuleSet& rules, const sync::BucketSums& assumed) override;
@@ -46,7 +48,8 @@ class SyncPeer final : public sync::Peer {
   uint64_t connection() const { return connection_; }
 
   Status scan(sync::ScanMode scan_mode, std::vector<RelPath> rehash) override;
-  Status snapshot(uint64_t number, sync::ScanMode scan_mode, bool awaited) override;
+  Status snapshot(const Snapshot& wanted) override;
+  void release_snapshots(uint64_t number) override;
   Status apply(std::vector<sync::Delta> deltas) override;
   Result<std::optional<sync::Report>> next_report() override;
   Future<sync::ExtentData> read(std::vector<sync::Extent> extents) override;
@@ -65,7 +68,8 @@ class SyncPeer final : public sync::Peer {
   template <class Request>
   Future<typename Request::Reply> ask(const Request& request);
   template <class Request>
-  Status send_for_report(const Request& request, SendOptions options, bool awaited);
+  Status send_for_report(const Request& request, SendOptions options, bool awaited,
+                         Permit until_reply = nullptr);
 
   Link& link_;
   const std::string sandbox_id_;

@@ -24,12 +24,15 @@ constexpr const char* kKeptHistoryExtension = ".history";
 // In a kept history's folder. The first one's time is the sandbox's end, and the second is empty.
 constexpr const char* kSourceFile = "/source";
 constexpr const char* kSuccessionFile = "/awaits-successor";
+// In any history's folder.
+constexpr const char* kForkFile = "/fork-of";
 
 Status read_summary(NamedHistory& named) {
   const auto history = TRY(history::History::open(named.folder));
   const history::HistorySettings settings = TRY(history->settings());
   named.workspace = settings.workspace;
   named.mountpoint = settings.mountpoint;
+  named.fork_of = read_file(named.folder + kForkFile, RelPath::kMaxLength).value_or("");
   named.step = TRY(history->steps().latest_number());
   if (const Result<history::Step> step = history->steps().at(named.step))
     named.step_time = time_from_seconds(to_timespec(step->info.time_ns).tv_sec);
@@ -81,6 +84,10 @@ Result<NamedHistory> history_of(const SandboxRecord& record) {
   named.state_folder = TRY(record.state_path());
   std::ignore = read_summary(named);
   return named;
+}
+
+Status set_fork_of(const std::string& history_folder, const std::string& id) {
+  return write_atomically(history_folder + kForkFile, id, AtomicFile::kVolatile);
 }
 
 Result<std::vector<NamedHistory>> list_kept_histories() {

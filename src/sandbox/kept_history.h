@@ -24,6 +24,7 @@ struct NamedHistory {
   int64_t step = 0;                   // the latest
   std::optional<WallTime> step_time;  // absent for the seed
   bool is_restorable = false;
+  std::string fork_of;  // the id that --restore named for it, or for a lost one that it follows
 
   std::optional<WallTime> ended;  // absent while its sandbox is on record
   // Its sandbox was lost, not recreated, so the next one of that source is restored from it.
@@ -36,6 +37,8 @@ struct NamedHistory {
 };
 
 Result<NamedHistory> history_of(const SandboxRecord& record);
+
+Status set_fork_of(const std::string& history_folder, const std::string& id);
 
 // Oldest first.
 Result<std::vector<NamedHistory>> list_kept_histories();

@@ -7,6 +7,7 @@
 #include "base/io.h"
 #include "base/text.h"
 #include "base/xdg.h"
+#include "policy/verdict.h"
 #include "remotesync/seed.h"
 #include "sandbox/sandbox.h"
 #include "sandbox/saved_work.h"
@@ -38,11 +39,10 @@ class Sandbox::Preparation {
   Status run() {
     TRY(backend_.set_home(link_.welcome().home));
     TRY(find_root());
+    if (!root_ && !origin_) TRY(check_root_can_be_made());
     if (record_.was_served() && (!root_ || root_->attr.id != record_.root_id))
       TRY(forget_old_root());
-    if (*settings_.attach_only) {
-      if (!root_) return missing_root("its maker has not created it yet");
-    } else {
+    if (!*settings_.attach_only) {
       if (const Status filled = fill_root(); !filled) return with_folder_advice(filled.error());
       TRY(send_agent_workspace());
     }
@@ -68,6 +68,16 @@ class Sandbox::Preparation {
     return {};
   }
 
+  // Ahead of forget_old_root(), so that a mount which fails leaves the restore to the next one.
+  Status check_root_can_be_made() const {
+    if (*settings_.attach_only) return missing_root("its maker has not created it yet");
+    if (!shares_machine() || !settings_.workspace->empty() || !record_.was_served()) return {};
+    const NamedHistory own = TRY(history_of(record_));
+    if (!own.is_restorable) return {};
+    return missing_root("to restore it from its history, give --workspace " +
+                        shell_word(own.workspace));
+  }
+
   // The root is missing or is another folder now, so its cache and our ownership no longer apply.
   Status forget_old_root() {
     TRY(remove_tree(TRY(record_.cache_folder())));
@@ -77,7 +87,7 @@ class Sandbox::Preparation {
     record_.restore_stage = SandboxRecord::RestoreStage::kNone;
     const NamedHistory own = TRY(history_of(record_));
     const bool names_own = origin_ && origin_->history.folder == own.folder;
-    if (!origin_ && is_followed(own, settings_) && !TRY(holds_workspace(link_))) {
+    if (is_followed(own, settings_, origin_) && !TRY(holds_workspace(link_))) {
       sandbox_.notify_(
           fmt::format("the folder of {} is gone; making a new one", printable(record_.source)));
       origin_ = {own};

@@ -23,8 +23,10 @@ Status check_restorable(const NamedHistory& history) {
                                    printable(history.source))};
 }
 
-bool is_followed(const NamedHistory& lost, const Settings& settings) {
+bool is_followed(const NamedHistory& lost, const Settings& settings,
+                 const std::optional<RestoreOrigin>& named) {
   if (!lost.is_restorable || *settings.attach_only) return false;
+  if (named && named->history.id != lost.fork_of) return false;
   // On a shared machine, a missing folder may be a disk that is not mounted.
   if (settings.workspace->empty()) return !settings.backend->traits.shares_machine();
   return *settings.workspace == lost.workspace;
@@ -42,8 +44,8 @@ Result<Restoration::Outcome> Restoration::run(const std::optional<RestoreOrigin>
                            record_.restore_stage != RestoreStage::kSent;
     if (is_filled && !is_unused) return leave_filled_root(origin);
     record_.seeding = is_unused && (is_filled || record_.seeding);
-    if (origin) TRY(take_over(origin->history));
-  } else if (origin && origin->history.source != record_.restored_from) {
+    if (origin) TRY(take_over(*origin));
+  } else if (origin && !is_repeat(*origin)) {
     return Error{EAGAIN, fmt::format("the restore of {} from {} is unfinished; finish it by a "
                                      "mount without --restore, or start over with {}",
                                      printable(record_.source), printable(record_.restored_from),
@@ -59,6 +61,11 @@ Result<Restoration::Outcome> Restoration::run(const std::optional<RestoreOrigin>
   return leave_filled_root(origin);
 }
 
+bool Restoration::is_repeat(const RestoreOrigin& origin) const {
+  return origin.history.source == record_.restored_from ||
+         origin.history.id == history_of(record_).value_or({}).fork_of;
+}
+
 Result<Restoration::Outcome> Restoration::leave_filled_root(
     const std::optional<RestoreOrigin>& origin) {
   const std::string source = printable(record_.source);
@@ -68,7 +75,7 @@ Result<Restoration::Outcome> Restoration::leave_filled_root(
     record_.restored_from.clear();
     TRY(store_stage(RestoreStage::kNone));
   }
-  const bool is_repeated = origin && origin->history.source == record_.restored_from;
+  const bool is_repeated = origin && is_repeat(*origin);
   if (origin && origin->is_named && !is_repeated)
     return Error{EEXIST,
                  fmt::format("{} holds files already, and --restore never overwrites any; restore "
@@ -82,14 +89,15 @@ Result<Restoration::Outcome> Restoration::leave_filled_root(
   }
   if (is_repeated)
     context_.notify(fmt::format("{} was restored from {} before, and keeps the files that it has",
-                                source, printable(record_.restored_from)));
+                                source, printable(origin->history.source)));
   else if (origin)
     context_.notify(
         fmt::format("the new {} holds files already, so the old one is not restored", source));
   return Outcome::kNotRestored;
 }
 
-Status Restoration::take_over(const NamedHistory& origin) {
+Status Restoration::take_over(const RestoreOrigin& from) {
+  const NamedHistory& origin = from.history;
   TRY(check_restorable(origin));
   if (const auto mountpoints = TRY(mountpoints_of(record_));
       record_.was_served() && mountpoints.size() > 1)
@@ -105,6 +113,7 @@ Status Restoration::take_over(const NamedHistory& origin) {
     }
     TRY(store_stage(RestoreStage::kNone));
     TRY(history::copy_history(origin.folder, folder).within("cannot copy the history"));
+    TRY(set_fork_of(folder, from.is_named ? origin.id : origin.fork_of));
   }
   const std::string state_folder = TRY(record_.state_folder());
   if (const Status copied = git::copy_for_restore(origin.state_folder, state_folder); !copied) {
@@ -163,6 +172,9 @@ Status Restoration::announce(const history::RestoreGaps& gaps) const {
         fmt::format("not restored, since the history has not kept their content: {}; the "
                     "workspace's files take their place where it has any",
                     name_some(gaps.lost)));
+  if (!gaps.undeleted.empty())
+    notify("the sandbox had deleted or moved these, and the workspace keeps them: " +
+           name_some(gaps.undeleted));
   if (!gaps.left_out.empty())
     notify("not restored, since each side keeps its own: " + name_some(gaps.left_out));
   if (!gaps.outdated.empty())

@@ -23,7 +23,9 @@ struct RestoreOrigin {
 Status check_restorable(const NamedHistory& history);
 
 // Whether a sandbox that was lost is to be followed by a restored one, on a mount with `settings`.
-bool is_followed(const NamedHistory& lost, const Settings& settings);
+// With the `named` origin of a --restore, it is only if that line had started the lost one too.
+bool is_followed(const NamedHistory& lost, const Settings& settings,
+                 const std::optional<RestoreOrigin>& named);
 
 // The caller holds the SandboxLock.
 class Restoration {
@@ -50,8 +52,9 @@ class Restoration {
   Result<Outcome> run(const std::optional<RestoreOrigin>& origin);
 
  private:
+  bool is_repeat(const RestoreOrigin& origin) const;
   Result<Outcome> leave_filled_root(const std::optional<RestoreOrigin>& origin);
-  Status take_over(const NamedHistory& origin);
+  Status take_over(const RestoreOrigin& from);
   Result<bool> send();
   Status announce(const history::RestoreGaps& gaps) const;
   Status store_stage(SandboxRecord::RestoreStage stage);

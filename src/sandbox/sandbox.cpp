@@ -172,14 +172,11 @@ Status Sandbox::mention_other_mirrors() {
 }
 
 Status Sandbox::choose_origin() {
-  if (!start_.restore.empty()) {
-    origin_ = {TRY(find_history(registry_, start_.restore)), true};
-    return {};
-  }
+  if (!start_.restore.empty()) origin_ = {TRY(find_history(registry_, start_.restore)), true};
   if (record_.was_served() || record_.restore_stage != SandboxRecord::RestoreStage::kNone)
     return {};
   if (const std::optional<NamedHistory> lost = TRY(find_predecessor(record_.source));
-      lost && is_followed(*lost, settings()))
+      lost && is_followed(*lost, settings(), origin_))
     origin_ = {*lost};
   return {};
 }

@@ -30,7 +30,8 @@ struct ChunkQuery {
   uint64_t average = 0;        // of the chunks; with 0 the file is cut only at its holes
   std::optional<Node> prefix;  // a file that this one may begin with
   bool trims_zeros = false;    // in place of those two: one chunk, without the zeros at its end
-  HERMITFS_FIELDS(path, length, average, prefix, trims_zeros)
+  Digest digest;               // of the content that is meant, if that is known
+  HERMITFS_FIELDS(path, length, average, prefix, trims_zeros, digest)
 };
 
 struct Chunks {

@@ -248,6 +248,7 @@ Status Engine::open_session() {
   needs_push_ = must_plan_ = true;
   const Both<std::string> boots{boot_of(*options_.host), opening.boot};
   if (identity == identity_) {
+    if (adopt_left_alone(sync_state_, first_sync_)) history_.lost_track(true);
     first_sync_ = {};
     return recover(boots);
   }

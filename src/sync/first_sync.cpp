@@ -89,6 +89,17 @@ void adopt_as_newer(SyncState& sync_state, const TreeComparison& trees, Problems
 
 }  // namespace
 
+bool adopt_left_alone(SyncState& sync_state, const FirstSync& first_sync) {
+  if (first_sync.policy != FirstSync::Policy::kAdopt || first_sync.project) return false;
+  bool found = false;
+  for (const auto& [path, state] : sync_state.rows()) {
+    if (!state.base.left_alone || !state.now.host.absent()) continue;
+    sync_state.set_base(path, {.supplied = true});
+    found = true;
+  }
+  return found;
+}
+
 Status set_first_baseline(SyncState& sync_state, const FirstSync& first_sync, Problems& problems) {
   using enum FirstSync::Policy;
   if (first_sync.policy != kAdopt) {

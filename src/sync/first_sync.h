@@ -32,4 +32,8 @@ struct FirstSync {
 // Gives each row its first baseline entry. Except for kLeaveAlone, the host's scan must be whole.
 Status set_first_baseline(SyncState& sync_state, const FirstSync& first_sync, Problems& problems);
 
+// For a mirror that has synced before: with kAdopt, what it has left alone now comes down. Returns
+// whether there was any.
+bool adopt_left_alone(SyncState& sync_state, const FirstSync& first_sync);
+
 }  // namespace hermitfs::sync

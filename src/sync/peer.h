@@ -32,6 +32,13 @@ class Peer : public Side {
     int64_t max_skew_ns = 0;
     std::string boot;  // see boot_of()
   };
+  struct Snapshot {
+    uint64_t number = 0;
+    ScanMode scan_mode = ScanMode::kCommand;
+    bool awaited = false;  // by next_report()
+    // Commands wait until it is taken, however long that lasts, and it keeps large files too.
+    bool exact = false;
+  };
 
   // Ends any session, and makes sure of a connection. If there is one, it costs no round trip.
   virtual Result<Root> connect() = 0;
@@ -49,10 +56,11 @@ class Peer : public Side {
   virtual void close() = 0;
   virtual bool is_open() const = 0;
 
-  // From any thread: as scan(), but its reports say no more than it found, and the last one has
-  // `number`. Unless they are `awaited`, next_report() does not wait for them. It fails at once if
-  // no session is open or on its way.
-  virtual Status snapshot(uint64_t number, ScanMode scan_mode, bool awaited) = 0;
+  // From any thread: as scan(), but its reports say no more than it found, and the last one has its
+  // number. It fails at once if no session is open or on its way.
+  virtual Status snapshot(const Snapshot& wanted) = 0;
+  // The host needs no more bytes of the snapshots up to this one.
+  virtual void release_snapshots(uint64_t number) = 0;
 
   // Whether next_report() would wait.
   virtual bool is_busy() const = 0;

@@ -123,7 +123,8 @@ void PlanRecorder::record_no_change(const Row& row) {
 void PlanRecorder::record_left_alone(const Row& row) {
   std::optional<Problem> problem;
   if (!sync_state_.at(row.first.parent()).base.left_alone)
-    problem = {Problem::Topic::kLeftAlone, "the sandbox had it before the first sync"};
+    problem = {Problem::Topic::kLeftAlone,
+               "the sandbox had it before the first sync; `pull -- PATH` or --adopt brings it"};
   record_row(row, {.nodes = row.second.now, .left_alone = true}, std::move(problem));
 }
 

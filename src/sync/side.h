@@ -18,7 +18,7 @@ namespace hermitfs::sync {
 inline constexpr size_t kBatchBytes = 128 << 10;
 // From this size on, a transfer is worth a round trip to prepare, and pauses for commands.
 inline constexpr uint64_t kLargeFile = 8 << 20;
-// A snapshot keeps the bytes of the changed files up to this size, until the host has read them.
+// A snapshot keeps the changed files up to this size in memory, and larger ones on the disk.
 inline constexpr uint64_t kMaxStashedFile = 1 << 20;
 
 // Which paths a scan covers.

@@ -77,7 +77,8 @@ class TransferStream {
   // quicker, and so comes first for a large file.
   Signatures request_signatures(const TransferItem& item, bool compares) {
     const Delta& delta = item.delta;
-    ChunkQuery query{.path = item.origin, .length = delta.wanted.size};
+    ChunkQuery query{
+        .path = item.origin, .length = delta.wanted.size, .digest = delta.wanted.digest};
     const bool is_first = !compares || delta.wanted.size < kLargeFile;
     if (is_first && may_have_grown(item)) query.prefix = delta.expected;
     if (!compares) return {.wanted = from_.chunks(query)};

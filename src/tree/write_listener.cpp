@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 
+#include <cstdio>
+
 namespace hermitfs {
 namespace {
 
@@ -22,26 +24,54 @@ class WriteScope {
   const bool below_;
 };
 
+using CallKind = WriteCall::Kind;
+
+// `make` may still fill in `call`.
+template <class Make>
+auto with_call(WriteListener& listener, WriteCall& call, const Make& make) {
+  listener.before_call(call.path);
+  auto result = make();
+  call.has_failed = !result;
+  listener.after_call(call);
+  return result;
+}
+
+// As with_call(), for a call that changes its path.
+template <class Make>
+auto with_write(WriteListener& listener, WriteCall call, const Make& make) {
+  const WriteScope scope(listener, call.path);
+  return with_call(listener, call, make);
+}
+
 class ListenedFile final : public File {
  public:
   ListenedFile(std::unique_ptr<File> real, WriteListener& listener, RelPath path)
       : real_(std::move(real)), listener_(listener), path_(std::move(path)) {}
+  ~ListenedFile() override { listener_.on_close(*real_); }
 
   Status write(uint64_t offset, std::string_view data) override {
-    const WriteScope scope(listener_, path_);
-    return real_->write(offset, data);
+    return with_write(listener_,
+                      {.kind = CallKind::kData,
+                       .path = path_,
+                       .file = real_.get(),
+                       .offset = offset,
+                       .data = data},
+                      [&] { return real_->write(offset, data); });
   }
   Status append(std::string_view data) override {
-    const WriteScope scope(listener_, path_);
-    return real_->append(data);
+    return with_write(listener_,
+                      {.kind = CallKind::kData, .path = path_, .file = real_.get(), .data = data},
+                      [&] { return real_->append(data); });
   }
   Result<Attr> change(const AttrChange& change) override {
-    const WriteScope scope(listener_, path_);
-    return real_->change(change);
+    return with_write(
+        listener_,
+        {.kind = CallKind::kChange, .path = path_, .file = real_.get(), .change = &change},
+        [&] { return real_->change(change); });
   }
   Status allocate(int mode, uint64_t offset, uint64_t length) override {
-    const WriteScope scope(listener_, path_);
-    return real_->allocate(mode, offset, length);
+    return with_write(listener_, {.path = path_, .file = real_.get()},
+                      [&] { return real_->allocate(mode, offset, length); });
   }
 
   Result<Attr> stat() override { return real_->stat(); }
@@ -73,41 +103,49 @@ class ListenedTree final : public Tree {
       TRY(listener_.before_loss(path, empties ? Loss::kReplaced : Loss::kPart));
     std::optional<WriteScope> scope;
     if ((options.flags & (O_CREAT | O_TRUNC)) != 0) scope.emplace(listener_, path);
-    std::unique_ptr<File> file = TRY(real_.open(path, options));
+    WriteCall call{.kind = CallKind::kOpen, .path = path, .options = &options};
+    const auto open_real = [&] {
+      Result<std::unique_ptr<File>> opened = real_.open(path, options);
+      if (opened) call.file = opened->get();
+      return opened;
+    };
+    const bool only_reads = !scope && (options.flags & O_ACCMODE) == O_RDONLY;
+    std::unique_ptr<File> file =
+        TRY(only_reads ? open_real() : with_call(listener_, call, open_real));
     return std::make_unique<ListenedFile>(std::move(file), listener_, path);
   }
   Status make(const RelPath& path, uint32_t mode) override {
-    const WriteScope scope(listener_, path);
-    return real_.make(path, mode);
+    return with_write(listener_, {.path = path}, [&] { return real_.make(path, mode); });
   }
   Status symlink(const RelPath& path, const std::string& target) override {
-    const WriteScope scope(listener_, path);
-    return real_.symlink(path, target);
+    return with_write(listener_, {.path = path}, [&] { return real_.symlink(path, target); });
   }
   Status link(const RelPath& existing, const RelPath& path) override {
-    const WriteScope scope(listener_, path);
-    return real_.link(existing, path);
+    return with_write(listener_, {.path = path, .other = &existing},
+                      [&] { return real_.link(existing, path); });
   }
   Status unlink(const RelPath& path) override {
     TRY(listener_.before_loss(path, Loss::kAll));
-    const WriteScope scope(listener_, path);
-    return real_.unlink(path);
+    return with_write(listener_, {.kind = CallKind::kRemove, .path = path},
+                      [&] { return real_.unlink(path); });
   }
   Status rmdir(const RelPath& path) override {
-    const WriteScope scope(listener_, path);
-    return real_.rmdir(path);
+    return with_write(listener_, {.path = path}, [&] { return real_.rmdir(path); });
   }
   Status rename(const RelPath& from, const RelPath& to, unsigned flags) override {
     const bool empties = listener_.counts_losses() && real_.stat(from).value_or({}).size == 0;
     if (flags == 0) TRY(listener_.before_loss(to, empties ? Loss::kAll : Loss::kReplaced));
     const WriteScope old_name(listener_, from, true);
     const WriteScope new_name(listener_, to, true);
-    return real_.rename(from, to, flags);
+    const bool swaps = (flags & RENAME_EXCHANGE) != 0;
+    WriteCall call{
+        .kind = swaps ? CallKind::kOther : CallKind::kRename, .path = from, .other = &to};
+    return with_call(listener_, call, [&] { return real_.rename(from, to, flags); });
   }
   Status change(const RelPath& path, const AttrChange& change) override {
     if (change.size) TRY(listener_.before_loss(path, Loss::kReplaced));
-    const WriteScope scope(listener_, path);
-    return real_.change(path, change);
+    return with_write(listener_, {.kind = CallKind::kChange, .path = path, .change = &change},
+                      [&] { return real_.change(path, change); });
   }
 
   Result<Attr> stat(const RelPath& path) override { return real_.stat(path); }

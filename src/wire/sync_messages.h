@@ -47,8 +47,14 @@ struct SyncClose : ConnectionRequest<kSyncMethods + 3> {};
 struct SyncScan : ConnectionRequest<kSyncMethods + 4, sync::Report> {
   sync::ScanMode scan_mode = sync::ScanMode::kNone;
   std::vector<RelPath> rehash;
-  uint64_t snapshot = 0;  // see sync::Peer::snapshot()
-  HERMITFS_FIELDS(scan_mode, rehash, snapshot)
+  uint64_t snapshot = 0;  // see sync::Peer::Snapshot for these two
+  bool exact = false;
+  HERMITFS_FIELDS(scan_mode, rehash, snapshot, exact)
+};
+
+struct SyncRelease : ConnectionRequest<kSyncMethods + 15> {
+  uint64_t snapshot = 0;
+  HERMITFS_FIELDS(snapshot)
 };
 
 // Its reply has only outcomes.

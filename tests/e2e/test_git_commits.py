@@ -344,6 +344,23 @@ def test_commits_outlive_their_sandbox(rig, mount, sandbox, project, host):
     assert host(folder, "git rev-parse saved/main") == made
 
 
+@pytest.mark.backends("crabbox")
+@pytest.mark.parametrize("ending", ["idle", "expired"])
+def test_commits_outlive_a_prune_and_an_expiry(rig, mount, sandbox, project, host, ending):
+    folder = project({"a": "a\n"})
+    at = mount("--prune-idle", "1s", workspace=folder)
+    made = at.shell("echo b >> a; git commit -qam work; git rev-parse HEAD").stdout
+    at.unmount()
+    if ending == "idle":
+        wait_until(lambda: rig.hermitfs("prune") and not sandbox.provider.machines())
+    else:
+        with sandbox.provider.lease() as lease:
+            lease["expires"] = 1
+        assert mount(workspace=folder).shell("git rev-parse HEAD").stdout == made
+    (kept,) = rig.state.glob("saved/*.git")
+    assert host(folder, f"git fetch -q hermitfs::{kept} main; git rev-parse FETCH_HEAD") == made
+
+
 def test_submodules_and_lfs_are_named(mount, project):
     script = (
         f"git init -q lib; git -C lib add .; git -C lib commit -qm lib; {FIRST}; "

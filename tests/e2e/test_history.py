@@ -21,13 +21,22 @@ LINES = "".join(f"line {n}\n" for n in range(20))
 def project(rig, mount):
     """Mounts a workspace that holds `files`. `at.do(COMMAND, ...)` runs hermitfs in that workspace."""
 
-    def mounted(files, *options, mode="remote"):
-        at = mount(*options, mode=mode, workspace=populate(rig.folder("workspace"), files))
+    def mounted(files, *options, mode="remote", git=False):
+        workspace = populate(rig.folder("workspace"), files)
+        if git:
+            rig.run("git", "init", workspace)
+        at = mount(*options, mode=mode, workspace=workspace)
         at.do = lambda *argv, **more: rig.hermitfs(*argv, cwd=at.workspace, **more)
         at.steps = lambda: json.loads(at.do("log", "--json").stdout)["steps"][::-1]
         return at
 
     return mounted
+
+
+def append(path, text):
+    """In one write, which no pause can split into two steps."""
+    with open(path, "a") as file:
+        file.write(text)
 
 
 @both_modes
@@ -82,6 +91,7 @@ def test_pull_at_brings_what_was_reviewed(project):
     at.shell("echo reviewed > a")
     at.sync()
     assert "--at 1" in at.do("diff").stderr
+    assert at.status()["history"]["to_pull"] == 1
     at.shell("echo later > a; echo later > b")
     at.do("pull", "--at", 1)
     assert contents(at.workspace) == {"a": b"reviewed\n"}
@@ -148,9 +158,9 @@ def test_undo_of_a_path_leaves_the_rest(project, sandbox, mode):
 def test_a_bare_undo_passes_over_a_person_s_writes(project, sandbox, mode, agent):
     at = project({"a": "0\n", "b": "0\n"}, *["--agent-writes"] * agent, mode=mode)
     at.shell("echo 1 > a")
-    (at / "b").write_text("1\n")
+    append(at / "b", "1\n")
     at.do("undo")
-    assert contents(sandbox.root) == ({"a": b"1\n", "b": b"0\n"} if agent else {"a": b"0\n", "b": b"1\n"})
+    assert contents(sandbox.root) == ({"a": b"1\n", "b": b"0\n"} if agent else {"a": b"0\n", "b": b"0\n1\n"})
     assert [step["kind"] for step in at.steps()] == ["command", "agent" if agent else "mount", "undo"]
 
 
@@ -158,7 +168,7 @@ def test_an_agent_cannot_wipe_a_mirror_through_the_mount(project):
     at = project({f"src/f{n}": str(n) for n in range(60)}, "--agent-writes", mode="mirror")
     with pytest.raises(PermissionError):
         shutil.rmtree(at / "src")
-    at.do("undo")
+    at.do("undo", "--to", 0)
     assert len(contents(at.workspace)) == 60
 
 
@@ -225,6 +235,7 @@ def test_work_that_was_ignored_afterwards_is_named(rig, mount):
 
 
 def follow_advice(rig, result):
+    assert result.returncode == 1
     rig.hermitfs(*shlex.split(re.search("run `hermitfs (.*)`", result.stderr)[1]))
 
 
@@ -234,7 +245,7 @@ def test_undo_s_advice_works(rig, project, sandbox, mode):
     at.shell("echo 1 > 'd/a b'")
     at.do("pull")
     (at.workspace / "d/a b").write_text("host\n")
-    refused = at.do("undo", "--step", 1)
+    refused = at.do("undo", "--step", 1, check=False)
     assert not at.steps()[0]["undone"]
     (at.workspace / "d/a b").unlink()
     follow_advice(rig, refused)
@@ -245,7 +256,7 @@ def test_a_secret_that_was_pushed_can_be_taken_back(rig, project, sandbox):
     at = project({"a": "0\n", ".env": "secret\n"})
     at.do("push", "--", ".env")
     assert (sandbox.root / ".env").exists()
-    follow_advice(rig, at.do("undo"))
+    follow_advice(rig, at.do("undo", check=False))
     assert not (sandbox.root / ".env").exists() and (at.workspace / ".env").exists()
 
 
@@ -255,16 +266,76 @@ def test_a_command_that_swaps_a_file_for_a_link_out_is_a_step(rig, project, sand
     at.shell("echo 1 > a; echo 1 > b")
     at.sync()
     at.shell("ln -sf /nowhere a")
-    refused = at.do("undo")
+    refused = at.do("undo", check=False)
     at.shell("rm a")
     follow_advice(rig, refused)
     assert contents(sandbox.root) == {"a": b"1\n", "b": b"1\n"}
 
 
+@both_modes
+def test_undo_names_what_its_step_hid_and_the_advice_takes_it_back(rig, project, sandbox, mode):
+    at = project({"a": "0\n", "g/f": "0\n", "g/gone": "0\n"}, mode=mode)
+    at.shell("echo 1 > a; mkdir g/node_modules; echo own > g/node_modules/p")
+    before = contents(sandbox.root)
+    at.shell("touch g/pyvenv.cfg; echo x > g/f; rm g/gone")
+    refused = at.do("undo", check=False)
+    assert "not undone: g:" in refused.stderr and (sandbox.root / "a").read_text() == "1\n"
+    follow_advice(rig, refused)
+    assert contents(sandbox.root) == before
+    at.do("pull")
+    assert contents(at.workspace) == {"a": b"1\n", "g/f": b"0\n", "g/gone": b"0\n"}
+
+
+@pytest.mark.parametrize("by_git", [False, True])
+def test_pull_at_brings_what_was_hidden_later(project, by_git):
+    at = project({"g/f": "0\n"}, git=by_git)
+    at.shell("echo reviewed | tee g/f g/new")
+    at.shell(
+        "echo '*' > g/.gitignore; echo later | tee g/f g/later" if by_git else "touch g/pyvenv.cfg; echo later > g/f"
+    )
+    at.sync()
+    assert at.do("pull", "--at", 2, "--dry-run").stdout == ""
+    at.do("pull", "--at", 1)
+    assert contents(at.workspace / "g") == {"f": b"reviewed\n", "new": b"reviewed\n"}
+
+
+@both_modes
+def test_a_deletion_of_the_sandbox_s_own_copy_never_comes_home(project, mode):
+    at = project({"build/x": "0\n", "build/y": "0\n", "notes": "0\n"}, mode=mode)
+    before = contents(at.workspace)
+    populate(at.workspace, {".hermitignore": "build\nnotes\n"})
+    at.sync()
+    at.shell("rm build/x notes")
+    at.sync()
+    (at.workspace / ".hermitignore").unlink()
+    at.do("pull")
+    assert contents(at.workspace) == before
+
+
+def test_the_history_alone_serves_a_pull_and_its_undo(rig, project, sandbox):
+    at = project({"a": "0\n", "same": "0\n"})
+    before = contents(at.workspace)
+    at.shell("echo 1 > a")
+    first = contents(sandbox.root)
+    at.shell("echo 2 > a; echo 2 > b")
+    second = contents(sandbox.root)
+    at.unmount()
+    assert "--at 2" in at.do("pull", check=False).stderr
+    assert "mount it again" in at.do("undo", check=False).stderr
+    at.do("pull", "--at", 1, "--to", copy := rig.folder() / "copy")
+    assert (contents(copy), contents(at.workspace)) == (first, before)
+
+    rig.hermitfs("recreate", sandbox.source, "--discard")
+    at.do(*shlex.split(re.search("`hermitfs (.*)` brings", at.do("diff").stderr)[1]))
+    assert contents(at.workspace) == second
+    at.do("undo")
+    assert contents(at.workspace) == before
+
+
 @pytest.mark.link(rtt_ms=20)
 def test_an_agent_s_write_just_before_a_command_is_one_step(project):
     at = project({"a": "0\n"}, "--agent-writes", mode="mirror")
-    (at / "a").write_text("1\n")
+    append(at / "a", "1\n")
     at.shell("echo 1 > b")
     assert [step["kind"] for step in at.steps()] == ["agent", "command"]
 

@@ -9,7 +9,7 @@ import uuid
 
 import pytest
 
-from rig import Mount, contents, wait_until
+from rig import Mount, contents, populate, wait_until
 from rig.commands import AWAIT_GO, read_until, running, sleeper, start, supervisors
 
 PIPE = subprocess.PIPE
@@ -52,6 +52,23 @@ def test_a_job_outlives_its_mount(rig, sandbox, mount):
     assert jobs(at) == [(first, "exited", 9), (second, "exited", 128 + signal.SIGTERM)]
     wait_until(lambda: not running(rig, child) and not supervisors(rig))
     assert "it exited with 9" in rig.hermitfs("kill", at.path, first).stderr
+
+
+@over_ssh
+def test_a_job_that_ends_while_nothing_is_mounted_gets_a_step(rig, sandbox, mount, mode):
+    at = mount(mode=mode, workspace=populate(rig.folder("workspace"), {"a": "0\n"}))
+    detach(at, script := f"{AWAIT_GO}; rm go; echo 1 >a; exit 3")
+    at.unmount()
+    (sandbox.root / "go").touch()
+    wait_until(lambda: not supervisors(rig))
+    at = mount(mode=mode, workspace=at.workspace)
+    at.shell("echo 2 >b")
+
+    def steps():
+        listed = json.loads(rig.hermitfs("log", at.path, "--json").stdout)["steps"]
+        return [(step["command"] and step["command"][-1], step["status"], step["modified"]) for step in listed]
+
+    wait_until(lambda: steps() == [("echo 2 >b", 0, 0), (script, 3, 1)])
 
 
 @pytest.mark.backends("local")

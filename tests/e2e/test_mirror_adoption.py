@@ -47,6 +47,16 @@ def test_a_clone_takes_the_sandbox_s_edits_and_undo_gives_its_own_back(rig, sand
     assert (host / "edited").read_bytes() == theirs["edited"]
 
 
+def test_what_was_left_alone_can_be_adopted_later(rig, sandbox, mount, mirror):
+    populate(sandbox.root, {"theirs/file": "theirs"})
+    at = mirror({"ours": "ours"}, "--no-adopt")
+    assert "--adopt brings it" in at.result.stderr
+    at.unmount()
+    at = mount("--adopt", mode="mirror", workspace=at.workspace)
+    assert "nothing to undo" in rig.hermitfs("undo", at.path, check=False).stderr
+    assert contents(at.workspace) == contents(sandbox.root) == {"ours": b"ours", "theirs/file": b"theirs"}
+
+
 def test_a_remote_sandbox_becomes_a_mirror_with_both_sides_work(rig, sandbox, mount):
     host = populate(rig.folder("workspace"), {"theirs": "1", "ours": "1", "gone": "1"})
     at = mount(workspace=host)

@@ -160,10 +160,10 @@ def test_undo_covers_a_whole_command_and_repeats(mirror, sandbox):
     at.shell("true")
     (at / "newer").write_text("the host's")
 
-    told = at.rig.hermitfs("undo", at.path).stderr
+    told = at.rig.hermitfs("undo", at.path, check=False)
     assert contents(at.workspace) == contents(sandbox.root) == after_first | {"newer": b"the host's"}
     assert os.readlink(at.workspace / "link") == "edited"
-    assert f"undo {at.path} --step" in told and "newer" in told
+    assert told.returncode == 1 and f"undo {at.path} --step" in told.stderr and "newer" in told.stderr
 
     at.unmount()
     at = Mount(at.rig, sandbox, mode="mirror", workspace=at.workspace)

@@ -6,6 +6,7 @@ OpenClaw takes many seconds to start, so the tests share one Gateway. Each has a
 import contextlib
 import json
 import os
+import shutil
 import signal
 import sqlite3
 import time
@@ -287,6 +288,17 @@ def test_source_seeds_what_openclaw_then_adopts(openclaw):
     rig.hermitfs("unmount", at)
     rig.hermitfs("recreate", plain_source, "--force")
     assert (turn.workdir / "theirs").exists()
+
+
+def test_source_is_restored_after_a_loss(openclaw):
+    rig, at, source = openclaw.rig, openclaw.rig.folder("mnt"), "openclaw://builtin/lost"
+    rig.hermitfs("mount", source, at)
+    root = rig.hermitfs("exec", at, "--", "sh", "-c", "echo work >made; pwd").stdout.strip()
+    rig.hermitfs("unmount", at)
+    shutil.rmtree(root)
+    assert "restored" in rig.hermitfs("mount", source, at).stderr
+    assert (at / "made").read_text() == "work\n"
+    rig.hermitfs("unmount", at)
 
 
 def test_source_attaches_to_openclaws_lease(openclaw, crabbox):

@@ -174,6 +174,38 @@ def test_a_lost_sandbox_is_followed_by_a_restored_one(rig, sandbox, mount, mode)
     assert contents(host) == files
 
 
+@pytest.mark.backends("ssh", "crabbox")
+def test_a_fork_that_is_lost_goes_on_from_its_own_work(rig, sandbox, mount):
+    old = Mount(rig, BACKENDS["local"](rig), workspace=project(rig))
+    old.unmount()
+    line = ("-o", f"restore={old.sandbox.source}")
+    at = mount(*line)
+    at.shell("echo later >later")
+    at.unmount()
+    lose_machine(sandbox)
+    if sandbox.backend == "ssh":
+        refused = rig.hermitfs("mount", sandbox.source, at.path, *sandbox.options, check=False)
+        assert f"give --workspace {old.workspace}" in refused.stderr
+    for _ in range(2):
+        at = mount(*line, workspace=old.workspace)
+        assert (at / "later").read_text() == "later\n"
+        at.unmount()
+
+
+@on_ssh
+def test_a_moved_file_that_was_not_kept_is_no_deletion(rig, sandbox, mount):
+    files = {name: random.Random(name).randbytes(1_500_000) for name in ("same", "d/changed")}
+    host = populate(rig.folder("workspace"), files)
+    old = Mount(rig, BACKENDS["local"](rig), "--undo-quota", "1", workspace=host)
+    old.shell("mv same moved; mv d e; echo more >>e/changed")
+    assert "e/changed" in old.unmount(check=False).stderr
+
+    new = mount("--restore", old.sandbox.source)
+    assert "the workspace keeps them: d/changed" in new.result.stderr
+    rig.hermitfs("pull", new.path)
+    assert contents(host) == {"moved": files["same"], "d/changed": files["d/changed"]}
+
+
 @pytest.mark.backends("crabbox")
 def test_only_recreate_starts_afresh_after_a_pruned_lease(rig, sandbox, mount):
     host = project(rig)

@@ -54,9 +54,8 @@ class TamperedPeer final : public Peer {
   Status scan(ScanMode scan_mode, std::vector<RelPath> rehash) override {
     return tampered(real_.scan(scan_mode, std::move(rehash)));
   }
-  Status snapshot(uint64_t number, ScanMode scan_mode, bool awaited) override {
-    return real_.snapshot(number, scan_mode, awaited);
-  }
+  Status snapshot(const Snapshot& wanted) override { return real_.snapshot(wanted); }
+  void release_snapshots(uint64_t number) override { real_.release_snapshots(number); }
   Status apply(std::vector<Delta> deltas) override {
     applied_deltas += deltas.size();
     return tampered(real_.apply(std::move(deltas)));

@@ -11,10 +11,10 @@
 #include "commands.h"
 #include "console.h"
 #include "history/pull.h"
+#include "history_choice.h"
 #include "pager.h"
 #include "path_arguments.h"
 #include "policy/workspace_rules.h"
-#include "sandbox/kept_history.h"
 #include "sandbox_report.h"
 #include "wire/control_messages.h"
 
@@ -23,25 +23,19 @@ namespace {
 
 class ReviewCommand : public Command {
  protected:
-  void declare_source(Arguments& arguments) {
-    arguments.option("--source", "SOURCE", source_,
-                     "Read this sandbox's history, or a kept one: a source or an id from `list`");
-  }
-
   Status open_history(const std::string& command) {
     TRY(where_.check_folder(command));
-    const Result<MountClient> client = source_ ? Error{ENOENT} : find_mount(where_.folder());
+    const Result<MountClient> client = choice_.find_mount(where_.folder());
     std::string folder;
     if (client) {
       folder_ = client->folder;
       const Result<std::string> found =
           client->call(ctl::FindHistory{.is_for_reading = true}, console_);
       if (!found && found.code() != ENOTCONN) return found.error();
-      folder = found ? *found : TRY(choose_history(client->mount.mountpoint)).history_folder;
+      folder = found ? *found : TRY(choice_.choose(client->mount.mountpoint)).history_folder;
     } else {
       if (client.code() != ENOENT) return client.error();
-      const HistoryLocation location =
-          TRY(choose_history(TRY(TRY(MountTable::read()).locate(where_.folder())).path));
+      const HistoryLocation location = TRY(choice_.choose_for_folder(where_.folder()));
       folder = location.history_folder;
       folder_ = location.folder;
     }
@@ -66,50 +60,7 @@ class ReviewCommand : public Command {
   Console console_;
   RelPath folder_;  // DIR, in the workspace
   std::unique_ptr<history::History> history_;
-  std::string kept_id_;  // if the history has outlived its sandbox
-
- private:
-  // DIR counts as the top of the workspace unless it lies in the workspace or the last mountpoint.
-  static Result<HistoryLocation> locate_in(const NamedHistory& history, const std::string& path) {
-    HistoryLocation location{history.source, history.folder};
-    for (const std::string& top : {history.workspace, history.mountpoint})
-      if (!top.empty() && folder_contains(top, path))
-        location.folder = TRY(RelPath::parse(path.substr(std::min(path.size(), top.size() + 1))));
-    return location;
-  }
-
-  Result<HistoryLocation> choose_history(const std::string& path) {
-    if (source_) {
-      Registry registry = TRY(Registry::open());
-      const NamedHistory named = TRY(find_history(registry, *source_));
-      if (named.ended) kept_id_ = named.id;
-      return locate_in(named, path);
-    }
-    std::vector<HistoryLocation> found = TRY(find_histories(path));
-    // Of the sandboxes that are gone, each source's last one counts.
-    for (const NamedHistory& kept :
-         found.empty() ? TRY(list_kept_histories()) : std::vector<NamedHistory>()) {
-      if (kept.workspace.empty() || !folder_contains(kept.workspace, path)) continue;
-      std::erase_if(found, [&](const HistoryLocation& each) { return each.source == kept.source; });
-      found.push_back(TRY(locate_in(kept, path)));
-      kept_id_ = kept.id;
-    }
-    if (found.size() == 1) return std::move(found.front());
-    if (found.empty())
-      return Error{
-          ENOENT,
-          fmt::format(
-              "{} is not inside a hermitfs mount, nor in the workspace of a sandbox with a history",
-              printable(path))};
-    std::vector<std::string> sources;
-    sources.reserve(found.size());
-    for (const HistoryLocation& each : found) sources.push_back(printable(each.source));
-    return Error{ENOTUNIQ,
-                 fmt::format("{} belongs to several sandboxes; choose one with --source: {}",
-                             printable(path), fmt::join(sources, ", "))};
-  }
-
-  std::optional<std::string> source_;
+  HistoryChoice choice_;
 };
 
 class LogCommand final : public ReviewCommand {
@@ -117,7 +68,7 @@ class LogCommand final : public ReviewCommand {
   void declare(Arguments& arguments) override {
     where_.declare_folder(arguments);
     arguments.flag("--json", as_json_, "Print JSON");
-    declare_source(arguments);
+    choice_.declare(arguments);
   }
 
   Result<int> run() override {
@@ -191,7 +142,7 @@ class DiffCommand final : public ReviewCommand {
     arguments.flag("--stat", stat_, "Count each file's changed lines");
     arguments.flag("--name-status", name_status_, "List each file with the kind of its change");
     arguments.flag("--binary", patch_.binary, "Include binary files, for `git apply`");
-    declare_source(arguments);
+    choice_.declare(arguments);
     where_.declare(arguments, "With PATHs, it shows only those, even if they are held.");
   }
 
@@ -252,18 +203,14 @@ class DiffCommand final : public ReviewCommand {
                                      {{.paths = paths_}, latest}, patch_));
     if (operation.changes.empty())
       ending_ = fmt::format("nothing to pull at step {}", latest);
-    else if (!kept_id_.empty())
-      ending_ = fmt::format(
-          "this is the sandbox at step {}, and it is gone; `hermitfs mount --restore {}` starts a "
-          "new one from there, to pull from",
-          latest, printable(kept_id_));
     else if (place.mirrored)
       ending_ = fmt::format(
-          "this is held at step {0}; `hermitfs pull --at {0} -- PATH` accepts a path", latest);
+          "this is held at step {0}; `hermitfs pull{1} --at {0} -- PATH` accepts a path", latest,
+          choice_.flag());
     else
       ending_ = fmt::format(
-          "this is the sandbox at step {0}; `hermitfs pull --at {0}{1}` brings exactly this",
-          latest, paths_.empty() ? "" : " -- PATH");
+          "this is the sandbox at step {0}; `hermitfs pull{1} --at {0}{2}` brings exactly this",
+          latest, choice_.flag(), paths_.empty() ? "" : " -- PATH");
     return {};
   }
 
