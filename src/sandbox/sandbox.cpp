@@ -8,9 +8,9 @@
 
 #include "base/text.h"
 #include "history/replaced_workspace.h"
-#include "remotefs/change_journal.h"
 #include "sandbox/recorded_settings.h"
 #include "sandbox/saved_work.h"
+#include "sandbox/undelivered.h"
 
 namespace hermitfs {
 namespace {
@@ -113,10 +113,7 @@ Result<Settings> Sandbox::follow_record(const Settings& asked) {
   const MergedSettings merged = TRY(merge_with_record(asked, record_, adopts));
   if (adopts) {
     TRY(await_ending_mounts(record_, notify_));
-    if (ChangeJournal::holds_changes(TRY(record_.state_path())))
-      return Error{EBUSY, fmt::format("{} lacks changes that write-behind has kept for it; mount "
-                                      "it in remote mode and run `hermitfs sync` before --adopt",
-                                      printable(record_.source))};
+    TRY(check_delivered(record_, ", before --adopt"));
     for (const std::string& mountpoint : TRY(mountpoints_of(record_)))
       if (mountpoint != mountpoint_)
         return Error{EBUSY, fmt::format("{} is mounted at {}; unmount it before --adopt",
@@ -240,6 +237,7 @@ Status Sandbox::forget_dead(const Error& proof) {
   notify_(notice);
   TRY(keep_history(record_, true)).announce(notify_);
   TRY(keep_commits(record_, notify_));
+  TRY(keep_undelivered(record_, notify_));
   return registry_.forget(record_);
 }
 
