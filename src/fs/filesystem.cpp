@@ -121,12 +121,15 @@ Result<Filesystem::Found> Filesystem::locate_for(pid_t caller, NodeId node,
                                                  const NodeTable::Details& details) {
   auto found = locate(node, details);
   if (found.code() != ESTALE) return found;
-  if (const auto path = retries_.path_to(caller, node)) {
+  const auto path = retries_.path_to(caller, node);
+  if (path) {
     Attr attr = TRY(tree_.stat(*path));
     attr.watched = false;
     if ((attr.mode & S_IFMT) == details.type) return Found{*path, std::move(attr)};
   }
-  if (retries_.is_revalidated(caller, node)) return os_error("inode", ENOENT);
+  // A second walk looks a file up. Without that, this is a later call by an outdated name.
+  if (retries_.is_revalidated(caller, node) && (path || details.type != S_IFREG))
+    return os_error("inode", ENOENT);
   retries_.begin(caller, node);
   return found;
 }
@@ -260,9 +263,16 @@ Result<Filesystem::NodeInfo> Filesystem::stat_by_path(NodeId node, pid_t caller,
     // fstat() and stat() look alike here. Only the first may be answered from an open file, so the
     // name must be gone from the kernel's cache too.
     for (const RelPath& path : details.paths) invalidator_.name_changed(path);
-    Attr attr = TRY(details.handles.back()->file->stat());
-    attr.watched = false;
-    return describe(node, {}, attr, changes);
+    Result<Attr> attr = details.handles.back()->file->stat();
+    if (attr) {
+      attr->watched = false;
+      return describe(node, {}, *attr, changes);
+    }
+    // Someone else's open file, lost with its connection, must not fail a call by name.
+    if (attr.code() != ESTALE) return attr.error();
+    if (held) return describe(node, {}, *held, changes);
+    retries_.begin(caller, node);
+    return attr.error();
   }
   if (details.removed) return describe(node, {}, as_removed(details), changes);
   if (found.code() != ESTALE) return found.error();
@@ -394,22 +404,15 @@ Result<Filesystem::Opened> Filesystem::create(const Name& name, int flags, uint3
 
 Result<Filesystem::Opened> Filesystem::open(NodeId node, int flags, pid_t caller) {
   const Pinned pinned = TRY(pin(node));
-  const bool revalidated = retries_.is_revalidated(caller, node);
+  const std::optional<RelPath> looked_up = retries_.path_to(caller, node);
   const bool held = retries_.attributes(caller, node).has_value();
   auto opened = open_node(node, pinned.node, flags, caller);
-  // A held file is lost only with its connection, and ENOENT would deny the file that replaced it.
+  // A held file is lost only with its connection.
   if (opened.code() != ESTALE || held) return opened;
-  if (!revalidated) {
-    retries_.begin(caller, node);
-    return opened;
-  }
-  // If the name still leads to the node, it is the root that is stale.
-  const NodeTable::Details details = TRY(nodes_.details(node));
-  for (const RelPath& path : details.paths) {
-    const Attr attr = TRY(tree_.stat(path));
-    if (attr.is_same(details.id, details.type)) return opened;
-  }
-  return os_error("open", ENOENT);
+  // ENOENT only if the name is gone, or it would deny the file that has replaced this one.
+  if (looked_up) TRY(tree_.stat(*looked_up));
+  retries_.begin(caller, node);
+  return opened;
 }
 
 Result<Filesystem::Opened> Filesystem::open_node(NodeId node, const NodeTable::Details& details,
