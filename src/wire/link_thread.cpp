@@ -343,6 +343,7 @@ void Link::go_down(const Error& error) {
   failure_ = shown;
   changed_.notify_all();
   std::vector<Permit> credits;  // of lasting requests too, so that nobody waits for the window
+  credits.reserve(requests_.size());
   for (auto& [id, request] : requests_) credits.push_back(std::move(request.options.credit));
   lock.unlock();
   fail_requests(shown, [](const Pending& request) {

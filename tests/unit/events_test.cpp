@@ -117,8 +117,9 @@ class WorkspaceEventsTest : public testing::Test, private EventSink {
  protected:
   static constexpr auto rel = Workbench::rel;
 
-  WorkspaceEventsTest() { source_->report_to(this); }
-  ~WorkspaceEventsTest() override { source_->report_to(nullptr); }
+  // The source's thread makes virtual calls, which must not meet a constructor or destructor.
+  void SetUp() override { source_->report_to(this); }
+  void TearDown() override { source_->report_to(nullptr); }
 
   PathEvents reported() {
     source_->own_change({}, EventSource::OwnCall::kNames);  // which reports all that came before
