@@ -9,18 +9,16 @@ namespace hermitfs {
 StaleRetries::Request::Request(StaleRetries& retries, pid_t caller)
     : retries_(retries), caller_(caller) {
   const Lock lock(retries_.mutex_);
-  Retry* const retry = find_ptr(retries_.retries_, caller_);
-  prolongs_ = retry != nullptr && ++retry->requests <= kWalkRequests;
-  if (prolongs_) retry->is_served = true;
+  began_ = retries_.ticks_;
+  ++retries_.new_requests_;
 }
 
 StaleRetries::Request::~Request() {
-  if (!prolongs_) return;
   const Lock lock(retries_.mutex_);
-  if (Retry* const retry = find_ptr(retries_.retries_, caller_)) {
-    retry->is_served = false;
-    retry->silent_ticks = 0;
-  }
+  --(began_ == retries_.ticks_ ? retries_.new_requests_ : retries_.slow_requests_);
+  Retry* const retry = find_ptr(retries_.retries_, caller_);
+  if (retry != nullptr && ++retry->requests <= kWalkRequests)
+    retry->silent_ticks = retry->stalled_ticks = 0;
 }
 
 void StaleRetries::begin(pid_t caller, NodeId stale) {
@@ -100,8 +98,12 @@ std::unique_ptr<File> StaleRetries::finish(pid_t caller, NodeId node) {
 bool StaleRetries::tick() {
   std::vector<Retry> ended;
   const Lock lock(mutex_);
+  const bool is_stalled = slow_requests_ > 0;
+  slow_requests_ += std::exchange(new_requests_, 0);
+  ++ticks_;
   for (auto retry = retries_.begin(); retry != retries_.end();) {
-    if (!retry->second.is_served && ++retry->second.silent_ticks > kSilentTicks)
+    if (is_stalled ? ++retry->second.stalled_ticks > kStalledTicks
+                   : ++retry->second.silent_ticks > kSilentTicks)
       ended.push_back(std::move(retries_.extract(retry++).mapped()));
     else
       ++retry;

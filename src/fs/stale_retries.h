@@ -19,8 +19,8 @@ namespace hermitfs {
 // node that is gone, but what a local disk would give. Thread-safe.
 //
 // The kernel does not say when a call is over, so a retry ends once its caller has been silent for
-// a while. Time spent on the caller's requests does not count, however slow the link or the
-// machine.
+// a while. Time does not count while a slow request is served. That may be the caller's own, or
+// another's behind which the kernel makes the caller wait, as for a lookup in the same folder.
 class StaleRetries {
  public:
   struct Held {
@@ -32,6 +32,8 @@ class StaleRetries {
   static constexpr auto kTick = 200ms;
   // A retry ends after this many ticks without a request.
   static constexpr int kSilentTicks = 5;
+  // Or after this many behind slow requests, since a wait for a file's lock may never end.
+  static constexpr int kStalledTicks = 300;
   // Only this many requests prolong it, so that it does not cover a busy caller's later calls.
   static constexpr int kWalkRequests = 128;
 
@@ -46,7 +48,7 @@ class StaleRetries {
    private:
     StaleRetries& retries_;
     const pid_t caller_;
-    bool prolongs_ = false;
+    uint64_t began_ = 0;  // in ticks
   };
 
   // Unless `ticking`, only tick() makes time pass.
@@ -80,7 +82,7 @@ class StaleRetries {
   struct Retry {
     int silent_ticks = 0;
     int requests = 0;
-    bool is_served = false;
+    int stalled_ticks = 0;
     Held held;
     bool asked = false;  // for the held file's attributes
     std::unordered_set<NodeId> revalidated;
@@ -92,6 +94,10 @@ class StaleRetries {
   Mutex mutex_;  // no file is closed under it, as closing calls the Tree
   std::unordered_map<pid_t, Retry> retries_ GUARDED_BY(mutex_);
   bool sweeping_ GUARDED_BY(mutex_) = false;
+  uint64_t ticks_ GUARDED_BY(mutex_) = 0;
+  // The requests being served: those that began since the last tick, and the others.
+  int new_requests_ GUARDED_BY(mutex_) = 0;
+  int slow_requests_ GUARDED_BY(mutex_) = 0;
   Worker sweeper_;
 };
 

@@ -13,7 +13,7 @@ from rig.syscalls import outcome
 
 pytestmark = [pytest.mark.backends("ssh"), pytest.mark.link(rtt_ms=10)]
 
-# It stops in the end, since a sanitized build hardly gets through a walk while it goes on.
+# It stops in the end, since a slow machine hardly gets through a walk while it goes on.
 SWITCH_BRANCHES = (
     "for i in $(seq 200); do git checkout -q main; git checkout -q other; echo >> ../switches; done; sleep 600"
 )
@@ -50,7 +50,7 @@ def running(rig, *argv, cwd):
             os.killpg(process.pid, signal.SIGKILL)
 
 
-@pytest.mark.concurrent
+@pytest.mark.plain_build  # a sanitized daemon falls minutes behind the sandbox's changes
 @pytest.mark.timeout(300)
 def test_walks_during_a_checkout_meet_only_missing_files(rig, served):
     at, behind = served({f"d{i % 10}/sub/f{i}": "needle\n" * (50 if i % 50 else 40_000) for i in range(100)})

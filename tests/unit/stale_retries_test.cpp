@@ -29,12 +29,20 @@ TEST_F(StaleRetriesTest, ASilentCallersRetryEnds) {
 
 TEST_F(StaleRetriesTest, ASecondWalkMayBeAsSlowAsItLikes) {
   for (int folder = 0; folder < 20; ++folder) {
-    pass(StaleRetries::kSilentTicks);
+    pass(StaleRetries::kSilentTicks - 1);
     const StaleRetries::Request lookup(retries, kCaller);
     pass(100);
   }
   EXPECT_TRUE(retries.is_revalidated(kCaller, kStale));
   pass(StaleRetries::kSilentTicks + 1);
+  EXPECT_FALSE(retries.is_retrying(kCaller));
+}
+
+TEST_F(StaleRetriesTest, ItOutlastsAWaitBehindAnothersRequestButNotOneWithoutEnd) {
+  const StaleRetries::Request of_another(retries, kCaller + 1);
+  pass(StaleRetries::kStalledTicks);
+  EXPECT_TRUE(retries.is_retrying(kCaller));
+  pass(2);
   EXPECT_FALSE(retries.is_retrying(kCaller));
 }
 
