@@ -45,6 +45,7 @@ def test_a_command_that_ends_offline_gives_its_status_and_changes(rig, sandbox, 
     at = mount(mode=mode, workspace=rig.folder("workspace"))
     (at / "file").write_text("old")
     assert (at / "file").read_text() == "old"
+    at.sync()  # a push whose answer the cut takes would count as a conflict
     client = start(at, f"echo; {AWAIT_GO}; seq 400000; printf new >file; exit 3", stderr=PIPE)
     go_offline(at)
     (sandbox.root / "go").touch()
