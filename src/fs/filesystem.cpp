@@ -144,6 +144,7 @@ Filesystem::NodeInfo Filesystem::describe(NodeId node, const RelPath& path, cons
 
   // The node is marked as watched before the count is read again, so a later change invalidates it.
   nodes_.record_attributes(node, attr);
+  if (!observed_) local_changes_.described(node);
   if (attr.watched && invalidator_.changes() == changes && (observed_ || !nodes_.is_open(node)))
     info.attribute_seconds = kWatchedSeconds;
   // The kernel asks for a folder's attributes whenever it passes through, which checks the name.

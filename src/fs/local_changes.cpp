@@ -22,6 +22,11 @@ void LocalChanges::opened(NodeId file) {
   if (nodes_.take_kept_attributes(file)) invalidator_.notify(file, false);
 }
 
+// One of the names may be gone, with its notice still on the way.
+void LocalChanges::described(NodeId node) {
+  if (nodes_.count_names(node) > 1) invalidator_.hurry(kLongestWaitForNames);
+}
+
 // The answer that introduces the node may still be on its way. The invalidator waits for that.
 void LocalChanges::drop_attributes(NodeId node) {
   if (invalidator_.notify(node, false) != -ENOENT) return;
@@ -63,8 +68,9 @@ bool LocalChanges::check_name(const RelPath& path, const IsGone& is_gone) {
   const auto details = nodes_.details(*node);
   if (!details || !is_gone(details->id, details->type)) return false;
   invalidator_.queue({.names = {std::move(name)}});
-  // Neither would give ESTALE: the kernel answers EISDIR by itself, and an open file for itself.
-  if (details->type == S_IFDIR || !details->handles.empty())
+  // None of these would give ESTALE: the kernel answers EISDIR by itself, an open file answers for
+  // itself, and a file with another name is found there.
+  if (details->type == S_IFDIR || !details->handles.empty() || nodes_.count_names(*node) > 1)
     invalidator_.hurry(kLongestWaitForNames);
   return true;
 }

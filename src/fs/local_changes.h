@@ -29,6 +29,8 @@ class LocalChanges {
   void refresh_at_root();
   // The kernel must ask about an open file at every read.
   void opened(NodeId file);
+  // The kernel is being given attributes, which it uses for all of the node's names.
+  void described(NodeId node);
 
   void attributes_changed(const RelPath& path);
   void file_changed(const FileId& id);

@@ -62,6 +62,12 @@ std::vector<NodeTable::Name> NodeTable::names(NodeId node) const {
   return names;
 }
 
+size_t NodeTable::count_names(NodeId node) const {
+  const Lock lock(mutex_);
+  const Node* found = find_ptr(nodes_, node);
+  return found == nullptr ? 0 : found->names.size();
+}
+
 std::optional<NodeId> NodeTable::find(const RelPath& path) const {
   const Lock lock(mutex_);
   NodeId at = kRootNode;

@@ -65,6 +65,7 @@ class NodeTable {
   Result<RelPath> path(const Name& name) const;
   Result<Details> details(NodeId node) const;
   std::vector<Name> names(NodeId node) const;
+  size_t count_names(NodeId node) const;
   std::optional<NodeId> find(const RelPath& path) const;
   std::vector<NodeId> find(const FileId& id) const;
   std::optional<NodeId> child(const Name& name) const;
