@@ -1,9 +1,22 @@
 #include "sync/baseline.h"
 
+#include <algorithm>
+
 #include "base/codec.h"
 
 namespace hermitfs::sync {
 namespace {
+
+constexpr size_t kIntentsPerRecord = 1024;
+
+struct IntentRecord {
+  std::vector<Change> changes;
+  HERMITFS_FIELDS(changes)
+};
+
+bool is_well_formed(const Change& change) {
+  return change.to <= Role::kSandbox && !change.path.is_root();
+}
 
 // `sql` selects a path and an encoded entry.
 Status read_entries(Database& database, const char* sql,
@@ -27,7 +40,8 @@ Result<Baseline> Baseline::open(const std::string& path, SyncState& sync_state) 
       path,
       {"CREATE TABLE header (id INTEGER PRIMARY KEY, record BLOB NOT NULL);"
        "CREATE TABLE agreements (path BLOB PRIMARY KEY, record BLOB NOT NULL) WITHOUT ROWID",
-       "CREATE TABLE journal (id INTEGER PRIMARY KEY, path BLOB NOT NULL, record BLOB)"},
+       "CREATE TABLE journal (id INTEGER PRIMARY KEY, path BLOB NOT NULL, record BLOB);"
+       "CREATE TABLE intents (id INTEGER PRIMARY KEY, record BLOB NOT NULL)"},
       "PRAGMA synchronous = NORMAL")));
   TRY(baseline.load(sync_state));
   return baseline;
@@ -41,6 +55,7 @@ Status Baseline::load(SyncState& sync_state) {
     return {};
   }));
   TRY(read_journal([](const RelPath&, const BaselineEntry&) {}));
+  TRY(read_intents([this](const Change&) { has_intents_ = true; }));
   TRY(database_.query("SELECT max(id) FROM journal", {}, [&](const Database::Row& row) {
     journal_end_ = row.number(0);
     return Status();
@@ -50,8 +65,9 @@ Status Baseline::load(SyncState& sync_state) {
       [&](const RelPath& path, const BaselineEntry& entry) { sync_state.restore(path, entry); });
 }
 
-Status Baseline::save(const Header& header, SyncState& sync_state) {
-  if (header == header_ && sync_state.unsaved().empty()) return {};
+Status Baseline::save(const Header& header, SyncState& sync_state, bool settled) {
+  const bool drops_intents = has_intents_ && (settled || header.identity != header_.identity);
+  if (header == header_ && sync_state.unsaved().empty() && !drops_intents) return {};
   // A crash can be recognised only by boot ids that reached the disk before it.
   const bool flushes = header.boots != header_.boots;
   if (flushes) TRY(database_.run("PRAGMA synchronous = FULL"));
@@ -60,6 +76,7 @@ Status Baseline::save(const Header& header, SyncState& sync_state) {
       TRY(database_.run("DELETE FROM agreements"));
       TRY(database_.run("DELETE FROM journal"));
     }
+    if (drops_intents) TRY(database_.run("DELETE FROM intents"));
     if (header != header_)
       TRY(database_.run("REPLACE INTO header VALUES (1, ?)", {encode(header)}));
     for (const RelPath& path : sync_state.unsaved()) {
@@ -75,8 +92,31 @@ Status Baseline::save(const Header& header, SyncState& sync_state) {
     return {};
   }));
   header_ = header;
+  has_intents_ &= !drops_intents;
   sync_state.unsaved() = std::vector<RelPath>();
   return flushes ? database_.run("PRAGMA synchronous = NORMAL") : Status();
+}
+
+Status Baseline::add_intents(std::span<const Change> changes) {
+  while (!changes.empty()) {
+    const auto part = changes.first(std::min(changes.size(), kIntentsPerRecord));
+    changes = changes.subspan(part.size());
+    TRY(database_.run("INSERT INTO intents (record) VALUES (?)",
+                      {encode(IntentRecord{{part.begin(), part.end()}})}));
+    has_intents_ = true;
+  }
+  return {};
+}
+
+Status Baseline::read_intents(const std::function<void(const Change&)>& visit) {
+  return database_.query("SELECT record FROM intents ORDER BY id", {},
+                         [&](const Database::Row& row) -> Status {
+                           const Result<IntentRecord> record = decode<IntentRecord>(row.bytes(0));
+                           if (!record || !std::ranges::all_of(record->changes, is_well_formed))
+                             return Error{kDamaged, "an intent of the baseline is damaged"};
+                           std::ranges::for_each(record->changes, std::cref(visit));
+                           return {};
+                         });
 }
 
 Result<std::vector<RelPath>> Baseline::journaled_paths(size_t most) {

@@ -1,17 +1,19 @@
 #pragma once
 
 #include <functional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "base/database.h"
+#include "sync/reconcile.h"
 #include "sync/sync_state.h"
 
 namespace hermitfs::sync {
 
 // The baseline on the disk: each path's state when the two sides last agreed. Entries are saved in
-// one transaction, after the changes that they record. So after a kill they are behind at worst,
-// and paths that are equal on both sides simply enter the baseline again.
+// one transaction, after the changes that they record. So after a kill they are behind at worst.
+// To tell by how much, each change is first saved as an intent.
 //
 // A power cut can also leave entries ahead of the files. So an entry is provisional until both
 // sides have flushed its path, and until then a journal keeps the entry that it replaced.
@@ -32,8 +34,15 @@ class Baseline {
   static Result<Baseline> open(const std::string& path, SyncState& sync_state);
 
   const Header& header() const { return header_; }
-  // Stores the unsaved entries. If the identity is new, they replace all the others.
-  Status save(const Header& header, SyncState& sync_state);
+  // Stores the unsaved entries. If the identity is new, they replace all the others. The intents go
+  // if they are `settled`: the outcome of each is in the entries.
+  Status save(const Header& header, SyncState& sync_state, bool settled);
+
+  // Call it before the changes are sent.
+  Status add_intents(std::span<const Change> changes);
+  bool has_intents() const { return has_intents_; }
+  // The oldest first.
+  Status read_intents(const std::function<void(const Change&)>& visit);
 
   bool has_journal() const { return confirmed_ < journal_end_; }
   // Grows with each entry.
@@ -51,6 +60,7 @@ class Baseline {
 
   Database database_;
   Header header_;
+  bool has_intents_ = false;
   int64_t confirmed_ = 0;
   int64_t journal_end_ = 0;
 };

@@ -167,13 +167,15 @@ void ChangeDispatcher::announce_split_links() {
 }
 
 void ChangeDispatcher::infer_outcomes(Role to) {
-  for (const Change& change : std::exchange(in_flight_[to], {})) {
-    const Node found = sync_state_.at(change.path).now[to];
-    if (change.aside) {
-      if (!sync_state_.at(*change.aside).now[to].absent()) announce_conflict(change);
-    } else if (found != change.expected && found.same_content(change.source)) {
-      record_success(change, found);
-    }
+  for (const Change& change : std::exchange(in_flight_[to], {})) infer_outcome(change);
+}
+
+void ChangeDispatcher::infer_outcome(const Change& change) {
+  const Node found = sync_state_.at(change.path).now[change.to];
+  if (change.aside) {
+    if (!sync_state_.at(*change.aside).now[change.to].absent()) announce_conflict(change);
+  } else if (found != change.expected && found.same_content(change.source)) {
+    record_success(change, found);
   }
 }
 

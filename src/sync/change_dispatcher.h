@@ -49,6 +49,8 @@ class ChangeDispatcher {
   void record_success(const Change& change, const Node& result);
   // After outcomes were lost and that side was scanned again: infers them from what it now has.
   void infer_outcomes(Role to);
+  void infer_outcome(const Change& change);
+  bool awaits_outcomes() const { return !in_flight_.host.empty() || !in_flight_.sandbox.empty(); }
   // For a new sandbox.
   void forget();
   // Says which hard links were split since the last call.

@@ -64,6 +64,7 @@ Status Engine::open_baseline() {
   Baseline& baseline = baseline_.emplace(std::move(*opened));
   identity_ = baseline.header().identity;
   boots_ = baseline.header().boots;
+  must_infer_intents_ = baseline.has_intents();
   has_old_digests_ = !identity_.empty() && !baseline.header().has_new_digests;
   wipe_guard_.resume({baseline.header().holding_deletions, baseline.header().lost_files});
   checkpointer_.emplace(Both<Side*>{&host_, &peer_}, baseline,
@@ -269,6 +270,9 @@ Status Engine::open_session() {
 
 Status Engine::recover(const Both<std::string>& boots) {
   if (std::exchange(has_old_digests_, false)) renew_digests(sync_state_);
+  if (must_infer_intents_)
+    TRY(baseline_->read_intents([this](const Change& sent) { dispatcher_.infer_outcome(sent); }));
+  must_infer_intents_ = false;
   const auto crashed = [&](Role role) {
     return !boots_[role].empty() && boots_[role] != boots[role];
   };
@@ -296,6 +300,7 @@ Status Engine::forget_sandbox() {
   history_.lost_track(true);
   sync_state_.forget_sandbox();
   dispatcher_.forget();
+  must_infer_intents_ = false;
   may_remove({}, true);
   return save();
 }
@@ -352,7 +357,7 @@ void Engine::record_update(Role role, Update update) {
 Status Engine::save() {
   const WipeGuard::State& guard = wipe_guard_.state();
   return baseline_->save({identity_, guard.holding, guard.lost, boots_, !has_old_digests_},
-                         sync_state_);
+                         sync_state_, !must_infer_intents_ && !dispatcher_.awaits_outcomes());
 }
 
 }  // namespace hermitfs::sync

@@ -137,6 +137,7 @@ class Engine {
   PlanOptions plan_options(Pass pass, const Barrier& barrier, size_t limit = SIZE_MAX) const;
   std::optional<Problem> veto(const Change& change, const Barrier& barrier) const;
   Result<Next> execute(Plan plan, Pass pass, const Barrier& barrier, bool last_round);
+  Result<bool> send(Role to, std::vector<Change> changes, const OnProgress& progress);
   Status apply_to_host(std::vector<Change> changes, const OnProgress& progress);
   void tell_listener(const Plan& plan);
   Status report_unfinished();
@@ -164,6 +165,8 @@ class Engine {
   std::string identity_;  // of the pair of roots that the baseline belongs to
   FirstSync first_sync_;
   bool lost_baseline_ = false;  // to damage
+  // Only the baseline's intents tell what was sent: by a killed daemon, or by a seed that was cut.
+  bool must_infer_intents_ = false;
   Both<std::string> boots_;
   bool has_old_digests_ = false;  // see renew_digests()
   // The sandbox's large files, each with the value of mark() after it was last reported.

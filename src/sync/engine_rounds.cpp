@@ -149,7 +149,7 @@ Result<Engine::Next> Engine::execute(Plan plan, Pass pass, const Barrier& barrie
   const bool changes_rules = std::ranges::any_of(up, steers, &Change::path) ||
                              std::ranges::any_of(down, steers, &Change::path) ||
                              std::ranges::any_of(removals, steers, &Row::first);
-  const bool plain = TRY(dispatcher_.send(Role::kSandbox, std::move(up), barrier.progress));
+  const bool plain = TRY(send(Role::kSandbox, std::move(up), barrier.progress));
   needs_push_ |= !plain;
   TRY(apply_to_host(std::move(down), barrier.progress));
   while (!removals.empty()) {
@@ -166,8 +166,14 @@ Result<Engine::Next> Engine::execute(Plan plan, Pass pass, const Barrier& barrie
   return plan.partial ? Next::kRestOfPlan : plain ? Next::kOutcomes : Next::kAnotherRound;
 }
 
+// A full disk must not stop a change that would make room. The next save() reports it.
+Result<bool> Engine::send(Role to, std::vector<Change> changes, const OnProgress& progress) {
+  std::ignore = baseline_->add_intents(changes);
+  return dispatcher_.send(to, std::move(changes), progress);
+}
+
 Status Engine::apply_to_host(std::vector<Change> changes, const OnProgress& progress) {
-  TRY(dispatcher_.send(Role::kHost, std::move(changes), progress));
+  TRY(send(Role::kHost, std::move(changes), progress));
   return read_reports(Role::kHost);
 }
 

@@ -20,7 +20,18 @@ constexpr auto kLongestSeed = 60s;
 struct SeededPath {
   const RelPath* path = nullptr;  // the key of its row; null if it was dropped on the way
   Node source;
+
+  Change as_change() const { return {.to = Role::kSandbox, .path = *path, .source = source}; }
 };
+
+Status save_intents(const std::deque<SeededPath>& seeded, Baseline& baseline) {
+  std::vector<Change> changes;
+  for (const SeededPath& next : seeded) {
+    if (next.path != nullptr) changes.push_back(next.as_change());
+    if (changes.size() == kMinPathsToSeed) TRY(baseline.add_intents(std::exchange(changes, {})));
+  }
+  return baseline.add_intents(changes);
+}
 
 // Sends the SyncState's new paths to the Peer's stage, in RelPath's order.
 class SeedSender final : Sink {
@@ -116,22 +127,21 @@ Status Engine::seed(const OnProgress& progress) {
       TRY(scan_host(ScanMode::kPartial));
     }
     if (sender.seeded().empty()) return {};
+    must_infer_intents_ = true;
+    TRY(save_intents(sender.seeded(), *baseline_));
     TRY(peer_.publish_stage());
     return read_reports(Role::kSandbox);
   };
   const Status published = send_and_publish();
   if (published.code() == EINTR || sender.seeded().empty()) return published;
   // After any other failure, a new session tells what has arrived, and the merge sends the rest.
-  TRY(published ? peer_.scan(ScanMode::kFull, {}) : open_session());
+  if (!published) return open_session();
 
-  for (const SeededPath& seeded : sender.seeded()) {
-    if (seeded.path == nullptr) continue;
-    const Node stored =
-        published ? sender.stored_as(seeded) : sync_state_.at(*seeded.path).now.sandbox;
-    if (stored.same_content(seeded.source))
-      dispatcher_.record_success(
-          {.to = Role::kSandbox, .path = *seeded.path, .source = seeded.source}, stored);
-  }
+  TRY(peer_.scan(ScanMode::kFull, {}));
+  for (const SeededPath& seeded : sender.seeded())
+    if (seeded.path != nullptr)
+      dispatcher_.record_success(seeded.as_change(), sender.stored_as(seeded));
+  must_infer_intents_ = false;
   return save();
 }
 

@@ -40,6 +40,7 @@ struct Change {
   // For a conflict: the name that the sandbox's version is moved to, there.
   std::optional<RelPath> aside;
 
+  HERMITFS_FIELDS(to, path, expected, source, keeps_mode, aside)
   bool operator==(const Change&) const = default;
 };
 

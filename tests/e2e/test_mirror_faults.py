@@ -2,13 +2,15 @@
 
 import os
 import random
+import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from rig import Mount, Sandbox, SshServer, alive, contents, disks, populate, run, wait_until
-from rig.mirroring import agents, drafts, numbered
+from rig.mirroring import agents, drafts, kill, numbered
 
 pytestmark = pytest.mark.backends("ssh")
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can mount a small disk")
@@ -66,6 +68,38 @@ def test_what_a_killed_transfer_left_is_reclaimed(rig, mirror, sandbox):
         assert drafts(target) and (target / name).read_text() == "old"
         at = Mount(rig, sandbox, mode="mirror", workspace=at.workspace, at=at.path)
         assert contents(at.workspace) == contents(sandbox.root) and not drafts(at.workspace, sandbox.root)
+
+
+@pytest.mark.link(rtt_ms=100)
+def test_what_went_up_just_before_a_kill_counts_as_synced(rig, mirror, sandbox):
+    at = mirror({"edited": "1", "restored": "r"})
+    daemon, aside = at.status()["pid"], rig.folder()
+    os.kill(daemon, signal.SIGSTOP)  # so that all of it goes up together
+    populate(at.workspace, {"edited": "2", "deleted": "d", "renamed": "n"})
+    (at.workspace / "restored").rename(aside / "restored")
+    os.kill(daemon, signal.SIGCONT)
+    wait_until(lambda: contents(sandbox.root) == contents(at.workspace))
+    kill([daemon])
+
+    (at.workspace / "edited").write_text("3")
+    (at.workspace / "deleted").unlink()
+    (at.workspace / "renamed").rename(at.workspace / "moved")
+    (aside / "restored").rename(at.workspace / "restored")
+    Mount(rig, sandbox, mode="mirror", workspace=at.workspace, at=at.path).sync()
+    assert contents(at.workspace) == contents(sandbox.root) == {"edited": b"3", "moved": b"n", "restored": b"r"}
+
+
+@pytest.mark.plain_build
+@pytest.mark.link(rtt_ms=100)
+def test_a_first_copy_that_was_killed_at_its_end_counts_as_synced(rig, mount, sandbox):
+    folder, point = populate(rig.folder(), numbered(4200, "old") | {"a": "a"}), rig.folder("mnt")
+    with ThreadPoolExecutor() as pool:
+        pool.submit(mount, mode="mirror", workspace=folder, at=point)
+        wait_until((sandbox.root / "old").exists)
+        kill([pid for pid, argv in rig.processes().items() if "mount" in argv])
+    shutil.rmtree(folder / "old")
+    mount(mode="mirror", workspace=folder, at=point).sync()
+    assert contents(folder) == contents(sandbox.root) == {"a": b"a"}
 
 
 def test_changes_wait_out_an_outage(mount, sandbox):

@@ -328,7 +328,7 @@ TEST(SyncFormats, ABaselineOfFormat1Opens) {
   EXPECT_EQ(baseline->header(), (Baseline::Header{"box", true}));
   EXPECT_EQ(sync_state.at(Workbench::rel("file")).base, entry);
   sync_state.set_base(Workbench::rel("file"), {});
-  EXPECT_TRUE(baseline->save(baseline->header(), sync_state) && baseline->has_journal());
+  EXPECT_TRUE(baseline->save(baseline->header(), sync_state, true) && baseline->has_journal());
 }
 
 TEST(SyncFormats, FilesThatFormat1HashedInAnotherWayDoNotSeemEdited) {
