@@ -23,6 +23,7 @@ host_sources += files(
   'tables.cpp',
   'target.cpp',
   'undo.cpp',
+  'undo_selection.cpp',
   'versions.cpp',
   'write_log.cpp',
   'written_versions.cpp',

@@ -7,93 +7,10 @@
 
 #include "base/text.h"
 #include "history/merge.h"
+#include "history/undo_selection.h"
 
 namespace hermitfs::history {
 namespace {
-
-// The entries that one undo takes back.
-struct Selection {
-  std::vector<StepEntry> entries;
-  std::map<int64_t, Step> steps;  // by id
-};
-
-class Selector {
- public:
-  Selector(History& history, const UndoOptions& options)
-      : history_(history), steps_(history.steps()), options_(options) {}
-
-  bool is_explicit() const { return options_.step || options_.to; }
-
-  // Empty if there is nothing to undo. A later call passes over these entries.
-  Result<Selection> next() {
-    selection_ = {};
-    if (options_.step) {
-      TRY(add(TRY(steps_.at(*options_.step)), options_.paths));
-    } else if (options_.to) {
-      TRY(history_.last_entry_of(*options_.to));
-      for (const Step& step : TRY(steps_.after(*options_.to, INT64_MAX)))
-        if (step.info.kind != StepKind::kWorkspace && step.info.kind != StepKind::kAdopt)
-          TRY(add(step, options_.paths));
-    } else if (options_.paths.empty()) {
-      TRY(add_latest());
-    } else {
-      for (const RelPath& path : options_.paths) TRY(add_latest_touching(path));
-    }
-    std::ranges::sort(selection_.entries, {}, &StepEntry::id);
-    return std::move(selection_);
-  }
-
- private:
-  // Returns whether it found an entry at or below one of `paths`.
-  Result<bool> add(const Step& step, const PathSet& paths) {
-    std::vector<StepEntry> entries = TRY(steps_.entries(step.id));
-    std::erase_if(entries, [&](const StepEntry& entry) {
-      return taken_.contains(entry.id) || (entry.undone_by != 0 && !is_explicit());
-    });
-    const auto chosen = [&](const StepEntry& entry) { return is_chosen(paths, entry.path); };
-    if (std::ranges::none_of(entries, chosen)) return false;
-    for (StepEntry& entry : entries) {
-      const bool held_them = entry.before.is_folder() && !entry.after.is_folder() &&
-                             is_above_chosen(paths, entry.path);
-      if (!chosen(entry) && !held_them) continue;
-      taken_.insert(entry.id);
-      selection_.entries.push_back(std::move(entry));
-    }
-    selection_.steps.emplace(step.id, step);
-    return true;
-  }
-
-  // Nobody can tell whose changes those are that came while a command ran, so they go with it.
-  Status add_latest() {
-    std::optional<int64_t> since;
-    return steps_.for_each([&](const Step& step) -> Result<bool> {
-      const StepKind kind = step.info.kind;
-      if (since && step.number <= *since) return false;
-      const bool is_wanted = since           ? kind == StepKind::kCommand || kind == StepKind::kSync
-                             : options_.redo ? kind == StepKind::kUndo
-                                             : bare_undo_takes(kind);
-      if (!is_wanted || step.is_undone || !TRY(add(step, {}))) return true;
-      if (step.info.since) since = std::min(*step.info.since, since.value_or(INT64_MAX));
-      return since.has_value();
-    });
-  }
-
-  Status add_latest_touching(const RelPath& path) {
-    for (const int64_t number : TRY(steps_.touching(path))) {
-      const Step step = TRY(steps_.at(number));
-      const StepKind kind = step.info.kind;
-      if ((kind <= StepKind::kMountWrite || kind == StepKind::kAdopt) && TRY(add(step, {path})))
-        break;
-    }
-    return {};
-  }
-
-  History& history_;
-  Steps& steps_;
-  const UndoOptions& options_;
-  std::set<int64_t> taken_;
-  Selection selection_;
-};
 
 // What a selection's entries of one path in one place add up to.
 struct Reversal : Transition {
@@ -132,13 +49,6 @@ std::map<Place, Reversals> add_up(const Selection& selection) {
     if (!reversal.base_after) reversal.base_after = entry.base_after;
   }
   return places;
-}
-
-std::string describe(const Selection& selection) {
-  const auto number = [](const auto& step) { return step.second.number; };
-  const auto [first, last] = std::ranges::minmax_element(selection.steps, {}, number);
-  return first == last ? fmt::format("step {}", number(*first))
-                       : fmt::format("steps {} to {}", number(*first), number(*last));
 }
 
 // Takes back one selection: first in the sandbox, then in each folder.
@@ -437,13 +347,12 @@ class Rewind {
 
   Status mark() {
     // A bare undo must get past what it cannot take back. One that names its steps need not.
-    const bool is_explicit = options_.step || options_.to;
-    if (is_explicit && !had_work_) return {};
+    if (options_.names_steps() && !had_work_) return {};
     // To take back an undo is to do its steps again.
     if (options_.paths.empty())
       for (const auto& [id, step] : selection_.steps)
         if (step.info.kind == StepKind::kUndo) TRY(steps_.unmark_undone(id));
-    PathSet failed = is_explicit ? named_ : PathSet();
+    PathSet failed = options_.names_steps() ? named_ : PathSet();
     for (const auto& [place, reversals] : places_)
       for (const auto& [path, reversal] : reversals)
         if (reversal.has_failed) failed.insert(path);
@@ -464,8 +373,8 @@ class Rewind {
   PathSet left_to_sync_;
   PathSet still_hidden_;
   PathSet restored_in_sandbox_;
-  PathSet
-      pulled_later_;  // the step has no entry for them on the host, so only a pull restores them
+  // The step has no entry for them on the host, so only a pull restores them.
+  PathSet pulled_later_;
   PathSet named_;
 };
 
@@ -494,9 +403,9 @@ Result<Undone> undo(Operation& operation, const UndoOptions& options) {
       return undone;
     }
     if (selection.entries.empty()) return nothing_to_undo(options);
-    operation.step.info.detail = describe(selection);
+    operation.step.info.detail = selection.describe();
     const bool had_work = TRY(Rewind(operation, options, selection, undone).run());
-    if (had_work || selector.is_explicit() || !options.given_back.empty()) return undone;
+    if (had_work || options.names_steps() || !options.given_back.empty()) return undone;
   }
 }
 

@@ -22,6 +22,8 @@ struct UndoOptions {
   // The rules of a folder on the host.
   std::function<Result<Rules>(const PinnedTree&)> rules_of;
   std::string mountpoint;  // for the commands that it advises
+
+  bool names_steps() const { return step || to; }
 };
 
 // What a mirror's sync must hear of.

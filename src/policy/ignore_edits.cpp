@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <spdlog/spdlog.h>
-#include <sys/file.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -138,9 +137,7 @@ IgnoreEdits::Record IgnoreEdits::load(const std::string& name, RuleInputs& input
 
 Result<UniqueFd> IgnoreEdits::lock_folder() const {
   TRY(state_home(kEditsFolder));
-  UniqueFd lock = TRY(own_fd(::open(folder_.c_str(), O_RDONLY | O_CLOEXEC), printable(folder_)));
-  TRY(check_call(TEMP_FAILURE_RETRY(::flock(lock.get(), LOCK_EX)), printable(folder_)));
-  return lock;
+  return open_locked(folder_, O_RDONLY);
 }
 
 Status IgnoreEdits::store(Record record) const {

@@ -1,7 +1,6 @@
 #include "remotefs/change_journal.h"
 
 #include <fcntl.h>
-#include <sys/file.h>
 
 #include <cstdio>
 #include <cstring>
@@ -71,9 +70,8 @@ ChangeJournal::ChangeJournal(const std::string& state_folder)
 Result<ChangeJournal> ChangeJournal::open(const std::string& state_folder, const FileId& root) {
   ChangeJournal journal(state_folder);
   const std::string lock = state_folder + "/write-behind.lock";
-  journal.lock_ =
-      TRY(own_fd(::open(lock.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600), printable(lock)));
-  TRY(check_call(::flock(journal.lock_.get(), LOCK_EX | LOCK_NB), printable(lock)));
+  journal.lock_ = TRY(
+      open_locked(lock, O_RDWR | O_CREAT, [&] { return os_error(printable(lock), EWOULDBLOCK); }));
 
   const Status loaded = journal.load();
   if (loaded.code() == kDamaged) {
