@@ -1,9 +1,9 @@
 #include "overlay/moves.h"
 
 #include <fcntl.h>
-#include <sys/file.h>
 
 #include <cstdio>
+#include <optional>
 
 #include "base/digest.h"
 #include "base/interrupt.h"
@@ -51,7 +51,6 @@ Status copy_file(Sides& sides, const Place& from, const Place& to, unsigned flag
   const RelPath temp = TRY(sync::temp_path_beside(to.path));
   std::unique_ptr<File> copy =
       TRY(target.open(temp, {.flags = O_RDWR | O_CREAT | O_EXCL, .mode = S_IRUSR | S_IWUSR}));
-  if (copy->descriptor() >= 0) ::flock(copy->descriptor(), LOCK_SH);  // see remove_if_abandoned()
   const auto fill_and_rename = [&]() -> Status {
     if (const auto old = target.stat(to.path); old && old->is_file())
       target.inherit(temp, to.path, false);
@@ -69,7 +68,6 @@ Status copy_file(Sides& sides, const Place& from, const Place& to, unsigned flag
     std::ignore = target.unlink(temp);
     return placed;
   }
-  if (copy->descriptor() >= 0) ::flock(copy->descriptor(), LOCK_UN);
   if (attr.links == 1) {
     handles->copy = std::move(copy);
     handles->side_of_copy = to.side;
@@ -91,6 +89,8 @@ Status move_non_folder(Sides& sides, const Router& router, const Place& from, co
   Tree& target = sides.tree(to.side);
   const auto place = [&] {
     if (from.side == to.side) return target.rename(from.path, to.path, flags);
+    std::optional<sync::SwapLock> lock;
+    if (to.side == Side::kHost) lock.emplace(*sides.workspace());
     return attr.is_file() ? copy_file(sides, from, to, flags)
                           : copy_special(target, attr, to.path, flags);
   };

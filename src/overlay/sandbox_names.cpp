@@ -56,10 +56,14 @@ bool SandboxNames::hear(const Rules& rules, const sync::Row& row, bool held) {
   const RelPath& path = row.first;
   const sync::Node& host = row.second.now.host;
   const sync::Node& sandbox = row.second.now.sandbox;
-  const std::optional<Name> name = name_of_row(rules, row, held);
+  std::optional<Name> name = name_of_row(rules, row, held);
   bool is_first = false;
   change([&]() REQUIRES(mutex_) {
     const size_t folders = folders_.size();
+    // A link is held only once sync has tried to bring it, and each `sync` tries again.
+    if (const Name* old = recorded(path);
+        !name && old != nullptr && old->type == S_IFLNK && sandbox.is_symlink() && host.absent())
+      name = Name{S_IFLNK, Cause::kEntry, true, old->removed};
     set(path, name);
     is_first = folders_.size() > folders;
     mark_dropped(path,

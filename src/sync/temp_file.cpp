@@ -7,6 +7,7 @@
 #include <atomic>
 
 #include "base/clock.h"
+#include "sync/writers.h"
 
 namespace hermitfs::sync {
 namespace {
@@ -14,6 +15,13 @@ namespace {
 // A folder cannot be write-locked, but F_OFD_GETLK tells whether a read lock would be in the way.
 struct flock swap_lock(short type) {
   return {.l_type = type, .l_whence = SEEK_SET, .l_len = 1};
+}
+
+// Nobody can hold a symlink open, so only its age tells that its rename is not about to come.
+bool is_recent(PinnedTree& tree, const RelPath& path) {
+  const Result<Attr> attr = tree.stat(path);
+  return attr && !attr->is_file() &&
+         std::chrono::abs(std::chrono::nanoseconds(wall_clock_ns() - attr->ctime_ns)) < 1min;
 }
 
 }  // namespace
@@ -32,6 +40,7 @@ Result<RelPath> temp_path_beside(const RelPath& path) {
 bool remove_if_abandoned(PinnedTree& tree, const RelPath& path) {
   const Result<UniqueFd> file = open_regular(tree, path);
   if (file && ::flock(file->get(), LOCK_EX | LOCK_NB) < 0 && errno == EWOULDBLOCK) return false;
+  if (file ? has_writer(file->get()) : is_recent(tree, path)) return false;
   if (SwapLock::is_held(tree)) return false;
   std::ignore = tree.unlink(path);
   return true;

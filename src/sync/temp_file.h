@@ -16,11 +16,12 @@ std::string unique_tag();
 // A new temporary name, in the folder that holds `path`.
 Result<RelPath> temp_path_beside(const RelPath& path);
 // Removes a temporary file that a killed transfer left. Returns false, for a later try, while a
-// live TempFile holds the file, or any process holds a SwapLock on the tree.
+// live TempFile holds the file, while it is open for writing, or while any process holds a SwapLock
+// on the tree. Anything but a regular file is left for a minute.
 bool remove_if_abandoned(PinnedTree& tree, const RelPath& path);
 
-// Held while one of the user's own files may have a temporary name, so that another mirror of the
-// same folder does not delete it as abandoned. It never waits, and any number may be held at once.
+// Held while one of the user's own files may have a temporary name, so that no mirror of the same
+// folder deletes it as abandoned. It never waits, and any number may be held at once.
 class SwapLock {
  public:
   explicit SwapLock(const PinnedTree& tree);

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from rig import CommandFailed, Mount, SshServer, contents, populate, wait_until
-from rig.commands import AWAIT_GO, kill_agents, start
+from rig import CommandFailed, Mount, SshServer, contents, kill, populate, wait_until
+from rig.commands import AWAIT_GO, start
 from rig.registry import listed
 from rig.sandboxes import Sandbox
 
@@ -34,7 +34,7 @@ def test_a_command_outlives_its_agent_and_a_job_its_mount(rig):
     at = mount(rig, "--via", f"env HOME={disk}", workspace=rig.folder())
     job = rig.hermitfs("exec", at.path, "--detach", "--", "sh", "-c", f"{AWAIT_GO}; rm go; exit 3").stdout.strip()
     client = start(at, "echo; until [ -e on ]; do sleep 0.02; done; exit 4")
-    kill_agents(rig)
+    kill(rig.agents())
     (disk / "hermitfs/box/on").touch()
     assert client.wait(20) == 4
     at.unmount()
@@ -47,7 +47,7 @@ def test_an_agent_s_death_is_noticed_while_bubblewrap_holds_its_streams(rig):
     disk = rig.folder("disk")
     at = mount(rig, "--via", bubblewrap(disk), workspace=rig.folder())
     client = start(at, f"echo; {AWAIT_GO}; exit 4")
-    kill_agents(rig)
+    kill(rig.agents())
     (disk / "hermitfs/box/go").touch()
     assert (client.wait(20), "did not answer" in rig.logs()) == (4, False)
 

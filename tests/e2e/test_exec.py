@@ -14,8 +14,8 @@ import uuid
 
 import pytest
 
-from rig import populate, wait_until
-from rig.commands import kill_agents, running, sleeper, start
+from rig import kill, populate, wait_until
+from rig.commands import running, sleeper, start
 
 PIPE = subprocess.PIPE
 
@@ -117,7 +117,7 @@ def test_a_command_inherits_nothing_odd_even_after_a_reconnect(rig, sandbox):
     script = "umask; grep -E '^Sig(Blk|Ign)' /proc/self/status | cut -f2; ls /proc/self/fd"
     clean = ["0027", "0" * 16, "0" * 16, "0", "1", "2", "3"]
     assert rig.hermitfs("exec", at, "--", "sh", "-c", script).stdout.split() == clean
-    kill_agents(rig)
+    kill(rig.agents())
     wait_until(lambda: rig.hermitfs("exec", at, "--", "true", check=False).returncode == 0)
     assert rig.hermitfs("exec", at, "--", "sh", "-c", script).stdout.split() == clean
 

@@ -8,10 +8,9 @@ import threading
 
 import pytest
 
-from rig import Mount, wait_until
-from rig.commands import AWAIT_GO, kill_agents, read_until, running, sleeper, start, supervisors
+from rig import Mount, kill, wait_until
+from rig.commands import AWAIT_GO, read_until, running, sleeper, start, supervisors
 from rig.disks import fill_up, small_disk
-from rig.reboots import agents
 
 PIPE = subprocess.PIPE
 over_ssh = pytest.mark.backends("ssh")
@@ -20,7 +19,7 @@ over_ssh = pytest.mark.backends("ssh")
 def go_offline(at):
     at.sandbox.relay.refuse()
     at.sandbox.relay.cut()
-    wait_until(lambda: not agents(at.rig))
+    wait_until(lambda: not at.rig.agents())
 
 
 @pytest.mark.concurrent
@@ -32,9 +31,9 @@ def test_streams_and_status_stay_exact_through_cuts_and_new_agents(rig, sandbox,
     writer = threading.Thread(target=lambda: (client.stdin.write(data), client.stdin.close()))
     writer.start()
     output = client.stdout.read(1_000_000)
-    kill_agents(rig)
+    kill(rig.agents())
     output += client.stdout.read(3_000_000)
-    sandbox.relay.cut() if sandbox.relay else kill_agents(rig)
+    sandbox.relay.cut() if sandbox.relay else kill(rig.agents())
     output += client.stdout.read()
     assert (client.wait(), output == data, errors.read_bytes() == data) == (42, True, True)
     assert ((at / "runs").read_text(), at.link()["connections"]) == ("run\n", 3)
@@ -158,7 +157,7 @@ def test_a_host_that_slept_past_the_grace_learns_what_happened(rig, sandbox, mou
     os.kill(daemon, signal.SIGSTOP)
     sandbox.relay.cut()
     (sandbox.root / "go").touch()
-    wait_until(lambda: not agents(rig) and not supervisors(rig))
+    wait_until(lambda: not rig.agents() and not supervisors(rig))
     os.kill(daemon, signal.SIGCONT)
     assert (finished.stdout.read(), finished.wait()) == (b"result\n", 7)
     assert (overdue.stdout.read(), overdue.wait(), b"--grace" in overdue.stderr.read()) == (b"partial\n", 125, True)
@@ -215,7 +214,7 @@ def test_a_full_disk_refuses_a_job_but_runs_a_command_once(rig, sandbox, mount):
 def test_a_provider_s_terminal_outlives_an_agent_but_not_its_connection(rig, sandbox, mount):
     at, child = mount(), sleeper()
     client = start(at, f"echo; {AWAIT_GO}; echo on; exit 4", "--pty", stdin=PIPE)
-    kill_agents(rig)
+    kill(rig.agents())
     wait_until(lambda: at.link()["connections"] == 2)
     (at / "go").touch()
     assert (client.stdout.read(), client.wait()) == (b"on\r\n", 4)

@@ -15,8 +15,7 @@ from subprocess import DEVNULL, PIPE
 
 import pytest
 
-from rig import CommandFailed, Mount, SshServer, contents, populate, wait_until
-from rig.reboots import agents, kill_agents
+from rig import CommandFailed, Mount, SshServer, contents, kill, populate, signal_all, wait_until
 from rig.syscalls import RENAME_EXCHANGE, fsync_path, outcome, rename
 
 pytestmark = pytest.mark.backends("ssh")
@@ -123,7 +122,7 @@ def test_random_cuts_lose_nothing_and_fail_nothing(mount, sandbox):
 @pytest.mark.parametrize("flag", ["--no-write-behind", "--write-behind"])
 def test_a_killed_agent_loses_nothing_and_repeats_nothing(rig, mount, flag):
     # An agent makes one change at a time, so only the one that it dies in can be in doubt.
-    assert work_through(mount(flag), lambda: kill_agents(rig), CUTS // 2) <= CUTS // 2
+    assert work_through(mount(flag), lambda: kill(rig.agents()), CUTS // 2) <= CUTS // 2
 
 
 @pytest.mark.link(rtt_ms=10)
@@ -146,7 +145,7 @@ def test_a_killed_daemon_loses_nothing_that_it_acknowledged(rig, mount, sandbox)
 def test_a_request_that_reaches_the_old_agent_late_overwrites_nothing(rig, mount, sandbox):
     populate(sandbox.root, {"file": "first"})
     at = mount()
-    old = agents(rig)
+    old = rig.agents()
     with open(at / "file", "r+b", buffering=0) as file:
         os.fsync(file.fileno())
         sandbox.relay.freeze()
@@ -155,7 +154,7 @@ def test_a_request_that_reaches_the_old_agent_late_overwrites_nothing(rig, mount
         sandbox.relay.strand()
         os.pwrite(file.fileno(), b"fresh", 0)
     sandbox.relay.thaw()
-    wait_until(lambda: not set(old) & set(agents(rig)))
+    wait_until(lambda: not set(old) & set(rig.agents()))
     assert (sandbox.root / "file").read_text() == "fresh"
 
 
@@ -311,14 +310,12 @@ def test_an_overflowing_event_queue_loses_no_change(rig, mount, sandbox):
     populate(sandbox.root, {"busy/file": "", "quiet/file": "old"})
     at = mount()
     contents(at.path)
-    stopped = agents(rig)
+    stopped = rig.agents()
     assert stopped
-    for pid in stopped:
-        os.kill(pid, signal.SIGSTOP)
+    signal_all(stopped, signal.SIGSTOP)
     for _ in range(int(Path("/proc/sys/fs/inotify/max_queued_events").read_text())):
         os.close(os.open(sandbox.root / "busy/file", os.O_WRONLY | os.O_TRUNC))
     populate(sandbox.root, {"quiet/file": "new", "quiet/added": "new"})
-    for pid in stopped:
-        os.kill(pid, signal.SIGCONT)
+    signal_all(stopped, signal.SIGCONT)
     at.exec("true")
     assert contents(at.path) == contents(sandbox.root)

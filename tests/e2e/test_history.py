@@ -9,8 +9,7 @@ import shutil
 
 import pytest
 
-from rig import contents, populate, wait_until
-from rig.mirroring import kill
+from rig import contents, kill, populate, wait_until
 
 pytestmark = pytest.mark.backends("ssh")
 both_modes = pytest.mark.parametrize("mode", ["remote", "mirror"])

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from rig import Mount, Sandbox, SshServer, alive, contents, disks, populate, run, wait_until
-from rig.mirroring import agents, drafts, kill, numbered
+from rig import Mount, Sandbox, SshServer, contents, disks, kill, populate, run, wait_until
+from rig.mirroring import drafts, numbered
 
 pytestmark = pytest.mark.backends("ssh")
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can mount a small disk")
@@ -42,11 +42,9 @@ def test_cuts_and_kills_lose_nothing(rig, mount, sandbox):
         if turn % 3 == 0:
             sandbox.relay.cut()
         elif turn % 3 == 1:
-            for pid in agents(rig):
-                os.kill(pid, signal.SIGKILL)
+            kill(rig.agents())
         else:
-            os.kill(daemon, signal.SIGKILL)
-            wait_until(lambda: not alive(daemon))  # noqa: B023
+            kill([daemon])
             at = Mount(rig, sandbox, mode="mirror", workspace=at.workspace, at=at.path)
         assert sync.wait(60) == 0 or turn % 3 == 2
     at.sync()
@@ -57,14 +55,12 @@ def test_cuts_and_kills_lose_nothing(rig, mount, sandbox):
 def test_what_a_killed_transfer_left_is_reclaimed(rig, mirror, sandbox):
     at = mirror({"up": "old", "down": "old"})
     for name, source, target in (("up", at.workspace, sandbox.root), ("down", sandbox.root, at.workspace)):
-        victims = [*agents(rig), at.status()["pid"]]
+        victims = [*rig.agents(), at.status()["pid"]]
         if name == "down":
             victims.reverse()  # a receiver that outlived its sender would tidy up
         (source / name).write_bytes(os.urandom(4 << 20))
         wait_until(lambda: drafts(target))  # noqa: B023
-        for pid in victims:
-            os.kill(pid, signal.SIGKILL)
-        wait_until(lambda: not any(map(alive, victims)))  # noqa: B023
+        kill(victims)
         assert drafts(target) and (target / name).read_text() == "old"
         at = Mount(rig, sandbox, mode="mirror", workspace=at.workspace, at=at.path)
         assert contents(at.workspace) == contents(sandbox.root) and not drafts(at.workspace, sandbox.root)
@@ -117,7 +113,7 @@ def test_a_sandbox_replaced_during_a_reconnect_is_noticed(rig, mirror, sandbox):
     at = mirror({"a": "new", "b": "b"})
     sandbox.relay.refuse()
     sandbox.relay.cut()
-    wait_until(lambda: not agents(rig))
+    wait_until(lambda: not rig.agents())
     sandbox.root.rename(sandbox.root.with_name("old"))
     populate(sandbox.root, {"a": "stale"})
     sandbox.relay.thaw()
@@ -167,7 +163,7 @@ def test_without_watches_exec_is_still_a_barrier(rig, backend):
 def test_an_idle_mirror_sleeps(rig, mirror):
     at = mirror({f"d{n}/f": "x" for n in range(200)})
     at.shell("echo x > new")
-    pids = [at.status()["pid"], *agents(rig)]
+    pids = [at.status()["pid"], *rig.agents()]
 
     def wakeups():
         statuses = [path.read_text() for pid in pids for path in Path(f"/proc/{pid}/task").glob("*/status")]

@@ -10,7 +10,7 @@ import time
 import pytest
 
 from rig import Mount, contents, run, wait_until
-from rig.mirroring import agents, both_sides, paths, start
+from rig.mirroring import both_sides, paths, start
 
 pytestmark = pytest.mark.backends("ssh")
 JOURNAL_MODES = ["wal", "delete", "truncate", "persist"]
@@ -233,7 +233,7 @@ def test_writes_to_a_mapped_page_that_is_dirty_already_are_found(mirror, sandbox
             assert (there / "file").read_bytes()[:5] == word
         daemon = at.status()["pid"]
         at.unmount()
-        wait_until(lambda: daemon not in at.rig.processes() and not agents(at.rig))
+        wait_until(lambda: daemon not in at.rig.processes() and not at.rig.agents())
         mapped[:5] = b"final"
     Mount(at.rig, sandbox, mode="mirror", workspace=at.workspace)
     assert (there / "file").read_bytes()[:5] == b"final"

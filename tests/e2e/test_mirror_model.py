@@ -8,16 +8,15 @@ import contextlib
 import errno
 import os
 import random
-import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rig import contents
+from rig import contents, kill
 from rig.disks import fill_up
 from rig.history import stored_bytes
-from rig.mirroring import MirrorOnDisks, agents
+from rig.mirroring import MirrorOnDisks
 
 pytestmark = [pytest.mark.backends("ssh"), pytest.mark.concurrent]
 NAMES = ["a", "b", "c", "d/a", "d/b", "e/f/a"]
@@ -141,8 +140,8 @@ def test_every_acknowledged_line_is_kept(rig, sandbox, seed):
                     break
                 if fault == "cut" and turn % 3 == 1:
                     sandbox.relay.cut()
-                for pid in agents(rig) if fault == "kill agent" and turn == 1 else []:
-                    os.kill(pid, signal.SIGKILL)
+                if fault == "kill agent" and turn == 1:
+                    kill(rig.agents())
                 done = pair.at.sync("--accept-deletes", check=False) if turn % 2 else pair.at.exec("true", check=False)
                 assert done.returncode == 0 or done.stderr
             for job in jobs:

@@ -4,11 +4,12 @@ import errno
 import fcntl
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rig import Mount, contents, populate, wait_until
-from rig.mirroring import drafts, kill, paths
+from rig import Mount, contents, kill, populate, wait_until
+from rig.mirroring import drafts, paths
 
 pytestmark = pytest.mark.backends("ssh")
 
@@ -219,3 +220,27 @@ def test_no_mount_lists_a_temporary_file_of_ours(rig, mount, sandbox, mode):
         (root / ".hermitfs-0123456789abcdef.tmp").touch()
     at.shell("true")
     assert (os.listdir(at.path), os.listdir(at / "hooks")) == (["hooks"], ["a"])
+
+
+@pytest.mark.link(rtt_ms=4)
+@pytest.mark.parametrize("name", ["crosses", ".env"])
+def test_a_save_into_a_new_folder_is_not_taken_for_a_leftover(mirror, name):
+    """Sync scans the folder while the save is being copied to its side, under a temporary name."""
+    at, content = mirror(), b"x" * 300_000
+    with ThreadPoolExecutor() as pool:
+
+        def save_often():
+            for count in range(20):
+                folder = at / str(count)
+                folder.mkdir()
+                with open(folder / ".save.tmp", "xb") as file:
+                    file.write(content)
+                (folder / ".save.tmp").rename(folder / name)
+                (folder / "link").symlink_to(name)
+                (folder / "link").rename(folder / ".env.link")
+
+        saves = pool.submit(save_often)
+        while not saves.done():
+            at.sync()
+        saves.result()
+    assert all((at / f"{count}/.env.link").read_bytes() == content for count in range(20))

@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from rig import CommandFailed, populate, wait_until
-from rig.commands import kill_agents, running, sleeper, start
+from rig import CommandFailed, kill, populate, wait_until
+from rig.commands import running, sleeper, start
 from rig.standins import OpenShell
 
 pytestmark = pytest.mark.backends("openshell")
@@ -43,7 +43,7 @@ def test_commands_are_signalled_and_ended_on_the_old_release_too(rig, gateway, m
         client.terminate()
         assert client.wait(20) == 128 + signal.SIGTERM
     clients = [start(at, f"trap '' HUP; {child} & echo; wait", "--grace=0", *options) for options in ([], ["--pty"])]
-    kill_agents(rig)
+    kill(rig.agents())
     assert [client.wait(20) for client in clients] == [125, 125]
     wait_until(lambda: not running(rig, child))
 

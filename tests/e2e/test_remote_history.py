@@ -6,10 +6,10 @@ import random
 
 import pytest
 
-from rig import contents, populate, wait_until
+from rig import contents, kill, populate, wait_until
 from rig.commands import AWAIT_GO
 from rig.disks import fill_up, small_disk
-from rig.mirroring import kill, start
+from rig.mirroring import start
 
 pytestmark = pytest.mark.backends("ssh")
 

@@ -17,9 +17,9 @@ import threading
 
 import pytest
 
-from rig import Mount, contents, populate, wait_until
+from rig import Mount, contents, kill, populate, wait_until
 from rig.disks import fill_up
-from rig.reboots import Machine, kill_agents
+from rig.reboots import Machine
 from rig.syscalls import fsync_path, outcome
 
 SEED = os.environ.get("RANDOM_SEED", "model")
@@ -348,7 +348,7 @@ def test_every_acknowledged_byte_is_in_the_sandbox(rig, write_behind):
 
     faults = {
         "cut": world.machine.relay.cut,
-        "kill": lambda: kill_agents(rig),
+        "kill": lambda: kill(rig.agents()),
         "power": cut_power,
         "full": fill_the_disk,
     }

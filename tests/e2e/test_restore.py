@@ -8,8 +8,7 @@ import time
 
 import pytest
 
-from rig import BACKENDS, CommandFailed, Mount, contents, populate, wait_until
-from rig.mirroring import kill
+from rig import BACKENDS, CommandFailed, Mount, contents, kill, populate, wait_until
 from rig.registry import listed
 
 PROJECT = {"kept": "kept\n", "edited": "one\n", "pulled": "one\n", "gone": "gone\n", "a/b": "b\n", "a.txt": "a\n"}

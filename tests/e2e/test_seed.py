@@ -2,12 +2,11 @@
 
 import os
 import random
-import signal
 import subprocess
 
 import pytest
 
-from rig import CommandFailed, contents, is_mounted, populate, wait_until
+from rig import CommandFailed, contents, is_mounted, kill, populate, wait_until
 
 SIZE = 6 << 20
 
@@ -96,9 +95,7 @@ def test_what_a_killed_agent_left_is_reclaimed(rig, mount, sandbox, workspace, i
     seeding = start_seed(rig, sandbox, workspace, rig.folder("mnt"))
     wait_until(lambda: any(contents(stage) for stage in stages(sandbox)))
     sandbox.relay.freeze()
-    for pid, argv in rig.processes().items():
-        if argv and "agent" in os.path.basename(argv[0]):
-            os.kill(pid, signal.SIGKILL)
+    kill(rig.agents())
     sandbox.relay.thaw()
     seeding.communicate()
     assert seeding.returncode == 1

@@ -14,9 +14,8 @@ from pathlib import Path
 
 import pytest
 
-from rig import Mount, alive, contents, populate, wait_until
+from rig import Mount, alive, contents, kill, populate, signal_all, wait_until
 from rig.disks import fill_up, small_disk
-from rig.reboots import agents, kill_agents
 from rig.syscalls import fsync_path, outcome
 
 pytestmark = pytest.mark.backends("ssh")
@@ -248,7 +247,7 @@ def test_a_disk_that_fills_up_meanwhile_costs_no_byte(rig, sandbox):
 def test_the_next_mount_delivers_a_killed_daemons_changes_once(rig, behind, sandbox, arrived):
     at = behind({"a": "a", "b": "b", "removed": ""})
     daemon = at.status()["pid"]
-    stopped = agents(rig)
+    stopped = rig.agents()
     for pid in stopped:
         stop(pid)
     for source, target in ["ac", "ba", "cb"]:
@@ -258,13 +257,12 @@ def test_the_next_mount_delivers_a_killed_daemons_changes_once(rig, behind, sand
     expected = {"a": "b", "b": "a", "folder/file": "new", "last": "last"}
     if arrived:
         stop(daemon)
-        for pid in stopped:
-            os.kill(pid, signal.SIGCONT)
+        signal_all(stopped, signal.SIGCONT)
         wait_until(lambda: (sandbox.root / "last").exists() and (sandbox.root / "last").read_text())
         (sandbox.root / "folder/file").rename(sandbox.root / "removed")
         expected["removed"] = expected.pop("folder/file")
     kill_daemon(daemon)
-    kill_agents(rig)
+    kill(rig.agents())
     if not arrived:
         ended = at.unmount(check=False)
         assert ended.returncode == 1 and "mount it in remote mode to deliver them" in ended.stderr
@@ -334,7 +332,7 @@ def test_random_changes_match_a_disk_through_cuts_and_kills(rig, behind, sandbox
         for step in range(150):
             assert random_change(at.path, ours) == random_change(plain, theirs), (turn, step)
             if step == 75:
-                kill_agents(rig) if turn % 3 == 2 else sandbox.relay.cut()
+                kill(rig.agents()) if turn % 3 == 2 else sandbox.relay.cut()
         if turn % 2:
             kill_daemon(daemon)
             at = Mount(rig, sandbox, at=at.path)

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import select
-import signal
 import subprocess
 import uuid
 from pathlib import Path
@@ -49,10 +48,3 @@ def supervisors(rig: Rig) -> list[int]:
         return False
 
     return [pid for pid, argv in rig.processes().items() if argv[:1] == ["hermitfs-supervisor"] and has_signalfd(pid)]
-
-
-def kill_agents(rig: Rig) -> None:
-    for pid, argv in rig.processes().items():
-        if argv and "hermitfs-agent" in argv[0]:
-            with contextlib.suppress(ProcessLookupError):  # one's death may take another along
-                os.kill(pid, signal.SIGKILL)

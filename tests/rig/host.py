@@ -76,6 +76,9 @@ class Rig(contextlib.ExitStack):
         """The command line of all that runs under this rig, daemons and sandboxes included, by process id."""
         return {pid: processes.command_line(pid) for pid in processes.descendants_using(self.root)}
 
+    def agents(self) -> list[int]:
+        return [pid for pid, argv in self.processes().items() if argv and "agent" in Path(argv[0]).name]
+
     def mounts(self) -> list[Path]:
         return [path for path in _mountpoints() if path.is_relative_to(self.root)]
 
@@ -85,9 +88,7 @@ class Rig(contextlib.ExitStack):
     def kill_all(self) -> bool:
         """Also frees whoever waits on one of this rig's mounts. Returns whether anything was running."""
         running = processes.descendants_using(self.root)
-        for pid in running:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+        processes.signal_all(running, signal.SIGKILL)
         return bool(running)
 
     def _clean_up(self) -> None:

@@ -1,7 +1,5 @@
 """What the tests of mirror mode share."""
 
-import os
-import signal
 import subprocess
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -13,7 +11,7 @@ from rig.disks import Ext4Disk
 from rig.files import populate
 from rig.host import Rig
 from rig.mount import Mount
-from rig.processes import alive, wait_until
+from rig.processes import kill, wait_until
 from rig.sandboxes import Sandbox
 
 _SIDES: dict[str, Callable[[Mount], tuple[Path | None, Path | None]]] = {
@@ -38,18 +36,8 @@ def numbered(count: int, folder: str = "src") -> dict[str, str]:
     return {f"{folder}/f{n}": f"file {n}" for n in range(count)}
 
 
-def agents(rig: Rig) -> list[int]:
-    return [pid for pid, argv in rig.processes().items() if argv and "agent" in Path(argv[0]).name]
-
-
 def drafts(*roots: Path) -> list[Path]:
     return [path for root in roots for path in root.rglob(".hermitfs-*")]
-
-
-def kill(pids: list[int]) -> None:
-    for pid in pids:
-        os.kill(pid, signal.SIGKILL)
-    wait_until(lambda: not any(map(alive, pids)))
 
 
 class MirrorOnDisks:
@@ -80,7 +68,7 @@ class MirrorOnDisks:
         assert self.sandbox.relay
         self.sandbox.relay.refuse()
         daemon_ends = "host" in sides or not remount
-        kill((self._daemons() if daemon_ends else []) + (agents(self.rig) if "sandbox" in sides else []))
+        kill((self._daemons() if daemon_ends else []) + (self.rig.agents() if "sandbox" in sides else []))
         self.sandbox.relay.cut()
         for side in sides:
             self.disks[side].cut_power()

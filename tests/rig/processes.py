@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import shlex
+import signal
 import subprocess
 import time
 from collections.abc import Callable, Iterator
@@ -63,6 +64,19 @@ def _state_and_parent(pid: int) -> tuple[bytes, int]:
 def alive(pid: int) -> bool:
     """Unlike kill(pid, 0), false for a zombie."""
     return _state_and_parent(pid)[0] not in b"ZX"
+
+
+def signal_all(pids: list[int], number: int) -> None:
+    """Any of them may have ended since it was found."""
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
+def kill(pids: list[int]) -> None:
+    """Returns once they are gone."""
+    signal_all(pids, signal.SIGKILL)
+    wait_until(lambda: not any(map(alive, pids)))
 
 
 def command_line(pid: int) -> list[str]:

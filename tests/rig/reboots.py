@@ -1,29 +1,13 @@
 """An SSH sandbox whose machine can lose power."""
 
-import contextlib
-import os
-import signal
 import uuid
-from pathlib import Path
 
 from rig.disks import Ext4Disk
 from rig.host import Rig
-from rig.processes import alive, wait_until
+from rig.processes import kill
 from rig.sandboxes import Sandbox
 from rig.ssh import SshServer
 from rig.unprivileged import DROP_COPIED_MOUNTS
-
-
-def agents(rig: Rig) -> list[int]:
-    return [pid for pid, argv in rig.processes().items() if argv and "agent" in Path(argv[0]).name]
-
-
-def kill_agents(rig: Rig) -> None:
-    found = agents(rig)
-    for pid in found:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)
-    wait_until(lambda: not any(map(alive, found)))
 
 
 class Machine:
@@ -42,7 +26,7 @@ class Machine:
     def power_off(self, orderly: bool = False) -> None:
         self.relay.refuse()
         self.relay.cut()
-        kill_agents(self._rig)
+        kill(self._rig.agents())
         if orderly:
             self.disk.flush()
         self.disk.cut_power()
