@@ -174,8 +174,17 @@ void ChangeDispatcher::infer_outcome(const Change& change) {
   const Node found = sync_state_.at(change.path).now[change.to];
   if (change.aside) {
     if (!sync_state_.at(*change.aside).now[change.to].absent()) announce_conflict(change);
-  } else if (found != change.expected && found.same_content(change.source)) {
-    record_success(change, found);
+  } else if (found == change.expected) {
+    return;
+  } else if (found.same_content(change.source)) {
+    if (!found.same_content(change.expected) || found.mode == change.source.mode)
+      record_success(change, found);
+  } else if (found.same_content(change.expected) && found.mtime_ns != change.expected.mtime_ns &&
+             change.source.has_content()) {
+    // The file was touched, or else the change came and was taken back. So both count as edits.
+    BaselineEntry entry = sync_state_.at(change.path).base;
+    entry.nodes[change.to] = change.source;
+    sync_state_.set_base(change.path, entry);
   }
 }
 
