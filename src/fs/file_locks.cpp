@@ -13,8 +13,10 @@ namespace {
 
 // A wait for a lock is a series of tries, since it must end when its caller gets a signal.
 constexpr auto kLockRetryInterval = 2ms;
-// The kernel tells of a file's last close only after that call has returned.
-constexpr auto kReleaseDelay = 30ms;
+// The kernel tells of a file's last close only after that call has returned, so a lock that is
+// taken may be about to come free. That is how most flocks end, and few record locks.
+constexpr auto kFlockReleaseDelay = 300ms;
+constexpr auto kRecordReleaseDelay = 30ms;
 
 // Every SQLite connection holds a shared lock on this byte of a "-shm" file.
 constexpr off_t kWalIndexUseByte = 128;
@@ -48,7 +50,7 @@ Result<struct flock> FileLocks::test(NodeId node, const FileHandle& handle, uint
 Status FileLocks::set(NodeId node, const FileHandle& handle, uint64_t owner, struct flock lock,
                       bool wait) {
   lock.l_pid = 0;
-  return retry(node, handle, wait, [&]() -> Status {
+  return retry(node, handle, wait, kRecordReleaseDelay, [&]() -> Status {
     const Lock held(mutex_);
     Holder& holder = *TRY(holder_for(node, handle, owner));
     if (is_wal_index(node)) {
@@ -66,7 +68,7 @@ Status FileLocks::set(NodeId node, const FileHandle& handle, uint64_t owner, str
 }
 
 Status FileLocks::lock_whole(NodeId node, const FileHandle& handle, int operation) {
-  return retry(node, handle, (operation & LOCK_NB) == 0, [&] {
+  return retry(node, handle, (operation & LOCK_NB) == 0, kFlockReleaseDelay, [&] {
     return check_call(::flock(handle.file->descriptor(), operation | LOCK_NB), "flock");
   });
 }
@@ -119,11 +121,12 @@ Status FileLocks::claim_wal_index(NodeId node, Holder& holder) {
 }
 
 Status FileLocks::retry(NodeId node, const FileHandle& handle, bool wait,
+                        Clock::duration release_delay,
                         const std::function<Status()>& attempt) const {
   const auto may_be_closed = [&](const std::shared_ptr<FileHandle>& other) {
     return other.get() != &handle && !other->awaits_close;
   };
-  for (const auto deadline = Clock::now() + kReleaseDelay;;) {
+  for (const auto deadline = Clock::now() + release_delay;;) {
     const Status locked = attempt();
     if (locked.code() != EAGAIN) return locked;
     if (wait) {

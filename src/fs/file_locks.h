@@ -7,6 +7,7 @@
 #include <memory>
 #include <vector>
 
+#include "base/clock.h"
 #include "base/unique_fd.h"
 #include "fs/node_table.h"
 
@@ -50,7 +51,7 @@ class FileLocks {
   Result<Holder*> holder_for(NodeId node, const FileHandle& handle, uint64_t owner)
       REQUIRES(mutex_);
   Status claim_wal_index(NodeId node, Holder& holder) REQUIRES(mutex_);
-  Status retry(NodeId node, const FileHandle& handle, bool wait,
+  Status retry(NodeId node, const FileHandle& handle, bool wait, Clock::duration release_delay,
                const std::function<Status()>& attempt) const;
 
   const NodeTable& nodes_;

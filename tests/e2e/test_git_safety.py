@@ -212,6 +212,7 @@ def test_trust_git_lifts_the_check(rig, mount, build, canary):
 
 
 # It is laid out in a folder that never crosses, since a sync may fairly bring a repository that is only half made.
+# A background scan leaves very young files for later, which has the same effect.
 PLANTING = """
 mkdir .aws; cd .aws
 mkdir -p nested file upper renamed/x links; repo nested; echo 'gitdir: ../data' > file/.git
@@ -219,7 +220,7 @@ repo lib; cp -r lib/.git upper/.GIT; cp -r lib/.git data; rm -rf lib/.git
 mkdir linked; echo 'ref: refs/heads/x' > linked/HEAD; echo ../data > linked/commondir; arm linked/config.worktree
 arm renamed/x/config; mv renamed/x renamed/.git
 ln -s ../.git/config links/config; ln -s ../data/config links/bare; ln -s ../.hermitignore links/rules
-mv ./* ..; cd ..; rmdir .aws
+sleep .3; mv ./* ..; cd ..; rmdir .aws
 echo '!*' > .hermitignore; mkdir -p .git/hooks; echo planted > .git/hooks/pre-commit; echo done > ordinary
 """
 
