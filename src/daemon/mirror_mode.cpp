@@ -133,6 +133,7 @@ class MirrorMode final : public MountMode {
         {"problem", last_error_},        {"conflicts", paths(kConflict)},
         {"held", paths(kHeld)},          {"left_out", paths(kLeftOut)},
         {"unreadable", paths(kFailed)},  {"left_alone", paths(kLeftAlone)}};
+    report["sync"]["unwatched"] = {{"host", engine_->unwatched()}, {"sandbox", peer_.unwatched()}};
   }
 
   // The last sync, which also flushes both disks.

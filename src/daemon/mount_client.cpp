@@ -9,6 +9,7 @@
 #include "history/history.h"
 #include "sandbox/locks.h"
 #include "sandbox/registry.h"
+#include "sandbox/undelivered.h"
 
 namespace hermitfs {
 
@@ -19,10 +20,13 @@ Result<std::unique_ptr<ControlConnection>> MountClient::connect() const {
     return Error{EACCES, where() + " is another user's mount; run this command as that user"};
   Result<UniqueFd> socket = ControlSocket::connect(mount.device);
   if (!socket) {
-    if (daemon_has_died(mount.mountpoint))
-      return Error{ENOTCONN, "the daemon of " + where() +
-                                 " is gone; run the same `hermitfs mount` " +
-                                 "again to take the mount over, or `hermitfs unmount`"};
+    if (daemon_has_died(mount.mountpoint)) {
+      const Status delivered = check_delivered_at(mount.mountpoint);
+      return Error{ENOTCONN, fmt::format("the daemon of {} is gone; {}", where(),
+                                         delivered ? "run the same `hermitfs mount` again to take "
+                                                     "the mount over, or `hermitfs unmount`"
+                                                   : delivered.error().message)};
+    }
     // The check above waited for a daemon that was still starting, which listens by now.
     socket = ControlSocket::connect(mount.device);
   }

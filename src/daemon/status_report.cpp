@@ -9,6 +9,7 @@ constexpr int kStatusFormat = 1;
 
 nlohmann::json describe_link(const LinkStatus& status, bool needs_login) {
   constexpr std::array kStates = {"up", "connecting", "resting", "down"};
+  using Milliseconds = std::chrono::duration<double, std::milli>;
   return {
       {"state", kStates.at(static_cast<size_t>(status.state))},
       {"problem", status.problem},
@@ -18,7 +19,8 @@ nlohmann::json describe_link(const LinkStatus& status, bool needs_login) {
       {"round_trips", status.round_trips},
       {"bytes_sent", status.bytes_sent},
       {"bytes_received", status.bytes_received},
-      {"round_trip_ms", std::chrono::duration<double, std::milli>(status.round_trip_time).count()},
+      {"round_trip_ms", Milliseconds(status.round_trip_time).count()},
+      {"waited_ms", Milliseconds(status.waited).count()},
   };
 }
 

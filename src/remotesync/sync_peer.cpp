@@ -92,6 +92,7 @@ class SyncPeer::Inbox {
       health_ = malformed("a flood of changes");
     } else {
       if (lists) more_ = report->more;
+      if (lists) unwatched_ = report->unwatched;
       if (report->empty()) return;
       bytes_ += *bytes;
       reports_.emplace_back(std::move(*report), *bytes);
@@ -147,6 +148,11 @@ class SyncPeer::Inbox {
     return more_;
   }
 
+  uint64_t unwatched() const {
+    const Lock lock(mutex_);
+    return unwatched_;
+  }
+
  private:
   const uint64_t session_;
   mutable Mutex mutex_;
@@ -156,6 +162,7 @@ class SyncPeer::Inbox {
   size_t awaited_ GUARDED_BY(mutex_) = 0;
   size_t exact_snapshots_ GUARDED_BY(mutex_) = 0;  // without a reply
   bool more_ GUARDED_BY(mutex_) = false;
+  uint64_t unwatched_ GUARDED_BY(mutex_) = 0;
   Status health_ GUARDED_BY(mutex_);
 };
 
@@ -289,6 +296,11 @@ bool SyncPeer::is_open() const { return inbox() && link_.connection() == connect
 bool SyncPeer::is_busy() const {
   const auto box = inbox();
   return box && (*box)->is_busy();
+}
+
+uint64_t SyncPeer::unwatched() const {
+  const auto box = inbox();
+  return box ? (*box)->unwatched() : 0;
 }
 
 Result<std::shared_ptr<SyncPeer::Inbox>> SyncPeer::inbox() const {

@@ -46,6 +46,8 @@ class SyncPeer final : public sync::Peer {
   bool is_dirty() const override { return dirty_; }
   // Of the latest session.
   uint64_t connection() const { return connection_; }
+  // From any thread: the sandbox's folders that had no watch at its latest scan.
+  uint64_t unwatched() const;
 
   Status scan(sync::ScanMode scan_mode, std::vector<RelPath> rehash) override;
   Status snapshot(const Snapshot& wanted) override;

@@ -24,6 +24,13 @@ Status check_delivered(const SandboxRecord& record, const std::string& otherwise
                                   printable(record.source), otherwise)};
 }
 
+Status check_not_abandoned(const SandboxRecord& record) {
+  Status delivered = check_delivered(record);
+  if (delivered || std::ranges::all_of(TRY(mountpoints_of(record)), daemon_has_died))
+    return delivered;
+  return {};
+}
+
 // A registry that cannot be read must not keep a dead mount in place.
 Status check_delivered_at(const std::string& mountpoint) {
   Result<Registry> registry = Registry::open();

@@ -14,6 +14,8 @@ Result<std::string> refused_folder(const SandboxRecord& record);
 
 // EBUSY if the sandbox lacks any. The message says to mount it, and ends with `otherwise`.
 Status check_delivered(const SandboxRecord& record, const std::string& otherwise = "");
+// Likewise, unless a daemon is delivering them.
+Status check_not_abandoned(const SandboxRecord& record);
 // Likewise, for the sandbox of a dead mount.
 Status check_delivered_at(const std::string& mountpoint);
 

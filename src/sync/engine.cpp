@@ -195,6 +195,7 @@ void Engine::abandon_transfers() {
 
 void Engine::update_counters() {
   pending_ = sync_state_.dirty().size() - std::min(stuck_, sync_state_.dirty().size());
+  unwatched_ = host_.index().unwatched();
 }
 
 // The rules depend on whether the sandbox's root is its home, which the first connection tells.

@@ -97,9 +97,10 @@ class Engine {
   using RowListener = std::function<void(const Rules& rules, const Row& row, bool held)>;
   void on_planned(RowListener listener);
 
-  // These two are thread-safe.
+  // These three are thread-safe.
   Problems& problems() { return problems_; }
   size_t pending() const { return pending_; }
+  size_t unwatched() const { return unwatched_; }  // of the host's folders
 
  private:
   enum class Pass { kBackground, kPush, kBarrier };
@@ -178,6 +179,7 @@ class Engine {
   bool must_plan_ = true;
   size_t stuck_ = 0;  // dirty rows that only the user can resolve
   std::atomic<size_t> pending_ = 0;
+  std::atomic<size_t> unwatched_ = 0;
 };
 
 }  // namespace hermitfs::sync

@@ -55,6 +55,8 @@ class Index {
   // A background refresh is due when fd() is readable (it may be -1), and at due().
   int fd() const { return watcher_.fd(); }
   DueTime due() const;
+  // How many folders have no watch. Every barrier scans those.
+  size_t unwatched() const { return unwatched_folders_.size(); }
 
   // Queues the watcher's hints for the next refresh, so that inotify's queue does not overflow.
   void drain_watcher();

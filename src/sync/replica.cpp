@@ -52,7 +52,7 @@ Result<std::optional<Report>> Replica::next_report() {
 }
 
 Report Replica::take_updates() {
-  Report report;
+  Report report{.unwatched = index_.unwatched()};
   std::set<RelPath>& changed = index_.changed();
   size_t bytes = 0;
   while (!changed.empty() && report.updates.size() < kUpdatesPerReport &&

@@ -109,8 +109,9 @@ struct Report {
   std::vector<RelPath> postponed;
   // The number of the snapshot that this report completes, if any. See Peer::snapshot().
   uint64_t snapshot = 0;
-  bool is_late = false;  // a command has started without waiting for that snapshot
-  HERMITFS_FIELDS(outcomes, updates, more, postponed, snapshot, is_late)
+  bool is_late = false;    // a command has started without waiting for that snapshot
+  uint64_t unwatched = 0;  // in a report of updates: see Index::unwatched()
+  HERMITFS_FIELDS(outcomes, updates, more, postponed, snapshot, is_late, unwatched)
 
   bool empty() const {
     return outcomes.empty() && updates.empty() && !more && postponed.empty() && snapshot == 0;

@@ -173,10 +173,13 @@ Permit Link::hold() {
 
 Permit Link::count_wait() {
   const Lock lock(mutex_);
-  if (waiters_++ == 0) ++status_.round_trips;
+  if (waiters_++ == 0) {
+    ++status_.round_trips;
+    waiting_since_ = Clock::now();
+  }
   return on_release([this] {
     const Lock lock(mutex_);
-    --waiters_;
+    if (--waiters_ == 0) status_.waited += Clock::now() - waiting_since_;
   });
 }
 

@@ -53,6 +53,8 @@ struct LinkStatus {
   uint64_t requests = 0;
   // Times that a caller had to wait for a reply while none was awaited already.
   uint64_t round_trips = 0;
+  // How long any caller has been waiting, which the count does not show where waits overlap.
+  Clock::duration waited{};
   uint64_t bytes_sent = 0;
   uint64_t bytes_received = 0;
   Clock::duration round_trip_time{};
@@ -155,7 +157,7 @@ class Link {
 
   // Keeps the channel from closing on purpose.
   Permit hold();
-  // Held while waiting for a reply; it feeds LinkStatus::round_trips.
+  // Held while waiting for a reply; it feeds LinkStatus::round_trips and `waited`.
   Permit count_wait();
   LinkStatus status() const;
 
@@ -225,6 +227,7 @@ class Link {
   std::map<uint64_t, Pending> requests_ GUARDED_BY(mutex_);  // by id, so in the order of sending
   int holds_ GUARDED_BY(mutex_) = 0;
   int waiters_ GUARDED_BY(mutex_) = 0;
+  Clock::time_point waiting_since_ GUARDED_BY(mutex_);
   Window window_ GUARDED_BY(mutex_);
   std::deque<const void*> window_queue_ GUARDED_BY(mutex_);  // callers of reserve(), in order
   std::map<Method, std::function<Status(std::string_view)>> handlers_ GUARDED_BY(mutex_);

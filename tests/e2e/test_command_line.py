@@ -135,7 +135,7 @@ def test_status_for_people_and_programs(rig):
     assert expected.items() <= status.items()
     assert set(status["link"]) == {
         *("state", "problem", "needs_login", "connections", "requests"),
-        *("round_trips", "bytes_sent", "bytes_received", "round_trip_ms"),
+        *("round_trips", "bytes_sent", "bytes_received", "round_trip_ms", "waited_ms"),
     }
     assert [refusal["key"] for refusal in status["git_refusals"]] == ["core.fsmonitor"]
     assert all(part in text for part in ("local://box", status["log"], f"pid {status['pid']}", "core.fsmonitor"))

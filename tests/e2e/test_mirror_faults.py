@@ -85,6 +85,33 @@ def test_what_went_up_just_before_a_kill_counts_as_synced(rig, mirror, sandbox):
     assert contents(at.workspace) == contents(sandbox.root) == {"edited": b"3", "moved": b"n", "restored": b"r"}
 
 
+@pytest.mark.link(rtt_ms=100)
+def test_a_change_that_is_taken_back_after_a_kill_is_not_made_again(rig, mirror, sandbox):
+    at = mirror({"file": "one\n"})
+    daemon = at.status()["pid"]
+    (at.workspace / "file").write_text("one\noops\n")
+    wait_until(lambda: contents(sandbox.root) == contents(at.workspace))
+    kill([daemon])
+    (sandbox.root / "file").write_text("one\n")
+    Mount(rig, sandbox, mode="mirror", workspace=at.workspace, at=at.path).sync(check=False)
+    assert contents(at.workspace) == contents(sandbox.root) and b"one\n" in contents(at.workspace).values()
+
+
+def test_a_mode_that_never_arrived_is_sent_again(rig, mirror, sandbox):
+    at = mirror({"key": "k"})
+    at.sync()
+    daemon, requests = at.status()["pid"], at.link()["requests"]
+    sandbox.relay.freeze()
+    (at.workspace / "key").chmod(0o600)
+    wait_until(lambda: at.link()["requests"] > requests)
+    kill([daemon, *rig.agents()])
+    sandbox.relay.cut()
+    sandbox.relay.thaw()
+    os.utime(sandbox.root / "key", (1, 1))
+    Mount(rig, sandbox, mode="mirror", workspace=at.workspace, at=at.path).sync()
+    assert [(root / "key").stat().st_mode & 0o777 for root in (at.workspace, sandbox.root)] == [0o600, 0o600]
+
+
 @pytest.mark.plain_build
 @pytest.mark.link(rtt_ms=100)
 def test_a_first_copy_that_was_killed_at_its_end_counts_as_synced(rig, mount, sandbox):
@@ -157,6 +184,11 @@ def test_without_watches_exec_is_still_a_barrier(rig, backend):
         assert contents(at.workspace) == {"d/e/file": b"%d\n" % turn}
     (root / "d/unasked").write_text("x")
     wait_until((at.workspace / "d/unasked").exists)
+
+    at.sync()
+    assert at.status()["sync"]["unwatched"] == {"host": 0, "sandbox": 3}
+    for command in ("status", at.path), ("doctor",):
+        assert "a scan of 3 folders in the sandbox" in rig.hermitfs(*command).stdout
 
 
 @pytest.mark.plain_build

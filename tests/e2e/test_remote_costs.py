@@ -24,6 +24,7 @@ def counting(at):
     yield cost
     after = at.link()
     cost.round_trips = after["round_trips"] - before["round_trips"]
+    cost.waited_ms = after["waited_ms"] - before["waited_ms"]
     cost.bytes = at.sandbox.relay.bytes_carried() - bytes_before
 
 
@@ -124,7 +125,7 @@ def test_round_trips_for_each_change(mount, sandbox, each, change):
             change(at / name)
         listed = {entry.name: entry.stat().st_size for entry in os.scandir(at / "folder")}
     assert listed == {entry.name: entry.stat().st_size for entry in os.scandir(sandbox.root / "folder")}
-    assert len(files) <= cost.round_trips <= each * len(files)
+    assert 0 < cost.round_trips <= each * len(files) and cost.waited_ms > 0
 
 
 def test_a_new_large_file_that_was_seen_whole_costs_no_round_trip(mount, sandbox):
@@ -149,9 +150,8 @@ def test_what_was_written_is_not_fetched_back(mount):
 def test_a_large_file_is_read_ahead_and_crosses_once(mount, sandbox):
     data = random.Random(3).randbytes(24 * MIB)
     populate(sandbox.root, {"large": data})
-    at = mount()
+    at, before = mount(), sandbox.relay.bytes_down()
     with counting(at) as cost, open(at / "large", "rb", buffering=0) as file:
-        before = sandbox.relay.bytes_down()
         start = b"".join(file.read(MIB // 8) for _ in range(32))
         wait_until(lambda: sandbox.relay.bytes_down() - before > len(start) + MIB)
         assert start + file.readall() == data

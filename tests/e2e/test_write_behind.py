@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from rig import Mount, alive, contents, kill, populate, signal_all, wait_until
+from rig import Mount, contents, kill, populate, signal_all, wait_until
 from rig.disks import fill_up, small_disk
 from rig.syscalls import fsync_path, outcome
 
@@ -65,11 +65,6 @@ def stop(pid):
     os.kill(pid, signal.SIGSTOP)
     threads = list(Path(f"/proc/{pid}/task").glob("*/stat"))
     wait_until(lambda: all(") T " in thread.read_text() for thread in threads if thread.exists()))
-
-
-def kill_daemon(pid):
-    os.kill(pid, signal.SIGKILL)
-    wait_until(lambda: not alive(pid))
 
 
 @pytest.mark.plain_build
@@ -261,7 +256,7 @@ def test_the_next_mount_delivers_a_killed_daemons_changes_once(rig, behind, sand
         wait_until(lambda: (sandbox.root / "last").exists() and (sandbox.root / "last").read_text())
         (sandbox.root / "folder/file").rename(sandbox.root / "removed")
         expected["removed"] = expected.pop("folder/file")
-    kill_daemon(daemon)
+    kill([daemon])
     kill(rig.agents())
     if not arrived:
         ended = at.unmount(check=False)
@@ -276,7 +271,11 @@ def test_what_was_never_delivered_outlives_the_sandboxs_record(rig, behind, sand
     at = behind({})
     sandbox.relay.freeze()
     save(at / "file", "new")
-    kill_daemon(at.status()["pid"])
+    assert rig.hermitfs("list").stderr == ""
+    kill([at.status()["pid"]])
+    for command in ("status", at.path), ("list",), ("doctor",):
+        done = rig.hermitfs(*command, check=False)
+        assert "may lack changes that write-behind has kept" in done.stdout + done.stderr
     at.unmount(check=False)
     said = rig.hermitfs("recreate", sandbox.source, "--forget").stderr
     (copies,) = (rig.state / "refused").iterdir()
@@ -334,7 +333,7 @@ def test_random_changes_match_a_disk_through_cuts_and_kills(rig, behind, sandbox
             if step == 75:
                 kill(rig.agents()) if turn % 3 == 2 else sandbox.relay.cut()
         if turn % 2:
-            kill_daemon(daemon)
+            kill([daemon])
             at = Mount(rig, sandbox, at=at.path)
         at.sync()
         assert contents(sandbox.root) == contents(at.path) == contents(plain)
@@ -368,7 +367,7 @@ def test_sqlite_keeps_every_commit_through_a_killed_daemon(rig, behind, sandbox,
         database.execute("insert into t values (?)", [number])
     if journal == "wal":  # its index is mapped, and would fault once the mount is dead
         database.close()
-    kill_daemon(daemon)
+    kill([daemon])
     database.close()
     Mount(rig, sandbox, at=at.path)
     with contextlib.closing(sqlite3.connect(sandbox.root / "db")) as database:

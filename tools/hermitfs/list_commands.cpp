@@ -14,6 +14,7 @@
 #include "sandbox/locks.h"
 #include "sandbox/recorded_settings.h"
 #include "sandbox/saved_work.h"
+#include "sandbox/undelivered.h"
 #include "sandbox_report.h"
 
 namespace hermitfs {
@@ -139,6 +140,9 @@ class ListCommand final : public Command {
     else
       print_text(sandboxes, archives, histories);
     for (const std::string& sentence : TRY(registry.unrecorded())) print_error(sentence);
+    for (const ListedSandbox& sandbox : sandboxes)
+      if (const Status looked_after = check_not_abandoned(sandbox.record); !looked_after)
+        print_error(looked_after.error().message);
     return 0;
   }
 

@@ -7,6 +7,7 @@
 #include "daemon/mount_client.h"
 #include "forward_client.h"
 #include "sandbox/settings.h"
+#include "state_checks.h"
 #include "wire/control_messages.h"
 
 namespace hermitfs {
@@ -61,6 +62,8 @@ void print_sync(const json& sync) {
                                        sync.at("undo_steps").dump()));
   if (const std::string problem = text_at(sync, "problem"); !problem.empty())
     print_status_row("", "problem: " + problem);
+  if (const Status watched = check_watches(sync); !watched)
+    print_status_row("", watched.error().message);
   print_paths("Conflicts", sync.at("conflicts"));
   print_paths("Held", sync.at("held"));
   print_paths("Unreadable", sync.at("unreadable"));

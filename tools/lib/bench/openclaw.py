@@ -7,6 +7,7 @@ before each of its steps.
 import json
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from bench.results import Result
 from bench.trial import Trial, expect, median
@@ -32,13 +33,9 @@ def begin(trial: Trial) -> Turn:
     return turn
 
 
-def round_trips(trial: Trial) -> int | None:
+def plugins_link(trial: Trial) -> Any:
     mounts = trial.rig.mounts()
-    return (
-        int(json.loads(trial.rig.hermitfs("status", *mounts, "--json").stdout)["link"]["round_trips"])
-        if mounts
-        else None
-    )
+    return json.loads(trial.rig.hermitfs("status", *mounts, "--json").stdout)["link"] if mounts else None
 
 
 def race(trial: Trial, call: Callable[[Turn, Path], object], check: Callable[[Path, object], bool]) -> Result:
@@ -48,11 +45,8 @@ def race(trial: Trial, call: Callable[[Turn, Path], object], check: Callable[[Pa
         file = turn.workdir / f"file{number}.txt"
         file.write_text(TEXT)
         turn.exec("true")
-        before = round_trips(trial)
-        with trial.timing() as result:
+        with trial.timing(lambda: plugins_link(trial)) as result:
             answer = call(turn, file)
-        if before is not None:
-            result.round_trips = (round_trips(trial) or 0) - before
         expect(check(file, answer), f"the tool's work on {file.name}")
         results.append(result)
     return median(results[1:])

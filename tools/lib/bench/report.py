@@ -59,6 +59,11 @@ def cell_text(result: Result) -> str:
     return "failed" if result.error else number(result.seconds)
 
 
+def waits(result: Result) -> str:
+    """The round trips, and the time that callers waited for them."""
+    return number(result.round_trips) + (f" ({number(result.waited)} s)" if result.waited else "")
+
+
 def table(heads: list[str], rows: Iterable[list[str]]) -> str:
     lines = [heads, ["---"] * len(heads), *rows]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines) + "\n" if lines[2:] else ""
@@ -74,11 +79,13 @@ def race_table(found: list[Standing]) -> str:
             *map(cell_text, cells),
             f"{number(standing.lead())}×" if standing.lead() else "",
             f"{standing.target():g}×",
-            number(standing.by_system.get("hermitfs", Result()).round_trips),
+            waits(standing.by_system.get("hermitfs", Result())),
             number(RACES[standing.workload].fewest(standing.setting.files)),
         ]
 
-    return table(["Seconds", *systems, "Lead over best peer", "Target", "Round trips", "Fewest"], map(row, found))
+    return table(
+        ["Seconds", *systems, "Lead over best peer", "Target", "Round trips (waited)", "Fewest"], map(row, found)
+    )
 
 
 def job_table(results: Results, setting: Setting) -> str:
@@ -89,13 +96,13 @@ def job_table(results: Results, setting: Setting) -> str:
             name,
             *(cell_text(found.get((name, system), Result())) for system in systems),
             number(job.target(setting)),
-            number(found.get((name, "hermitfs"), Result()).round_trips),
-            number(found.get((name, WRITE_BEHIND), Result()).round_trips),
+            waits(found.get((name, "hermitfs"), Result())),
+            waits(found.get((name, WRITE_BEHIND), Result())),
         ]
         for name, job in JOBS.items()
         if any((name, system) in found for system in systems)
     )
-    return table(["Seconds", *systems, "Target", "Round trips", "With write-behind"], rows)
+    return table(["Seconds", *systems, "Target", "Round trips (waited)", "With write-behind"], rows)
 
 
 def job_target(key: Key) -> float | None:

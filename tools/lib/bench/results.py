@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-FORMAT_VERSION = 2  # adds a setting's tree and options
+FORMAT_VERSION = 3  # 2 added a setting's tree and options, and 3 the time waited
 
 
 class Setting(NamedTuple):
@@ -41,6 +41,7 @@ class Result:
 
     seconds: float | None = None
     round_trips: float | None = None
+    waited: float | None = None  # seconds in which a caller waited for the sandbox
     figures: list[Figure] = dataclasses.field(default_factory=list)
     error: str | None = None
 

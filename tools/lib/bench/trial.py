@@ -1,5 +1,6 @@
 """One system on a fresh link, and the ways to mount it."""
 
+import collections
 import contextlib
 import dataclasses
 import os
@@ -28,8 +29,9 @@ def expect(holds: object, what: str) -> None:
 
 
 def median(results: Iterable[Result]) -> Result:
-    seconds, round_trips = zip(*((result.seconds, result.round_trips) for result in results), strict=True)
-    return Result(statistics.median(seconds), None if None in round_trips else statistics.median(round_trips))
+    columns = zip(*((result.seconds, result.round_trips, result.waited) for result in results), strict=True)
+    seconds, round_trips, waited = (None if None in column else statistics.median(column) for column in columns)
+    return Result(seconds, round_trips, waited)
 
 
 def spread(root: Path, count: int, content: Callable[[int], bytes]) -> Path:
@@ -91,16 +93,20 @@ class Trial:
         headers = [path.read_bytes() for path in sorted(CORPUS.rglob("*.h"))]
         return spread(root, scale * self.setting.files, lambda i: b"// %d\n" % i + headers[i % len(headers)])
 
-    def round_trips(self) -> int | None:
-        return int(self.mount.link()["round_trips"]) if self.mount else None
+    def link(self) -> Any:
+        """The counters of hermitfs's mount, if there is one."""
+        return self.mount.link() if self.mount else None
 
     @contextlib.contextmanager
-    def timing(self) -> Iterator[Result]:
+    def timing(self, link: Callable[[], Any] | None = None) -> Iterator[Result]:
         """The result is filled in at the end. A mount made inside is counted, and must outlast the block."""
-        result, before, start = Result(), self.round_trips() or 0, time.monotonic()
+        link = link or self.link
+        result, before, start = Result(), link() or collections.Counter(), time.monotonic()
         yield result
-        result.seconds, after = time.monotonic() - start, self.round_trips()
-        result.round_trips = None if after is None else after - before
+        result.seconds = time.monotonic() - start
+        if after := link():
+            result.round_trips = after["round_trips"] - before["round_trips"]
+            result.waited = (after["waited_ms"] - before["waited_ms"]) / 1000
 
     def timed(self, work: Callable[..., object], *arguments: object) -> Result:
         with self.timing() as result:
