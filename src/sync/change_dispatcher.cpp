@@ -109,8 +109,10 @@ void ChangeDispatcher::find_reuse(const Change& change, TransferItem& item,
                                   std::map<Digest, RelPath>& sent_ahead) const {
   if (!needs_content(change) || attempts_at(change) == kMaxAttempts - 1) return;
   item.local_copy = sync_state_.find_copy(change.to, change.source);
-  item.delta.moved = item.local_copy && item.delta.expected.absent() &&
-                     sync_state_.at(*item.local_copy).now[opposite(change.to)].absent();
+  // The former name may have new content already, as after the rotation of a log.
+  item.delta.moved =
+      item.local_copy && item.delta.expected.absent() &&
+      !sync_state_.at(*item.local_copy).now[opposite(change.to)].same_content(change.source);
   if (item.local_copy || change.source.size < kMinChunkedSize) return;
   const auto [first, is_first] = sent_ahead.try_emplace(change.source.digest, item.delta.path);
   if (!is_first) item.local_copy = first->second;

@@ -1,6 +1,7 @@
 """Mirror mode and pull after a power cut of either machine, and with damaged state."""
 
 import os
+import signal
 import sqlite3
 
 import pytest
@@ -58,6 +59,22 @@ def test_a_flushed_file_survives_a_rename_on_the_other_side_and_a_cut_of_both(pa
     pair.at.sync()
     pair.cut_power("host", "sandbox")
     assert contents(pair.roots["host"]) == contents(pair.roots["sandbox"]) == {"renamed": b"flushed", "other": b"other"}
+
+
+@pytest.mark.parametrize(("writer", "mover"), [("host", "sandbox"), ("sandbox", "host")])
+def test_a_flushed_log_survives_its_rotation_on_the_other_side_and_a_cut_of_both(pair, writer, mover):
+    at = pair.mount({"other": "other"})
+    add_and_flush(pair.roots[writer] / "log", b"flushed")
+    at.sync()
+    daemon = at.status()["pid"]
+    os.kill(daemon, signal.SIGSTOP)  # so that sync sees both steps together
+    (pair.roots[mover] / "log").rename(pair.roots[mover] / "log.1")
+    add_and_flush(pair.roots[mover] / "log", b"next")
+    os.kill(daemon, signal.SIGCONT)
+    at.sync()
+    pair.cut_power("host", "sandbox")
+    wanted = {"log": b"next", "log.1": b"flushed", "other": b"other"}
+    assert contents(pair.roots["host"]) == contents(pair.roots["sandbox"]) == wanted
 
 
 def add_and_flush(path, data):
