@@ -157,13 +157,13 @@ Result<Node> Applier::finish(const Delta& delta, Incoming& incoming) {
   }
   TempFile* const temp = incoming.temp.get();
   incoming.split_hard_link = has_other_names && temp != nullptr;
-  const UniqueFd growing =
+  UniqueFd growing =
       temp != nullptr ? open_to_append(delta.path, *temp, old.node, wanted) : UniqueFd();
   if (temp != nullptr && temp->is_tail_only() && !growing) return changed_meanwhile();
 
   if (hooks_ != nullptr)
     TRY(hooks_->before_change(delta.path, old.node, wanted, static_cast<bool>(growing)));
-  Result<Node> result = growing ? append(delta.path, growing.get(), old.node, wanted, incoming)
+  Result<Node> result = growing ? append(delta.path, std::move(growing), old, wanted, incoming)
                         : temp != nullptr ? install_file(delta.path, wanted, old, incoming)
                                           : change(delta, old, incoming);
   if (!result && hooks_ != nullptr && !incoming.displaced) hooks_->cancel();
@@ -210,39 +210,44 @@ UniqueFd Applier::open_to_append(const RelPath& path, const TempFile& temp, cons
 }
 
 // `file` has O_APPEND, so a program that began to write since the rescan loses no bytes.
-Result<Node> Applier::append(const RelPath& path, int file, const Node& old, const Node& wanted,
-                             Incoming& incoming) {
-  uint64_t size = old.size;
+Result<Node> Applier::append(const RelPath& path, UniqueFd file, const Record& old,
+                             const Node& wanted, Incoming& incoming) {
+  TRY(check_unchanged(tree_, path, old));
+  uint64_t size = old.node.size;
   const auto is_ours_alone = [&] {
-    const Result<Attr> attr = tree_.stat_fd(file);
+    const Result<Attr> attr = tree_.stat_fd(file.get());
     return attr && attr->size == size;
   };
   const auto add_block = [&](std::string_view block) -> Status {
     for (ssize_t written = 0; !block.empty(); block.remove_prefix(written), size += written) {
-      written = TEMP_FAILURE_RETRY(::write(file, block.data(), block.size()));
+      written = TEMP_FAILURE_RETRY(::write(file.get(), block.data(), block.size()));
       TRY(check_call(written, "write"));
     }
     return {};
   };
   const auto add_hole = [&](uint64_t length) -> Status {
     if (!is_ours_alone()) return changed_meanwhile();
-    TRY(check_call(::ftruncate(file, static_cast<off_t>(size + length)), "truncate"));
+    TRY(check_call(::ftruncate(file.get(), static_cast<off_t>(size + length)), "truncate"));
     size += length;
     return {};
   };
-  const Status added =
-      for_each_block(incoming.temp->fd(), old.size, wanted.size - old.size, add_block, add_hole);
+  const Status added = for_each_block(incoming.temp->fd(), old.node.size,
+                                      wanted.size - old.node.size, add_block, add_hole);
   incoming.displaced = true;
   if (!is_ours_alone()) return changed_meanwhile();
   if (!added) {
-    incoming.displaced = ::ftruncate(file, static_cast<off_t>(old.size)) != 0;
-    std::ignore = set_mode_and_time(tree_, file, old);
+    incoming.displaced = ::ftruncate(file.get(), static_cast<off_t>(old.node.size)) != 0;
+    std::ignore = set_mode_and_time(tree_, file.get(), old.node);
     return added.error();
   }
-  const Attr attr = TRY(set_mode_and_time(tree_, file, wanted));
+  const Attr attr = TRY(set_mode_and_time(tree_, file.get(), wanted));
   Node result = wanted;
   result.mode = attr.mode & kSyncedModeBits;
   result.mtime_ns = attr.mtime_ns;
+  // A program that has replaced or opened the file by now may never see these bytes, so its version
+  // must not pass for their successor.
+  file = UniqueFd();
+  if (!check_untouched(tree_, path, {result, attr.id})) return changed_meanwhile();
   index_.put_written(path, result, attr);
   return result;
 }

@@ -63,7 +63,7 @@ class Applier {
   Status prepare_to_displace(const RelPath& path, Record& old);
   UniqueFd open_to_append(const RelPath& path, const TempFile& temp, const Node& old,
                           const Node& wanted);
-  Result<Node> append(const RelPath& path, int file, const Node& old, const Node& wanted,
+  Result<Node> append(const RelPath& path, UniqueFd file, const Record& old, const Node& wanted,
                       Incoming& incoming);
   Result<Node> install_file(const RelPath& path, const Node& sealed, const Record& old,
                             Incoming& incoming);

@@ -8,16 +8,6 @@
 namespace hermitfs::sync {
 namespace {
 
-Status check_untouched(PinnedTree& tree, const RelPath& displaced, const Index::Record& old) {
-  // Writers are checked first: one that closes the file in between has changed its size or time.
-  TRY(check_not_in_use(tree, displaced));
-  const Result<Attr> attr = tree.stat(displaced);
-  const bool same =
-      attr && attr->id == old.id &&
-      (!attr->is_file() || (attr->size == old.node.size && attr->mtime_ns == old.node.mtime_ns));
-  return same ? Status() : changed_meanwhile();
-}
-
 Status keep_as_conflict(PinnedTree& tree, const RelPath& displaced, const RelPath& path) {
   return move_to_free_name(tree, displaced, TRY(unique_conflict_path(path)));
 }
@@ -27,6 +17,20 @@ Status keep_as_conflict(PinnedTree& tree, const RelPath& displaced, const RelPat
 Status check_not_in_use(PinnedTree& tree, const RelPath& path) {
   if (has_writer(tree, path)) return Error{kInUse, "a program has it open for writing"};
   return {};
+}
+
+Status check_unchanged(PinnedTree& tree, const RelPath& path, const Index::Record& known) {
+  const Result<Attr> attr = tree.stat(path);
+  const bool same = attr && attr->id == known.id &&
+                    (!attr->is_file() ||
+                     (attr->size == known.node.size && attr->mtime_ns == known.node.mtime_ns));
+  return same ? Status() : changed_meanwhile();
+}
+
+// Writers are checked first: one that closes the file in between has changed its size or time.
+Status check_untouched(PinnedTree& tree, const RelPath& path, const Index::Record& known) {
+  TRY(check_not_in_use(tree, path));
+  return check_unchanged(tree, path, known);
 }
 
 Status swap_in(PinnedTree& tree, TempFile& temp, const RelPath& path, const Index::Record& old,

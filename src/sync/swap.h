@@ -11,6 +11,10 @@ namespace hermitfs::sync {
 
 // kInUse if a program has the file at `path` open for writing.
 Status check_not_in_use(PinnedTree& tree, const RelPath& path);
+// kRaced unless `path` leads to the `known` file, with that size and time.
+Status check_unchanged(PinnedTree& tree, const RelPath& path, const Index::Record& known);
+// Both of these.
+Status check_untouched(PinnedTree& tree, const RelPath& path, const Index::Record& known);
 
 // `old` is what the last scan found at `path`. These fail with kRaced or kInUse if it must stay.
 // `displaced` is set once it has left `path`, which can be so even after an error.

@@ -215,6 +215,23 @@ TEST_F(SyncReplica, AFileThatIsOpenedAfterTheLastScanIsPutBack) {
   }
 }
 
+// Otherwise the program's next version would replace the appended lines on the other side too.
+TEST_F(SyncReplica, AnAppendThatAProgramMayHaveMissedIsNoSuccess) {
+  for (const bool saves : {true, false}) {
+    bench_.write("tree/log", "old");
+    start();
+    UniqueFd writer;
+    hooks_.race = [&] {
+      bench_.write("saved", "new");
+      if (saves) fs::rename(bench_ / "saved", bench_ / "tree/log");
+      if (!saves) writer = UniqueFd(::open((bench_ / "tree/log").c_str(), O_RDWR));
+    };
+    EXPECT_EQ(put("log", node("log"), "old and more"), kRaced);
+    EXPECT_EQ(bench_.listing("tree"),
+              (Workbench::Listing{{"log", saves ? "new" : "old and more"}}));
+  }
+}
+
 // The second mirror of a folder must not take the user's displaced file for a leftover.
 TEST_F(SyncReplica, NoTempFileIsRemovedDuringASwap) {
   bench_.write("tree/.hermitfs-0123456789abcdef.tmp", "displaced");
