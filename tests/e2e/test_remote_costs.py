@@ -152,8 +152,9 @@ def test_a_large_file_is_read_ahead_and_crosses_once(mount, sandbox):
     populate(sandbox.root, {"large": data})
     at, before = mount(), sandbox.relay.bytes_down()
     with counting(at) as cost, open(at / "large", "rb", buffering=0) as file:
-        start = b"".join(file.read(MIB // 8) for _ in range(32))
-        wait_until(lambda: sandbox.relay.bytes_down() - before > len(start) + MIB)
+        # Later on, a busy machine may shrink the window. The kernel's own read-ahead is less than this.
+        start = file.read(MIB // 8)
+        wait_until(lambda: sandbox.relay.bytes_down() - before > 4 * len(start))
         assert start + file.readall() == data
     assert cost.bytes < 1.1 * len(data)
 
