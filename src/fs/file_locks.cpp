@@ -68,6 +68,10 @@ Status FileLocks::set(NodeId node, const FileHandle& handle, uint64_t owner, str
 }
 
 Status FileLocks::lock_whole(NodeId node, const FileHandle& handle, int operation) {
+  {
+    const Lock held(mutex_);
+    flocked_.insert(&handle);
+  }
   return retry(node, handle, (operation & LOCK_NB) == 0, kFlockReleaseDelay, [&] {
     return check_call(::flock(handle.file->descriptor(), operation | LOCK_NB), "flock");
   });
@@ -85,6 +89,9 @@ void FileLocks::close(NodeId node, uint64_t owner) {
 
 void FileLocks::release(NodeId node, const FileHandle& handle) {
   const Lock held(mutex_);
+  // Its descriptor may be closed only after the handle has left the node, where nobody waits for
+  // it.
+  if (flocked_.erase(&handle) > 0) ::flock(handle.file->descriptor(), LOCK_UN);
   const auto found = holders_.find(node);
   if (found == holders_.end()) return;
   std::erase_if(found->second, [&](const auto& entry) { return entry.second.handle == &handle; });

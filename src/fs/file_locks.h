@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <set>
 #include <vector>
 
 #include "base/clock.h"
@@ -57,6 +58,7 @@ class FileLocks {
   const NodeTable& nodes_;
   Mutex mutex_;
   std::map<NodeId, Holders> holders_ GUARDED_BY(mutex_);
+  std::set<const FileHandle*> flocked_ GUARDED_BY(mutex_);
 };
 
 }  // namespace hermitfs
