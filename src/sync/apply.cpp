@@ -136,7 +136,8 @@ Result<Node> Applier::finish(const Delta& delta, Incoming& incoming) {
   if (delta.aside) return move_aside(delta);
   // Sealed first, to leave little time between the rescan and the change.
   Node wanted = incoming.temp ? TRY(incoming.temp->seal(delta.wanted)) : delta.wanted;
-  if (incoming.temp && delta.moved) incoming.temp->start_writeback();
+  if (incoming.temp && delta.starts_writeback && !incoming.temp->is_tail_only())
+    incoming.temp->start_writeback();
   // A new file needs no rescan, since its rename fails if the name is taken.
   const bool is_new = incoming.temp && delta.expected.absent();
   Record old = is_new ? Record() : TRY(index_.rescan(delta.path));
@@ -241,6 +242,7 @@ Result<Node> Applier::append(const RelPath& path, UniqueFd file, const Record& o
     return added.error();
   }
   const Attr attr = TRY(set_mode_and_time(tree_, file.get(), wanted));
+  ::sync_file_range(file.get(), static_cast<off_t>(old.node.size), 0, SYNC_FILE_RANGE_WRITE);
   Node result = wanted;
   result.mode = attr.mode & kSyncedModeBits;
   result.mtime_ns = attr.mtime_ns;

@@ -15,6 +15,9 @@ namespace {
 constexpr uint64_t kMinChunkedSize = 256 << 10;
 constexpr size_t kItemsAtOnce = 4096;
 constexpr size_t kMaxInlineBytes = 1 << 20;
+// Until its checkpoint a copy is only in memory. If it is renamed meanwhile, sync deletes the
+// original, and a power cut could then take both. Closing that gap is cheap for this many files.
+constexpr size_t kMostToWriteBack = 16;
 // The last attempt at a change reuses nothing.
 constexpr int kMaxAttempts = 3;
 
@@ -59,7 +62,9 @@ Result<bool> ChangeDispatcher::send(Role to, std::vector<Change> changes,
   for (auto change = changes.begin(); change != changes.end();) {
     std::vector<TransferItem> items;
     for (; change != changes.end() && items.size() < kItemsAtOnce; ++change) {
-      const TransferItem& item = items.emplace_back(TRY(prepare(*change, sent_ahead)));
+      TransferItem& item = items.emplace_back(TRY(prepare(*change, sent_ahead)));
+      item.delta.starts_writeback =
+          item.delta.moved || (changes.size() <= kMostToWriteBack && !is_large(*change));
       plain &= !change->aside && !item.local_copy && !item.shares_chunks && !item.needs_precheck;
       in_flight_[to].push_back(std::move(*change));
     }

@@ -60,8 +60,9 @@ struct Delta {
   uint64_t hole_bytes = 0;  // the sum of its holes
   // In a first delta: where the holes are, for a sink that must know in advance.
   std::vector<ByteRange> holes;
+  bool starts_writeback = false;  // the content is to start on its way to the disk at once
   HERMITFS_FIELDS(path, expected, wanted, first, last, data, reuse, aside, hole, appends, moved,
-                  hole_bytes, holes)
+                  hole_bytes, holes, starts_writeback)
 
   // Whether this delta only discards an unfinished change.
   bool cancels() const { return first && !last && wanted.absent(); }

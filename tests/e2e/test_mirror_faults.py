@@ -3,14 +3,13 @@
 import os
 import random
 import shutil
-import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from rig import Mount, Sandbox, SshServer, contents, disks, kill, populate, run, wait_until
-from rig.mirroring import drafts, numbered
+from rig.mirroring import drafts, numbered, together
 
 pytestmark = pytest.mark.backends("ssh")
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can mount a small disk")
@@ -70,10 +69,9 @@ def test_what_a_killed_transfer_left_is_reclaimed(rig, mirror, sandbox):
 def test_what_went_up_just_before_a_kill_counts_as_synced(rig, mirror, sandbox):
     at = mirror({"edited": "1", "restored": "r"})
     daemon, aside = at.status()["pid"], rig.folder()
-    os.kill(daemon, signal.SIGSTOP)  # so that all of it goes up together
-    populate(at.workspace, {"edited": "2", "deleted": "d", "renamed": "n"})
-    (at.workspace / "restored").rename(aside / "restored")
-    os.kill(daemon, signal.SIGCONT)
+    with together(at):
+        populate(at.workspace, {"edited": "2", "deleted": "d", "renamed": "n"})
+        (at.workspace / "restored").rename(aside / "restored")
     wait_until(lambda: contents(sandbox.root) == contents(at.workspace))
     kill([daemon])
 

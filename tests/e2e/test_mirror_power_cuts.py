@@ -1,16 +1,17 @@
 """Mirror mode and pull after a power cut of either machine, and with damaged state."""
 
 import os
-import signal
 import sqlite3
 
 import pytest
 
 from rig import Mount, contents, populate, wait_until
 from rig.history import spoil_chunks
-from rig.mirroring import MirrorOnDisks, numbered, paths
+from rig.mirroring import MirrorOnDisks, numbered, paths, together
 
 pytestmark = pytest.mark.backends("ssh")
+# Sync leaves so many new files in memory until its checkpoint.
+CROWD = {f"crowd{n}": b"c" for n in range(20)}
 
 
 @pytest.fixture
@@ -52,29 +53,42 @@ def test_a_cut_just_after_a_sync_empties_nothing(pair, victim, writer):
 @pytest.mark.parametrize(("writer", "mover"), [("host", "sandbox"), ("sandbox", "host")])
 def test_a_flushed_file_survives_a_rename_on_the_other_side_and_a_cut_of_both(pair, writer, mover):
     pair.mount({"other": "other"})
-    (pair.roots[writer] / "file").write_text("flushed")
+    with together(pair.at):
+        populate(pair.roots[writer], CROWD | {"file": "flushed"})
     pair.disks[writer].flush()
     pair.at.sync()
     (pair.roots[mover] / "file").rename(pair.roots[mover] / "renamed")
     pair.at.sync()
     pair.cut_power("host", "sandbox")
-    assert contents(pair.roots["host"]) == contents(pair.roots["sandbox"]) == {"renamed": b"flushed", "other": b"other"}
+    wanted = CROWD | {"renamed": b"flushed", "other": b"other"}
+    assert contents(pair.roots["host"]) == contents(pair.roots["sandbox"]) == wanted
 
 
 @pytest.mark.parametrize(("writer", "mover"), [("host", "sandbox"), ("sandbox", "host")])
 def test_a_flushed_log_survives_its_rotation_on_the_other_side_and_a_cut_of_both(pair, writer, mover):
     at = pair.mount({"other": "other"})
-    add_and_flush(pair.roots[writer] / "log", b"flushed")
+    with together(at):
+        populate(pair.roots[writer], CROWD | {"log": "flushed"})
+    pair.disks[writer].flush()
     at.sync()
-    daemon = at.status()["pid"]
-    os.kill(daemon, signal.SIGSTOP)  # so that sync sees both steps together
-    (pair.roots[mover] / "log").rename(pair.roots[mover] / "log.1")
-    add_and_flush(pair.roots[mover] / "log", b"next")
-    os.kill(daemon, signal.SIGCONT)
+    with together(at):
+        (pair.roots[mover] / "log").rename(pair.roots[mover] / "log.1")
+        add_and_flush(pair.roots[mover] / "log", b"next")
     at.sync()
     pair.cut_power("host", "sandbox")
-    wanted = {"log": b"next", "log.1": b"flushed", "other": b"other"}
+    wanted = CROWD | {"log": b"next", "log.1": b"flushed", "other": b"other"}
     assert contents(pair.roots["host"]) == contents(pair.roots["sandbox"]) == wanted
+
+
+@pytest.mark.parametrize(("writer", "mover"), [("host", "sandbox"), ("sandbox", "host")])
+def test_a_flushed_file_survives_a_move_out_of_the_other_side_and_a_cut(pair, writer, mover):
+    at, outside = pair.mount({"other": "other"}), pair.disks[mover].path / "outside"
+    add_and_flush(pair.roots[writer] / "file", b"flushed")
+    at.sync()
+    (pair.roots[mover] / "file").rename(outside)
+    at.sync()
+    pair.cut_power("host", "sandbox", remount=False)
+    assert outside.read_text() == "flushed"
 
 
 def add_and_flush(path, data):

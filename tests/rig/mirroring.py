@@ -1,7 +1,10 @@
 """What the tests of mirror mode share."""
 
+import contextlib
+import os
+import signal
 import subprocess
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +33,17 @@ def paths(at: Mount, topic: str) -> list[str]:
 
 def start(at: Mount, script: str) -> subprocess.Popen[Any]:
     return at.rig.start(at.rig.binary, "exec", at.path, "--", "sh", "-ec", script)
+
+
+@contextlib.contextmanager
+def together(at: Mount) -> Iterator[None]:
+    """Sync sees none of the changes that are made in this block, beside the mount, before its end."""
+    daemon = at.status()["pid"]
+    os.kill(daemon, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(daemon, signal.SIGCONT)
 
 
 def numbered(count: int, folder: str = "src") -> dict[str, str]:
