@@ -378,12 +378,14 @@ def test_a_bare_openshell_image_gets_skills_and_ends_commands(openclaw, mode):
 
 
 def test_an_openshell_image_s_workdir_needs_no_key(openclaw):
-    openshell = bare_openshell(openclaw, **{"from": "app:1", "mode": "remote"})
+    openshell = bare_openshell(openclaw, **{"from": "app:1", "mode": "remote", "writeBehind": True})
     openshell.set(workdir="/srv/my app")
     turn = Turn(openclaw, "main", "in a workdir")
     turn.write("/srv/my app/a", "text")
     assert turn.exec("pwd; cat a") == "/srv/my app\ntext"
     assert str(turn.workdir) == str(Turn(openclaw, "main", "in a workdir").workdir) == "/srv/my app"
+    status = openclaw.rig.hermitfs("status", mountpoint(openclaw, turn), "--json")
+    assert json.loads(status.stdout)["write_behind"]["on"]
 
 
 def test_a_bare_openshell_image_shows_the_agent_s_workspace(openclaw):

@@ -36,17 +36,23 @@ class Mount:
     def __truediv__(self, name: str | Path) -> Path:
         return self.path / name
 
+    def _ask(self, *argv: object, **options: Any) -> subprocess.CompletedProcess[Any]:
+        """The suite makes thousands of these short calls, and a leak check would nearly double each one's time."""
+        return self.rig.hermitfs(
+            *argv, **options | {"env": {"LSAN_OPTIONS": "detect_leaks=0"} | options.get("env", {})}
+        )
+
     def exec(self, *argv: object, **options: Any) -> subprocess.CompletedProcess[Any]:
-        return self.rig.hermitfs("exec", self.path, "--", *argv, **options)
+        return self._ask("exec", self.path, "--", *argv, **options)
 
     def shell(self, script: str, **options: Any) -> subprocess.CompletedProcess[Any]:
         return self.exec("sh", "-ec", script, **options)
 
     def sync(self, *argv: object, **options: Any) -> subprocess.CompletedProcess[Any]:
-        return self.rig.hermitfs("sync", self.path, *argv, **options)
+        return self._ask("sync", self.path, *argv, **options)
 
     def status(self) -> Any:
-        return json.loads(self.rig.hermitfs("status", self.path, "--json").stdout)
+        return json.loads(self._ask("status", self.path, "--json").stdout)
 
     def link(self) -> Any:
         """The link's counters: connections, requests, round_trips, bytes_sent and bytes_received."""
