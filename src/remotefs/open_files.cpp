@@ -74,7 +74,10 @@ void OpenFiles::hold_open(const OpenFile& file) {
   for (const auto& handle : file.handles) {
     if (connection != 0 && std::exchange(handle->held_on, connection) == connection) continue;
     // A failure shows when the handle is used.
-    std::ignore = client_.send(msg::StatHandle{.handle = announce(file, *handle)}, [](auto) {});
+    handle->may_be_too_late = true;
+    std::ignore =
+        client_.send(msg::StatHandle{.handle = announce(file, *handle)},
+                     [handle](const Result<Attr>& held) { handle->may_be_too_late = !held; });
   }
 }
 
@@ -90,7 +93,10 @@ void OpenFiles::release(const OpenHandle& handle) {
 }
 
 void OpenFiles::back_up(OpenFile& file) {
-  if (std::ranges::all_of(file.handles, &OpenHandle::announced)) return;
+  const auto is_held = [](const auto& handle) {
+    return handle->announced && !handle->may_be_too_late;
+  };
+  if (std::ranges::all_of(file.handles, is_held)) return;
   const Attr& attr = inodes_.current(file.id);
   if (std::string data;
       attr.size == 0 || (attr.size <= kPieceSize && blocks_.read(file.id, 0, attr.size, data)))

@@ -16,6 +16,7 @@ struct OpenHandle {
   int access = 0;
   bool announced = false;          // an agent may have it open
   uint64_t held_on = 0;            // the connection whose agent was last told to hold it open
+  bool may_be_too_late = false;    // the agent has not answered that it could
   bool caught_by_restart = false;  // the sandbox restarted while its file had unflushed writes
   // The sandbox's path and id of the file that it really writes to. See msg::Open::by_name.
   std::optional<std::pair<RelPath, FileId>> redirected;
