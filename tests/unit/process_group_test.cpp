@@ -38,8 +38,9 @@ TEST(ForeignGroupTest, ALaterGroupWithTheSameNumberIsSpared) {
   if (std::getenv("IN_OWN_PID_NAMESPACE") != nullptr)
     ::_exit(signals_only_the_original_group() ? kSpared : 1);
   const Result<ProgramResult> inner = run_program(
-      {.argv = {"env", "IN_OWN_PID_NAMESPACE=1", "unshare", "--map-root-user", "--pid",
-                "--kill-child", "--mount-proc", *own_path(), "--gtest_filter=ForeignGroupTest.*"}});
+      {.argv = {"env", "-uGTEST_TOTAL_SHARDS", "-uGTEST_SHARD_INDEX", "IN_OWN_PID_NAMESPACE=1",
+                "unshare", "--map-root-user", "--pid", "--kill-child", "--mount-proc", *own_path(),
+                "--gtest_filter=ForeignGroupTest.*"}});
   ASSERT_TRUE(inner);
   EXPECT_EQ(inner->status, kSpared) << inner->err;
 }
