@@ -150,7 +150,7 @@ def test_without_a_host_for_the_grace_a_command_is_ended_and_a_job_is_not(rig, s
 
 @over_ssh
 def test_a_host_that_slept_past_the_grace_learns_what_happened(rig, sandbox, mount):
-    at = mount("--grace", "1s")
+    at = mount("--grace", "6s")  # once awake, the host has that long again to connect
     finished = start(at, f"echo; {AWAIT_GO}; echo result; exit 7")
     overdue = start(at, f"echo; {AWAIT_GO}; echo partial; exec {sleeper()}", stderr=PIPE)
     daemon = at.status()["pid"]
