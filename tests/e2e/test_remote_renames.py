@@ -73,14 +73,14 @@ def test_changes_around_a_rename_all_show(mount, sandbox):
 @pytest.mark.parametrize("renamed", ["top", "top/work"])
 @pytest.mark.parametrize("first", ["cat file", "ls", "echo new > made", "cat link"])
 def test_a_process_goes_on_in_a_folder_that_the_sandbox_renames(rig, mount, sandbox, renamed, first):
-    populate(sandbox.root, {"top/work/file": "text\n", "shared": "shared\n"})
-    (sandbox.root / "top/work/link").symlink_to("../../shared")
+    populate(sandbox.root, {"top/work/file": "text\n", "common": "common\n"})
+    (sandbox.root / "top/work/link").symlink_to("../../common")
     at = mount()
     script = f"cat file; read -r _; {first} > /dev/null; cat file link; echo new > made; ls"
     worker = rig.start("sh", "-ec", script, cwd=at / "top/work", **PIPES)
     assert worker.stdout.readline() == "text\n"
     at.shell(f"mv {renamed} {renamed}2; mkdir -p top/work")
-    assert worker.communicate("\n")[0].split() == ["text", "shared", "file", "link", "made"]
+    assert worker.communicate("\n")[0].split() == ["text", "common", "file", "link", "made"]
     assert os.listdir(at / "top/work") == []
     assert contents(at.path) == contents(sandbox.root)
 
