@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from rig import Mount, kill, wait_until
+from rig import Mount, kill, stop, wait_until
 from rig.commands import AWAIT_GO, read_until, running, sleeper, start, supervisors
 from rig.disks import fill_up, small_disk
 
@@ -154,7 +154,7 @@ def test_a_host_that_slept_past_the_grace_learns_what_happened(rig, sandbox, mou
     finished = start(at, f"echo; {AWAIT_GO}; echo result; exit 7")
     overdue = start(at, f"echo; {AWAIT_GO}; echo partial; exec {sleeper()}", stderr=PIPE)
     daemon = at.status()["pid"]
-    os.kill(daemon, signal.SIGSTOP)
+    stop(daemon)
     sandbox.relay.cut()
     (sandbox.root / "go").touch()
     wait_until(lambda: not rig.agents() and not supervisors(rig))

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from rig import Mount, contents, kill, populate, signal_all, wait_until
+from rig import Mount, contents, kill, populate, signal_all, stop, wait_until
 from rig.disks import fill_up, small_disk
 from rig.syscalls import fsync_path, outcome
 
@@ -59,12 +59,6 @@ def save(path, text):
     draft = path.with_name("draft")
     draft.write_text(text)
     draft.rename(path)
-
-
-def stop(pid):
-    os.kill(pid, signal.SIGSTOP)
-    threads = list(Path(f"/proc/{pid}/task").glob("*/stat"))
-    wait_until(lambda: all(") T " in thread.read_text() for thread in threads if thread.exists()))
 
 
 @pytest.mark.plain_build

@@ -3,7 +3,7 @@
 from rig.files import contents, populate
 from rig.host import HERMITFS, REPOSITORY, Rig, is_mounted
 from rig.mount import Mount
-from rig.processes import CommandFailed, alive, kill, run, signal_all, wait_until
+from rig.processes import CommandFailed, alive, kill, run, signal_all, stop, wait_until
 from rig.sandboxes import BACKENDS, Sandbox
 from rig.ssh import Relay, SshServer
 
@@ -24,5 +24,6 @@ __all__ = [
     "populate",
     "run",
     "signal_all",
+    "stop",
     "wait_until",
 ]

@@ -14,7 +14,7 @@ from rig.disks import Ext4Disk
 from rig.files import populate
 from rig.host import Rig
 from rig.mount import Mount
-from rig.processes import kill, wait_until
+from rig.processes import kill, stop, wait_until
 from rig.sandboxes import Sandbox
 
 _SIDES: dict[str, Callable[[Mount], tuple[Path | None, Path | None]]] = {
@@ -39,7 +39,7 @@ def start(at: Mount, script: str) -> subprocess.Popen[Any]:
 def together(at: Mount) -> Iterator[None]:
     """Sync sees none of the changes that are made in this block, beside the mount, before its end."""
     daemon = at.status()["pid"]
-    os.kill(daemon, signal.SIGSTOP)
+    stop(daemon)
     try:
         yield
     finally:

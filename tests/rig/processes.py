@@ -79,6 +79,13 @@ def kill(pids: list[int]) -> None:
     wait_until(lambda: not any(map(alive, pids)))
 
 
+def stop(pid: int) -> None:
+    """Returns once all its threads have stopped. They run on for a while after the signal is sent."""
+    os.kill(pid, signal.SIGSTOP)
+    threads = list(Path(f"/proc/{pid}/task").glob("*/stat"))
+    wait_until(lambda: all(") T " in thread.read_text() for thread in threads if thread.exists()))
+
+
 def command_line(pid: int) -> list[str]:
     return os.fsdecode(_proc(pid, "cmdline")).split("\0")[:-1]
 
