@@ -19,13 +19,6 @@ constexpr uint64_t kFreePartsForEachKept = 3;
 // Only a file of its own can be sent as its holes and changed chunks, but each takes a descriptor.
 constexpr size_t kMaxOwnKeptFiles = 64;
 
-Result<std::shared_ptr<sync::Content>> make_nameless_file(const std::string& folder) {
-  std::string path = folder + "/snapshot-XXXXXX";
-  UniqueFd file = TRY(own_fd(::mkostemp(path.data(), O_CLOEXEC), path));
-  ::unlink(path.c_str());
-  return std::make_shared<sync::Content>(std::move(file));
-}
-
 Status copy_version(PinnedTree& tree, const sync::Update& update, int to, uint64_t offset) {
   Hasher hasher;
   const auto on_block = [&](std::string_view block) {
@@ -99,7 +92,7 @@ Result<Snapshots::Kept> Snapshots::reserve(const std::string& folder, uint64_t s
             .has_own_file = size > sync::kMaxStashedFile && own_files_ < kMaxOwnKeptFiles};
   if (!kept.has_own_file) kept.file = shared_file_.lock();
   const bool is_new = !kept.file;
-  if (is_new) kept.file = TRY(make_nameless_file(folder));
+  if (is_new) kept.file = std::make_shared<sync::Content>(TRY(nameless_file(folder)));
   if (kept.has_own_file) return kept;
   shared_file_ = kept.file;
   kept.offset = is_new ? 0 : shared_file_size_;

@@ -116,6 +116,13 @@ Result<UniqueFd> memory_file(std::string_view content) {
   return file;
 }
 
+Result<UniqueFd> nameless_file(const std::string& folder) {
+  std::string path = folder + "/tmp-XXXXXX";
+  UniqueFd file = TRY(own_fd(::mkostemp(path.data(), O_CLOEXEC), printable(folder)));
+  ::unlink(path.c_str());
+  return file;
+}
+
 Status make_folders(const std::string& path) {
   std::filesystem::path made;
   for (const auto& name : std::filesystem::path(path)) {

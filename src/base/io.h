@@ -38,6 +38,8 @@ Result<UniqueFd> open_locked(const std::string& path, int flags,
                              const std::function<Status()>& while_busy = {});
 // A file without a name, to be read from its start.
 Result<UniqueFd> memory_file(std::string_view content);
+// An empty file without a name, on the disk that holds `folder`.
+Result<UniqueFd> nameless_file(const std::string& folder);
 // Makes `path` and its parents, as far as they are missing, with mode 0700.
 Status make_folders(const std::string& path);
 

@@ -134,12 +134,7 @@ Status Store::initialize(const std::string& object_format) const {
                           AtomicFile::kDurable);
 }
 
-Result<UniqueFd> Store::temporary_file() const {
-  std::string name = path() + "/tmp-XXXXXX";
-  UniqueFd file = TRY(own_fd(::mkostemp(name.data(), O_CLOEXEC), printable(path())));
-  ::unlink(name.c_str());
-  return file;
-}
+Result<UniqueFd> Store::temporary_file() const { return nameless_file(path()); }
 
 const Id& Store::to_host(const Id& id) const { return counterpart(host_ids_, id); }
 const Id& Store::to_sandbox(const Id& id) const { return counterpart(sandbox_ids_, id); }

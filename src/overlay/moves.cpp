@@ -48,27 +48,21 @@ Status copy_file(Sides& sides, const Place& from, const Place& to, unsigned flag
   const std::unique_lock gate(handles->gate);
   const Attr attr = TRY(original->stat());
 
-  const RelPath temp = TRY(sync::temp_path_beside(to.path));
-  std::unique_ptr<File> copy =
-      TRY(target.open(temp, {.flags = O_RDWR | O_CREAT | O_EXCL, .mode = S_IRUSR | S_IWUSR}));
-  const auto fill_and_rename = [&]() -> Status {
-    if (const auto old = target.stat(to.path); old && old->is_file())
-      target.inherit(temp, to.path, false);
-    TRY(copy_content(*original, attr, *copy));
-    if (const Attr now = TRY(original->stat());
-        now.size != attr.size || now.mtime_ns != attr.mtime_ns)
-      return Error{EBUSY, printable(from.path.str()) + " was written to while it was moved"};
-    const Attr copied = TRY(copy->stat());
-    TRY(target.rename(temp, to.path, flags));
-    // The file's other hard links keep its id and its handles.
-    if (attr.links == 1) sides.identities().moved({from.side, id}, {to.side, copied.id});
-    return {};
-  };
-  if (Status placed = fill_and_rename(); !placed) {
-    std::ignore = target.unlink(temp);
-    return placed;
-  }
+  TempEntry temp(target, TRY(temp_path_beside(to.path)));
+  std::unique_ptr<File> copy = TRY(
+      target.open(temp.path(), {.flags = O_RDWR | O_CREAT | O_EXCL, .mode = S_IRUSR | S_IWUSR}));
+  if (const auto old = target.stat(to.path); old && old->is_file())
+    target.inherit(temp.path(), to.path, false);
+  TRY(copy_content(*original, attr, *copy));
+  if (const Attr now = TRY(original->stat());
+      now.size != attr.size || now.mtime_ns != attr.mtime_ns)
+    return Error{EBUSY, printable(from.path.str()) + " was written to while it was moved"};
+  const Attr copied = TRY(copy->stat());
+  TRY(temp.rename_to(to.path, flags));
+
+  // The file's other hard links keep its id and its handles.
   if (attr.links == 1) {
+    sides.identities().moved({from.side, id}, {to.side, copied.id});
     handles->copy = std::move(copy);
     handles->side_of_copy = to.side;
   }
@@ -77,11 +71,10 @@ Status copy_file(Sides& sides, const Place& from, const Place& to, unsigned flag
 
 // A symlink, a FIFO or a socket.
 Status copy_special(Tree& target, const Attr& attr, const RelPath& to, unsigned flags) {
-  const RelPath temp = TRY(sync::temp_path_beside(to));
-  TRY(attr.is_symlink() ? target.symlink(temp, attr.target) : target.make(temp, attr.mode));
-  Status placed = target.rename(temp, to, flags);
-  if (!placed) std::ignore = target.unlink(temp);
-  return placed;
+  TempEntry temp(target, TRY(temp_path_beside(to)));
+  TRY(attr.is_symlink() ? target.symlink(temp.path(), attr.target)
+                        : target.make(temp.path(), attr.mode));
+  return temp.rename_to(to, flags);
 }
 
 Status move_non_folder(Sides& sides, const Router& router, const Place& from, const Attr& attr,

@@ -4,7 +4,6 @@
 #include <sys/file.h>
 
 #include <array>
-#include <atomic>
 
 #include "base/clock.h"
 #include "sync/writers.h"
@@ -25,16 +24,6 @@ bool is_recent(PinnedTree& tree, const RelPath& path) {
 }
 
 }  // namespace
-
-std::string unique_tag() {
-  static const std::string process = std::to_string(::getpid()) + std::to_string(wall_clock_ns());
-  static std::atomic<uint64_t> count = 0;
-  return Digest::of(process + std::to_string(++count)).hex().substr(0, kTempTagDigits);
-}
-
-Result<RelPath> temp_path_beside(const RelPath& path) {
-  return path.parent().child(std::string(kTempPrefix).append(unique_tag()).append(kTempSuffix));
-}
 
 // The order of the checks matters: swap_in() takes its SwapLock before it unlocks the file.
 bool remove_if_abandoned(PinnedTree& tree, const RelPath& path) {
@@ -75,10 +64,6 @@ Result<std::unique_ptr<TempFile>> TempFile::symlink_beside(PinnedTree& tree, con
   RelPath path = TRY(temp_path_beside(target));
   TRY(tree.symlink(path, content));
   return std::unique_ptr<TempFile>(new TempFile(tree, std::move(path)));
-}
-
-TempFile::~TempFile() {
-  if (present_) std::ignore = tree_.unlink(path_);
 }
 
 Status TempFile::append(std::string_view data) {

@@ -6,15 +6,10 @@
 #include "sync/content.h"
 #include "sync/sparse_writer.h"
 #include "tree/pinned_tree.h"
-#include "tree/temp_name.h"
+#include "tree/temp_entry.h"
 
 namespace hermitfs::sync {
 
-// 16 hexadecimal digits that no other call gives, in any process.
-std::string unique_tag();
-
-// A new temporary name, in the folder that holds `path`.
-Result<RelPath> temp_path_beside(const RelPath& path);
 // Removes a temporary file that a killed transfer left. Returns false, for a later try, while a
 // live TempFile holds the file, while it is open for writing, or while any process holds a SwapLock
 // on the tree. Anything but a regular file is left for a minute.
@@ -31,15 +26,13 @@ class SwapLock {
   UniqueFd root_;
 };
 
-// New content, staged under a temporary name beside its target. The destructor removes whatever has
-// that name, unless was_moved() was called.
+// New content, staged under a temporary name beside its target.
 class TempFile {
  public:
   static Result<std::unique_ptr<TempFile>> file_beside(PinnedTree& tree, const RelPath& target,
                                                        uint32_t mode);
   static Result<std::unique_ptr<TempFile>> symlink_beside(PinnedTree& tree, const RelPath& target,
                                                           const std::string& content);
-  ~TempFile();
 
   Status append(std::string_view data);
   void append_hole(uint64_t length);
@@ -57,18 +50,17 @@ class TempFile {
   // Closing before the rename spares the watcher a hint of a write under the final name.
   void close() { file_.fd = UniqueFd(); }
 
-  const RelPath& path() const { return path_; }
+  const RelPath& path() const { return entry_.path(); }
   // Open for reading too, until close().
   int fd() const { return file_.fd.get(); }
-  void was_moved() { present_ = false; }
+  void was_moved() { entry_.was_moved(); }
 
  private:
-  TempFile(PinnedTree& tree, RelPath path) : tree_(tree), path_(std::move(path)) {}
+  TempFile(PinnedTree& tree, RelPath path) : tree_(tree), entry_(tree, std::move(path)) {}
 
   PinnedTree& tree_;
-  const RelPath path_;
-  bool present_ = true;
   SparseWriter file_;
+  TempEntry entry_;  // goes first, while the file is still locked
   Hasher hasher_;
   bool tail_only_ = false;
 };

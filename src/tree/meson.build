@@ -3,6 +3,7 @@ shared_sources += files(
   'disk_file.cpp',
   'ownership.cpp',
   'pinned_tree.cpp',
+  'temp_entry.cpp',
   'tree_walk.cpp',
   'watcher.cpp',
   'xattrs.cpp',
