@@ -136,8 +136,6 @@ Result<Node> Applier::finish(const Delta& delta, Incoming& incoming) {
   if (delta.aside) return move_aside(delta);
   // Sealed first, to leave little time between the rescan and the change.
   Node wanted = incoming.temp ? TRY(incoming.temp->seal(delta.wanted)) : delta.wanted;
-  if (incoming.temp && delta.starts_writeback && !incoming.temp->is_tail_only())
-    incoming.temp->start_writeback();
   // A new file needs no rescan, since its rename fails if the name is taken.
   const bool is_new = incoming.temp && delta.expected.absent();
   Record old = is_new ? Record() : TRY(index_.rescan(delta.path));
@@ -162,6 +160,8 @@ Result<Node> Applier::finish(const Delta& delta, Incoming& incoming) {
       temp != nullptr ? open_to_append(delta.path, *temp, old.node, wanted) : UniqueFd();
   if (temp != nullptr && temp->is_tail_only() && !growing) return changed_meanwhile();
 
+  if (temp != nullptr && !growing && (delta.starts_writeback || !old.node.absent()))
+    temp->start_writeback();
   if (hooks_ != nullptr)
     TRY(hooks_->before_change(delta.path, old.node, wanted, static_cast<bool>(growing)));
   Result<Node> result = growing ? append(delta.path, std::move(growing), old, wanted, incoming)

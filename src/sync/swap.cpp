@@ -36,7 +36,6 @@ Status check_untouched(PinnedTree& tree, const RelPath& path, const Index::Recor
 Status swap_in(PinnedTree& tree, TempFile& temp, const RelPath& path, const Index::Record& old,
                bool& displaced) {
   if (old.node.is_folder()) TRY(tree.rmdir(path));
-  if (!old.node.absent()) temp.start_writeback();
   if (!old.node.has_content()) {
     temp.close();
     TRY(move_to_free_name(tree, temp.path(), path));
