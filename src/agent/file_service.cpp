@@ -331,7 +331,8 @@ class FileService final : public Service {
     redirected_.erase(request.number);
     // Closing counts as a write to inotify. The host has heard of all that we really wrote.
     feed_->report_with_effects({}, effects);
-    if (!effects.changes.empty()) agent_.server().emit(msg::Changes{std::move(effects.changes)});
+    if (!effects.changes.empty())
+      agent_.server().emit_batched(msg::Changes{std::move(effects.changes)});
     return {};
   }
 

@@ -53,6 +53,7 @@ struct DeferredOutcome {
 // One of `open`, `file_op` and `path_op`. It is made at most once, whichever mount sends it, and
 // only if the sandbox is as the host expects. A handle numbered 0 is not kept open.
 struct Deferred : Request<kFileMethods + 64, Delivery::kRepeatable, DeferredOutcome> {
+  static constexpr bool kIsBatched = true;
   std::string journal;          // letters and digits
   uint64_t serial = 0;          // rises within that journal
   std::vector<uint64_t> needs;  // the changes that must have been made

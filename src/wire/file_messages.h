@@ -259,6 +259,7 @@ struct Fsync : Request<kFileMethods + 11, Delivery::kRepeatable> {
 };
 
 struct Release : Request<kFileMethods + 12, Delivery::kRepeatable> {
+  static constexpr bool kIsBatched = true;
   uint64_t number = 0;
   HERMITFS_FIELDS(number)
 };

@@ -84,7 +84,9 @@ Result<std::string_view> FrameReader::decompress(std::string_view body) {
   const uint64_t size = ZSTD_getFrameContentSize(body.data(), body.size());
   if (size > kMaxMessageSize) return oversized();
   if (decompressed_.size() < size) decompressed_.resize(size);
-  if (ZSTD_decompress(decompressed_.data(), size, body.data(), body.size()) != size)
+  if (!decompressor_) decompressor_.reset(ZSTD_createDCtx(), ZSTD_freeDCtx);
+  if (ZSTD_decompressDCtx(decompressor_.get(), decompressed_.data(), size, body.data(),
+                          body.size()) != size)
     return Error{EPROTO, "a compressed message is damaged"};
   return std::string_view(decompressed_).substr(0, size);
 }

@@ -14,6 +14,8 @@
 #include "base/result.h"
 #include "wire/protocol.h"
 
+struct ZSTD_DCtx_s;
+
 namespace hermitfs {
 
 struct FrameHeader {
@@ -51,6 +53,7 @@ class FrameReader {
   size_t start_ = 0;
   size_t end_ = 0;
   std::string decompressed_;
+  std::shared_ptr<ZSTD_DCtx_s> decompressor_;  // from the first compressed frame on
 };
 
 // Queues frames for a non-blocking descriptor.

@@ -45,8 +45,8 @@ void Link::close() {
   if (thread_.joinable()) thread_.join();
 }
 
-Status Link::submit(Method method, Delivery delivery, std::string payload, SendOptions options,
-                    Completion done) {
+Status Link::submit(Method method, Delivery delivery, bool is_batched, std::string payload,
+                    SendOptions options, Completion done) {
   if (payload.size() > kMaxMessageSize)
     return Error{EMSGSIZE, "a request is larger than the limit of 2 MiB"};
   const size_t min_share = payload.size() / kMaxCountedCompression;
@@ -60,7 +60,7 @@ Status Link::submit(Method method, Delivery delivery, std::string payload, SendO
   if (Status admitted = check_admission(); !admitted && !request.options.lasting) return admitted;
   requests_.emplace(++last_id_, std::move(request));
   ++status_.requests;
-  if (!draining_ || wanted != 0) transmit();
+  if (!draining_ || wanted != 0) transmit(is_batched);
   return {};
 }
 
@@ -173,6 +173,7 @@ Permit Link::hold() {
 
 Permit Link::count_wait() {
   const Lock lock(mutex_);
+  if (batch_due_) flush();
   if (waiters_++ == 0) {
     ++status_.round_trips;
     waiting_since_ = Clock::now();

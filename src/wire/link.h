@@ -100,7 +100,8 @@ class Link {
   template <class Request>
   Status send(const Request& request, std::function<void(Result<typename Request::Reply>)> done,
               SendOptions options = {}) {
-    return submit(Request::kMethod, Request::kDelivery, encode(request), std::move(options),
+    return submit(Request::kMethod, Request::kDelivery, Request::kIsBatched, encode(request),
+                  std::move(options),
                   [done = std::move(done)](Result<std::string_view> payload) -> Status {
                     if (!payload) return done(payload.error()), Status();
                     auto reply = decode<typename Request::Reply>(*payload);
@@ -178,12 +179,12 @@ class Link {
     uint64_t ends_at = 0;  // the offset of its end in that connection's output
   };
 
-  Status submit(Method method, Delivery delivery, std::string payload, SendOptions options,
-                Completion done);
+  Status submit(Method method, Delivery delivery, bool is_batched, std::string payload,
+                SendOptions options, Completion done);
   void subscribe(Method method, std::function<Status(std::string_view)> handler);
 
-  // Sends, in order, every request that waits.
-  void transmit() REQUIRES(mutex_);
+  // Sends, in order, every request that waits. With `may_gather`, it may hold them for a batch.
+  void transmit(bool may_gather = false) REQUIRES(mutex_);
   // Wakes a resting link. An error if the link is down or closed, so that calls fail at once.
   Status request_connection() REQUIRES(mutex_);
   // Likewise, and an error if no more requests may wait.
@@ -192,6 +193,7 @@ class Link {
   void send_internal(Method method, std::string payload, Completion done) REQUIRES(mutex_);
   void put_on_wire(uint64_t id, Pending& request) REQUIRES(mutex_);
   void flush() REQUIRES(mutex_);
+  void flush_or_gather() REQUIRES(mutex_);
   bool should_rest(Clock::time_point now) REQUIRES(mutex_);
 
   // These run on the Link's thread, without `mutex_`.
@@ -236,6 +238,8 @@ class Link {
   bool ever_up_ GUARDED_BY(mutex_) = false;
   int output_ GUARDED_BY(mutex_) = -1;
   FrameWriter writer_ GUARDED_BY(mutex_);
+  Clock::time_point last_flushed_ GUARDED_BY(mutex_);
+  DueTime batch_due_ GUARDED_BY(mutex_);  // while the writer gathers a batch
   uint64_t last_id_ GUARDED_BY(mutex_) = 0;
   uint64_t last_transmitted_id_ GUARDED_BY(mutex_) = 0;
   uint64_t last_serial_ GUARDED_BY(mutex_) = 0;

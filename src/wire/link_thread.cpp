@@ -20,6 +20,9 @@ constexpr auto kIdlePingPeriod = 10s;
 constexpr auto kBusyPingPeriod = 2s;
 constexpr auto kMaxBackoff = 5s;
 constexpr size_t kMaxFailureText = 4096;
+// A batch leaves this long after the previous write, or once it has this size.
+constexpr auto kBatchPeriod = 2ms;
+constexpr size_t kFullBatch = 64 << 10;
 
 Error link_closed() { return {ENOTCONN, "the mount is closing"}; }
 
@@ -151,8 +154,10 @@ Status Link::on_welcome(msg::Welcome new_welcome) {
 // Moves bytes both ways, waiting no later than `until`.
 Status Link::poll_once(const Channel& channel, Clock::time_point until) {
   Lock lock(mutex_);
+  if (batch_due_ && *batch_due_ <= Clock::now()) flush();
+  until = std::min(until, batch_due_.value_or(until));
   std::array<pollfd, 3> polled = {{{channel.read_fd(), POLLIN, 0},
-                                   {writer_.queued() > 0 ? output_ : -1, POLLOUT, 0},
+                                   {writer_.queued() > 0 && !batch_due_ ? output_ : -1, POLLOUT, 0},
                                    {wakeup_.fd(), POLLIN, 0}}};
   lock.unlock();
   const auto wait = std::chrono::ceil<std::chrono::milliseconds>(until - Clock::now());
@@ -270,6 +275,7 @@ void Link::end_connection() {
   }
   output_ = -1;
   writer_ = {};
+  batch_due_.reset();
   unanswered_ = 0;
   last_transmitted_id_ = 0;
   draining_ = false;
@@ -378,14 +384,14 @@ Status Link::request_connection() {
   return {};
 }
 
-void Link::transmit() {
+void Link::transmit(bool may_gather) {
   if (status_.state != State::kUp) return;
   const auto first = requests_.upper_bound(last_transmitted_id_);
   if (first == requests_.end()) return;
   for (auto request = first; request != requests_.end(); ++request)
     if (request->second.sent_on == 0) put_on_wire(request->first, request->second);
   last_transmitted_id_ = last_id_;
-  flush();
+  may_gather ? flush_or_gather() : flush();
 }
 
 // For Hello, Ping and Goodbye, which skip the queue and do not count as use of the link.
@@ -410,8 +416,16 @@ void Link::put_on_wire(uint64_t id, Pending& request) {
 
 // A failed write is ignored here, since the Link's thread meets it again when it sends the rest.
 void Link::flush() {
+  batch_due_.reset();
+  last_flushed_ = Clock::now();
   if (const auto sent = writer_.flush(output_)) status_.bytes_sent += *sent;
   if (writer_.queued() > 0) wakeup_.notify();
+}
+
+void Link::flush_or_gather() {
+  const auto due = last_flushed_ + kBatchPeriod;
+  if (Clock::now() >= due || writer_.queued() >= kFullBatch) return flush();
+  if (!std::exchange(batch_due_, due)) wakeup_.notify();
 }
 
 }  // namespace hermitfs

@@ -51,6 +51,9 @@ template <Method kNumber, Delivery kHow, class Answer = Done>
 struct Request {
   static constexpr Method kMethod = kNumber;
   static constexpr Delivery kDelivery = kHow;
+  // If a request sets this, nobody waits for it as a rule. A run of such requests crosses in
+  // batches, and so do their replies, since each write wakes every process along the link.
+  static constexpr bool kIsBatched = false;
   using Reply = Answer;
 };
 

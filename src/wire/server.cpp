@@ -67,6 +67,7 @@ void Server::receive() {
     dispatch(**frame);
     busy_ = false;
   }
+  send_batch();
   last_received_ = Clock::now();
   send_heartbeat_if_due();
 }
@@ -91,10 +92,10 @@ void Server::check_host() {
   loop_.after(kHostCheckPeriod, [this] { check_host(); });
 }
 
-void Server::send_reply(uint64_t id, std::string payload) {
+void Server::send_reply(uint64_t id, std::string payload, bool may_wait) {
   if (payload.size() > kMaxMessageSize)
     return send_failure(id, {EMSGSIZE, "a reply is larger than the limit of 2 MiB"});
-  send({.kind = Frame::Kind::kReply, .id = id}, std::move(payload));
+  send({.kind = Frame::Kind::kReply, .id = id}, std::move(payload), may_wait);
 }
 
 void Server::send_failure(uint64_t id, const Error& error) {
@@ -105,7 +106,15 @@ void Server::send(const FrameHeader& header, std::string payload, bool may_wait)
   const FrameBody body = FrameBody::pack(std::move(payload), compress_);
   const Lock lock(output_mutex_);
   writer_.push(header, body);
-  if (may_wait && writer_.queued() < kBatchBytes) return;
+  if (!may_wait || writer_.queued() >= kBatchBytes) start_flush();
+}
+
+void Server::send_batch() {
+  const Lock lock(output_mutex_);
+  if (writer_.queued() > 0 && !awaiting_room_) start_flush();
+}
+
+void Server::start_flush() {
   last_sent_ = Clock::now();
   if (!writer_.flush(output_.get())) return loop_.stop();
   if (writer_.queued() == 0 || std::exchange(awaiting_room_, true)) return;

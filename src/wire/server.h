@@ -42,6 +42,7 @@ class Server {
   void handle(Handler<Request> handler, Handler<Request> replayed = nullptr,
               std::function<Journal::Trace(const Request&)> probe = nullptr) {
     routes_[Request::kMethod] = [=, this](const Frame& frame) -> Status {
+      if (!Request::kIsBatched) send_batch();
       Request request = TRY(decode<Request>(frame.payload));
       typename Request::Reply reply{};
       const auto answer_with = [&](const Handler<Request>& function) -> Status {
@@ -56,7 +57,7 @@ class Server {
       } else {
         TRY(answer_with(handler));
       }
-      send_reply(frame.id, encode(reply));
+      send_reply(frame.id, encode(reply), Request::kIsBatched);
       return {};
     };
   }
@@ -66,6 +67,7 @@ class Server {
   void handle_later(std::function<void(Request, Respond<typename Request::Reply>)> handler) {
     static_assert(Request::kDelivery != Delivery::kOnce);
     routes_[Request::kMethod] = [=, this](const Frame& frame) -> Status {
+      send_batch();
       handler(TRY(decode<Request>(frame.payload)), [this, id = frame.id](auto reply) {
         reply ? send_reply(id, encode(*reply)) : send_failure(id, reply.error());
       });
@@ -79,7 +81,6 @@ class Server {
     emit_encoded(Event::kMethod, encode(event));
   }
   // For a handler's many small events, which leave a few kilobytes at a time or with its reply.
-  // Each write wakes every process between here and the host.
   template <class Event>
   void emit_batched(const Event& event) {
     send({.kind = Frame::Kind::kEvent, .method = Event::kMethod}, encode(event), true);
@@ -104,9 +105,12 @@ class Server {
   void dispatch(const Frame& frame);
   void send_heartbeat_if_due();
   void check_host();
-  void send_reply(uint64_t id, std::string payload);
+  void send_reply(uint64_t id, std::string payload, bool may_wait = false);
   void send_failure(uint64_t id, const Error& error);
   void send(const FrameHeader& header, std::string payload, bool may_wait = false);
+  // Sends what has waited for more to come.
+  void send_batch();
+  void start_flush() REQUIRES(output_mutex_);
   void flush();
 
   EventLoop& loop_;
