@@ -43,6 +43,7 @@ std::string_view RelPath::name() const {
 
 std::vector<std::string_view> RelPath::names() const {
   std::vector<std::string_view> names;
+  names.reserve(depth());
   for (size_t start = 0; !is_root() && start <= text_.size();) {
     const size_t end = std::min(text_.find('/', start), text_.size());
     names.push_back(std::string_view(text_).substr(start, end - start));

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cstdio>
 
+#include "base/digest.h"
 #include "policy/symlink_rule.h"
 #include "tree/events.h"
 #include "tree/temp_name.h"
@@ -23,7 +24,9 @@ uint64_t inode_number(const FileId& id) {
   if (id.device == 0 && id.inode != 0) return id.inode;
   // Below 2^53, so that JavaScript's numbers hold it exactly.
   constexpr uint64_t kForeign = uint64_t{1} << 52;
-  return kForeign | (std::hash<FileId>()({id.device, id.inode}) % kForeign);
+  const FileId timeless{id.device, id.inode};
+  const Digest mixed = Digest::of({reinterpret_cast<const char*>(&timeless), sizeof timeless});
+  return kForeign | (mixed.low % kForeign);
 }
 
 struct stat status_of(const Attr& attr) {
@@ -372,6 +375,7 @@ Result<std::vector<FolderItem>> Filesystem::list(NodeId folder, Listing& listing
     listing = {.folder = path, .changes = invalidator_.changes()};
     listing.entries = TRY(tree_.list(path));
     const NodeId parent = folder == kRootNode ? folder : TRY(nodes_.last_name(folder)).parent;
+    if (parent != folder) invalidator_.folders().count_listed_subfolder(parent);
     std::vector<FolderItem> items;
     items.reserve(listing.entries.size() + 2);
     items.push_back({".", TRY(inode_of(folder)), S_IFDIR});

@@ -10,7 +10,10 @@ bool FolderCache::hold(NodeId folder, Items& kept) {
   const Lock lock(mutex_);
   Listing& listing = listings_[folder];
   if (std::exchange(listing.held, true)) return false;
-  if (now_() - listing.listed >= kLife) listing.items.reset();
+  // A listing takes two requests, and eight of its entries take about as long as a third.
+  const bool is_worth_listing =
+      listing.items && listing.listed_subfolders > 2 + listing.items->size() / 8;
+  if (is_worth_listing || now_() - listing.listed >= kLife) listing.items.reset();
   kept = listing.items;
   return true;
 }
@@ -36,6 +39,11 @@ bool FolderCache::is_kept(NodeId folder) const {
   const Lock lock(mutex_);
   const Listing* listing = find_ptr(listings_, folder);
   return listing != nullptr && listing->items;
+}
+
+void FolderCache::count_listed_subfolder(NodeId parent) {
+  const Lock lock(mutex_);
+  if (Listing* listing = find_ptr(listings_, parent)) ++listing->listed_subfolders;
 }
 
 bool FolderCache::drop_listing(NodeId folder) {

@@ -41,6 +41,10 @@ class FolderCache {
   void begin_listing(NodeId folder);
   void keep_listing(NodeId folder, Items items);
   bool is_kept(NodeId folder) const;
+  // The kernel drops a folder's attributes when it has us list it, and a later walk would ask for
+  // each of them. If that costs more than a new listing of `parent`, which brings them all, the
+  // next hold() has it listed anew.
+  void count_listed_subfolder(NodeId parent);
   // True if it is held. The kernel must then be told; otherwise the next open does that.
   bool drop_listing(NodeId folder);
 
@@ -53,6 +57,7 @@ class FolderCache {
   struct Listing {
     Items items;
     Clock::time_point listed;
+    size_t listed_subfolders = 0;  // since then
     bool held = false;
     bool changed = false;  // since begin_listing()
   };

@@ -98,16 +98,17 @@ NodeId NodeTable::enter(const Name& name, const Attr& attr) {
   const auto known = by_name_.find(name);
   NodeId id = known != by_name_.end() && fits(nodes_[known->second]) ? known->second : 0;
   if (id == 0) {
-    lose(name);
+    if (known != by_name_.end()) lose(name);
     const bool linkable = !attr.is_folder() && !attr.is_symlink();
     if (linkable && !is_checked_git_name(name.name))
       for (auto [at, end] = by_id_.equal_range(attr.id); at != end; ++at)
         if (nodes_[at->second].shared && fits(nodes_[at->second])) id = at->second;
     if (id == 0) {
       id = ++last_id_;
-      nodes_[id].id = attr.id;
-      nodes_[id].type = attr.mode & S_IFMT;
-      nodes_[id].shared = linkable;
+      Node& made = nodes_[id];
+      made.id = attr.id;
+      made.type = attr.mode & S_IFMT;
+      made.shared = linkable;
       if (!attr.is_folder()) by_id_.emplace(attr.id, id);
     }
     attach(name, id);

@@ -25,7 +25,8 @@ class OverlayEvents final : public EventSource, private EventSink {
   }
 
   void listen(const RelPath& folder) override {
-    (sides_.latest_router().crosses_as_folder(folder) ? hosts_ : sandboxs()).listen(folder);
+    const bool crosses = folder.is_root() || sides_.latest_router().crosses_as_folder(folder);
+    (crosses ? hosts_ : sandboxs()).listen(folder);
   }
 
   bool keep(const std::set<RelPath>& folders) override {

@@ -23,10 +23,15 @@ std::vector<Entry> SandboxEntries::list(const RelPath& folder) {
   return entries;
 }
 
+bool SandboxEntries::may_have(const RelPath& path) {
+  return remote_.is_cached(path.parent()) ? remote_.last_known(path).has_value()
+                                          : names_.find(path).has_value();
+}
+
 Result<Attr> SandboxEntries::stat(const RelPath& path) {
+  if (!may_have(path)) return os_error(printable(path.str()), ENOENT);
   const bool is_cached = remote_.is_cached(path.parent());
   const std::optional<Attr> known = remote_.last_known(path);
-  if (is_cached ? !known : !names_.find(path)) return os_error(printable(path.str()), ENOENT);
   if (known && !is_cached) {
     using enum LinkStatus::State;
     const LinkStatus link = link_.status();

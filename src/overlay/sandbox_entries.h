@@ -18,6 +18,8 @@ class SandboxEntries {
 
   // May include entries that cross. One that was never looked at has only its type.
   std::vector<Entry> list(const RelPath& folder);
+  // False if stat() is sure to give ENOENT. It never waits.
+  bool may_have(const RelPath& path);
   // It waits only for the attributes of a name that is there. While the link is not up, those are
   // the last known.
   Result<Attr> stat(const RelPath& path);

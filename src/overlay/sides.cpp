@@ -56,7 +56,7 @@ Result<Sides::Found> Sides::find(const Router& router, const RelPath& path) {
 
   // A name that would cross as anything needs no look at the sandbox.
   const auto may_be = [&](uint32_t type) { return router.is_sandboxs(path, type); };
-  if (may_be(S_IFREG) || may_be(S_IFDIR) || may_be(S_IFLNK))
+  if (entries_.may_have(path) && (may_be(S_IFREG) || may_be(S_IFDIR) || may_be(S_IFLNK)))
     if (Attr attr = TRY(entries_.stat(path)); may_be(attr.mode))
       return Found{Side::kSandbox, std::move(attr)};
   return os_error(printable(path.str()), ENOENT);

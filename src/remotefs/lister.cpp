@@ -79,12 +79,12 @@ Result<const InodeTable::Folder*> Lister::read_folder(Lock& lock, const RelPath&
   last_read_ = path;
   const InodeTable::Folder* listing = TRY(folder(lock, path));
   entries_read_ += listing->entries.size() + 1;
-  if (entries_read_ < (found_ahead_ ? kEntriesPerLookAhead : kMaxWalked / 4)) return listing;
+  // Looking ahead passes over all that is listed already, so it is done the less often for that.
+  if (entries_read_ < std::max(kEntriesPerLookAhead, listed_ahead_ / 3)) return listing;
   entries_read_ = 0;
   msg::List request;
-  add_unlisted({.folder = path, .direction = direction_}, request);
-  found_ahead_ = !request.folders.empty();
-  if (found_ahead_) std::ignore = send_list(std::move(request), [](const Status&) {});
+  listed_ahead_ = add_unlisted({.folder = path, .direction = direction_}, request);
+  if (!request.folders.empty()) std::ignore = send_list(std::move(request), [](const Status&) {});
   return listing;
 }
 
@@ -190,16 +190,21 @@ msg::List Lister::plan_request(const RelPath& first) const {
   return request;
 }
 
-void Lister::add_unlisted(ListingWalk walk, msg::List& request) const {
+size_t Lister::add_unlisted(ListingWalk walk, msg::List& request) const {
   using enum ListingWalk::Next;
+  size_t listed_before = 0;
   walk.run_on_folders(inodes_, kMaxWalked, [&](const RelPath& path, const auto* listed) {
     if (request.folders.size() >= kMaxWantedFolders) return kStop;
-    if (listed != nullptr) return kEnter;
+    if (listed != nullptr) {
+      if (request.folders.empty()) listed_before += listed->entries.size();
+      return kEnter;
+    }
     if (is_worth_listing_ahead(inodes_.current(*inodes_.resolve(path))) &&
         !in_flight_.contains(path))
       request.folders.push_back({path});
     return kPass;
   });
+  return request.folders.empty() ? kMaxWalked : std::min(listed_before, kMaxWalked);
 }
 
 void Lister::add_due(const RelPath& first, msg::List& request) const {

@@ -33,7 +33,8 @@ class Lister {
   Status send_list(msg::List planned, const std::function<void(Status)>& done);
   Result<Attr> stat_alone(Lock& lock, const RelPath& path);
   msg::List plan_request(const RelPath& first) const;
-  void add_unlisted(ListingWalk walk, msg::List& request) const;
+  // Returns about how many listed entries the walk passed before it found a folder to add.
+  size_t add_unlisted(ListingWalk walk, msg::List& request) const;
   void add_due(const RelPath& first, msg::List& request) const;
   msg::List::Wanted with_fingerprint(const RelPath& path, const InodeTable::Folder& folder) const;
 
@@ -47,7 +48,7 @@ class Lister {
   RelPath last_read_;
   ListingWalk::Direction direction_ = ListingWalk::Direction::kForward;
   size_t entries_read_ = 0;  // since the last look ahead
-  bool found_ahead_ = true;  // whether that found something to list
+  size_t listed_ahead_ = 0;  // the entries that were listed ahead of the walk then
 };
 
 }  // namespace hermitfs

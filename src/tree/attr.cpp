@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "base/digest.h"
-
 namespace hermitfs {
 namespace {
 constexpr int64_t kSecondNs = 1'000'000'000;
@@ -27,6 +25,11 @@ timespec to_timespec(int64_t ns) {
 
 }  // namespace hermitfs
 
+// Files that were made together have neighbouring inode numbers, and are looked up together. They
+// get neighbouring buckets, which spares a walk most of its misses in the processor's cache. The
+// coarse birth time spreads the many uses of one inode number.
 size_t std::hash<hermitfs::FileId>::operator()(const hermitfs::FileId& id) const noexcept {
-  return hermitfs::Digest::of({reinterpret_cast<const char*>(&id), sizeof id}).low;
+  constexpr uint64_t kSpread = 0x9e3779b97f4a7c15;
+  const uint64_t birth_tick = static_cast<uint64_t>(id.birth_ns) >> 24;  // of 17 ms
+  return id.inode + (birth_tick + id.device * kSpread) * kSpread;
 }

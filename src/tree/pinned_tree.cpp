@@ -158,7 +158,11 @@ Result<Attr> PinnedTree::stat_fd(int fd, const std::string& name) const {
 }
 
 Result<Attr> PinnedTree::stat(const RelPath& path) {
-  if (burst() == nullptr || path.is_root()) return stat_fd(TRY(resolve(path, O_PATH, 0)).get());
+  if (path.is_root()) {
+    TRY(check_root());
+    return stat_fd(root_.get());
+  }
+  if (burst() == nullptr) return stat_fd(TRY(resolve(path, O_PATH, 0)).get());
   Result<Attr> attr = stat_fd(TRY(open_parent(path))->get(), leaf(path));
   if (!attr) return error_at(path, attr.code());
   return attr;

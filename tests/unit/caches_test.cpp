@@ -1,5 +1,7 @@
 #include <random>
 
+#include "fake_clock.h"
+#include "fs/folder_cache.h"
 #include "remotefs/block_cache.h"
 #include "remotefs/disk_cache.h"
 #include "wire/protocol.h"
@@ -128,6 +130,25 @@ TEST(DiskCache, ADamagedFileIsDropped) {
   EXPECT_FALSE(DiskCache(bench.root()).get({}));
   DiskCache(bench.root()).put({}, "text");
   EXPECT_EQ(DiskCache(bench.root()).get({}), "text");
+}
+
+TEST(FolderCache, AListingIsMadeAnewIfThatSparesARequestForEachOfManySubfolders) {
+  FakeClock clock;
+  FolderCache cache(clock.source());
+  const auto is_kept_after = [&](size_t entries, size_t listed_subfolders) {
+    FolderCache::Items kept;
+    cache.hold(2, kept);
+    cache.begin_listing(2);
+    cache.keep_listing(2, std::make_shared<std::vector<FolderItem>>(entries));
+    cache.release(2);
+    for (size_t i = 0; i < listed_subfolders; ++i) cache.count_listed_subfolder(2);
+    cache.hold(2, kept);
+    cache.release(2);
+    return kept != nullptr;
+  };
+  EXPECT_FALSE(is_kept_after(12, 10));
+  EXPECT_TRUE(is_kept_after(12, 1));
+  EXPECT_TRUE(is_kept_after(1000, 10));
 }
 
 }  // namespace
