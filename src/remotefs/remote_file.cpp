@@ -14,6 +14,12 @@ constexpr uint64_t kMaxChangesOutOfTurn = 8;
 // A file that changed this recently may well be replaced again before the agent can open it.
 constexpr std::chrono::nanoseconds kHotTime = 5s;
 
+// Programs read the end of such a file at once: git's packs, and zip archives.
+bool has_index_at_end(std::string_view name) {
+  constexpr std::array kEndings = {".pack", ".idx", ".zip", ".jar", ".whl"};
+  return std::ranges::any_of(kEndings, [&](const char* ending) { return name.ends_with(ending); });
+}
+
 // Whether someone in the sandbox has lately made or changed the file, and so may well replace it.
 bool is_hot(const RemoteState& state, const Attr& attr) REQUIRES(state.mutex) {
   const int64_t lately = state.link.remote_clock_ns() - kHotTime.count();
@@ -220,7 +226,10 @@ Status RemoteFile::open_to_write(Lock& lock, const RelPath& path, const Attr& fo
   TRY(send_change(request, outcome_));
   if ((flags & O_TRUNC) != 0) apply_optimistically({.size = 0});
   const bool allowed = is_sure_to_allow(found, write_only ? S_IWUSR : S_IWUSR | S_IRUSR);
-  return allowed && !may_be_gone ? Status() : await_open(lock);
+  if (!allowed || may_be_gone) return await_open(lock);
+  // It changes nothing, so a close need not wait for it. A shell closes the file before it writes.
+  if ((flags & O_TRUNC) == 0) outcome_->last_undeferred = 0;
+  return {};
 }
 
 // If the file is replaced meanwhile an open can be tried again, and a read cannot. So this returns
@@ -233,7 +242,11 @@ Status RemoteFile::open_to_read(Lock& lock, const RelPath& path, const Attr& fou
   if (!found.owned && (found.mode & S_IROTH) == 0) TRY(refresh_by_handle(lock));
   // The first block costs the same now as at the first read.
   std::string first_byte;
+  const auto last_block = std::make_shared<std::optional<Status>>(Status());
+  if (has_index_at_end(path.name())) TRY(fetch_last_block(lock, last_block));
   TRY(read_block(lock, 0, 1, first_byte));
+  TRY(state_.client.wait(lock, [&] { return last_block->has_value(); }));
+  TRY(Status(**last_block));
   const bool read_by_handle = handle_->announced && handle_->held_on == 0;
   if (found.size <= kPieceSize || read_by_handle) return {};
   if (!state_.blocks.has_all(found.id, found.size) && !is_whole_on_disk(lock))

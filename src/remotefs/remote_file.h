@@ -97,6 +97,9 @@ class RemoteFile final : public File {
   void load_from_disk(Lock& lock, uint64_t index) REQUIRES(state_.mutex);
   Status fetch(uint64_t index, Permit credit, std::function<void(Result<msg::Block>)> done)
       REQUIRES(state_.mutex);
+  // Unless the caches have it. `outcome` is empty until the answer.
+  Status fetch_last_block(Lock& lock, const std::shared_ptr<std::optional<Status>>& outcome)
+      REQUIRES(state_.mutex);
   void read_ahead(Lock& lock, uint64_t offset, size_t size) REQUIRES(state_.mutex);
 
   RemoteState& state_;

@@ -168,6 +168,18 @@ Status RemoteFile::fetch(uint64_t index, Permit credit,
   return {};
 }
 
+Status RemoteFile::fetch_last_block(Lock& lock,
+                                    const std::shared_ptr<std::optional<Status>>& outcome) {
+  if (attr().size <= kPieceSize) return {};
+  const uint64_t index = (attr().size - 1) / kPieceSize;
+  if (state_.blocks.is_missing(file_->id, index)) load_from_disk(lock, index);
+  if (!state_.blocks.is_missing(file_->id, index) || file_->unanswered() > 0) return {};
+  outcome->reset();
+  return fetch(index, nullptr, [outcome](const Result<msg::Block>& block) {
+    *outcome = block ? Status() : block.error();
+  });
+}
+
 // Asks for what follows a run of sequential reads: further as the run grows, and only while the
 // window has room. It may be called more than once for a read.
 void RemoteFile::read_ahead(Lock& lock, uint64_t offset, size_t size) {

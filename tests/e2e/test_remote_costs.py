@@ -10,7 +10,7 @@ import types
 
 import pytest
 
-from rig import contents, populate, wait_until
+from rig import contents, populate, run, wait_until
 
 pytestmark = [pytest.mark.backends("ssh"), pytest.mark.link(rtt_ms=20)]
 
@@ -108,6 +108,7 @@ def store(path, flags):
         pytest.param(1, lambda path: store(path.with_suffix(".new"), os.O_TRUNC), id="create"),
         pytest.param(1, lambda path: store(path, os.O_TRUNC), id="overwrite"),
         pytest.param(1, lambda path: store(path, os.O_APPEND), id="append"),
+        pytest.param(1, lambda path: run("sh", "-c", 'echo line >> "$0"', path), id="shell-append"),
         pytest.param(2, lambda path: store(path.with_suffix(".new"), os.O_EXCL), id="exclusive"),
         pytest.param(1, lambda path: path.with_suffix(".new").mkdir(), id="mkdir"),
         pytest.param(1, lambda path: path.rename(path.with_suffix(".new")), id="rename"),
@@ -135,6 +136,15 @@ def test_a_new_large_file_that_was_seen_whole_costs_no_round_trip(mount, sandbox
     assert (at / "large").read_bytes() == data
     with counting(at) as cost:
         assert (at / "large").read_bytes() == data
+    assert cost.round_trips == 0
+
+
+def test_the_end_of_an_archive_comes_with_its_start(mount, sandbox):
+    data = random.Random(1).randbytes(4 * MIB)
+    populate(sandbox.root, {"objects.pack": data})
+    at = mount()
+    with open(at / "objects.pack", "rb", buffering=0) as file, counting(at) as cost:
+        assert os.pread(file.fileno(), 20, len(data) - 20) == data[-20:]
     assert cost.round_trips == 0
 
 
