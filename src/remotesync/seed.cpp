@@ -8,6 +8,7 @@
 #include "history/seed_recorder.h"
 #include "policy/symlink_rule.h"
 #include "policy/workspace_rules.h"
+#include "sync/background_sink.h"
 #include "sync/diff.h"
 #include "tree/tree_walk.h"
 #include "wire/seed_messages.h"
@@ -139,7 +140,10 @@ class SeedUpload final : sync::Sink {
     };
     source_ = &source;
     if (options_.send_tree && !source.for_agent_folder) return options_.send_tree(*this);
-    return sync::send_diff(*source.tree, {}, *this, goes);
+    sync::BackgroundSink sink(
+        [this](std::vector<sync::Delta> deltas) { return apply(std::move(deltas)); });
+    TRY(sync::send_diff(*source.tree, {}, sink, goes));
+    return sink.finish();
   }
 
   Status apply(std::vector<sync::Delta> deltas) override {

@@ -101,6 +101,10 @@ Result<HashResult> hash_file(PinnedTree& tree, const RelPath& path, const Attr& 
   HashResult hashed{.size = attr.size, .mtime_ns = attr.mtime_ns};
   const bool is_recent = attr.ctime_ns > wall_clock_ns() - kWritebackTime.count();
   hashed.had_writer = (is_recent || !earlier.absent()) && has_writer(content.fd());
+  if (attr.size <= kBatchBytes) {
+    hashed.digest = Digest::of(hashed.bytes.emplace(TRY(content.read(0, attr.size))));
+    return hashed;
+  }
   if (attr.size < kLargeFile || !earlier.is_file() || earlier.size > attr.size) {
     hashed.digest = TRY(digest_file(content.fd(), attr.size));
     return hashed;

@@ -55,8 +55,9 @@ struct HashResult {
   bool is_database = false;
   // The database_stamp(), if a write-ahead log holds part of the content.
   std::optional<Digest> log_stamp;
-  bool had_writer = false;  // checked only for a file that has changed lately
-  bool extends = false;     // it is large, and begins with the content of `earlier`
+  bool had_writer = false;           // checked only for a file that has changed lately
+  std::optional<std::string> bytes;  // of a file of up to kBatchBytes that is no database
+  bool extends = false;              // it is large, and begins with the content of `earlier`
 };
 
 // kInUse for a database that was in a transaction, or changed, while it was read.

@@ -6,6 +6,7 @@
 
 #include <deque>
 
+#include "sync/background_sink.h"
 #include "sync/engine.h"
 
 namespace hermitfs::sync {
@@ -15,6 +16,8 @@ namespace {
 constexpr size_t kMinPathsToSeed = 4096;
 // A cut loses all that is staged, so on a slow link the merge takes over after this time.
 constexpr auto kLongestSeed = 60s;
+// Of files that the scan has read and that are yet to be sent. Further ones are read again.
+constexpr size_t kMaxScannedBytes = 8 << 20;
 
 // A path that was staged, and what the host had there at the time.
 struct SeededPath {
@@ -36,11 +39,25 @@ Status save_intents(const std::deque<SeededPath>& seeded, Baseline& baseline) {
 // Sends the SyncState's new paths to the Peer's stage, in RelPath's order.
 class SeedSender final : Sink {
  public:
-  SeedSender(const SyncState& sync_state, Source& host, Peer& peer, ClockSkew clock_skew)
-      : sync_state_(sync_state), host_(host), peer_(peer), clock_skew_(clock_skew) {}
+  SeedSender(const SyncState& sync_state, Replica& host, Peer& peer, ClockSkew clock_skew,
+             const OnProgress& progress)
+      : sync_state_(sync_state),
+        host_(host),
+        clock_skew_(clock_skew),
+        options_{.progress = progress},
+        stage_([&peer](std::vector<Delta> deltas) { return peer.stage(std::move(deltas)); }) {
+    host_.index().on_hashed([this](const Digest& digest, std::string bytes) {
+      scanned_bytes_ += sizeof(InlineContents::value_type) + bytes.size();
+      if (scanned_bytes_ <= kMaxScannedBytes)
+        options_.inline_contents.try_emplace(digest, std::move(bytes));
+    });
+  }
+  SeedSender(const SeedSender&) = delete;
+  SeedSender& operator=(const SeedSender&) = delete;
+  ~SeedSender() override { host_.index().on_hashed(nullptr); }
 
   // Goes on up to and with the path `last`; for null, to the end. It stops early once it is late.
-  Status send_up_to(const RelPath* last, const OnProgress& progress) {
+  Status send_up_to(const RelPath* last) {
     const SyncState::Table& rows = sync_state_.rows();
     std::vector<TransferItem> items;
     for (auto row = rows.upper_bound(passed_);
@@ -49,10 +66,18 @@ class SeedSender final : Sink {
       if (!takes(*row)) continue;
       const SeededPath& next = seeded_.emplace_back(SeededPath{&row->first, row->second.now.host});
       items.push_back({.delta = {.path = passed_, .wanted = stored_as(next)}, .origin = passed_});
-      if (items.size() == kMinPathsToSeed) TRY(send(items, progress));
+      if (items.size() == kMinPathsToSeed) TRY(send(items));
     }
-    return send(items, progress);
+    TRY(send(items));
+    options_.inline_contents.clear();
+    scanned_bytes_ = 0;
+    return {};
   }
+
+  // Returns once the Peer has been given it all.
+  Status finish() { return stage_.finish(); }
+  // Returns once it will give the Peer nothing more.
+  void stop() { stage_.stop(); }
 
   bool is_late() const { return Clock::now() > deadline_; }
   const std::deque<SeededPath>& seeded() const { return seeded_; }
@@ -81,8 +106,8 @@ class SeedSender final : Sink {
     return true;
   }
 
-  Status send(std::vector<TransferItem>& items, const OnProgress& progress) {
-    TRY(transfer(host_, *this, items, {.progress = progress}));
+  Status send(std::vector<TransferItem>& items) {
+    TRY(transfer(host_, *this, items, options_));
     items.clear();
     return {};
   }
@@ -97,18 +122,20 @@ class SeedSender final : Sink {
       else
         seeded.path = nullptr;
     }
-    return peer_.stage(std::move(intact));
+    return stage_.apply(std::move(intact));
   }
 
   const SyncState& sync_state_;
-  Source& host_;
-  Peer& peer_;
+  Replica& host_;
   const ClockSkew clock_skew_;
+  TransferOptions options_;  // its inline contents are what the scan has read
+  size_t scanned_bytes_ = 0;
   const Clock::time_point deadline_ = Clock::now() + kLongestSeed;
   RelPath passed_;  // the latest path that was considered
   RelPath folder_;  // the innermost staged folder at or above that
   std::deque<SeededPath> seeded_;
   size_t applied_ = 0;
+  BackgroundSink stage_;
 };
 
 }  // namespace
@@ -117,15 +144,19 @@ class SeedSender final : Sink {
 Status Engine::seed(const OnProgress& progress) {
   TRY(scan_and_open(ScanMode::kPartial));
   const Index& index = host_.index();
-  if (index.is_whole() && index.records().size() < kMinPathsToSeed) return {};
+  while (index.records().size() < kMinPathsToSeed) {
+    if (index.is_whole()) return {};
+    TRY(scan_and_open(ScanMode::kPartial));
+  }
 
-  SeedSender sender(sync_state_, host_, peer_, dispatcher_.clock_skew());
+  SeedSender sender(sync_state_, host_, peer_, dispatcher_.clock_skew(), progress);
   const auto send_and_publish = [&]() -> Status {
     for (;;) {
-      TRY(sender.send_up_to(index.first_unentered(), progress));
+      TRY(sender.send_up_to(index.first_unentered()));
       if (index.is_whole() || sender.is_late()) break;
       TRY(scan_host(ScanMode::kPartial));
     }
+    TRY(sender.finish());
     if (sender.seeded().empty()) return {};
     must_infer_intents_ = true;
     TRY(save_intents(sender.seeded(), *baseline_));
@@ -133,6 +164,7 @@ Status Engine::seed(const OnProgress& progress) {
     return read_reports(Role::kSandbox);
   };
   const Status published = send_and_publish();
+  sender.stop();
   if (published.code() == EINTR || sender.seeded().empty()) return published;
   // After any other failure, a new session tells what has arrived, and the merge sends the rest.
   if (!published) return open_session();

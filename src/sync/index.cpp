@@ -17,7 +17,7 @@ constexpr int kPollShare = 20;
 constexpr auto kIgnoreFileDebounce = 500ms;
 constexpr int kMaxRuleRescans = 8;
 constexpr size_t kMinDigestsToSave = 1000;
-constexpr size_t kPathsPerPartialScan = 4096;
+constexpr size_t kPathsPerPartialScan = 512;
 
 uint16_t synced_mode(const Attr& attr) { return attr.mode & kSyncedModeBits; }
 
@@ -386,7 +386,7 @@ Status Index::hash_and_put(const RelPath& path, const Attr& attr, const Node& ea
   const bool was_there = earlier.is_file() || earlier.kind == Kind::kBusyDatabase;
   const Digest earlier_digest = earlier.digest;
   database_stamps_.erase(path);
-  const Result<HashResult> hashed = hash_file(*tree_, path, attr, earlier);
+  Result<HashResult> hashed = hash_file(*tree_, path, attr, earlier);
   if (hashed.code() == kInUse) {
     recheck_writer(path, put(path, {.kind = Kind::kBusyDatabase}));
     recheck_.insert(path);
@@ -395,6 +395,7 @@ Status Index::hash_and_put(const RelPath& path, const Attr& attr, const Node& ea
   if (!hashed) return note_failure(path, hashed.error());
   ++unsaved_digests_;
 
+  if (take_bytes_ && hashed->bytes) take_bytes_(hashed->digest, std::move(*hashed->bytes));
   Record& record = put_file(path, attr, *hashed, now_ns);
   record.had_writer = hashed->had_writer;
   recheck_writer(path, record);
@@ -446,7 +447,7 @@ void Index::put_unreadable(const RelPath& path, int code) {
 
 Index::Record& Index::put(const RelPath& path, const Node& node) {
   Record& record = records_[path];
-  if (record.node != node) changed_.insert(path);
+  if (record.node != node) changed_.insert(changed_.end(), path);  // scans go in order
   record.node = node;
   record.scan = scans_;
   return record;

@@ -66,6 +66,9 @@ class Index {
   bool is_whole() const { return unentered_.empty(); }
   // The first of those folders, up to which the records are complete; null if there is none.
   const RelPath* first_unentered() const { return is_whole() ? nullptr : &*unentered_.begin(); }
+  // `take` gets the bytes of each small file that a scan hashes from now on. It may be null.
+  using TakeBytes = std::function<void(const Digest&, std::string bytes)>;
+  void on_hashed(TakeBytes take) { take_bytes_ = std::move(take); }
   // Scans again the folders whose .gitignore or markers have changed. A refresh does so too.
   Status follow_rules(ScanMode scan_mode);
   // True for a moment after a background refresh has found such a change. An editor that saves a
@@ -144,6 +147,7 @@ class Index {
   const std::string boot_;
   DigestCache cache_;  // until the first scan is over
   size_t unsaved_digests_ = 0;
+  TakeBytes take_bytes_;
 
   Records records_;
   uint32_t scans_ = 0;

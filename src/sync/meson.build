@@ -21,6 +21,7 @@ shared_sources += files(
   'writers.cpp',
 )
 host_sources += files(
+  'background_sink.cpp',
   'baseline.cpp',
   'change_dispatcher.cpp',
   'checkpoint.cpp',

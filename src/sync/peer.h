@@ -46,7 +46,8 @@ class Peer : public Side {
   // All paths in the buckets that differ are then reported as updates.
   virtual Result<Opening> open(const RuleSet& rules, const BucketSums& assumed) = 0;
   // For a seed: stores new paths, in RelPath's order and one delta each, where no scan sees them.
-  // They are lost with the session. It fails once an earlier call is known to have failed.
+  // They are lost with the session. It fails once an earlier call is known to have failed. One
+  // other thread may make these calls, while the engine's own at most calls close().
   virtual Status stage(std::vector<Delta> deltas) = 0;
   // Moves them into the tree, and replaces nothing. Unless next_report() then fails, each is as its
   // delta wanted, and counts as reported.

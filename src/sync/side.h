@@ -27,7 +27,7 @@ enum class ScanMode : uint8_t {
   kBackground,  // those that its watches named, except files that are being written
   kBarrier,     // all that its watches named, and all that no watch covers
   kFull,        // every path
-  kPartial,     // as kBarrier, but it enters no more new folders after a few thousand paths
+  kPartial,     // as kBarrier, but it enters no more new folders after a few hundred paths
   kCommand,     // as kBarrier, but it postpones open files that would keep a command waiting
 };
 

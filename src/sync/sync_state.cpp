@@ -39,7 +39,7 @@ void SyncState::observe(Role role, const RelPath& path, const Node& node) {
   Both<Node>& now = row.second.now;
   if (now[role] == node) return;
   now[role] = node;
-  dirty_.insert(&row);
+  dirty_.insert(dirty_.end(), &row);  // reports come in order
   if (now.host.kind == Kind::kEscapingLink)
     escaping_links_.insert(path);
   else

@@ -210,11 +210,10 @@ class TransferStream {
     uint64_t bytes = batch.reused;
     if (batch.contents) {
       ExtentData contents = TRY(batch.contents->take());
-      for (size_t index = 0; index < batch.awaiting.size(); ++index) {
-        bytes += contents[index].size();
+      for (size_t index = 0; index < batch.awaiting.size(); ++index)
         batch.deltas[batch.awaiting[index]].data = std::move(contents[index]);
-      }
     }
+    for (const Delta& delta : batch.deltas) bytes += delta.data.size();
     const auto files = std::ranges::count_if(
         batch.deltas, [](const Delta& delta) { return delta.last && delta.wanted.has_content(); });
     TRY(to_.apply(std::move(batch.deltas)));

@@ -28,7 +28,7 @@ class TamperedPeer final : public Peer {
   std::function<void()> tamper = [] {};
   std::function<void()> before_publish = [] {};
   int64_t clock_skew_ns = 0;
-  size_t staged_batches = 0;
+  std::atomic<size_t> staged_batches = 0;
   size_t applied_deltas = 0;
 
   Result<Root> connect() override { return real_.connect(); }
@@ -40,6 +40,7 @@ class TamperedPeer final : public Peer {
   }
   Status stage(std::vector<Delta> deltas) override {
     ++staged_batches;
+    staged_batches.notify_all();
     return tampered(real_.stage(std::move(deltas)));
   }
   Status publish_stage() override {
@@ -202,7 +203,7 @@ TEST_F(SyncEngine, ALargeSeedSurvivesACut) {
   bool is_first = true;
   const auto cut_once = [&](uint64_t, uint64_t) {
     if (!std::exchange(is_first, false)) return;
-    EXPECT_EQ(session_->peer.staged_batches, 1U);
+    session_->peer.staged_batches.wait(0);
     agent_.cut();
   };
   ASSERT_TRUE(engine().run_barrier({.progress = cut_once}));

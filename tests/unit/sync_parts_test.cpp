@@ -12,6 +12,7 @@
 #include <thread>
 
 #include "base/codec.h"
+#include "sync/background_sink.h"
 #include "sync/baseline.h"
 #include "sync/recovery.h"
 #include "sync/replica.h"
@@ -369,6 +370,34 @@ TEST(SyncFormats, FilesThatFormat1HashedInAnotherWayDoNotSeemEdited) {
     EXPECT_FALSE(sync_state.at(rel(path)).changed(Role::kHost));
   for (const char* path : {"edited", "small"})
     EXPECT_TRUE(sync_state.at(rel(path)).changed(Role::kHost));
+}
+
+TEST(BackgroundSink, KeepsTheOrderAndAppliesNothingAfterAFailure) {
+  std::string applied;
+  BackgroundSink sink([&](const std::vector<Delta>& deltas) -> Status {
+    applied += deltas.front().data;
+    return deltas.front().data == "c" ? os_error("store", ENOSPC) : Status();
+  });
+  Status status;
+  for (const char* data : {"a", "b", "c", "d", "e"})
+    if (status) status = sink.apply({{.data = data}});
+  if (status) status = sink.finish();
+  sink.stop();
+  EXPECT_EQ(status.code(), ENOSPC);
+  EXPECT_EQ(applied, "abc");
+}
+
+TEST(BackgroundSink, StopInterruptsAWaitForTheLink) {
+  const Future<Done> started;
+  Status waited;
+  BackgroundSink sink([&](const std::vector<Delta>&) {
+    started.set(Status());
+    return waited = Future<Done>().take();
+  });
+  ASSERT_TRUE(sink.apply({}));
+  ASSERT_TRUE(started.take());
+  sink.stop();
+  EXPECT_EQ(waited.code(), EINTR);
 }
 
 }  // namespace
