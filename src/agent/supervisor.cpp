@@ -1,6 +1,5 @@
 #include "agent/supervisor.h"
 
-#include <malloc.h>
 #include <poll.h>
 #include <sys/socket.h>
 
@@ -362,9 +361,6 @@ class Supervisor {
 void run_supervisor(SupervisorDescriptors descriptors) {
   ::setsid();
   std::signal(SIGCHLD, SIG_DFL);  // if it were ignored, the exit status would be lost
-  // Bulk data would otherwise have the allocator return its pages and fault them in again.
-  ::mallopt(M_MMAP_THRESHOLD, 8 * kPieceSize);
-  ::mallopt(M_TRIM_THRESHOLD, OutputSpool::kLimit / 2);
   (void)Supervisor(std::move(descriptors)).run();
 }
 

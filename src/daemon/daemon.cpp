@@ -11,6 +11,7 @@
 #include <csignal>
 #include <cstring>
 
+#include "base/allocator.h"
 #include "base/interrupt.h"
 #include "base/mount_table.h"
 #include "base/text.h"
@@ -61,6 +62,7 @@ void Daemon::set_up_process() {
   std::signal(SIGCHLD, SIG_DFL);  // if it were ignored, exit statuses would be lost
   std::signal(SIGXFSZ, SIG_IGN);  // a write past the size limit gives EFBIG instead
   raise_open_file_limit();
+  tune_allocator();
 }
 
 Daemon::Daemon(MountRequest request, const SignalQueue& signals)

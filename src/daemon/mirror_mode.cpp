@@ -1,7 +1,6 @@
 // Mirror mode: the mount shows the host's workspace, and a sync engine keeps the sandbox's alike.
 
 #include <fmt/format.h>
-#include <malloc.h>
 #include <poll.h>
 #include <spdlog/spdlog.h>
 
@@ -14,6 +13,7 @@
 #include "daemon/mirror_history.h"
 #include "daemon/mount_mode.h"
 #include "daemon/sync_progress.h"
+#include "daemon/write_behind_mode.h"
 #include "overlay/mirror_mount.h"
 #include "remotesync/sync_peer.h"
 
@@ -55,6 +55,8 @@ class MirrorMode final : public MountMode {
         {.scan_mode = sync::ScanMode::kBarrier, .progress = show_sync_progress(user)}));
     history_->start(link_.welcome().root_is_home());
     TRY(open_view());
+    const FileId root = link_.welcome().root.value_or(RootInfo{}).attr.id;
+    TRY(behind_.start(view_->sandbox(), sandbox_, root, user));
     background_ = std::jthread([this](const std::stop_token& stop) { sync_in_background(stop); });
     show_notices(notices, user);
     return {};
@@ -67,14 +69,16 @@ class MirrorMode final : public MountMode {
 
   Result<int> run_command(const std::vector<std::string>& words, const RunCommand& run,
                           ProgressSink& caller) override {
+    TRY(behind_.before_command(caller));
     const Result<CommandStart> start = before_command(&words);
     const Result<int> status = start ? run_and_sync(*start, words, run, caller) : start.error();
     view_->catch_up();
-    report_lost_writes(view_->sandbox(), caller);
+    report_missing_changes(caller);
     return status;
   }
 
-  Result<uint64_t> before_job(ProgressSink& /*caller*/) override {
+  Result<uint64_t> before_job(ProgressSink& caller) override {
+    TRY(behind_.before_command(caller));
     return TRY(before_command(nullptr)).connection;
   }
 
@@ -84,12 +88,13 @@ class MirrorMode final : public MountMode {
   }
 
   Result<ctl::SyncResult> sync(const ctl::Sync& request, ProgressSink& caller) override {
+    TRY(behind_.before_sync(request, caller));
     TRY(view_->before_barrier());
     const Notices notices = TRY(sync_both_ways(
         {.accept_deletes = request.accept_deletes, .progress = show_sync_progress(caller)}));
     TRY(view_->after_sync());
     ctl::SyncResult result = show_notices(notices, caller);
-    if (report_lost_writes(view_->sandbox(), caller)) result.clean = false;
+    if (report_missing_changes(caller)) result.clean = false;
     return result;
   }
 
@@ -99,8 +104,10 @@ class MirrorMode final : public MountMode {
   }
 
   Result<ctl::SyncResult> pull(const ctl::Pull& request, ProgressSink& caller) override {
-    return with_history(
-        caller, [&](const auto& barrier) { return history_->pull(request, barrier, caller); });
+    ctl::SyncResult result = TRY(with_history(
+        caller, [&](const auto& barrier) { return history_->pull(request, barrier, caller); }));
+    if (behind_.report(caller)) result.clean = false;
+    return result;
   }
 
   Result<ctl::SyncResult> push(const ctl::Push& /*request*/, ProgressSink& /*caller*/) override {
@@ -126,6 +133,7 @@ class MirrorMode final : public MountMode {
     };
     using enum sync::Problem::Topic;
     add_file_status(view_->sandbox(), view_->git_guard(), report);
+    behind_.add_status(report);
     history_->add_status(report);
     const Lock lock(mutex_);
     report["sync"] = {
@@ -139,6 +147,7 @@ class MirrorMode final : public MountMode {
   // The last sync, which also flushes both disks.
   Result<bool> finish(ProgressSink& user) override {
     background_ = {};
+    const bool lacks_changes = behind_.finish(user);
     const Status handed_over = view_->before_barrier();
     const Result<Notices> notices = sync_both_ways({.progress = show_sync_progress(user)});
     Permit engine;
@@ -148,7 +157,7 @@ class MirrorMode final : public MountMode {
     engine.reset();
     const bool clean = show_notices(*notices, user).clean;
     TRY(handed_over);
-    return !report_lost_writes(view_->sandbox(), user) && clean;
+    return !report_lost_writes(view_->sandbox(), user) && clean && !lacks_changes;
   }
 
  private:
@@ -164,6 +173,12 @@ class MirrorMode final : public MountMode {
     uint64_t engine_mark = 0;
     uint64_t removed_files = 0;  // the wipe guard's count
   };
+
+  // Names the changes through the mount that the sandbox lacks. True if there are any.
+  bool report_missing_changes(ProgressSink& caller) {
+    const bool has_lost = report_lost_writes(view_->sandbox(), caller);
+    return behind_.report(caller) || has_lost;
+  }
 
   Status open_engine() {
     if (!history_)
@@ -397,6 +412,7 @@ class MirrorMode final : public MountMode {
   std::unique_ptr<MirrorHistory> history_;
   std::unique_ptr<sync::Engine> engine_;  // from start() on; see take_engine()
   std::unique_ptr<MirrorMount> view_;
+  WriteBehindMode behind_;  // for the paths that the sandbox stores
 
   mutable Mutex mutex_;  // never held during a pass
   std::condition_variable engine_freed_;
@@ -412,9 +428,6 @@ class MirrorMode final : public MountMode {
 
 Result<std::unique_ptr<MountMode>> create_mirror_mode(Link& link, const MountRequest& request,
                                                       const Sandbox& sandbox) {
-  // The engine runs on whichever thread calls it. With an arena for each thread, one pass could not
-  // reuse what the last one freed, which costs a quarter more memory. No thread has started yet.
-  ::mallopt(M_ARENA_MAX, 1);
   sync::EngineOptions options{.host = TRY(PinnedTree::pin(*request.settings.workspace)),
                               .state_folder = sandbox.state_folder() + "/mirror",
                               .read_only = *request.settings.read_only};

@@ -15,7 +15,7 @@ constexpr size_t kMaxKeptTimes = 1 << 17;
 
 Attr ForeseenNames::attr_of(const Name& name) const {
   Attr attr = name.attr->is_file() ? inodes_.current(name.attr->id) : *name.attr;
-  attr.watched = false;
+  attr.watched = attr.is_folder();  // see answered()
   return attr;
 }
 
@@ -120,18 +120,20 @@ void ForeseenNames::touch(const RelPath& folder, int64_t now_ns) {
     name->attr->mtime_ns = name->attr->ctime_ns = now_ns;
 }
 
-void ForeseenNames::answered(const RelPath& path, uint64_t serial, bool as_foreseen) {
+bool ForeseenNames::answered(const RelPath& path, uint64_t serial, bool as_foreseen) {
   Name* name = find_ptr(names_, path);
-  if (name == nullptr) return;
+  if (name == nullptr) return false;
   if (name->changed_by == serial) name->changed_by = 0;
   if (name->made_by == serial) name->made_by = 0;
-  if (name->latest != serial) return;
+  if (name->latest != serial) return false;
+  const bool is_folder = name->attr && name->attr->is_folder();
   if (as_foreseen && name->attr && !name->attr->is_file())
     if (const auto number = inodes_.resolve(path)) {
       const Attr& real = inodes_.current(*number);
       keep_times(real.id, real.stamp(), *name->attr);
     }
   names_.erase(path);
+  return is_folder;
 }
 
 }  // namespace hermitfs

@@ -47,8 +47,10 @@ class ForeseenNames {
   void set_folder(const RelPath& folder, const Attr& attr, uint64_t serial);
   // Something that is not deferred has changed the folder's entries.
   void touch(const RelPath& folder, int64_t now_ns);
-  // For each path of a change, and its parent. `as_foreseen`: the table has the outcome.
-  void answered(const RelPath& path, uint64_t serial, bool as_foreseen);
+  // For each path of a change, and its parent. `as_foreseen`: the table has the outcome. True if a
+  // folder's foreseen attributes give way to the table's. The observer must then be told, since the
+  // kernel may have kept them.
+  [[nodiscard]] bool answered(const RelPath& path, uint64_t serial, bool as_foreseen);
 
  private:
   struct Name {

@@ -115,20 +115,29 @@ class CachedRemoteTree final : public RemoteTree {
 
   bool is_cached(const RelPath& folder) override {
     const StateLock lock(state_);
-    return fresh_listing(folder) != nullptr;
+    return state_.foreseen.is_new(folder) || fresh_listing(folder) != nullptr;
   }
 
   std::optional<std::vector<Entry>> list_if_cached(const RelPath& path) override {
     const StateLock lock(state_);
-    const InodeTable::Folder* folder = fresh_listing(path);
-    return folder != nullptr ? std::optional(entries_of(path, *folder)) : std::nullopt;
+    std::vector<Entry> entries;
+    if (!state_.foreseen.is_new(path)) {
+      const InodeTable::Folder* folder = fresh_listing(path);
+      if (folder == nullptr) return std::nullopt;
+      entries = entries_of(path, *folder);
+    }
+    state_.foreseen.lay_over(path, entries);
+    return entries;
   }
 
   std::optional<Attr> last_known(const RelPath& path) override {
     const StateLock lock(state_);
+    if (const auto foreseen = state_.foreseen.find(path))
+      return *foreseen ? std::optional(state_.foreseen.as_shown(**foreseen)) : std::nullopt;
     const FileId* created = find_ptr(state_.inodes.pending_names(), path);
     const auto number = created != nullptr ? *created : state_.inodes.resolve(path);
-    return number ? std::optional(state_.inodes.current(*number)) : std::nullopt;
+    return number ? std::optional(state_.foreseen.as_shown(state_.inodes.current(*number)))
+                  : std::nullopt;
   }
 
   Result<std::unique_ptr<File>> open(const RelPath& path, const OpenOptions& options) override {

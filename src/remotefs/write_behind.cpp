@@ -119,8 +119,8 @@ void WriteBehind::on_answer(uint64_t serial, msg::DeferredOutcome outcome, const
 
   TreeObserver& observer = state_.updater.observer();
   for (const RelPath& path : paths) {
-    state_.foreseen.answered(path, serial, as_foreseen);
-    state_.foreseen.answered(path.parent(), serial, as_foreseen);
+    for (const RelPath& name : {path, path.parent()})
+      if (state_.foreseen.answered(name, serial, as_foreseen)) observer.attributes_changed(name);
     if (as_foreseen) continue;
     state_.inodes.expire(path.parent());
     observer.entry_changed(path, false);

@@ -7,6 +7,7 @@
 #include "base/maps.h"
 #include "base/text.h"
 #include "remotefs/write_behind.h"
+#include "tree/temp_name.h"
 
 namespace hermitfs {
 namespace {
@@ -118,8 +119,9 @@ bool WriteBehind::can_foresee(const OpenFile& file) const {
 std::optional<WriteBehind::Place> WriteBehind::survey(const RelPath& path) const {
   assume_locked();
   const RelPath parent = path.parent();
+  // A temporary name of ours is for a move from the host, whose original goes once that is done.
   if (!is_ready() || unanswered_.size() >= kMaxDeferred || path.is_root() ||
-      is_lock_name(path.name()) || !is_quiet(parent) ||
+      is_lock_name(path.name()) || is_temp_name(path.name()) || !is_quiet(parent) ||
       state_.inodes.pending_names().contains(path) || state_.writes.loss_by_name(path))
     return std::nullopt;
   const auto foreseen_folder = state_.foreseen.find(parent);

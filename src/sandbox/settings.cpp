@@ -92,10 +92,6 @@ Status resolve_settings(Settings& settings, const std::string& source) {
   TRY(settings.backend->resolve(settings));
 
   if (*settings.mode == Mode::kRemote) return {};
-  if (*settings.write_behind && settings.write_behind.origin.starts_with('-'))
-    return Error{EINVAL,
-                 "--write-behind is for remote mode, since a mirror's writes never wait for the "
-                 "sandbox; leave it out, or give --mode remote"};
   if (*settings.attach_only)
     return Error{EINVAL, "a sandbox that someone else made can be mounted in remote mode only"};
   if (settings.workspace->empty())

@@ -20,7 +20,7 @@ Result<std::string> refused_folder(const SandboxRecord& record) {
 Status check_delivered(const SandboxRecord& record, const std::string& otherwise) {
   if (!ChangeJournal::holds_changes(TRY(record.state_path()))) return {};
   return Error{EBUSY, fmt::format("{} may lack changes that write-behind has kept on the host; "
-                                  "mount it in remote mode to deliver them{}",
+                                  "mount it to deliver them{}",
                                   printable(record.source), otherwise)};
 }
 

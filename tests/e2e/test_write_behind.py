@@ -125,6 +125,16 @@ def test_changes_show_at_once_and_look_the_same_after_the_answer(rig, behind, sa
     assert at.unmount().stderr == "" and journal.stat().st_size < 200
 
 
+def test_a_new_folder_shows_a_rivals_change_once_it_is_answered(behind, sandbox):
+    at = behind({})
+    with frozen(at):
+        (at / "new").mkdir(0o700)
+        (sandbox.root / "new").mkdir(0o750)
+        assert stat.S_IMODE((at / "new").stat().st_mode) == 0o700
+    at.sync()
+    assert stat.S_IMODE((at / "new").stat().st_mode) == 0o750
+
+
 def test_what_cannot_be_foreseen_waits(rig, behind, sandbox):
     at = behind({"quiet/large": bytes(5 << 20)})
     with concurrent.futures.ThreadPoolExecutor(1) as pool, frozen(at):
@@ -245,6 +255,9 @@ def test_the_next_mount_delivers_a_killed_daemons_changes_once(rig, behind, sand
     populate(at.path, {"folder/file": "new", "last": "last"})
     expected = {"a": "b", "b": "a", "folder/file": "new", "last": "last"}
     if arrived:
+        waits = at.link()["round_trips"]
+        rig.start(rig.binary, "sync", at.path)  # whoever waits has the last batch sent
+        wait_until(lambda: at.link()["round_trips"] > waits)
         stop(daemon)
         signal_all(stopped, signal.SIGCONT)
         wait_until(lambda: (sandbox.root / "last").exists() and (sandbox.root / "last").read_text())
@@ -254,7 +267,7 @@ def test_the_next_mount_delivers_a_killed_daemons_changes_once(rig, behind, sand
     kill(rig.agents())
     if not arrived:
         ended = at.unmount(check=False)
-        assert ended.returncode == 1 and "mount it in remote mode to deliver them" in ended.stderr
+        assert ended.returncode == 1 and "mount it to deliver them" in ended.stderr
     at = Mount(rig, sandbox, at=at.path)
     assert "delivering" in at.result.stderr and state(at)["on"]
     assert texts(sandbox.root) == texts(at.path) == expected
@@ -316,21 +329,23 @@ def random_change(root, chance):
 
 @pytest.mark.concurrent
 @pytest.mark.link(rtt_ms=4)
-def test_random_changes_match_a_disk_through_cuts_and_kills(rig, behind, sandbox):
-    at, plain = behind({}), rig.folder("plain")
+def test_random_changes_match_a_disk_through_cuts_and_kills(rig, mount, sandbox, mode):
+    at, plain = mount(FLAG, mode=mode), rig.folder("plain")
+    top = "node_modules"  # which a mirror's sandbox stores
+    (at / top).mkdir()
     seed = os.environ.get("RANDOM_SEED", "behind")
     ours, theirs = random.Random(seed), random.Random(seed)
     for turn in range(int(os.environ.get("MODEL_ROUNDS", 4))):
         daemon = at.status()["pid"]
         for step in range(150):
-            assert random_change(at.path, ours) == random_change(plain, theirs), (turn, step)
+            assert random_change(at / top, ours) == random_change(plain, theirs), (turn, step)
             if step == 75:
                 kill(rig.agents()) if turn % 3 == 2 else sandbox.relay.cut()
         if turn % 2:
             kill([daemon])
-            at = Mount(rig, sandbox, at=at.path)
+            at = Mount(rig, sandbox, at=at.path, mode=mode, workspace=at.workspace)
         at.sync()
-        assert contents(sandbox.root) == contents(at.path) == contents(plain)
+        assert contents(sandbox.root / top) == contents(at / top) == contents(plain)
 
 
 @pytest.mark.link(rtt_ms=4)
@@ -388,5 +403,3 @@ def test_the_flag_is_suggested_remembered_and_seen_by_the_history(rig, mount, sa
     assert texts(workspace) == {"file": "new"}
     at.unmount()
     assert not state(mount("-o", "no_write_behind"))["on"]
-    mirror = rig.hermitfs("mount", "local://m", rig.folder("m"), FLAG, "--mode=mirror", check=False)
-    assert mirror.returncode == 2 and "is for remote mode" in mirror.stderr

@@ -13,10 +13,12 @@
 #include "agent/file_tool.h"
 #include "agent/sandbox_init.h"
 #include "agent/services.h"
+#include "base/allocator.h"
 #include "wire/init_messages.h"
 
 int main(int argc, char** argv) {
   using namespace hermitfs;
+  tune_allocator();  // the supervisors inherit it
   const std::string_view first = argc > 1 ? argv[1] : "";
   if (first == kInitFlag && argc == 3) return run_sandbox_init(argv[0], argv[2]);
   if (first == kFileToolFlag) return run_file_tool({argv + 2, argv + argc});
