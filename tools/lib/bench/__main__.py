@@ -15,7 +15,7 @@ from bench.limits import LIMITS
 from bench.races import RACES
 from bench.results import Key, Results, Setting, load, save, this_machine
 from bench.schedule import WORKLOADS
-from bench.trial import CHANNELS, WRITE_BEHIND
+from bench.trial import CHANNELS, VARIANTS
 from rig import REPOSITORY
 
 GROUPS: dict[str, list[str]] = {"races": [*RACES], "jobs": [*JOBS], "limits": [*LIMITS], "none": []}
@@ -53,8 +53,8 @@ def parse_arguments() -> tuple[argparse.Namespace, str, Results]:
     for tree in arguments.tree or []:
         if not tree.is_dir():
             parser.error(f"--tree {tree} is not a folder")
-        if not {*arguments.workloads} <= {"jobs", *JOBS}:
-            parser.error("only the jobs can use --tree: name `jobs`, or some of them")
+        if not {*arguments.workloads} <= {"jobs", *JOBS, "commands"}:
+            parser.error("--tree is for `commands` and the jobs: name only those")
     amounts = [arguments.size, arguments.runs, *(arguments.files or [])]
     if not all(amount is None or amount > 0 for amount in amounts):
         parser.error("--files, --size and --runs must be above 0")
@@ -83,7 +83,7 @@ def plan(arguments: argparse.Namespace) -> list[Key]:
 def main() -> int:
     arguments, machine, results = parse_arguments()
     arguments.out.mkdir(parents=True, exist_ok=True)
-    ours = (*CHANNELS, WRITE_BEHIND)
+    ours = (*CHANNELS, *VARIANTS)
     wanted = [key for key in plan(arguments) if key.system in ours or key not in results or results[key].error]
     for key, result in schedule.measure_all(wanted, arguments.runs):
         results[key] = result

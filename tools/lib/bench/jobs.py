@@ -12,8 +12,9 @@ import time
 from pathlib import Path, PurePosixPath
 
 from bench.results import Result, Setting
-from bench.trial import PATIENCE, WRITE_BEHIND, Trial, expect
+from bench.trial import MIRROR, MIRROR_BEHIND, PATIENCE, WRITE_BEHIND, Trial, expect
 from rig import contents, wait_until
+from rig.openclaw import install
 
 EDIT = "sed -i s/e/E/ -- {files_100}"
 
@@ -23,32 +24,45 @@ class Job:
     """The scripts run in the repository. `placeholders` says what the names in braces stand for."""
 
     script: str
-    seconds: float  # the target, at 20 ms and 1 Gbit/s on the generated tree
+    seconds: float | None  # the target, at 20 ms and 1 Gbit/s on the generated tree
     prepare: str = ":"  # runs before the mount
     warm_up: str = ":"  # runs on the mount, and is not timed
     scale: int = 1  # a factor on the number of generated files
     writes: bool = False
+    needs_node: bool = False
     peers: tuple[str, ...] = ("sshfs",)
 
     def systems(self) -> list[str]:
-        return ["hermitfs", *[WRITE_BEHIND] * self.writes, *self.peers, "disk"]
+        return ["hermitfs", MIRROR, *[WRITE_BEHIND, MIRROR_BEHIND] * self.writes, *self.peers, "disk"]
 
     def target(self, setting: Setting) -> float | None:
         """For a job that writes, it is that of the mount with write-behind."""
         return self.seconds if setting._replace(options="") == Setting(20, 1000, 1000, 1) else None
 
     def run(self, trial: Trial) -> Result:
-        make_repository(trial, self.scale)
+        if trial.mirrors:  # the sandbox gets its repository from the mount
+            at = trial.attach(
+                mirror_of=make_repository(trial, trial.rig.folder("workspace") / "repository", self.scale)
+            )
+        else:
+            make_repository(trial, trial.remote, self.scale)
         names, plain = placeholders(trial), trial.rig.folder("plain") / "repository"
 
+        path = f"{install()}:{os.environ['PATH']}" if self.needs_node else os.environ["PATH"]
+
         def shell(script: str, folder: Path) -> object:
-            return trial.run("bash", "-eo", "pipefail", "-c", script.format(**names), cwd=folder, text=False)
+            argv = ("bash", "-eo", "pipefail", "-c", script.format(**names))
+            return trial.run(*argv, cwd=folder, text=False, env={"PATH": path})
 
         shell(self.prepare, trial.remote)
         trial.run("cp", "-a", trial.remote, plain)
         output, files = shell(self.script, plain), work_tree(plain)
+        if trial.mount:
+            trial.mount.sync(timeout=PATIENCE)
+            trial.await_idle()
         os.sync()
-        at = trial.attach()
+        if not trial.mirrors:
+            at = trial.attach()
         shell(self.warm_up, at)
         time.sleep(2 if self.warm_up != ":" else 0)  # longer than anything unwatched is cached
         with trial.timing() as result:
@@ -66,18 +80,26 @@ def work_tree(root: Path) -> dict[str, bytes]:
     return {name: data for name, data in contents(root).items() if not name.startswith(".git/")}
 
 
-def make_repository(trial: Trial, scale: int) -> None:
-    """At `trial.remote`. A repository is cloned; any other tree is copied into a new one."""
+def make_repository(trial: Trial, folder: Path, scale: int = 1) -> Path:
+    """A repository is cloned; any other tree is copied into a new one."""
     real = Path(trial.setting.tree) if trial.setting.tree else None
     if real and (real / ".git").exists():
-        trial.run("git", "clone", "-q", "--no-local", real, trial.remote)
-        return
-    trial.remote.mkdir(exist_ok=True)
+        trial.run("git", "clone", "-q", "--no-local", real, folder)
+        return folder
+    folder.mkdir(exist_ok=True)
     if real:
-        trial.run("cp", "-a", "--no-preserve=ownership,links", real, trial.remote)
+        trial.run("cp", "-a", "--no-preserve=ownership,links", real, folder)
     else:
-        trial.source_tree(trial.remote, scale)
-    trial.run("sh", "-ec", "git init -q; git add -f .; git commit -qm first; git gc -q", cwd=trial.remote)
+        trial.source_tree(folder, scale)
+    trial.run("sh", "-ec", "git init -q; git add -f .; git commit -qm first; git gc -q", cwd=folder)
+    return folder
+
+
+def regular_files(trial: Trial, repository: Path) -> list[str]:
+    tracked = map(os.fsdecode, trial.run("git", "ls-files", "-z", cwd=repository, text=False).split(b"\0")[:-1])
+    files = [name for name in tracked if (path := repository / name).is_file() and not path.is_symlink()]
+    expect(files, "the tree has no files")
+    return files
 
 
 def subtrees(files: list[str], count: int) -> list[str]:
@@ -92,9 +114,7 @@ def subtrees(files: list[str], count: int) -> list[str]:
 
 
 def placeholders(trial: Trial) -> dict[str, str]:
-    tracked = map(os.fsdecode, trial.run("git", "ls-files", "-z", cwd=trial.remote, text=False).split(b"\0")[:-1])
-    files = [name for name in tracked if (path := trial.remote / name).is_file() and not path.is_symlink()]
-    expect(files, "the tree has no files")
+    files = regular_files(trial, trial.remote)
     outside = trial.rig.folder("outside")
     (outside / "files").write_bytes(b"".join(os.fsencode(name) + b"\0" for name in files))
     return {
@@ -112,6 +132,13 @@ JOBS = {
     "ripgrep": Job("rg -j2 -c e . | sort", 2, scale=10),
     "backwards": Job("tac -s '' {outside}/files | xargs -0 cat -- | cksum", 2.5, scale=10),
     "hard_links": Job(GREP_1000, 0.15, "cp -al --parents -t {outside} -- {trees_1000}", warm_up=GREP_1000),
+    "status": Job("git status --porcelain", None, "git status"),
+    "require": Job(
+        "node -p 'require(\"./bench-node/node_modules/eslint\").Linter.version'",
+        None,
+        "npm install --silent --no-audit --no-fund --ignore-scripts --prefix bench-node eslint@9.17.0",
+        needs_node=True,
+    ),
     "sed": Job(EDIT, 0.4, writes=True, peers=WITH_RCLONE),
     "commit": Job("git commit -qam edit; git log -1 --format=%T", 0.6, EDIT, writes=True),
     "checkout": Job("git checkout -q HEAD~1", 0.6, f"{EDIT}; git commit -qam edit", writes=True),

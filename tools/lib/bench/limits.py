@@ -8,9 +8,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from bench.commands import commands
 from bench.races import GREP, same_lines, turns
 from bench.results import Figure, Result
-from bench.trial import MIB, PATIENCE, Trial, expect, spread, write_noise
+from bench.trial import MIB, MIRROR, PATIENCE, Trial, expect, processor_seconds, spread, write_noise
 from rig import Mount, contents, populate
 
 PREFETCH_BUDGET_MIB = 2
@@ -24,13 +25,9 @@ def kernel_figure(pid: int, file: str, name: str) -> float:
     return int(found[1]) / 1024
 
 
-def processor_seconds(pids: list[int]) -> float:
-    return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)  # as clock_getcpuclockid(3) names the clock
-
-
-def seconds(name: str, result: Result) -> Figure:
+def seconds(name: str, result: Result, limit: float | None = None) -> Figure:
     assert result.seconds is not None
-    return Figure(name, result.seconds, "s")
+    return Figure(name, result.seconds, "s", limit)
 
 
 def small_read(trial: Trial) -> Result:
@@ -130,25 +127,40 @@ def scale(trial: Trial, count: int, flat: bool = False) -> Result:
     with trial.timing() as seeding:
         turn = trial.mirror(local)
     figures = [seconds("mirror: seed", seeding), seconds("mirror: turn", turns(trial, local, turn))]
+    figures.append(seconds("mirror: the history's copy, in the background", trial.timed(trial.await_idle)))
     assert trial.mount
     find = ("find", ".", "-type", "f", "-printf", r"%p %s\n")
+    on_disk = min(trial.timed(lambda: trial.run(*find, cwd=local)).seconds or 0 for _ in range(3))
+    figures.append(Figure("disk: find", on_disk, "s"))
+    limits = {"find": 2, "second find": 1.5 * on_disk, "third find": 1.5 * on_disk} if count == 100_000 else {}
 
     def walks(mode: str, at: Path, jobs: dict[str, tuple[str, ...]]) -> None:
         for name, argv in jobs.items():
             with trial.timing() as reading:
                 seen = trial.run(*argv, cwd=at)
             same_lines(trial, seen, argv)
-            figures.append(seconds(f"{mode}: {name}", reading))
+            figures.append(seconds(f"{mode}: {name}", reading, limits.get(name)))
 
-    walks("mirror", trial.mount.path, {"find": find, "find again": find})
+    finds: dict[str, tuple[str, ...]] = dict.fromkeys(["find", "second find", "third find"], find)
+    walks("mirror", trial.mount.path, finds)
     figures += peak_memory(trial, "mirror", count)
     trial.mount.unmount()
 
     trial.sandbox = trial.another_sandbox()  # a sandbox keeps its mode
     trial.remote = trial.remote.rename(trial.sandbox.root)
-    walks("remote", trial.attach(), {"find": find, "find again": find, "grep": GREP})
-    figures.append(seconds("disk: find", trial.timed(lambda: trial.run(*find, cwd=trial.remote))))
+    walks("remote", trial.attach(), finds | {"grep": GREP})
     return Result(figures=figures + peak_memory(trial, "remote", count))
+
+
+def turn_1m(trial: Trial) -> Result:
+    """The folders are few enough for inotify's usual limit, though both sides watch them on this one machine."""
+    local = spread(trial.rig.folder("local"), trial.sized(1_000_000), lambda i: b"#define F %d\n" % i, per_folder=25)
+    with trial.timing() as seeding:
+        turn = trial.mirror(local)
+    assert trial.mount
+    unwatched = sum(trial.mount.status()["sync"]["unwatched"].values())
+    figures = [seconds("seed", seeding), seconds("turn", turns(trial, local, turn), 0.2)]
+    return Result(figures=[*figures, Figure("without a watch", unwatched, "folders", 0)])
 
 
 def idle(trial: Trial) -> Result:
@@ -201,8 +213,10 @@ LIMITS: dict[str, tuple[Callable[[Trial], Result], list[str]]] = {
     "scale_10k": (lambda trial: scale(trial, 10_000), ["hermitfs"]),
     "scale_100k": (lambda trial: scale(trial, 100_000), ["hermitfs"]),
     "scale_1m": (lambda trial: scale(trial, 1_000_000), ["hermitfs"]),
+    "turn_1m": (turn_1m, ["hermitfs"]),
     "flat_100k": (lambda trial: scale(trial, 100_000, flat=True), ["hermitfs"]),
     "review_1k": (lambda trial: review(trial, 1000), ["hermitfs"]),
     "review_100k": (lambda trial: review(trial, 100_000), ["hermitfs"]),
+    "commands": (commands, ["hermitfs", MIRROR]),
     "idle": (idle, ["hermitfs"]),
 }

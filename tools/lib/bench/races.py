@@ -124,11 +124,27 @@ def command(trial: Trial) -> Result:
     )
 
 
-def seed(trial: Trial) -> Result:
+def tar_pipe(trial: Trial, local: Path) -> None:
+    """What the machine and the link allow: it checks nothing, and keeps no record for a next time."""
+    unpack = f"mkdir -p {trial.remote} && zstd -d | tar -xC {trial.remote}"
+    trial.run("bash", "-eo", "pipefail", "-c", f"tar -cC {local} . | zstd -1 | ssh {trial.open_ssh()} box '{unpack}'")
+
+
+def seed(trial: Trial, remote_mode: bool = False) -> Result:
     local = trial.source_tree(trial.rig.folder("local"))
-    result = trial.timed(trial.mirror, local)
+    with trial.timing() as result:
+        if trial.system == "tar":
+            tar_pipe(trial, local)
+        elif remote_mode and trial.system in CHANNELS:
+            trial.attach(seed=local)
+        else:
+            trial.mirror(local)
     expect(contents(local) == contents(trial.remote), "trees differ")
     return result
+
+
+def seed_remote(trial: Trial) -> Result:
+    return seed(trial, remote_mode=True)
 
 
 def turns(trial: Trial, local: Path, turn: Callable[[str], object]) -> Result:
@@ -153,15 +169,17 @@ class Race:
     lead: float  # how many times faster than the best peer hermitfs should be, at 20 ms and 1 Gbit/s
     fewest: Callable[[int], int]  # the round trips that no design can avoid once connected, for so many files
     remote_mode: bool = True
+    yardsticks: tuple[str, ...] = ()  # systems that show the limit, and are no peers
+    lead_at_scale: float | None = None  # from 100,000 files on
 
     def systems(self) -> list[str]:
-        return [*CHANNELS, *self.peers, "disk"] if self.remote_mode else ["hermitfs", *self.peers]
+        return [*CHANNELS, *self.peers, "disk"] if self.remote_mode else ["hermitfs", *self.peers, *self.yardsticks]
 
     def target(self, setting: Setting) -> float:
         """On another link or with less data, hermitfs need not be faster."""
         if (setting.rtt_ms, setting.mbit, setting.size) != (20, 1000, 1) or setting.files < 1000:
             return min(1, self.lead)
-        return 40 if self.run is mirror_turn and setting.files >= 100_000 else self.lead
+        return self.lead_at_scale if self.lead_at_scale and setting.files >= 100_000 else self.lead
 
 
 MOUNTS, SYNCS = ["sshfs", "sshfs-tuned", "rclone"], ["rsync", "unison"]
@@ -182,8 +200,9 @@ RACES = {
         Race(forwarding.forward_connect, ["ssh"], 1, lambda _: 1, remote_mode=False),
         Race(forwarding.forward_download, ["ssh"], 0.9, lambda _: 1, remote_mode=False),
         Race(forwarding.forward_file_call, ["ssh"], 0.9, lambda _: 1, remote_mode=False),
-        Race(seed, SYNCS, 1, lambda _: 1, remote_mode=False),
-        Race(mirror_turn, SYNCS, 8, lambda _: 1, remote_mode=False),
+        Race(seed, SYNCS, 1, lambda _: 1, remote_mode=False, yardsticks=("tar",), lead_at_scale=2),
+        Race(seed_remote, ["rsync"], 1, lambda _: 1, remote_mode=False, yardsticks=("tar",), lead_at_scale=2),
+        Race(mirror_turn, SYNCS, 8, lambda _: 1, remote_mode=False, lead_at_scale=40),
         Race(openclaw.openclaw_read, [openclaw.BUILT_IN], 30, lambda _: 0, remote_mode=False),
         Race(openclaw.openclaw_write, [openclaw.BUILT_IN], 30, lambda _: 2, remote_mode=False),  # fsync, rename
         Race(openclaw.openclaw_edit, [openclaw.BUILT_IN], 30, lambda _: 2, remote_mode=False),

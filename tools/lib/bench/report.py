@@ -11,11 +11,12 @@ from bench.jobs import JOBS
 from bench.limits import LIMITS
 from bench.races import RACES
 from bench.results import Key, Result, Results, Setting
-from bench.trial import CHANNELS, WRITE_BEHIND
+from bench.trial import CHANNELS, VARIANTS, WRITE_BEHIND
 
 CHANNEL_ALLOWANCE = 1.25
 COLOURS = {"hermitfs": "#0b6bcb", "best peer": "#e08a1e", "disk": "#9aa0a6"}
-SYSTEMS = [*CHANNELS, WRITE_BEHIND, "sshfs", "sshfs-tuned", "rclone", "rsync", "unison", "ssh", "openclaw-ssh", "disk"]
+PEERS = ["sshfs", "sshfs-tuned", "rclone", "rsync", "unison", "ssh", "openclaw-ssh"]
+SYSTEMS = [*CHANNELS, *VARIANTS, *PEERS, "tar", "disk"]
 
 
 @dataclasses.dataclass

@@ -11,7 +11,7 @@ from bench.jobs import JOBS
 from bench.limits import LIMITS
 from bench.races import RACES
 from bench.results import Key, Result
-from bench.trial import CHANNELS, WRITE_BEHIND, Trial, median
+from bench.trial import CHANNELS, VARIANTS, Trial, median
 from rig import Rig
 
 WORKLOADS = {name: (race.run, race.systems()) for name, race in RACES.items()} | LIMITS
@@ -31,7 +31,7 @@ def measure(key: Key) -> Result:
 
 def only_waits(key: Key) -> bool:
     """Such a run spends minutes on one round trip after another, and leaves the processor idle."""
-    if key.setting.rtt_ms < 20 or key.system in ("disk", WRITE_BEHIND):
+    if key.setting.rtt_ms < 20 or key.system in ("disk", *VARIANTS):
         return False
     by_peer = (
         key.workload in ("cold_grep", "warm_grep", "untar_mirror", "freshness", *JOBS) and key.system not in CHANNELS

@@ -19,7 +19,8 @@ MIB = 1 << 20
 PATIENCE = 1800  # seconds, for one command
 CORPUS = Path("/usr/include/linux")
 CHANNELS = {"hermitfs": "ssh", "hermitfs-openshell": "openshell", "hermitfs-crabbox": "crabbox"}
-WRITE_BEHIND = "write-behind"  # a system: hermitfs over ssh, with that flag
+# Further systems: hermitfs over ssh with that flag, a mirror's mount, and the two together.
+WRITE_BEHIND, MIRROR, MIRROR_BEHIND = VARIANTS = ("write-behind", "mirror", "mirror-write-behind")
 SSHFS_TUNING = "compression=yes,kernel_cache,entry_timeout=600,attr_timeout=600,negative_timeout=600,dcache_timeout=600"
 
 
@@ -34,16 +35,21 @@ def median(results: Iterable[Result]) -> Result:
     return Result(seconds, round_trips, waited)
 
 
-def spread(root: Path, count: int, content: Callable[[int], bytes]) -> Path:
-    """Makes files ten to a folder, three folders deep."""
+def spread(root: Path, count: int, content: Callable[[int], bytes], per_folder: int = 10) -> Path:
+    """Makes files three folders deep."""
     for i in range(count):
-        path = root / f"part{i // 1000}/lib{i // 100 % 10}/mod{i // 10 % 10}/f{i}.h"
-        if i % 10 == 0:
+        folder = i // per_folder
+        path = root / f"part{folder // 100}/lib{folder // 10 % 10}/mod{folder % 10}/f{i}.h"
+        if i % per_folder == 0:
             path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content(i))
         os.utime(path, (1.6e9, 1.6e9))
     os.sync()  # or writing these back would fall into someone's time
     return root
+
+
+def processor_seconds(pids: list[int]) -> float:
+    return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)  # as clock_getcpuclockid(3) names the clock
 
 
 def write_noise(path: Path, size: int) -> Path:
@@ -58,8 +64,10 @@ class Trial:
     """`remote` is the folder behind the sandbox's workspace; over ssh it does not exist at first."""
 
     def __init__(self, rig: Rig, system: str, setting: Setting) -> None:
-        if system == WRITE_BEHIND:
-            system, setting = "hermitfs", setting._replace(options=f"{setting.options} --write-behind")
+        self.mirrors = system in (MIRROR, MIRROR_BEHIND)
+        if system in (WRITE_BEHIND, MIRROR_BEHIND):
+            setting = setting._replace(options=f"{setting.options} --write-behind")
+        system = "hermitfs" if system in VARIANTS else system
         self.rig, self.system, self.setting = rig, system, setting
         self.sandbox = BACKENDS[CHANNELS.get(system, "ssh")](rig, setting.rtt_ms, setting.mbit)
         self.remote = self.sandbox.root
@@ -113,12 +121,20 @@ class Trial:
             work(*arguments)
         return result
 
-    def attach(self, *options: object, mirror_of: Path | None = None) -> Path:
-        """Mounts `remote` until the trial ends. Only hermitfs knows of options and mirrors."""
+    def await_idle(self) -> None:
+        """Until the daemon has done its background work, such as copying a seed into the history."""
+        assert self.mount
+        daemon, used = [self.mount.status()["pid"]], -1.0
+        while (now := processor_seconds(daemon)) - used > 0.01:
+            used = now
+            time.sleep(0.7)
+
+    def attach(self, *options: object, mirror_of: Path | None = None, seed: Path | None = None) -> Path:
+        """Mounts `remote` until the trial ends. Only hermitfs knows of options, mirrors and seeds."""
         if self.system in CHANNELS:
             options += tuple(self.setting.options.split())
             self.mount = Mount(
-                self.rig, self.sandbox, *options, mode="mirror" if mirror_of else "remote", workspace=mirror_of
+                self.rig, self.sandbox, *options, mode="mirror" if mirror_of else "remote", workspace=mirror_of or seed
             )
             return self.mount.path
         self.remote.mkdir(exist_ok=True)
@@ -148,7 +164,6 @@ class Trial:
         if self.system in CHANNELS:
             self.attach(mirror_of=local)
             assert self.mount
-            self.mount.sync()
             return self.mount.shell
         options = self.open_ssh()
         if self.system == "rsync":
