@@ -107,6 +107,10 @@ class SeedUpload final : sync::Sink {
     for (const SeedSource& source : sources) TRY(send(source));
 
     const Permit waiting = link_.count_wait();
+    // The publish cannot be called back, so it does not queue behind much that an interrupt
+    // should stop.
+    while (in_flight_.size() > 1) TRY(await_oldest());
+    TRY(InterruptScope::check());
     const auto published = link_.start(msg::PublishSeed{}, sending_);
     // While the sandbox flushes. If this fails, the first listing starts the history instead.
     if (recorder_ && !recorder_->store()) recorder_.reset();

@@ -2,6 +2,7 @@
 
 import os
 import random
+import signal
 import subprocess
 
 import pytest
@@ -81,6 +82,22 @@ def test_a_cut_seed_is_never_adopted_and_the_retry_is_exact(rig, mount, sandbox,
     (workspace / "d1/f1").write_text("edited meanwhile")
     assert contents(mount(workspace=workspace).path) == contents(workspace)
     wait_until(lambda: not stages(sandbox))
+
+
+@pytest.mark.backends("ssh")
+@pytest.mark.link(mbit=40)
+def test_an_interrupted_seed_starts_afresh(rig, mount, sandbox, workspace):
+    seeding = start_seed(rig, sandbox, workspace, rig.folder("mnt"))
+    wait_until(lambda: any(contents(stage) for stage in stages(sandbox)))
+    sandbox.relay.freeze()
+    seeding.send_signal(signal.SIGINT)
+    seeding.communicate()
+    sandbox.relay.thaw()
+    wait_until(lambda: not rig.agents())
+    assert not sandbox.root.exists()
+
+    (workspace / "d0/f0").unlink()
+    assert contents(mount(workspace=workspace).path) == contents(workspace)
 
 
 @pytest.mark.backends("ssh")
