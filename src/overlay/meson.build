@@ -6,6 +6,7 @@ host_sources += files(
   'overlay_events.cpp',
   'overlay_file.cpp',
   'overlay_tree.cpp',
+  'recent_removals.cpp',
   'router.cpp',
   'sandbox_entries.cpp',
   'sandbox_names.cpp',

@@ -122,6 +122,19 @@ class Rename {
 
   Status move_other() {
     const Side side = side_at(to_, source_);
+    const bool takes_name_over = replaced_ && replaced_->side != side &&
+                                 replaced_->side != Side::kStaging && side != Side::kStaging;
+    if (!takes_name_over) return move_other_to(side);
+    // Sync must not see one of the two changes without the other, nor miss both: if the old entry
+    // came back, it would take that for unchanged, and the sandbox's for deleted.
+    return sides_.after_push([&]() -> Status {
+      TRY(move_other_to(side));
+      std::ignore = sides_.barrier();
+      return {};
+    });
+  }
+
+  Status move_other_to(Side side) {
     TRY(move_non_folder(sides_, router_, {source_.side, from_}, source_.attr, {side, to_}, flags_));
     if (replaced_ && replaced_->side != side) {
       Tree& other = sides_.tree(replaced_->side);
@@ -160,7 +173,7 @@ class Rename {
       if (moved.code() != ENOTEMPTY || source_.side != Side::kHost) return moved;
     }
     for (const RelPath& path : sides_.staging().within(from_)) TRY(unstage(sides_, path));
-    return sides_.sync().after_push([this] { return move_folder_on_both_sides(); });
+    return sides_.after_push([this] { return move_folder_on_both_sides(); });
   }
 
   Status rename_on(Side side) {
@@ -182,7 +195,7 @@ class Rename {
     const bool renamed = source_.side == Side::kHost && router_.crosses_as_folder(to_) &&
                          router_.moves_whole(from_, to_, edits_).value_or(false) &&
                          rename_on(Side::kHost);
-    TRY(sides_.sync().barrier());
+    TRY(sides_.barrier());
     if (renamed) return {};
     if (const auto now = sides_.find(router_, to_);
         now && now->attr.is_folder() && sides_.find(router_, from_).code() == ENOENT)

@@ -39,7 +39,14 @@ class OverlayFile final : public File {
   Result<uint64_t> seek(uint64_t offset, int whence) override {
     return pass(&File::seek, offset, whence);
   }
-  Status flush() override { return pass(&File::flush); }
+  Status flush() override {
+    TRY(pass(&File::flush));
+    Lock lock(shared_->mutex);
+    const std::function<void()> work = shared_->after_close;
+    lock.unlock();
+    if (work) work();
+    return {};
+  }
   Status sync() override { return pass(&File::sync); }
 
   int descriptor() const override {
@@ -100,10 +107,12 @@ std::shared_ptr<OverlayFiles::Shared> OverlayFiles::share(const FileId& id) {
   return shared;
 }
 
-void OverlayFiles::keep_while_open(const FileId& id, std::shared_ptr<void> something) {
+bool OverlayFiles::after_each_close(const FileId& id, std::function<void()> work) {
+  if (!is_open(id)) return false;
   const std::shared_ptr<Shared> shared = share(id);
   const Lock lock(shared->mutex);
-  std::swap(shared->kept, something);
+  std::swap(shared->after_close, work);
+  return true;
 }
 
 bool OverlayFiles::is_open(const FileId& id) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <shared_mutex>
@@ -24,7 +25,7 @@ class OverlayFiles {
     Mutex mutex;
     // The mount's file locks need a descriptor. For a file in the sandbox, this stands in.
     UniqueFd lock_target GUARDED_BY(mutex);
-    std::shared_ptr<void> kept GUARDED_BY(mutex);  // see keep_while_open()
+    std::function<void()> after_close GUARDED_BY(mutex);
   };
 
   explicit OverlayFiles(Identities& identities) : identities_(identities) {}
@@ -33,7 +34,9 @@ class OverlayFiles {
   // These take the id that the mount shows.
   std::shared_ptr<Shared> share(const FileId& id);
   bool is_open(const FileId& id);
-  void keep_while_open(const FileId& id, std::shared_ptr<void> something);
+  // Keeps `work` for as long as the file is open, and runs it within each close(2). False if the
+  // file is not open.
+  bool after_each_close(const FileId& id, std::function<void()> work);
 
  private:
   Identities& identities_;

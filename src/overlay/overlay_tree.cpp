@@ -44,7 +44,7 @@ class OverlayTree final : public Tree {
     if (is_new)
       TRY(sides_.put(router, *side, path, S_IFREG, open_file));
     else
-      TRY(reads ? open_file() : sides_.edit(router, *side, path, open_file));
+      TRY(reads ? open_file() : sides_.rewrite(router, *side, path, open_file));
     return file;
   }
 
@@ -97,8 +97,7 @@ class OverlayTree final : public Tree {
 
   Status rmdir(const RelPath& path) override {
     return on_side_of(path, [&](Side side) -> Status {
-      if (side == Side::kHost) return remove_hosts_folder(path);
-      TRY(sides_.tree(side).rmdir(path));
+      TRY(side == Side::kHost ? remove_hosts_folder(path) : sides_.tree(side).rmdir(path));
       sides_.note_gone(side, path);
       return {};
     });
@@ -164,12 +163,10 @@ class OverlayTree final : public Tree {
   Status remove_hosts_folder(const RelPath& path) {
     const Router router = TRY(sides_.router(kRead));
     if (!TRY(sides_.list(router, path)).empty()) return os_error("rmdir", ENOTEMPTY);
-    // Sync leaves the sandbox's folder in place unless it has heard that its own files are gone.
-    if (sides_.names().has_any_within(path))
-      std::ignore = sides_.sync().after_push(sides_.sync().barrier);
+    sides_.prepare_to_remove(path);
     Status removed = sides_.workspace()->rmdir(path);
     if (removed.code() != ENOTEMPTY) return removed;
-    return sides_.sync().after_push([&]() -> Status {
+    return sides_.after_push([&]() -> Status {
       if (Status gone = sides_.remote().rmdir(path); !gone && gone.code() != ENOENT) return gone;
       sides_.names().set_dropped(path, true);
       return {};

@@ -119,11 +119,62 @@ Side Sides::side_for(const Router& router, const RelPath& path, uint32_t mode,
 
 Status Sides::edit(const Router& router, Side side, const RelPath& path,
                    const std::function<Status()>& change) {
+  const Rules::SandboxEdit edit = side == Side::kHost ? TRY(router.begin_edit(path)) : nullptr;
+  return change();
+}
+
+// A .gitignore may hand paths over to the sandbox. That must have their latest content before, and
+// sync must name them after, or they would vanish from the mount.
+Status Sides::rewrite(const Router& router, Side side, const RelPath& path,
+                      const std::function<Status()>& change) {
   Rules::SandboxEdit edit = side == Side::kHost ? TRY(router.begin_edit(path)) : nullptr;
+  if (!edit) return change();
+  const bool pushes = may_hide_changes(path);
+  if (pushes) TRY(push_if_reachable());
   TRY(change());
-  if (!edit) return {};
-  if (const auto attr = workspace_->stat(path))
-    files_.keep_while_open(identities_.shown({side, attr->id}), std::move(edit));
+  const auto finish = [this, pushes, edit = std::move(edit)] {
+    if (pushes) std::ignore = push_if_reachable();
+  };
+  const Result<Attr> attr = workspace_->stat(path);
+  if (!attr || !files_.after_each_close(identities_.shown({side, attr->id}), finish)) finish();
+  return {};
+}
+
+// Not where it is a new folder's first entry, as it mostly is in an archive or a checkout.
+bool Sides::may_hide_changes(const RelPath& ignore_file) {
+  const auto refuse_others = [&](int, const Entry& entry) {
+    return entry.name == ignore_file.name() ? Status() : Error{ENOTEMPTY, {}};
+  };
+  return from_host_.touch(ignore_file.parent()) ||
+         !workspace_->for_each_name(ignore_file.parent(), refuse_others);
+}
+
+// The workspace can be edited without the link, so only an interrupt is a failure.
+Status Sides::push_if_reachable() {
+  using enum LinkStatus::State;
+  const LinkStatus link = link_.status();
+  if (link.state == kDown || (link.state == kConnecting && !link.problem.empty())) return {};
+  const Status pushed = after_push([] { return Status(); });
+  return pushed.code() == EINTR ? pushed : Status();
+}
+
+Status Sides::after_push(const std::function<Status()>& work) {
+  if (pusher_ == std::this_thread::get_id()) return work();
+  return sync_.after_push([&] {
+    pusher_ = std::this_thread::get_id();
+    Status done = work();
+    pusher_ = std::thread::id();
+    return done;
+  });
+}
+
+// Until then the sandbox has the old entry in the way, or a folder that is about to go.
+Status Sides::await_removals(const RelPath& path) {
+  if (!from_host_.touch(path)) return {};
+  const uint64_t mark = from_host_.mark();
+  // The RemoteTree hears of sync's changes before the answer.
+  TRY(after_push([&] { return link_.call(msg::Barrier{}); }));
+  from_host_.forget(mark);
   return {};
 }
 
@@ -133,7 +184,7 @@ Status Sides::put(const Router& router, Side side, const RelPath& path, uint32_t
     std::optional<Lock> lock;
     if (GitShape::is_marker(path.name())) lock.emplace(marker_mutex_);
     TRY(router.may_put(path));
-    return edit(router, side, path, make);
+    return rewrite(router, side, path, make);
   }
   if (side == Side::kStaging) {
     TRY(staging_->add(path));
@@ -143,12 +194,13 @@ Status Sides::put(const Router& router, Side side, const RelPath& path, uint32_t
     return made;
   }
   if (!router.crosses_as_folder(path.parent())) return make();
+  TRY(await_removals(path));
   using enum SandboxNames::Cause;
   if (const RelPath folder = path.parent();
       S_ISREG(mode) && !folder.is_root() &&
       std::ranges::count(kDependencyMarkers, path.name()) > 0) {
     // The folder becomes the sandbox's own, which must have all that it has shown so far.
-    return sync_.after_push([&]() -> Status {
+    return after_push([&]() -> Status {
       TRY(make());
       names_.made(folder, S_IFDIR, kContent);
       return {};
@@ -161,8 +213,16 @@ Status Sides::put(const Router& router, Side side, const RelPath& path, uint32_t
 }
 
 void Sides::note_gone(Side side, const RelPath& path) {
+  if (side == Side::kHost) from_host_.add(path);
+  if (side == Side::kSandbox && names_.find(path)) from_sandbox_.add(path);
   if (side == Side::kSandbox) names_.removed(path);
   if (side == Side::kStaging) staging_->forget_if_gone(path);
+}
+
+void Sides::prepare_to_remove(const RelPath& folder) {
+  if (!names_.has_any_within(folder) && !from_sandbox_.touch(folder)) return;
+  const uint64_t mark = from_sandbox_.mark();
+  if (after_push(sync_.barrier)) from_sandbox_.forget(mark);
 }
 
 // If we made the folder ourselves, and the host's were removed before sync had seen both, sync
@@ -172,7 +232,7 @@ Status Sides::ensure_in_sandbox(const RelPath& folder) {
   const Result<Attr> there = remote_.stat(folder);
   if (there && there->is_folder()) return {};
   if (!there && there.code() != ENOENT && there.code() != ENOTDIR) return there.error();
-  return sync_.after_push([&] { return make_in_sandbox(folder); });
+  return after_push([&] { return make_in_sandbox(folder); });
 }
 
 // The RemoteTree may not have heard of sync's changes yet, but its next answer comes after them.

@@ -3,8 +3,10 @@
 #include <atomic>
 #include <functional>
 #include <memory>
+#include <thread>
 
 #include "overlay/overlay_file.h"
+#include "overlay/recent_removals.h"
 #include "overlay/router.h"
 #include "overlay/sandbox_entries.h"
 #include "overlay/staging.h"
@@ -50,6 +52,9 @@ class Sides {
   // Runs `change`, which changes, makes or removes the entry at `path` on that side.
   Status edit(const Router& router, Side side, const RelPath& path,
               const std::function<Status()>& change);
+  // Likewise where the entry gets new content.
+  Status rewrite(const Router& router, Side side, const RelPath& path,
+                 const std::function<Status()>& change);
   // Runs `make`, which puts an entry of this mode at `path` on that side, with what must come
   // before and after.
   Status put(const Router& router, Side side, const RelPath& path, uint32_t mode,
@@ -60,6 +65,12 @@ class Sides {
   Status make_in_sandbox(const RelPath& folder);
   // Has sync give it to the sandbox, if it is not there yet.
   Status ensure_in_sandbox(const RelPath& folder);
+  // Sync leaves the sandbox's folder in place, when the host's goes, unless it has heard that the
+  // sandbox's own entries in it are gone. This lets it hear.
+  void prepare_to_remove(const RelPath& folder);
+  // See SyncControl. Calls of after_push() may be nested.
+  Status after_push(const std::function<Status()>& work);
+  Status barrier() const { return sync_.barrier(); }
 
   Tree& tree(Side side);
   const std::shared_ptr<PinnedTree>& workspace() const { return workspace_; }
@@ -69,16 +80,22 @@ class Sides {
   SandboxEntries& entries() { return entries_; }
   Identities& identities() { return identities_; }
   OverlayFiles& files() { return files_; }
-  const SyncControl& sync() const { return sync_; }
   // It is called, and must not wait, whenever a file has been staged.
   void on_staged(std::function<void()> listener) { on_staged_ = std::move(listener); }
 
  private:
+  bool may_hide_changes(const RelPath& ignore_file);
+  Status push_if_reachable();
+  Status await_removals(const RelPath& path);
+
   const std::shared_ptr<PinnedTree> workspace_;
   Link& link_;
   RemoteTree& remote_;
   const std::unique_ptr<Staging> staging_;
   const SyncControl sync_;
+  std::atomic<std::thread::id> pusher_;  // the thread for which sync waits
+  RecentRemovals from_host_;
+  RecentRemovals from_sandbox_;  // in folders that cross
   WorkspaceRules rules_;
   std::atomic<bool> rules_broken_ = false;
   Mutex latest_mutex_;

@@ -61,6 +61,7 @@ Problem problem_of_node(Role role, const RelPath& path, const Node& node, const 
 }
 
 void PlanRecorder::record(Plan& plan, const PlanOptions& options) {
+  for (const Row* row : sync_state_.dirty()) forget_if_both_left(*row);
   for (const Row* row : std::exchange(plan.conflicts, {})) set_aside(*row, plan, options);
   for (const Row* row : std::exchange(plan.waiting, {}))
     problems_.set(row->first, problem_of_unsyncable(*row, rules_).value());
@@ -71,6 +72,15 @@ void PlanRecorder::record(Plan& plan, const PlanOptions& options) {
   }
   for (const Row* row : std::exchange(plan.no_change, {})) record_no_change(*row);
   for (const Row* row : std::exchange(plan.left_alone, {})) record_left_alone(*row);
+}
+
+// The host has removed the entry, and the sandbox has another, which may be held for long. If the
+// host's comes back meanwhile, it is new, and no removal in the sandbox applies to it.
+void PlanRecorder::forget_if_both_left(const Row& row) {
+  const auto& [path, state] = row;
+  if (state.now.host.absent() && state.base.nodes.host.has_content() &&
+      state.now.sandbox.is_syncable() && state.content_changed(Role::kSandbox))
+    sync_state_.set_base(path, {.supplied = state.base.supplied});
 }
 
 void PlanRecorder::mark_held(const Rows& removals, size_t files, uint64_t earlier) {

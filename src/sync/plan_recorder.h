@@ -28,6 +28,7 @@ class PlanRecorder {
 
  private:
   void record_row(const Row& row, const BaselineEntry& entry, std::optional<Problem> problem);
+  void forget_if_both_left(const Row& row);
   void record_no_change(const Row& row);
   void record_left_alone(const Row& row);
   std::string summarise_wipe(size_t files, uint64_t earlier) const;

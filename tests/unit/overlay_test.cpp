@@ -1,6 +1,7 @@
 #include <gtest/gtest.h>
 
 #include "overlay/identities.h"
+#include "overlay/recent_removals.h"
 #include "overlay/router.h"
 #include "overlay/staging.h"
 #include "policy/workspace_rules.h"
@@ -137,6 +138,22 @@ TEST(IdentitiesTest, AMovedFileKeepsItsNumberAndSharesItWithNone) {
     EXPECT_NE(ids.shown(reuser).device, shown.device);
     EXPECT_EQ(ids.stored(ids.shown(reuser)).id, reuser.id);
   }
+}
+
+TEST(RecentRemovalsTest, CoversWhatIsAboveAndBelowUntilSyncHasSeenIt) {
+  constexpr auto rel = Workbench::rel;
+  RecentRemovals removals;
+  removals.add(rel("a/b"));
+  const uint64_t mark = removals.mark();
+  removals.add(rel("c"));
+  for (const char* path : {"a", "a/b", "a/b/c/d"}) EXPECT_TRUE(removals.touch(rel(path))) << path;
+  for (const char* path : {"a/a", "a/bb", "b"}) EXPECT_FALSE(removals.touch(rel(path))) << path;
+  removals.forget(mark);
+  EXPECT_FALSE(removals.touch(rel("a")));
+  EXPECT_TRUE(removals.touch(rel("c")));
+
+  for (size_t n = 0; n < RecentRemovals::kMaxPaths; ++n) removals.add(rel(std::to_string(n)));
+  EXPECT_TRUE(removals.touch(rel("a")));
 }
 
 TEST(StagingTest, KnowsTheNamesOfSavesFromThoseOfFiles) {
