@@ -104,7 +104,7 @@ const std::vector<Option>& common_options() {
        "A second host folder, copied once beside the remote folder and never back"},
       {"read-only", "", &Settings::read_only, kPerMount, "Refuse every change through the mount"},
       {"write-behind", "", &Settings::write_behind, kSticky,
-       "Acknowledge changes before the sandbox has them, in remote mode; it is remembered"},
+       "Acknowledge changes before the sandbox has them; it is remembered"},
       {"attach-only", "", &Settings::attach_only, kPerMount,
        "Use a sandbox that someone else made: never create, seed or remove it"},
       {"grace", "DURATION", &Settings::grace, kPerMount,
