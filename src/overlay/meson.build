@@ -1,4 +1,5 @@
 host_sources += files(
+  'handover.cpp',
   'identities.cpp',
   'kept_entries.cpp',
   'mirror_mount.cpp',

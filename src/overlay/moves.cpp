@@ -223,6 +223,12 @@ Status rename_entry(Sides& sides, const RelPath& from, const RelPath& to, unsign
   return Rename(sides, router, from, to, flags).run();
 }
 
+Status copy_to_sandbox(Sides& sides, const Router& router, const RelPath& path) {
+  return sides.put(router, Side::kSandbox, path, S_IFREG, [&] {
+    return copy_file(sides, {Side::kHost, path}, {Side::kSandbox, path}, 0);
+  });
+}
+
 Status unstage(Sides& sides, const RelPath& path) {
   const Staging::Claim claim = TRY(sides.staging().claim(path));
   const Result<Attr> attr = sides.staging().tree().stat(path);

@@ -3,7 +3,9 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <shared_mutex>
+#include <vector>
 
 #include "base/unique_fd.h"
 #include "overlay/identities.h"
@@ -25,23 +27,33 @@ class OverlayFiles {
     Mutex mutex;
     // The mount's file locks need a descriptor. For a file in the sandbox, this stands in.
     UniqueFd lock_target GUARDED_BY(mutex);
-    std::function<void()> after_close GUARDED_BY(mutex);
+    std::shared_ptr<void> kept GUARDED_BY(mutex);  // see keep_while_open()
+  };
+
+  // A handle that writes to a file on this machine.
+  struct Writer {
+    using Around = std::function<Status(const std::function<Status()>& write)>;
+    RelPath path;
+    Around around;  // if set, it runs each write
   };
 
   explicit OverlayFiles(Identities& identities) : identities_(identities) {}
 
-  Result<std::unique_ptr<File>> wrap(Side side, std::unique_ptr<File> file);
+  Result<std::unique_ptr<File>> wrap(Side side, std::unique_ptr<File> file,
+                                     std::optional<Writer> writer);
+  // The paths of the files that have had a Writer, and are still open.
+  std::vector<RelPath> written_within(const RelPath& folder);
+  void renamed(const RelPath& from, const RelPath& to);
   // These take the id that the mount shows.
   std::shared_ptr<Shared> share(const FileId& id);
   bool is_open(const FileId& id);
-  // Keeps `work` for as long as the file is open, and runs it within each close(2). False if the
-  // file is not open.
-  bool after_each_close(const FileId& id, std::function<void()> work);
+  void keep_while_open(const FileId& id, std::shared_ptr<void> something);
 
  private:
   Identities& identities_;
   Mutex mutex_;
   std::map<FileId, std::weak_ptr<Shared>> files_ GUARDED_BY(mutex_);
+  std::map<FileId, RelPath> written_ GUARDED_BY(mutex_);
 };
 
 }  // namespace hermitfs::overlay

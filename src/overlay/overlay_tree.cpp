@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include "overlay/handover.h"
 #include "overlay/moves.h"
 #include "overlay/overlay_events.h"
 
@@ -27,6 +28,7 @@ class OverlayTree final : public Tree {
 
   Result<std::unique_ptr<File>> open(const RelPath& path, const OpenOptions& options) override {
     const bool reads = (options.flags & (O_ACCMODE | O_CREAT | O_TRUNC)) == O_RDONLY;
+    const Permit admitted = reads ? nullptr : TRY(handover_.admit());
     const Staging::Claim claim = TRY(sides_.staging().claim(path));
     const Router router = TRY(sides_.router(reads ? kRead : kChange));
     OpenOptions stored = options;
@@ -38,17 +40,18 @@ class OverlayTree final : public Tree {
     std::unique_ptr<File> file;
     const auto open_file = [&]() -> Status {
       file = TRY(sides_.tree(*side).open(path, stored));
-      file = TRY(sides_.files().wrap(*side, std::move(file)));
+      file = TRY(sides_.files().wrap(*side, std::move(file), writer_of(*side, path, options)));
       return {};
     };
     if (is_new)
       TRY(sides_.put(router, *side, path, S_IFREG, open_file));
     else
-      TRY(reads ? open_file() : sides_.rewrite(router, *side, path, open_file));
+      TRY(reads ? open_file() : sides_.edit(router, *side, path, open_file));
     return file;
   }
 
   Status make(const RelPath& path, uint32_t mode) override {
+    const Permit admitted = TRY(handover_.admit());
     const Router router = TRY(sides_.router(kChange));
     TRY(check_absent(router, path));
     const Side side = sides_.side_for(router, path, mode);
@@ -63,6 +66,7 @@ class OverlayTree final : public Tree {
   }
 
   Status symlink(const RelPath& path, const std::string& target) override {
+    const Permit admitted = TRY(handover_.admit());
     const Router router = TRY(sides_.router(kChange));
     TRY(check_absent(router, path));
     const Side side = sides_.side_for(router, path, S_IFLNK, target);
@@ -73,6 +77,7 @@ class OverlayTree final : public Tree {
   // Two sides are two filesystems, and so share no file. A .gitignore must have no other name
   // by which it could be edited unnoticed.
   Status link(const RelPath& existing, const RelPath& path) override {
+    const Permit admitted = TRY(handover_.admit());
     const Router router = TRY(sides_.router(kChange));
     TRY(check_absent(router, path));
     TRY(unstage(sides_, existing));
@@ -104,7 +109,14 @@ class OverlayTree final : public Tree {
   }
 
   Status rename(const RelPath& from, const RelPath& to, unsigned flags) override {
-    return rename_entry(sides_, from, to, flags);
+    const auto move = [&]() -> Status {
+      TRY(rename_entry(sides_, from, to, flags));
+      sides_.files().renamed(from, to);
+      return {};
+    };
+    if (to.name() == kGitIgnoreName) return handover_.change_rules(to, move);
+    const Permit admitted = TRY(handover_.admit());
+    return move();
   }
 
   Status change(const RelPath& path, const AttrChange& change) override {
@@ -135,6 +147,13 @@ class OverlayTree final : public Tree {
  private:
   using enum Router::Purpose;
 
+  std::optional<OverlayFiles::Writer> writer_of(Side side, const RelPath& path,
+                                                const OpenOptions& options) {
+    if (side == Side::kSandbox || (options.flags & O_ACCMODE) == O_RDONLY) return std::nullopt;
+    if (path.name() != kGitIgnoreName) return OverlayFiles::Writer{path, nullptr};
+    return OverlayFiles::Writer{path, std::bind_front(&Handover::change_rules, &handover_, path)};
+  }
+
   Status check_absent(const Router& router, const RelPath& path) {
     const Result<Sides::Found> found = sides_.find(router, path);
     if (found) return os_error("make", EEXIST);
@@ -142,6 +161,7 @@ class OverlayTree final : public Tree {
   }
 
   Status on_side_of(const RelPath& path, const std::function<Status(Side)>& change) {
+    const Permit admitted = TRY(handover_.admit());
     const Staging::Claim claim = TRY(sides_.staging().claim(path));
     const Router router = TRY(sides_.router(kChange));
     const Side side = TRY(sides_.find(router, path)).side;
@@ -175,6 +195,7 @@ class OverlayTree final : public Tree {
 
   Sides& sides_;
   KeptEntries& kept_;
+  Handover handover_{sides_};
   const std::unique_ptr<EventSource> events_ = make_overlay_events(sides_, kept_.events());
 };
 

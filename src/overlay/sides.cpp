@@ -119,44 +119,18 @@ Side Sides::side_for(const Router& router, const RelPath& path, uint32_t mode,
 
 Status Sides::edit(const Router& router, Side side, const RelPath& path,
                    const std::function<Status()>& change) {
-  const Rules::SandboxEdit edit = side == Side::kHost ? TRY(router.begin_edit(path)) : nullptr;
-  return change();
-}
-
-// A .gitignore may hand paths over to the sandbox. That must have their latest content before, and
-// sync must name them after, or they would vanish from the mount.
-Status Sides::rewrite(const Router& router, Side side, const RelPath& path,
-                      const std::function<Status()>& change) {
   Rules::SandboxEdit edit = side == Side::kHost ? TRY(router.begin_edit(path)) : nullptr;
-  if (!edit) return change();
-  const bool pushes = may_hide_changes(path);
-  if (pushes) TRY(push_if_reachable());
   TRY(change());
-  const auto finish = [this, pushes, edit = std::move(edit)] {
-    if (pushes) std::ignore = push_if_reachable();
-  };
-  const Result<Attr> attr = workspace_->stat(path);
-  if (!attr || !files_.after_each_close(identities_.shown({side, attr->id}), finish)) finish();
+  if (!edit) return {};
+  if (const auto attr = workspace_->stat(path))
+    files_.keep_while_open(identities_.shown({side, attr->id}), std::move(edit));
   return {};
 }
 
-// Not where it is a new folder's first entry, as it mostly is in an archive or a checkout.
-bool Sides::may_hide_changes(const RelPath& ignore_file) {
-  const auto refuse_others = [&](int, const Entry& entry) {
-    return entry.name == ignore_file.name() ? Status() : Error{ENOTEMPTY, {}};
-  };
-  return from_host_.touch(ignore_file.parent()) ||
-         !workspace_->for_each_name(ignore_file.parent(), refuse_others);
-}
+bool Sides::is_reachable() { return link_.status().state != LinkStatus::State::kDown; }
 
-// The workspace can be edited without the link, so only an interrupt is a failure.
-Status Sides::push_if_reachable() {
-  using enum LinkStatus::State;
-  const LinkStatus link = link_.status();
-  if (link.state == kDown || (link.state == kConnecting && !link.problem.empty())) return {};
-  const Status pushed = after_push([] { return Status(); });
-  return pushed.code() == EINTR ? pushed : Status();
-}
+// Events come before the answer.
+Status Sides::hear_of_sync() { return link_.call(msg::Barrier{}); }
 
 Status Sides::after_push(const std::function<Status()>& work) {
   if (pusher_ == std::this_thread::get_id()) return work();
@@ -172,8 +146,7 @@ Status Sides::after_push(const std::function<Status()>& work) {
 Status Sides::await_removals(const RelPath& path) {
   if (!from_host_.touch(path)) return {};
   const uint64_t mark = from_host_.mark();
-  // The RemoteTree hears of sync's changes before the answer.
-  TRY(after_push([&] { return link_.call(msg::Barrier{}); }));
+  TRY(after_push([this] { return hear_of_sync(); }));
   from_host_.forget(mark);
   return {};
 }
@@ -184,7 +157,7 @@ Status Sides::put(const Router& router, Side side, const RelPath& path, uint32_t
     std::optional<Lock> lock;
     if (GitShape::is_marker(path.name())) lock.emplace(marker_mutex_);
     TRY(router.may_put(path));
-    return rewrite(router, side, path, make);
+    return edit(router, side, path, make);
   }
   if (side == Side::kStaging) {
     TRY(staging_->add(path));

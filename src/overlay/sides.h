@@ -52,9 +52,6 @@ class Sides {
   // Runs `change`, which changes, makes or removes the entry at `path` on that side.
   Status edit(const Router& router, Side side, const RelPath& path,
               const std::function<Status()>& change);
-  // Likewise where the entry gets new content.
-  Status rewrite(const Router& router, Side side, const RelPath& path,
-                 const std::function<Status()>& change);
   // Runs `make`, which puts an entry of this mode at `path` on that side, with what must come
   // before and after.
   Status put(const Router& router, Side side, const RelPath& path, uint32_t mode,
@@ -71,6 +68,11 @@ class Sides {
   // See SyncControl. Calls of after_push() may be nested.
   Status after_push(const std::function<Status()>& work);
   Status barrier() const { return sync_.barrier(); }
+  // Returns once remote() knows what sync has changed in the sandbox.
+  Status hear_of_sync();
+  // False while the link is known to fail.
+  bool is_reachable();
+  bool has_recent_removals(const RelPath& folder) const { return from_host_.touch(folder); }
 
   Tree& tree(Side side);
   const std::shared_ptr<PinnedTree>& workspace() const { return workspace_; }
@@ -84,8 +86,6 @@ class Sides {
   void on_staged(std::function<void()> listener) { on_staged_ = std::move(listener); }
 
  private:
-  bool may_hide_changes(const RelPath& ignore_file);
-  Status push_if_reachable();
   Status await_removals(const RelPath& path);
 
   const std::shared_ptr<PinnedTree> workspace_;

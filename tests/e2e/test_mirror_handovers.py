@@ -23,6 +23,15 @@ SCRIPTS = {
         done; rm -r d; sleep 0.1; ls""",
     "a new file is ignored": "echo precious > src/n.log; echo '*.log' >> .gitignore; cat src/n.log",
     "changed files are ignored": "echo new > src/a.c; rm src/b.c; echo '*.c' > src/.gitignore; ls src; cat src/a.c",
+    "an open file is ignored": """
+        exec 3> x; mv x x.log; echo 1 >&3; echo '*.log' >> .gitignore; echo 2 >&3; cat x.log; echo 3 >&3""",
+    "a log is ignored while it is appended to": """
+        for n in $(seq 30); do echo $n >> x.log; sleep 0.005; done &
+        sleep 0.05; echo '*.log' >> .gitignore; wait $!; cat x.log""",
+    "the rules were opened first": "exec 3>> .gitignore; echo precious > n.log; echo '*.log' >&3; cat n.log",
+    "the rules ignore themselves": """
+        mkdir v; echo '*' > v/.gitignore; echo new > v/f; echo '*' > src/t; mv src/t src/.gitignore
+        echo .gitignore >> .gitignore; cat .gitignore v/.gitignore src/.gitignore""",
     "an editor saves the rules": "echo new > src/a.c; sed -i 's,out/,src/,' .gitignore; cat src/a.c; rm src/b.c",
 }
 
@@ -50,10 +59,18 @@ def test_a_file_that_you_put_back_outlasts_the_link_that_a_command_had_left_ther
     assert contents(at.workspace)["keep.c"] == contents(at.sandbox.root)["keep.c"] == b"keep"
 
 
+def test_a_cut_connection_does_not_hide_a_new_file(rig, mirror):
+    at = mirror(FILES)
+    at.sandbox.relay.cut_after(100)
+    rig.run("sh", "-ec", "seq 2000 > n.log; echo '*.log' >> .gitignore", cwd=at.path)
+    assert (at / "n.log").read_text().endswith("\n2000\n")
+
+
+@pytest.mark.plain_build
 def test_the_rules_can_be_edited_without_the_link(mirror):
     at = mirror(FILES)
     at.sandbox.relay.refuse()
     at.sandbox.relay.cut()
-    wait_until(lambda: at.link()["state"] != "up" and at.link()["problem"])
+    wait_until(lambda: at.link()["state"] != "up")
     (at / ".gitignore").write_text("*.log\n")
     assert (at.workspace / ".gitignore").read_text() == "*.log\n"

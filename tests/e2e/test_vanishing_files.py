@@ -63,8 +63,8 @@ def test_walks_during_a_checkout_meet_only_missing_files(rig, served):
             # Each `sort` keeps one program's complaints from landing inside another's.
             script = "".join(f"{walk} 2>&1 >/dev/null | sort & " for walk in WALKS) + "wait"
             lines = rig.run("sh", "-c", script, cwd=at.path, env={"LC_ALL": "C"}).stdout.splitlines()
-            said |= {line.rsplit(": ", 1)[1] for line in lines}
-    assert said <= {"No such file or directory"}
+            said |= {line for line in lines if not line.endswith(": No such file or directory")}
+    assert not said
 
 
 def test_a_folder_that_is_removed_under_a_process_is_empty(rig, served):
