@@ -85,7 +85,7 @@ class OverlayMount final : public MirrorMount {
   }
 
   Status after_sync() override {
-    if (sides_.names().has_any_within({})) TRY(link_.call(msg::Barrier{}));
+    if (sides_.names().has_any_within({})) TRY(sides_.hear_of_sync());
     kept_.doubt_all();
     catch_up();
     return {};
