@@ -38,6 +38,7 @@ unit_sources = files(
   'unit/sync_parts_test.cpp',
   'unit/sync_reconcile_test.cpp',
   'unit/git_parsers_test.cpp',
+  'unit/request_readers_test.cpp',
 )
 
 # Not a test(), since `meson install` would then compile it.
@@ -46,6 +47,7 @@ executable(
   unit_sources,
   cpp_args: '-DHERMITFS_FIXTURES="@0@/fixtures"'.format(meson.current_source_dir()),
   dependencies: [host_dep, agent_dep, dependency('gtest', main: true)],
+  override_options: ['optimization=0'], # the code under test stays optimised
   build_by_default: false,
 )
 

@@ -91,7 +91,7 @@ class Filesystem {
   Result<NodeInfo> stat(NodeId node, FileHandle* handle, pid_t caller = 0);
   Result<NodeInfo> change(NodeId node, FileHandle* handle, const AttrChange& change, pid_t caller);
   // Before a file changes its owner, or someone other than root changes its content. The kernel
-  // leaves this to us: see claim_set_id_handling().
+  // leaves this to us: see take_over_device_io().
   Status clear_set_id(NodeId node, FileHandle* handle, pid_t caller);
   // Those in `user.`; change() sets and removes them.
   Result<Xattrs> xattrs(NodeId node, pid_t caller);

@@ -1,6 +1,7 @@
 host_sources += files(
   'callbacks.cpp',
   'caller.cpp',
+  'device_io.cpp',
   'event_queue.cpp',
   'event_relay.cpp',
   'file_locks.cpp',
@@ -17,8 +18,8 @@ host_sources += files(
   'replay_callbacks.cpp',
   'replay_helper.cpp',
   'replayer.cpp',
+  'request_readers.cpp',
   'save_detector.cpp',
-  'set_id_flag.cpp',
   'stale_retries.cpp',
   'watch_scan.cpp',
 )

@@ -10,8 +10,8 @@
 
 #include "base/text.h"
 #include "fs/callbacks.h"
+#include "fs/device_io.h"
 #include "fs/event_relay.h"
-#include "fs/set_id_flag.h"
 
 namespace hermitfs {
 namespace {
@@ -72,7 +72,7 @@ Result<std::unique_ptr<Mount>> Mount::create(Tree& tree, const MountOptions& opt
     return Error{EPERM, libfuse_error.empty() ? "fusermount3 refused" : libfuse_error}.within(
         "cannot mount at " + printable(options.mountpoint));
   ::fcntl(fuse_session_fd(mount->session_), F_SETFD, FD_CLOEXEC);
-  TRY(claim_set_id_handling(mount->session_));
+  TRY(take_over_device_io(mount->session_));
   const dev_t device = TRY(device_at(options.mountpoint));
   mount->filesystem_.invalidator().start();
   mount->events_->start(device);

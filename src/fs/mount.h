@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "fs/filesystem.h"
+#include "fs/request_readers.h"
 #include "tree/write_listener.h"
 
 struct fuse_session;
@@ -17,6 +18,7 @@ class EventRelay;
 struct CallbackData {
   Filesystem* filesystem = nullptr;
   EventRelay* events = nullptr;
+  RequestReaders readers{};
 };
 
 struct MountOptions {
