@@ -9,7 +9,9 @@ void RequestReaders::await_turn(DueTime served_since, const std::function<bool()
   Lock lock(mutex_);
   if (served_since && now_() - *served_since > kSlowRequest) streak_ = 0;
   if (is_streak() && reading_ > 0) park(lock);
-  if (++reading_ == 1 && is_streak()) poll(lock, has_request);
+  if (++reading_ > 1 || !is_streak() || now_() < next_poll_) return;
+  lock.unlock();
+  poll(has_request);
 }
 
 // At the mount's end libfuse cancels its threads. Some C++ libraries allow that only in a timed
@@ -29,13 +31,11 @@ void RequestReaders::park(Lock& lock) {
 }
 
 // It yields, so that the caller and anything else with work to do can have this core.
-void RequestReaders::poll(Lock& lock, const std::function<bool()>& has_request) {
+void RequestReaders::poll(const std::function<bool()>& has_request) {
   const Clock::time_point start = now_();
-  if (start < next_poll_) return;
-  lock.unlock();
   while (!has_request() && now_() - start < kPollTime) std::this_thread::yield();
   const Clock::time_point end = now_();
-  lock.lock();
+  const Lock lock(mutex_);
   if (end - start > kSlowRequest) next_poll_ = end + kPollPause;
 }
 

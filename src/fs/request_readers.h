@@ -38,7 +38,7 @@ class RequestReaders {
  private:
   bool is_streak() const REQUIRES(mutex_) { return streak_ == kStreakLength; }
   void park(Lock& lock) REQUIRES(mutex_);
-  void poll(Lock& lock, const std::function<bool()>& has_request) REQUIRES(mutex_);
+  void poll(const std::function<bool()>& has_request);
 
   const TimeSource now_;
   Mutex mutex_;
