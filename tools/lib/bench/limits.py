@@ -160,7 +160,8 @@ def turn_1m(trial: Trial) -> Result:
     assert trial.mount
     unwatched = sum(trial.mount.status()["sync"]["unwatched"].values())
     figures = [seconds("seed", seeding), seconds("turn", turns(trial, local, turn), 0.2)]
-    return Result(figures=[*figures, Figure("without a watch", unwatched, "folders", 0)])
+    figures.append(Figure("without a watch", unwatched, "folders", 0))
+    return Result(figures=figures + peak_memory(trial, "mirror", 1_000_000))
 
 
 def idle(trial: Trial) -> Result:

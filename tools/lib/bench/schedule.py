@@ -36,7 +36,7 @@ def only_waits(key: Key) -> bool:
     by_peer = (
         key.workload in ("cold_grep", "warm_grep", "untar_mirror", "freshness", *JOBS) and key.system not in CHANNELS
     )
-    return by_peer or key.workload == "untar"
+    return by_peer or key.workload == "untar" or (key.workload in JOBS and JOBS[key.workload].writes)
 
 
 def side_by_side(keys: list[Key]) -> Iterator[tuple[Key, Result]]:
