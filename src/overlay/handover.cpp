@@ -3,8 +3,11 @@
 #include <spdlog/spdlog.h>
 
 #include "base/interrupt.h"
+#include "base/io.h"
 #include "base/text.h"
-#include "overlay/moves.h"
+#include "policy/default_rules.h"
+#include "policy/ignore_patterns.h"
+#include "sync/content.h"
 
 namespace hermitfs::overlay {
 
@@ -34,24 +37,45 @@ Result<Permit> Handover::admit_alone() {
   return alone;
 }
 
-Status Handover::change_rules(const RelPath& path, const std::function<Status()>& change) {
-  if (!TRY(sides_.router(Router::Purpose::kChange)).crosses(path, S_IFREG)) return change();
-  const RelPath folder = path.parent();
+bool Handover::is_rules(const RelPath& path) {
+  if (path.name() != kGitIgnoreName) return false;
+  const Result<Router> router = sides_.router(Router::Purpose::kChange);
+  return router && router->crosses(path, S_IFREG);
+}
+
+bool Handover::has_exceptions(const RelPath& path) {
+  if (!is_rules(path)) return false;
+  const Result<UniqueFd> file = sync::open_regular(*sides_.workspace(), path);
+  return file && read_all(file->get(), IgnorePatterns::kMaxText).value_or("").find('!') !=
+                     std::string::npos;
+}
+
+bool Handover::marks_open_files(const RelPath& path) {
+  if (!is_dependency_marker(path.name()) || path.parent().is_root()) return false;
+  return sides_.latest_router().crosses_as_folder(path.parent()) &&
+         !sides_.files().open_within(path.parent()).empty();
+}
+
+Status Handover::change_rules(const RelPath& from, const RelPath& to,
+                              const std::function<Status()>& change) {
+  RelPath folder = to.parent();
+  while (!folder.contains(from)) folder = folder.parent();
   // The first push may be long, and holds nobody up.
   if (may_hide_changes(folder)) TRY(push_if_reachable());
   const Permit alone = TRY(admit_alone());
 
-  // What is open for writing may change after any push, and the .gitignore may ignore itself.
-  std::vector<RelPath> files = sides_.files().written_within(folder);
+  // What is open may change after any push, and the .gitignore may ignore itself.
   const Router before = TRY(sides_.router(Router::Purpose::kChange));
-  std::erase_if(
-      files, [&](const RelPath& file) { return file == path || !before.crosses(file, S_IFREG); });
-  files.push_back(path);
+  std::vector<Departure> files = open_files_within(sides_, before, folder);
+  std::erase_if(files, [&](const Departure& file) { return file.path == to; });
+  const bool has_target = before.crosses(to, S_IFREG);
+  if (has_target) files.push_back({to});
   const bool pushes = may_hide_changes(folder);
-  if (pushes) TRY(push_if_reachable());
+  if (pushes) TRY(push_if_reachable([&] { compare_sides(sides_, files); }));
+  if (has_target) files.back().is_ahead.host = true;
 
   TRY(change());
-  copy_those_that_left(std::move(files));
+  hand_over_those_that_left(std::move(files));
   // By this pass SandboxNames hears of the other paths.
   if (pushes) std::ignore = push_if_reachable();
   return {};
@@ -67,33 +91,33 @@ bool Handover::may_hide_changes(const RelPath& folder) {
 }
 
 // The workspace can be edited without the link, so only an interrupt is a failure.
-Status Handover::push_if_reachable() {
+Status Handover::push_if_reachable(const std::function<void()>& work) {
   constexpr int kTries = 3;  // a push ends with its connection
   for (int tries = 0; tries < kTries && sides_.is_reachable(); ++tries)
-    if (Status pushed = sides_.after_push([] { return Status(); });
+    if (Status pushed = sides_.after_push([&] { return work(), Status(); });
         pushed || pushed.code() == EINTR)
       return pushed;
   return {};
 }
 
-void Handover::copy_those_that_left(std::vector<RelPath> files) {
+void Handover::hand_over_those_that_left(std::vector<Departure> files) {
   const Result<Router> now = sides_.router(Router::Purpose::kChange);
   if (!now) return;
-  std::erase_if(files, [&](const RelPath& file) {
-    const Result<Attr> attr = sides_.workspace()->stat(file);
-    return !attr || !attr->is_file() || now->crosses(file, S_IFREG);
+  std::erase_if(files, [&](const Departure& file) {
+    const Result<Attr> attr = sides_.workspace()->stat(file.path);
+    return !attr || !attr->is_file() || now->crosses(file.path, S_IFREG);
   });
-  for (const RelPath& file : files) {
-    const auto copy = [&]() -> Status {
+  for (const Departure& file : files) {
+    const auto pass = [&]() -> Status {
       TRY(sides_.hear_of_sync());
-      return copy_to_sandbox(sides_, *now, file);
+      return hand_over(sides_, *now, file, file.path);
     };
-    const Status copied =
-        sides_.is_reachable() ? sides_.after_push(copy) : Error{EIO, "it cannot be reached"};
-    if (!copied)
+    const Status passed =
+        sides_.is_reachable() ? sides_.after_push(pass) : Error{EIO, "it cannot be reached"};
+    if (!passed)
       spdlog::warn(
           "{} is ignored now, and its latest content is in the workspace, not in the sandbox: {}",
-          printable(file.str()), copied.error().message);
+          printable(file.path.str()), passed.error().message);
   }
 }
 

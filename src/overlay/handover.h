@@ -3,11 +3,11 @@
 #include <condition_variable>
 #include <functional>
 
-#include "overlay/sides.h"
+#include "overlay/copies.h"
 
 namespace hermitfs::overlay {
 
-// A .gitignore that is written through the mount may hand paths over from the host to the sandbox.
+// A .gitignore that is changed through the mount may hand paths over from the host to the sandbox.
 // The mount must go on showing them as they are, and their open files must follow. Thread-safe.
 class Handover {
  public:
@@ -15,14 +15,22 @@ class Handover {
 
   // Every other change by name holds this, from before it picks a side.
   Result<Permit> admit();
-  // Runs `change`, which gives the .gitignore at `path` new content, while no other is admitted.
-  Status change_rules(const RelPath& path, const std::function<Status()>& change);
+  // Whether `path` is a .gitignore of the host's, be it there or not.
+  bool is_rules(const RelPath& path);
+  // Whether it also has a `!` line, so that more may be ignored without it.
+  bool has_exceptions(const RelPath& path);
+  // Whether a file at `path` would mark a folder with open files as one of dependencies.
+  bool marks_open_files(const RelPath& path);
+  // Runs `change` while no other is admitted. It renames `from` to `to`, or changes them if they
+  // are the same.
+  Status change_rules(const RelPath& from, const RelPath& to,
+                      const std::function<Status()>& change);
 
  private:
   Result<Permit> admit_alone();
   bool may_hide_changes(const RelPath& folder);
-  Status push_if_reachable();
-  void copy_those_that_left(std::vector<RelPath> files);
+  Status push_if_reachable(const std::function<void()>& work = [] {});
+  void hand_over_those_that_left(std::vector<Departure> files);
 
   Sides& sides_;
   Mutex mutex_;

@@ -1,4 +1,5 @@
 host_sources += files(
+  'copies.cpp',
   'handover.cpp',
   'identities.cpp',
   'kept_entries.cpp',

@@ -1,81 +1,16 @@
 #include "overlay/moves.h"
 
-#include <fcntl.h>
+#include <spdlog/spdlog.h>
 
 #include <cstdio>
 #include <optional>
 
-#include "base/digest.h"
-#include "base/interrupt.h"
 #include "base/text.h"
+#include "overlay/copies.h"
 #include "sync/temp_file.h"
 
 namespace hermitfs::overlay {
 namespace {
-
-constexpr size_t kCopyPiece = 128 << 10;
-
-struct Place {
-  Side side = Side::kHost;
-  RelPath path;
-};
-
-// Leaves holes where the original has only zeros. No set-id bit crosses.
-Status copy_content(File& original, const Attr& attr, File& copy) {
-  for (uint64_t offset = 0; offset < attr.size; offset += kCopyPiece) {
-    TRY(InterruptScope::check());
-    const std::string piece = TRY(original.read(offset, kCopyPiece));
-    if (piece.empty()) break;
-    if (!is_all_zeros(piece)) TRY(copy.write(offset, piece));
-  }
-  // As with mv(1), a filesystem that takes no extended attributes does not fail the move.
-  for (Xattr& xattr : original.xattrs().value_or({}))
-    if (xattr.problem == 0)
-      std::ignore = copy.change({.xattr = XattrChange{xattr.name, std::move(xattr.value)}});
-  TRY(copy.change({.size = attr.size}));
-  TRY(copy.change(
-      {.mode = attr.mode & ACCESSPERMS, .atime_ns = attr.atime_ns, .mtime_ns = attr.mtime_ns}));
-  return copy.sync();
-}
-
-// Gives `to` a copy of the regular file at `from`, which takes over its id and its open handles.
-Status copy_file(Sides& sides, const Place& from, const Place& to, unsigned flags) {
-  Tree& source = sides.tree(from.side);
-  Tree& target = sides.tree(to.side);
-  const std::unique_ptr<File> original = TRY(source.open(from.path, {.flags = O_RDONLY}));
-  const FileId id = TRY(original->stat()).id;
-  const auto handles = sides.files().share(sides.identities().shown({from.side, id}));
-  const std::unique_lock gate(handles->gate);
-  const Attr attr = TRY(original->stat());
-
-  TempEntry temp(target, TRY(temp_path_beside(to.path)));
-  std::unique_ptr<File> copy = TRY(
-      target.open(temp.path(), {.flags = O_RDWR | O_CREAT | O_EXCL, .mode = S_IRUSR | S_IWUSR}));
-  if (const auto old = target.stat(to.path); old && old->is_file())
-    target.inherit(temp.path(), to.path, false);
-  TRY(copy_content(*original, attr, *copy));
-  if (const Attr now = TRY(original->stat());
-      now.size != attr.size || now.mtime_ns != attr.mtime_ns)
-    return Error{EBUSY, printable(from.path.str()) + " was written to while it was moved"};
-  const Attr copied = TRY(copy->stat());
-  TRY(temp.rename_to(to.path, flags));
-
-  // The file's other hard links keep its id and its handles.
-  if (attr.links == 1) {
-    sides.identities().moved({from.side, id}, {to.side, copied.id});
-    handles->copy = std::move(copy);
-    handles->side_of_copy = to.side;
-  }
-  return from.side == Side::kStaging ? Status() : target.sync_folder(to.path.parent());
-}
-
-// A symlink, a FIFO or a socket.
-Status copy_special(Tree& target, const Attr& attr, const RelPath& to, unsigned flags) {
-  TempEntry temp(target, TRY(temp_path_beside(to)));
-  TRY(attr.is_symlink() ? target.symlink(temp.path(), attr.target)
-                        : target.make(temp.path(), attr.mode));
-  return temp.rename_to(to, flags);
-}
 
 Status move_non_folder(Sides& sides, const Router& router, const Place& from, const Attr& attr,
                        const Place& to, unsigned flags) {
@@ -173,7 +108,11 @@ class Rename {
       if (moved.code() != ENOTEMPTY || source_.side != Side::kHost) return moved;
     }
     for (const RelPath& path : sides_.staging().within(from_)) TRY(unstage(sides_, path));
-    return sides_.after_push([this] { return move_folder_on_both_sides(); });
+    std::vector<Departure> open = open_files_within(sides_, router_, from_);
+    return sides_.after_push([&] {
+      compare_sides(sides_, open);
+      return move_folder_on_both_sides(open);
+    });
   }
 
   Status rename_on(Side side) {
@@ -186,7 +125,7 @@ class Rename {
 
   // The sandbox has all that the folder shows, and renames it in one step. The host does the same
   // where it can. Otherwise it follows by sync, as it would after a command's `mv`.
-  Status move_folder_on_both_sides() {
+  Status move_folder_on_both_sides(const std::vector<Departure>& open) {
     if (router_.crosses_as_folder(to_.parent())) TRY(sides_.make_in_sandbox(to_.parent()));
     if (source_.side == Side::kHost) TRY(sides_.make_in_sandbox(from_));
     TRY(sides_.remote().rename(from_, to_, flags_));
@@ -195,12 +134,39 @@ class Rename {
     const bool renamed = source_.side == Side::kHost && router_.crosses_as_folder(to_) &&
                          router_.moves_whole(from_, to_, edits_).value_or(false) &&
                          rename_on(Side::kHost);
+    for (const Departure& file : open)
+      if (const Status moved = renamed ? Status() : move_open_file(file); !moved)
+        spdlog::warn("{} is open, and stays in the workspace under its old name: {}",
+                     printable(file.path.str()), moved.error().message);
     TRY(sides_.barrier());
     if (renamed) return {};
     if (const auto now = sides_.find(router_, to_);
         now && now->attr.is_folder() && sides_.find(router_, from_).code() == ENOENT)
       sides_.identities().moved({source_.side, source_.attr.id}, {now->side, now->attr.id});
     return {};
+  }
+
+  // Sync would leave it under its old name for as long as it is open.
+  Status move_open_file(const Departure& file) {
+    const RelPath to = TRY(file.path.moved(from_, to_));
+    if (router_.crosses(to, S_IFREG)) {
+      TRY(make_on_host(file.path.parent(), to.parent()));
+      return move_non_folder(sides_, router_, {Side::kHost, file.path},
+                             TRY(sides_.workspace()->stat(file.path)), {Side::kHost, to},
+                             RENAME_NOREPLACE);
+    }
+    TRY(hand_over(sides_, router_, file, to));
+    return sides_.edit(router_, Side::kHost, file.path,
+                       [&] { return sides_.workspace()->unlink(file.path); });
+  }
+
+  // Makes `folder`, and those above it, with the modes that they have under their old names.
+  Status make_on_host(const RelPath& old, const RelPath& folder) {
+    PinnedTree& host = *sides_.workspace();
+    if (host.stat(folder)) return {};
+    if (folder != to_) TRY(make_on_host(old.parent(), folder.parent()));
+    const uint32_t mode = TRY(host.stat(old)).mode;
+    return sides_.put(router_, Side::kHost, folder, mode, [&] { return host.make(folder, mode); });
   }
 
   Sides& sides_;
@@ -221,12 +187,6 @@ Status rename_entry(Sides& sides, const RelPath& from, const RelPath& to, unsign
   const Staging::Claim target = TRY(sides.staging().claim(to));
   const Router router = TRY(sides.router(Router::Purpose::kChange));
   return Rename(sides, router, from, to, flags).run();
-}
-
-Status copy_to_sandbox(Sides& sides, const Router& router, const RelPath& path) {
-  return sides.put(router, Side::kSandbox, path, S_IFREG, [&] {
-    return copy_file(sides, {Side::kHost, path}, {Side::kSandbox, path}, 0);
-  });
 }
 
 Status unstage(Sides& sides, const RelPath& path) {

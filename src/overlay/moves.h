@@ -10,9 +10,6 @@ namespace hermitfs::overlay {
 // As Tree::rename(). RENAME_EXCHANGE gives EXDEV where anything would change sides.
 Status rename_entry(Sides& sides, const RelPath& from, const RelPath& to, unsigned flags);
 
-// Gives the sandbox a copy of the host's regular file, which the open handles follow.
-Status copy_to_sandbox(Sides& sides, const Router& router, const RelPath& path);
-
 // Moves a staged file on to the side that its name belongs to. No effect on any other path.
 Status unstage(Sides& sides, const RelPath& path);
 

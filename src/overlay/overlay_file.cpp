@@ -4,41 +4,55 @@
 #include <sys/mman.h>
 
 #include "base/io.h"
+#include "policy/rules.h"
 
 namespace hermitfs::overlay {
-namespace {
 
-class OverlayFile final : public File {
+void OverlayFiles::Shared::follow(Side side, std::unique_ptr<File> heir) {
+  const Lock lock(mutex);
+  std::swap(copy, heir);
+  side_of_copy = side;
+  ++moves;
+}
+
+class OverlayFiles::Handle final : public File {
  public:
-  OverlayFile(Identities& identities, Side side, std::unique_ptr<File> opened,
-              std::shared_ptr<OverlayFiles::Shared> shared,
-              OverlayFiles::Writer::Around around_write)
-      : identities_(identities),
-        side_(side),
-        opened_(std::move(opened)),
-        shared_(std::move(shared)),
-        around_write_(std::move(around_write)) {}
+  Handle(OverlayFiles& files, const FileId& id, Side side, std::unique_ptr<File> opened)
+      : files_(files), id_(id), side_(side), opened_(std::move(opened)), shared_(files.share(id)) {
+    const Lock lock(shared_->mutex);
+    moves_ = shared_->moves;
+  }
 
   Result<Attr> stat() override {
     const Gate gate(shared_->gate);
     return as_shown(TRY(real().stat()));
   }
   Result<Attr> change(const AttrChange& change) override {
-    const Gate gate(shared_->gate);
-    return as_shown(TRY(real().change(change)));
+    Attr attr;
+    const auto apply = [&]() -> Status {
+      attr = as_shown(TRY(real().change(change)));
+      return {};
+    };
+    if (change.size) {
+      TRY(writing(apply));
+    } else {
+      const Gate gate(shared_->gate);
+      TRY(apply());
+    }
+    return attr;
   }
   Result<Xattrs> xattrs() override { return pass(&File::xattrs); }
   Result<std::string> read(uint64_t offset, size_t size) override {
     return pass(&File::read, offset, size);
   }
   Status write(uint64_t offset, std::string_view data) override {
-    return writing([&] { return pass(&File::write, offset, data); });
+    return writing([&] { return real().write(offset, data); });
   }
   Status append(std::string_view data) override {
-    return writing([&] { return pass(&File::append, data); });
+    return writing([&] { return real().append(data); });
   }
   Status allocate(int mode, uint64_t offset, uint64_t length) override {
-    return pass(&File::allocate, mode, offset, length);
+    return writing([&] { return real().allocate(mode, offset, length); });
   }
   Result<uint64_t> seek(uint64_t offset, int whence) override {
     return pass(&File::seek, offset, whence);
@@ -47,20 +61,30 @@ class OverlayFile final : public File {
   Status sync() override { return pass(&File::sync); }
 
   int descriptor() const override {
-    if (side_ != Side::kSandbox) return opened_->descriptor();
     const Lock lock(shared_->mutex);
     UniqueFd& target = shared_->lock_target;
-    if (!target) target = UniqueFd(::memfd_create("locks", MFD_CLOEXEC));
+    if (!target) {
+      const int stored = real().descriptor();
+      target = UniqueFd(stored < 0 ? ::memfd_create("locks", MFD_CLOEXEC)
+                                   : ::open(proc_path(stored).c_str(), O_PATH | O_CLOEXEC));
+      shared_->moves_at_first_lock = shared_->moves;
+    }
+    if (side_ != Side::kSandbox && moves_ == shared_->moves_at_first_lock)
+      return opened_->descriptor();
     // flock(2) tells handles apart by their open file descriptions.
-    if (!for_locks_)
-      for_locks_ = UniqueFd(::open(proc_path(target.get()).c_str(), O_RDWR | O_CLOEXEC));
+    for (const int access : {O_RDWR, O_RDONLY})
+      if (!for_locks_)
+        for_locks_ = UniqueFd(::open(proc_path(target.get()).c_str(), access | O_CLOEXEC));
     return for_locks_.get();
   }
 
  private:
   using Gate = std::shared_lock<std::shared_mutex>;
 
-  File& real() const { return shared_->copy ? *shared_->copy : *opened_; }
+  bool has_followed() const {
+    return shared_->copy && (moves_ != shared_->moves || side_ != shared_->side_of_copy);
+  }
+  File& real() const { return has_followed() ? *shared_->copy : *opened_; }
 
   template <class Value, class... Arguments>
   Result<Value> pass(Result<Value> (File::*call)(Arguments...), Arguments... arguments) {
@@ -68,49 +92,61 @@ class OverlayFile final : public File {
     return (real().*call)(arguments...);
   }
 
-  template <class Write>
   Status writing(const Write& write) {
-    return around_write_ ? around_write_(write) : write();
+    return files_.run_write(id_, [&] {
+      const Gate gate(shared_->gate);
+      Status written = write();
+      shared_->is_written = true;
+      return written;
+    });
   }
 
   Attr as_shown(Attr attr) const {
-    attr.id = identities_.shown({shared_->copy ? shared_->side_of_copy : side_, attr.id});
+    attr.id = files_.identities_.shown({has_followed() ? shared_->side_of_copy : side_, attr.id});
     attr.watched = false;
     return attr;
   }
 
-  Identities& identities_;
+  OverlayFiles& files_;
+  const FileId id_;
   const Side side_;
   const std::unique_ptr<File> opened_;
-  const std::shared_ptr<OverlayFiles::Shared> shared_;
-  const OverlayFiles::Writer::Around around_write_;
+  const std::shared_ptr<Shared> shared_;
+  int moves_ = 0;               // the file's, when this was opened
   mutable UniqueFd for_locks_;  // guarded by the mutex of `shared_`
 };
 
-}  // namespace
-
 Result<std::unique_ptr<File>> OverlayFiles::wrap(Side side, std::unique_ptr<File> file,
-                                                 std::optional<Writer> writer) {
+                                                 const RelPath& path, int flags) {
   const FileId id = identities_.shown({side, TRY(file->stat()).id});
-  auto wrapped = std::make_unique<OverlayFile>(identities_, side, std::move(file), share(id),
-                                               writer ? std::move(writer->around) : nullptr);
-  if (!writer) return wrapped;
+  auto handle = std::make_unique<Handle>(*this, id, side, std::move(file));
+  const bool writes = (flags & O_ACCMODE) != O_RDONLY;
+  if (writes) share(id)->has_writer = true;
+  if ((flags & O_TRUNC) != 0) share(id)->is_written = true;
   const Lock lock(mutex_);
-  written_[id] = std::move(writer->path);
-  return wrapped;
+  if (writes || !paths_.contains(id)) paths_[id] = path;
+  return handle;
 }
 
-std::vector<RelPath> OverlayFiles::written_within(const RelPath& folder) {
+Status OverlayFiles::run_write(const FileId& id, const Write& write) {
+  Lock lock(mutex_);
+  const RelPath& known = paths_.at(id);
+  const auto rules = known.name() == kGitIgnoreName ? std::optional(known) : std::nullopt;
+  lock.unlock();
+  return rules ? around_rules_(*rules, write) : write();
+}
+
+std::set<RelPath> OverlayFiles::open_within(const RelPath& folder) {
   const Lock lock(mutex_);
-  std::vector<RelPath> paths;
-  for (const auto& [id, path] : written_)
-    if (folder.contains(path)) paths.push_back(path);
+  std::set<RelPath> paths;
+  for (const auto& [id, path] : paths_)
+    if (folder.contains(path)) paths.insert(path);
   return paths;
 }
 
 void OverlayFiles::renamed(const RelPath& from, const RelPath& to) {
   const Lock lock(mutex_);
-  for (auto& [id, path] : written_)
+  for (auto& [id, path] : paths_)
     if (from.contains(path)) path = path.moved(from, to).value_or(path);
 }
 
@@ -123,7 +159,7 @@ std::shared_ptr<OverlayFiles::Shared> OverlayFiles::share(const FileId& id) {
     const Lock close_lock(mutex_);
     if (const auto entry = files_.find(id); entry != files_.end() && entry->second.expired()) {
       files_.erase(entry);
-      written_.erase(id);
+      paths_.erase(id);
     }
   };
   std::shared_ptr<Shared> shared(new Shared, close);

@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 
+#include <cstdio>
+
 #include "overlay/handover.h"
 #include "overlay/moves.h"
 #include "overlay/overlay_events.h"
@@ -11,7 +13,11 @@ namespace {
 
 class OverlayTree final : public Tree {
  public:
-  OverlayTree(Sides& sides, KeptEntries& kept) : sides_(sides), kept_(kept) {}
+  OverlayTree(Sides& sides, KeptEntries& kept) : sides_(sides), kept_(kept) {
+    sides.files().on_rules_written([this](const RelPath& path, const OverlayFiles::Write& write) {
+      return handover_.is_rules(path) ? handover_.change_rules(path, path, write) : write();
+    });
+  }
 
   // The root answers whatever the rules do, so that the mount can always be found and unmounted.
   Result<Attr> stat(const RelPath& path) override {
@@ -27,26 +33,15 @@ class OverlayTree final : public Tree {
   }
 
   Result<std::unique_ptr<File>> open(const RelPath& path, const OpenOptions& options) override {
-    const bool reads = (options.flags & (O_ACCMODE | O_CREAT | O_TRUNC)) == O_RDONLY;
-    const Permit admitted = reads ? nullptr : TRY(handover_.admit());
-    const Staging::Claim claim = TRY(sides_.staging().claim(path));
-    const Router router = TRY(sides_.router(reads ? kRead : kChange));
-    OpenOptions stored = options;
-    Result<Side> side = side_to_open(router, path, stored);
-    const bool is_new = side.code() == ENOENT && (options.flags & O_CREAT) != 0;
-    if (is_new) side = sides_.side_for(router, path, S_IFREG, {}, (options.flags & O_EXCL) != 0);
-    if (!side) return side.error();
-
+    if ((options.flags & (O_ACCMODE | O_CREAT | O_TRUNC)) == O_RDONLY)
+      return open_on_its_side(path, options, true);
     std::unique_ptr<File> file;
-    const auto open_file = [&]() -> Status {
-      file = TRY(sides_.tree(*side).open(path, stored));
-      file = TRY(sides_.files().wrap(*side, std::move(file), writer_of(*side, path, options)));
+    const bool hides = ((options.flags & O_TRUNC) != 0 && handover_.has_exceptions(path)) ||
+                       handover_.marks_open_files(path);
+    TRY(changing(path, path, hides, [&]() -> Status {
+      file = TRY(open_on_its_side(path, options, false));
       return {};
-    };
-    if (is_new)
-      TRY(sides_.put(router, *side, path, S_IFREG, open_file));
-    else
-      TRY(reads ? open_file() : sides_.edit(router, *side, path, open_file));
+    }));
     return file;
   }
 
@@ -93,7 +88,7 @@ class OverlayTree final : public Tree {
   }
 
   Status unlink(const RelPath& path) override {
-    return on_side_of(path, [&](Side side) -> Status {
+    return on_side_of(path, handover_.has_exceptions(path), [&](Side side) -> Status {
       TRY(sides_.tree(side).unlink(path));
       sides_.note_gone(side, path);
       return {};
@@ -101,7 +96,7 @@ class OverlayTree final : public Tree {
   }
 
   Status rmdir(const RelPath& path) override {
-    return on_side_of(path, [&](Side side) -> Status {
+    return on_side_of(path, false, [&](Side side) -> Status {
       TRY(side == Side::kHost ? remove_hosts_folder(path) : sides_.tree(side).rmdir(path));
       sides_.note_gone(side, path);
       return {};
@@ -109,18 +104,21 @@ class OverlayTree final : public Tree {
   }
 
   Status rename(const RelPath& from, const RelPath& to, unsigned flags) override {
-    const auto move = [&]() -> Status {
+    const bool hides = handover_.is_rules(to) || handover_.has_exceptions(from) ||
+                       handover_.marks_open_files(to) ||
+                       ((flags & RENAME_EXCHANGE) != 0 && handover_.is_rules(from));
+    return changing(from, to, hides, [&]() -> Status {
       TRY(rename_entry(sides_, from, to, flags));
       sides_.files().renamed(from, to);
       return {};
-    };
-    if (to.name() == kGitIgnoreName) return handover_.change_rules(to, move);
-    const Permit admitted = TRY(handover_.admit());
-    return move();
+    });
   }
 
   Status change(const RelPath& path, const AttrChange& change) override {
-    return on_side_of(path, [&](Side side) { return sides_.tree(side).change(path, change); });
+    // A .gitignore that cannot be read ignores everything.
+    const bool may_hide = change.size || (change.mode && (*change.mode & S_IRUSR) == 0);
+    return on_side_of(path, may_hide && handover_.is_rules(path),
+                      [&](Side side) { return sides_.tree(side).change(path, change); });
   }
 
   // Between two sides, the rename that follows sees to it.
@@ -147,11 +145,35 @@ class OverlayTree final : public Tree {
  private:
   using enum Router::Purpose;
 
-  std::optional<OverlayFiles::Writer> writer_of(Side side, const RelPath& path,
-                                                const OpenOptions& options) {
-    if (side == Side::kSandbox || (options.flags & O_ACCMODE) == O_RDONLY) return std::nullopt;
-    if (path.name() != kGitIgnoreName) return OverlayFiles::Writer{path, nullptr};
-    return OverlayFiles::Writer{path, std::bind_front(&Handover::change_rules, &handover_, path)};
+  // `hides` is for a change of rules that may hand paths over to the sandbox.
+  Status changing(const RelPath& from, const RelPath& to, bool hides,
+                  const std::function<Status()>& change) {
+    if (hides) return handover_.change_rules(from, to, change);
+    const Permit admitted = TRY(handover_.admit());
+    return change();
+  }
+
+  Result<std::unique_ptr<File>> open_on_its_side(const RelPath& path, const OpenOptions& options,
+                                                 bool reads) {
+    const Staging::Claim claim = TRY(sides_.staging().claim(path));
+    const Router router = TRY(sides_.router(reads ? kRead : kChange));
+    OpenOptions stored = options;
+    Result<Side> side = side_to_open(router, path, stored);
+    const bool is_new = side.code() == ENOENT && (options.flags & O_CREAT) != 0;
+    if (is_new) side = sides_.side_for(router, path, S_IFREG, {}, (options.flags & O_EXCL) != 0);
+    if (!side) return side.error();
+
+    std::unique_ptr<File> file;
+    const auto open_file = [&]() -> Status {
+      file = TRY(sides_.tree(*side).open(path, stored));
+      file = TRY(sides_.files().wrap(*side, std::move(file), path, options.flags));
+      return {};
+    };
+    if (is_new)
+      TRY(sides_.put(router, *side, path, S_IFREG, open_file));
+    else
+      TRY(reads ? open_file() : sides_.edit(router, *side, path, open_file));
+    return file;
   }
 
   Status check_absent(const Router& router, const RelPath& path) {
@@ -160,12 +182,13 @@ class OverlayTree final : public Tree {
     return found.code() == ENOENT ? Status() : found.error();
   }
 
-  Status on_side_of(const RelPath& path, const std::function<Status(Side)>& change) {
-    const Permit admitted = TRY(handover_.admit());
-    const Staging::Claim claim = TRY(sides_.staging().claim(path));
-    const Router router = TRY(sides_.router(kChange));
-    const Side side = TRY(sides_.find(router, path)).side;
-    return sides_.edit(router, side, path, [&] { return change(side); });
+  Status on_side_of(const RelPath& path, bool hides, const std::function<Status(Side)>& change) {
+    return changing(path, path, hides, [&]() -> Status {
+      const Staging::Claim claim = TRY(sides_.staging().claim(path));
+      const Router router = TRY(sides_.router(kChange));
+      const Side side = TRY(sides_.find(router, path)).side;
+      return sides_.edit(router, side, path, [&] { return change(side); });
+    });
   }
 
   // An expected id tells the side, even of a file that has lost its name, unless the rules have

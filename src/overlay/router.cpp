@@ -55,11 +55,21 @@ bool Router::is_side_file_of_hosts(const RelPath& path) const {
   return database && crosses(*database, S_IFREG) && sync::is_side_file(workspace_, path);
 }
 
+// It is that of the host's hidden database, or would be that of the sandbox's.
+bool Router::is_side_file_of_ignored(const RelPath& path) const {
+  const std::optional<RelPath> database = sync::database_of(path);
+  if (!database || crosses(*database, S_IFREG)) return false;
+  if (workspace_.stat(path)) return sync::is_side_file(workspace_, path);
+  const auto name = names_.find(*database);
+  return name && name->type == S_IFREG;
+}
+
 bool Router::crosses(const RelPath& path, uint32_t mode) const {
-  if (is_excepted(path)) return false;
   const Verdict verdict = judge(path, mode);
-  return verdict.comes_down() ||
-         (!verdict.goes_up() && S_ISREG(mode) && is_side_file_of_hosts(path));
+  const bool by_rules = verdict.comes_down()
+                            ? !S_ISREG(mode) || !is_side_file_of_ignored(path)
+                            : !verdict.goes_up() && S_ISREG(mode) && is_side_file_of_hosts(path);
+  return by_rules && !is_excepted(path);
 }
 
 // A link that leads out of the workspace may be made there, and the Mount will not follow it.
@@ -80,10 +90,9 @@ bool Router::has_unseen_rules(const RelPath& path) const {
          !rules_.is_tracked(path, Rules::EntryType::kFolder);
 }
 
+// A name that the rules have just released stays the sandbox's until sync has brought it.
 bool Router::is_sandboxs(const RelPath& path, uint32_t mode) const {
-  if (!crosses(path, mode)) return true;
-  const auto name = names_.find(path);
-  return name && name->cause != SandboxNames::Cause::kRules;
+  return !crosses(path, mode) || names_.find(path);
 }
 
 // A folder that commands no longer see, and that stays on the host for the hidden files in it.
@@ -105,7 +114,7 @@ Result<Attr> Router::stat(const RelPath& path) const {
 
 bool Router::is_steady(const RelPath& path, uint32_t mode) const {
   return rules_.crosses_untracked(path, Rules::type_of(mode)) &&
-         !(S_ISDIR(mode) && names_.is_dropped(path));
+         !(S_ISDIR(mode) ? names_.is_dropped(path) : sync::database_of(path).has_value());
 }
 
 Result<std::vector<Entry>> Router::list(const RelPath& folder, bool* steady) const {

@@ -56,6 +56,7 @@ class Router {
   bool is_git_folder(const RelPath& folder) const;
   bool is_excepted(const RelPath& path) const;
   bool is_side_file_of_hosts(const RelPath& path) const;
+  bool is_side_file_of_ignored(const RelPath& path) const;
   bool is_husk(const RelPath& path, const Attr& attr) const;
   Result<bool> entry_moves(const RelPath& from, const Attr& attr, const RelPath& to,
                            Edits& edits) const;

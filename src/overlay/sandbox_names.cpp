@@ -87,7 +87,7 @@ const SandboxNames::Name* SandboxNames::recorded(const RelPath& path) const {
 void SandboxNames::set(const RelPath& path, const std::optional<Name>& name) {
   if (const Name* old = recorded(path); old != nullptr ? *old == name : !name) return;
   changed_.push_back(path);
-  if (name && name->type == S_IFDIR && name->cause != Cause::kRules && !name->removed)
+  if (name && name->type == S_IFDIR && !name->removed)
     exceptions_[path] = name->cause;
   else
     exceptions_.erase(path);

@@ -55,7 +55,7 @@ class SandboxNames {
   bool has_any_within(const RelPath& folder) const;
   // The folders that have names, the shallowest first.
   std::vector<RelPath> folders(size_t limit) const;
-  // The folders at and above `path` that are the sandbox's for another cause than the rules.
+  // The folders at and above `path` that are the sandbox's.
   std::vector<std::pair<RelPath, Cause>> exceptions_along(const RelPath& path) const;
 
   // Whether the entries of both sides, taken together, are those of git's metadata.

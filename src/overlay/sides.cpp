@@ -170,8 +170,7 @@ Status Sides::put(const Router& router, Side side, const RelPath& path, uint32_t
   TRY(await_removals(path));
   using enum SandboxNames::Cause;
   if (const RelPath folder = path.parent();
-      S_ISREG(mode) && !folder.is_root() &&
-      std::ranges::count(kDependencyMarkers, path.name()) > 0) {
+      S_ISREG(mode) && !folder.is_root() && is_dependency_marker(path.name())) {
     // The folder becomes the sandbox's own, which must have all that it has shown so far.
     return after_push([&]() -> Status {
       TRY(make());

@@ -3,6 +3,7 @@
 // The names that the rules know without being told. Each function judges the last name of a path
 // that is not the root, in folded case, and leaves the folders above to its caller.
 
+#include <algorithm>
 #include <array>
 #include <string_view>
 
@@ -15,6 +16,10 @@ inline constexpr std::string_view kPythonMarker = "pyvenv.cfg";
 inline constexpr std::string_view kCacheMarker = "CACHEDIR.TAG";
 inline constexpr std::array kDependencyMarkers{kPythonMarker, kCacheMarker};
 inline constexpr std::string_view kNodeModules = "node_modules";
+
+inline bool is_dependency_marker(std::string_view name) {
+  return std::ranges::find(kDependencyMarkers, name) != kDependencyMarkers.end();
+}
 
 // Each side's own, even if git tracks it.
 bool is_secret_name(std::string_view name);

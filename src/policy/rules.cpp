@@ -31,10 +31,6 @@ bool leads_to_any(const std::list<FoldedPath>& listed, FoldedNames path, Rules::
   });
 }
 
-bool is_dependency_marker(std::string_view name) {
-  return std::ranges::find(kDependencyMarkers, name) != kDependencyMarkers.end();
-}
-
 Verdict each_sides_own(Reason reason) { return {Crossing::kExcluded, reason}; }
 
 // The agent's knowledge of git.

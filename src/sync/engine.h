@@ -89,6 +89,7 @@ class Engine {
   Status hold_again(const std::map<RelPath, Node>& bases);
 
   const Rules& rules() const { return rules_; }
+  const PathState& state_of(const RelPath& path) const { return sync_state_.at(path); }
   ClockSkew clock_skew() { return dispatcher_.clock_skew(); }
   WipeGuard& wipe_guard() { return wipe_guard_; }
   uint64_t mark() const { return large_updates_; }

@@ -3,6 +3,7 @@
 #include <array>
 #include <unordered_set>
 
+#include "policy/default_rules.h"
 #include "sync/reconcile.h"
 
 namespace hermitfs::sync {
@@ -13,8 +14,6 @@ using namespace std::string_view_literals;
 constexpr std::array kDependencyNames{"node_modules"sv, "bower_components"sv,
                                       "__pycache__"sv,  "site-packages"sv,
                                       ".venv"sv,        "venv"sv};
-// Of a Python environment and of a cache, under any name.
-constexpr std::array kDependencyMarkers{"pyvenv.cfg"sv, "CACHEDIR.TAG"sv};
 // Of a `vendor` folder that Go or Composer filled.
 constexpr std::array kVendorMarkers{"modules.txt"sv, "autoload.php"sv};
 

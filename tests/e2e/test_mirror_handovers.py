@@ -1,5 +1,8 @@
 """A name in a mirror mount passes from one side to the other, sooner than sync can tell."""
 
+import contextlib
+import sqlite3
+
 import pytest
 
 from rig import contents, populate, wait_until
@@ -7,6 +10,9 @@ from rig import contents, populate, wait_until
 pytestmark = [pytest.mark.backends("ssh"), pytest.mark.link(rtt_ms=20)]
 
 FILES = {".gitignore": "*.o\nout/\n", "keep.c": "keep", "src/a.c": "a", "src/b.c": "b", "src/out": "a file"}
+FILES |= {"but/.gitignore": "!*.o\n", "but/kept.o": "old"}
+UNDER_AN_EXCEPTION = "exec 3>> but/open.o; echo 1 >&3; echo new | tee but/kept.o but/new.o; {}; echo 2 >&3; cat but/*.o"
+RELEASED = "printf '*.log\\nd\\n' > src/.gitignore; mkdir src/d; echo 1 | tee src/d/f src/x.log; sleep 0.3; {}"
 LINK_OVER = "mkdir out; echo built > out/f; cp -p keep.c saved; "
 SCRIPTS = {
     "a file comes back from under a link": LINK_OVER + "ln -sf out/f keep.c; mv saved keep.c",
@@ -33,6 +39,23 @@ SCRIPTS = {
         mkdir v; echo '*' > v/.gitignore; echo new > v/f; echo '*' > src/t; mv src/t src/.gitignore
         echo .gitignore >> .gitignore; cat .gitignore v/.gitignore src/.gitignore""",
     "an editor saves the rules": "echo new > src/a.c; sed -i 's,out/,src/,' .gitignore; cat src/a.c; rm src/b.c",
+    "open rules get their name": "exec 3> t; mv t src/.gitignore; echo new > src/a.c; echo a.c >&3; cat src/a.c",
+    "an exception is removed": UNDER_AN_EXCEPTION.format("rm but/.gitignore"),
+    "an exception is renamed away": UNDER_AN_EXCEPTION.format("mv but/.gitignore src/rules.txt"),
+    "an exception is emptied": UNDER_AN_EXCEPTION.format(": > but/.gitignore"),
+    "an exception is cut short": UNDER_AN_EXCEPTION.format("truncate -s 0 but/.gitignore"),
+    "a reader follows": "exec 3< keep.c; echo keep.c >> .gitignore; echo more >> keep.c; cat <&3",
+    "a hard-linked file follows": "exec 3> x.log; ln x.log y.log; echo '*.log' >> .gitignore; echo 1 >&3; rm y.log",
+    "a lock follows": "exec 3< keep.c; flock 3; echo keep.c >> .gitignore; flock -n keep.c echo got || echo held",
+    "a lock follows to the sandbox": "exec 3< keep.c; flock 3; mv keep.c k.o; flock -n k.o echo got || echo held",
+    "a lock follows to the host": "exec 3> k.o; flock 3; mv k.o k.c; flock -n k.c echo got || echo held",
+    "a folder with an open file is ignored": "exec 3>> src/a.c; echo 1 >&3; mv src out; echo 2 >&3; cat out/a.c; ls",
+    "a folder's files part while they are open": """
+        mkdir -p but/d/e; exec 3> but/d/e/x.o 4> but/d/e/x.c; echo 1 >&3; echo 1 >&4
+        mv but/d d; echo 2 >&3; echo 2 >&4; cat d/e/*; ls but""",
+    "a folder with an open file becomes a venv": "exec 3>> src/a.c; : > src/pyvenv.cfg; echo 1 >&3; cat src/a.c",
+    "ignored files are released": RELEASED.format("rm src/.gitignore; echo 2 | tee -a src/x.log src/d/f; ls src"),
+    "their rules are emptied": RELEASED.format(": > src/.gitignore; cat src/x.log src/d/f; echo 2 >> src/x.log"),
 }
 
 
@@ -46,6 +69,48 @@ def test_it_ends_as_on_a_disk(rig, mirror, script, flags):
     assert contents(at.path) == contents(disk)
     at.sync()
     assert contents(at.path) == contents(at.sandbox.root) == contents(disk)
+
+
+@pytest.mark.parametrize("ours", ["", "ours\n"])
+def test_an_open_file_that_is_ignored_keeps_what_a_command_wrote_to_it(mirror, ours):
+    at = mirror(FILES | {"x.log": "old\n"})
+    with open(at / "x.log", "a") as log:
+        at.shell("echo theirs >> x.log")
+        print(ours, end="", file=log, flush=True)
+        (at / ".gitignore").write_text("*.log\n")
+    at.sync(check=False)
+    versions = {data for name, data in contents(at.path).items() if name.startswith("x.log")}
+    assert versions == {b"old\ntheirs\n", *[b"old\nours\n"] * bool(ours)}
+
+
+@pytest.mark.parametrize("journal", ["wal", "delete"])
+@pytest.mark.parametrize("pattern", ["*.db", "x.db*"])
+def test_a_database_that_is_ignored_while_open_loses_no_row(rig, mirror, pattern, journal):
+    at = mirror(FILES)
+
+    def insert(row):
+        return rig.run("sqlite3", at / "x.db", f"insert into t values({row})", check=False).returncode == 0
+
+    with contextlib.closing(sqlite3.connect(at / "x.db", isolation_level=None)) as database:
+        database.executescript(f"pragma journal_mode={journal}; create table t(a); begin; insert into t values(0)")
+        (at / ".gitignore").write_text(pattern)
+        assert not insert(-1)
+        database.execute("commit")
+        for row in (1, 3):
+            assert insert(row)
+            database.execute("insert into t values(?)", [row + 1])
+    assert at.exec("sqlite3", "x.db", "select group_concat(a) from t").stdout == "0,1,2,3,4\n"
+
+
+def test_an_ignored_database_has_its_log_beside_it(rig, mirror):
+    at = mirror({".gitignore": "*.db\n"})
+    with contextlib.closing(sqlite3.connect(at / "x.db", isolation_level=None)) as database:
+        database.executescript("pragma journal_mode=wal; create table t(a); insert into t values(1)")
+        at.sync()
+        assert {*contents(at.workspace)} == {".gitignore"}
+        assert {*contents(at.sandbox.root)} == {".gitignore", "x.db", "x.db-wal", "x.db-shm"}
+    at.shell("sqlite3 x.db '.dbconfig no_ckpt_on_close on' 'insert into t values(2)'")
+    assert rig.run("sqlite3", at / "x.db", "select group_concat(a) from t").stdout == "1,2\n"
 
 
 def test_a_file_that_you_put_back_outlasts_the_link_that_a_command_had_left_there(mirror):
