@@ -8,6 +8,7 @@
 #include "base/interrupt.h"
 #include "base/text.h"
 #include "sync/conflict_name.h"
+#include "sync/engine.h"
 #include "sync/sqlite_file.h"
 #include "sync/temp_file.h"
 
@@ -97,22 +98,32 @@ std::vector<Departure> open_files_within(Sides& sides, const Router& router,
   for (const RelPath& path : sides.files().open_within(folder)) {
     const Result<Attr> attr = router.stat(path);
     if (!attr || !attr->is_file()) continue;
-    sides.files().share(sides.identities().shown({Side::kHost, attr->id}))->is_written = false;
-    files.push_back({path});
+    auto handles = sides.files().share(sides.identities().shown({Side::kHost, attr->id}));
+    handles->is_written = false;
+    files.push_back({.path = path, .handles = std::move(handles)});
   }
   return files;
 }
 
-// Sync carries a database as one file, but its open connections need the very files that they had.
-void compare_sides(Sides& sides, std::vector<Departure>& files) {
+void compare_sides(Sides& sides, const RelPath& folder, std::vector<Departure>& files) {
   PinnedTree& host = *sides.workspace();
-  for (auto& [path, is_ahead] : files) {
-    const sync::PathState state = sides.synced_state(path);
-    const bool is_side_file = sync::is_side_file(host, path);
-    is_ahead.host = state.content_changed(sync::Role::kHost) || is_side_file ||
-                    sync::has_live_side_file(host, path);
-    is_ahead.sandbox = state.content_changed(sync::Role::kSandbox) || is_side_file;
+  // Mostly a command has such a file open, and may yet write to it.
+  std::set<RelPath> refused = sides.engine().refused_within(folder);
+  for (Departure& file : files) {
+    const sync::PathState& state = sides.engine().state_of(file.path);
+    // A push leaves a large file unread while it is open for writing.
+    const Attr attr = host.stat(file.path).value_or({});
+    file.compared = attr.stamp();
+    const bool is_unread =
+        attr.size != state.now.host.size || attr.mtime_ns != state.now.host.mtime_ns;
+    // Sync carries a database as one file, but its connections need the very files that they had.
+    const bool is_side_file = sync::is_side_file(host, file.path);
+    file.is_ahead.host = state.content_changed(sync::Role::kHost) || is_unread || is_side_file ||
+                         sync::has_live_side_file(host, file.path);
+    file.is_ahead.sandbox =
+        refused.erase(file.path) > 0 || state.content_changed(sync::Role::kSandbox) || is_side_file;
   }
+  for (const RelPath& path : refused) files.push_back({path, {.host = true, .sandbox = true}});
 }
 
 Status hand_over(Sides& sides, const Router& router, const Departure& file, const RelPath& to) {
@@ -121,8 +132,10 @@ Status hand_over(Sides& sides, const Router& router, const Departure& file, cons
   return sides.put(router, Side::kSandbox, to, S_IFREG, [&]() -> Status {
     HeldFile original = TRY(hold(sides, from));
     const bool is_there = sandbox.stat(to).code() != ENOENT;
+    const bool is_unchanged =
+        !original.handles->is_written && TRY(original.file->stat()).stamp() == file.compared;
     // The open fails for a file that has been made read-only, which is then copied all the same.
-    if (is_there && !file.is_ahead.host && !original.handles->is_written)
+    if (is_there && !file.is_ahead.host && is_unchanged)
       if (auto theirs =
               sandbox.open(to, {.flags = original.handles->has_writer ? O_RDWR : O_RDONLY}))
         return pass_on(sides, original, Side::kSandbox, std::move(*theirs));

@@ -24,12 +24,15 @@ Status copy_special(Tree& target, const Attr& attr, const RelPath& to, unsigned 
 struct Departure {
   RelPath path;
   sync::Both<bool> is_ahead{.host = true};
+  Stamp compared{};  // the host's file, when that was judged
+  // Keeps the record of its writes, though it may be closed before it is handed over.
+  std::shared_ptr<OverlayFiles::Shared> handles{};
 };
 
-// Those that are open on the mount, sorted. Call it before a push, and compare_sides() within that
-// push's work.
+// Those that are open on the mount, sorted. Call it before a push.
 std::vector<Departure> open_files_within(Sides& sides, const Router& router, const RelPath& folder);
-void compare_sides(Sides& sides, std::vector<Departure>& files);
+// Within that push's work. It adds the files in `folder` that the push could not deliver.
+void compare_sides(Sides& sides, const RelPath& folder, std::vector<Departure>& files);
 // Has the file's handles go on with the sandbox's file at `to`. That is replaced only if the host
 // is ahead, and is kept as a conflict copy if both are.
 Status hand_over(Sides& sides, const Router& router, const Departure& file, const RelPath& to);

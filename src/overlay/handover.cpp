@@ -50,10 +50,9 @@ bool Handover::has_exceptions(const RelPath& path) {
                      std::string::npos;
 }
 
-bool Handover::marks_open_files(const RelPath& path) {
-  if (!is_dependency_marker(path.name()) || path.parent().is_root()) return false;
-  return sides_.latest_router().crosses_as_folder(path.parent()) &&
-         !sides_.files().open_within(path.parent()).empty();
+bool Handover::marks_dependencies(const RelPath& path) {
+  return is_dependency_marker(path.name()) && !path.parent().is_root() &&
+         sides_.latest_router().crosses_as_folder(path.parent());
 }
 
 Status Handover::change_rules(const RelPath& from, const RelPath& to,
@@ -68,11 +67,10 @@ Status Handover::change_rules(const RelPath& from, const RelPath& to,
   const Router before = TRY(sides_.router(Router::Purpose::kChange));
   std::vector<Departure> files = open_files_within(sides_, before, folder);
   std::erase_if(files, [&](const Departure& file) { return file.path == to; });
-  const bool has_target = before.crosses(to, S_IFREG);
-  if (has_target) files.push_back({to});
+  if (before.crosses(to, S_IFREG)) files.push_back({to});
   const bool pushes = may_hide_changes(folder);
-  if (pushes) TRY(push_if_reachable([&] { compare_sides(sides_, files); }));
-  if (has_target) files.back().is_ahead.host = true;
+  if (pushes) TRY(push_if_reachable([&] { compare_sides(sides_, folder, files); }));
+  for (Departure& file : files) file.is_ahead.host |= file.path == to;
 
   TRY(change());
   hand_over_those_that_left(std::move(files));

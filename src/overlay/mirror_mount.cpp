@@ -49,8 +49,7 @@ class OverlayMount final : public MirrorMount {
       : link_(link),
         remote_(RemoteTree::create(link, options.cache_folder, false)),
         sides_(options.workspace, link, *remote_, std::move(staging),
-               {options.while_sync_waits, [&engine] { return run_barrier(engine); },
-                [&engine](const RelPath& path) { return engine.state_of(path); }}),
+               {options.while_sync_waits, [&engine] { return run_barrier(engine); }, engine}),
         tree_(make_overlay_tree(sides_, kept_)) {
     if (!options.trust_git)
       git_guard_ = GitGuard::create(*tree_, {link.welcome().root.value_or(RootInfo{}).path,

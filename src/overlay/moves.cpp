@@ -108,10 +108,10 @@ class Rename {
       if (moved.code() != ENOTEMPTY || source_.side != Side::kHost) return moved;
     }
     for (const RelPath& path : sides_.staging().within(from_)) TRY(unstage(sides_, path));
-    std::vector<Departure> open = open_files_within(sides_, router_, from_);
+    std::vector<Departure> files = open_files_within(sides_, router_, from_);
     return sides_.after_push([&] {
-      compare_sides(sides_, open);
-      return move_folder_on_both_sides(open);
+      compare_sides(sides_, from_, files);
+      return move_folder_on_both_sides(files);
     });
   }
 
@@ -125,7 +125,7 @@ class Rename {
 
   // The sandbox has all that the folder shows, and renames it in one step. The host does the same
   // where it can. Otherwise it follows by sync, as it would after a command's `mv`.
-  Status move_folder_on_both_sides(const std::vector<Departure>& open) {
+  Status move_folder_on_both_sides(const std::vector<Departure>& files) {
     if (router_.crosses_as_folder(to_.parent())) TRY(sides_.make_in_sandbox(to_.parent()));
     if (source_.side == Side::kHost) TRY(sides_.make_in_sandbox(from_));
     TRY(sides_.remote().rename(from_, to_, flags_));
@@ -134,10 +134,10 @@ class Rename {
     const bool renamed = source_.side == Side::kHost && router_.crosses_as_folder(to_) &&
                          router_.moves_whole(from_, to_, edits_).value_or(false) &&
                          rename_on(Side::kHost);
-    for (const Departure& file : open)
-      if (const Status moved = renamed ? Status() : move_open_file(file); !moved)
-        spdlog::warn("{} is open, and stays in the workspace under its old name: {}",
-                     printable(file.path.str()), moved.error().message);
+    for (const Departure& file : files)
+      if (const Status moved = renamed ? Status() : move_ahead_of_sync(file); !moved)
+        spdlog::warn("{} stays in the workspace under its old name: {}", printable(file.path.str()),
+                     moved.error().message);
     TRY(sides_.barrier());
     if (renamed) return {};
     if (const auto now = sides_.find(router_, to_);
@@ -146,8 +146,8 @@ class Rename {
     return {};
   }
 
-  // Sync would leave it under its old name for as long as it is open.
-  Status move_open_file(const Departure& file) {
+  // Sync would leave it under its old name, since it is open or has changes that have not crossed.
+  Status move_ahead_of_sync(const Departure& file) {
     const RelPath to = TRY(file.path.moved(from_, to_));
     if (router_.crosses(to, S_IFREG)) {
       TRY(make_on_host(file.path.parent(), to.parent()));
@@ -194,7 +194,7 @@ Status unstage(Sides& sides, const RelPath& path) {
   const Result<Attr> attr = sides.staging().tree().stat(path);
   if (!claim || !attr) return {};
   const Router router = TRY(sides.router(Router::Purpose::kChange));
-  const Side side = router.crosses(path, S_IFREG) && !router.has_unseen_rules(path)
+  const Side side = router.crosses(path, S_IFREG) && !router.starts_in_sandbox(path)
                         ? Side::kHost
                         : Side::kSandbox;
   return move_non_folder(sides, router, {Side::kStaging, path}, *attr, {side, path}, 0)

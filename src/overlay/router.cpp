@@ -82,7 +82,9 @@ bool Router::link_crosses(const RelPath& path, const std::string& target) const 
   return !inside || rules_.judge_link(path, *inside, is_git).comes_down();
 }
 
-bool Router::has_unseen_rules(const RelPath& path) const {
+bool Router::starts_in_sandbox(const RelPath& path) const {
+  if (const auto database = sync::database_of(path); database && !crosses(*database, S_IFREG))
+    return !workspace_.stat(path);
   const RelPath folder = path.parent();
   const Result<RelPath> file = folder.child(kGitIgnoreName);
   const auto name = file && !folder.is_root() ? names_.find(*file) : std::nullopt;

@@ -24,9 +24,10 @@ class Router {
   bool crosses_as_folder(const RelPath& path) const { return crosses(path, S_IFDIR); }
   // Likewise for a new symlink, which is the sandbox's if it leads to what does not cross.
   bool link_crosses(const RelPath& path, const std::string& target) const;
-  // Whether a new entry is for the sandbox to judge, since its folder there has a .gitignore that
-  // ignores itself, and so never comes down. If that lets the entry cross, sync brings it.
-  bool has_unseen_rules(const RelPath& path) const;
+  // Whether it is too early to say if a new entry crosses. Either its folder in the sandbox has a
+  // .gitignore that ignores itself, and so never comes down, or it may be the log of an ignored
+  // database that is yet to come. If it does cross, sync brings it.
+  bool starts_in_sandbox(const RelPath& path) const;
   // Whether the mount shows the sandbox's entry in a folder that crosses, where the host has none.
   bool is_sandboxs(const RelPath& path, uint32_t mode) const;
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/maps.h"
+#include "sync/sqlite_file.h"
 
 namespace hermitfs::overlay {
 namespace {
@@ -23,7 +24,10 @@ std::optional<SandboxNames::Name> name_of_row(const Rules& rules, const sync::Ro
   using enum SandboxNames::Cause;
   const auto& [path, state] = row;
   const sync::Node& node = state.now.sandbox;
-  const uint32_t type = shown_type(node);
+  const auto database = node.kind == sync::Kind::kSideFile ? sync::database_of(path) : std::nullopt;
+  const bool has_ignored_database =
+      database && !rules.judge(*database, Rules::type_of(S_IFREG)).comes_down();
+  const uint32_t type = has_ignored_database ? S_IFREG : shown_type(node);
   if (type == 0) return std::nullopt;
   if (!rules.judge(path, Rules::type_of(type)).comes_down()) {
     if (!rules.judge(path.parent(), Rules::EntryType::kFolder).comes_down()) return std::nullopt;

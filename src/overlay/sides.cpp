@@ -69,20 +69,19 @@ Result<std::vector<Entry>> Sides::list(const Router& router, const RelPath& fold
     const RelPath path = attr.is_symlink() ? folder.child(name).value_or(folder) : RelPath();
     attr = as_shown(path, {crosses ? Side::kHost : Side::kSandbox, std::move(attr)});
   }
-  if (!crosses) return entries;
 
-  const size_t hosts = entries.size();
+  const size_t listed = entries.size();
   for (const RelPath& path : staging_->within(folder))
     if (const auto attr = staging_->tree().stat(path); attr && path.parent() == folder)
       entries.push_back({std::string(path.name()), as_shown(path, {Side::kStaging, *attr})});
-  for (auto& [name, attr] : entries_.list(folder)) {
-    if (std::ranges::binary_search(std::span(entries).first(hosts), name, {}, &Entry::name))
+  for (auto& [name, attr] : crosses ? entries_.list(folder) : std::vector<Entry>()) {
+    if (std::ranges::binary_search(std::span(entries).first(listed), name, {}, &Entry::name))
       continue;
     if (const auto path = folder.child(name); path && router.is_sandboxs(*path, attr.mode))
       entries.push_back({std::move(name), as_shown(*path, {Side::kSandbox, std::move(attr)})});
   }
-  if (steady != nullptr && (entries.size() > hosts || names_.names_in(folder))) *steady = false;
-  if (entries.size() == hosts) return entries;
+  if (steady != nullptr && (entries.size() > listed || names_.names_in(folder))) *steady = false;
+  if (entries.size() == listed) return entries;
   std::ranges::stable_sort(entries, {}, &Entry::name);
   entries.erase(std::ranges::unique(entries, {}, &Entry::name).begin(), entries.end());
   return entries;
@@ -106,7 +105,7 @@ Side Sides::side_for(const Router& router, const RelPath& path, uint32_t mode,
                      const std::string& target, bool exclusive) {
   const bool crosses =
       S_ISLNK(mode) ? router.link_crosses(path, target) : router.crosses(path, mode);
-  if (crosses && !router.has_unseen_rules(path)) {
+  if (crosses && !router.starts_in_sandbox(path)) {
     // Such a name does not say which file it is for, and that may be one of the sandbox's.
     const bool is_save = exclusive && path.name().starts_with('.') && path.name().ends_with(".tmp");
     return is_save ? Side::kStaging : Side::kHost;

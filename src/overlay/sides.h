@@ -12,6 +12,10 @@
 #include "overlay/staging.h"
 #include "policy/workspace_rules.h"
 
+namespace hermitfs::sync {
+class Engine;
+}
+
 namespace hermitfs::overlay {
 
 // What the mount needs of sync.
@@ -20,8 +24,8 @@ struct SyncControl {
   std::function<Status(const std::function<Status()>& work)> after_push;
   // Only within such work: returns once both sides agree.
   std::function<Status()> barrier;
-  // Likewise: what sync knows of a path.
-  std::function<sync::PathState(const RelPath&)> state_of;
+  // Likewise, for what sync knows.
+  const sync::Engine& engine;
 };
 
 // The places where a mirror mount's entries are stored, and which entry is where. Thread-safe.
@@ -70,7 +74,7 @@ class Sides {
   // See SyncControl. Calls of after_push() may be nested.
   Status after_push(const std::function<Status()>& work);
   Status barrier() const { return sync_.barrier(); }
-  sync::PathState synced_state(const RelPath& path) const { return sync_.state_of(path); }
+  const sync::Engine& engine() const { return sync_.engine; }
   // Returns once remote() knows what sync has changed in the sandbox.
   Status hear_of_sync();
   // False while the link is known to fail.

@@ -90,6 +90,8 @@ class Engine {
 
   const Rules& rules() const { return rules_; }
   const PathState& state_of(const RelPath& path) const { return sync_state_.at(path); }
+  // The host's files at and below `folder` whose content the sandbox has refused to take.
+  std::set<RelPath> refused_within(const RelPath& folder) const;
   ClockSkew clock_skew() { return dispatcher_.clock_skew(); }
   WipeGuard& wipe_guard() { return wipe_guard_; }
   uint64_t mark() const { return large_updates_; }

@@ -47,6 +47,17 @@ Status Engine::run_rounds(Pass pass, const Barrier& barrier) {
   }
 }
 
+std::set<RelPath> Engine::refused_within(const RelPath& folder) const {
+  std::set<RelPath> refused;
+  for (const Row* row : sync_state_.dirty()) {
+    const auto& [path, state] = *row;
+    if (folder.contains(path) && state.now.host.is_file() && state.content_changed(Role::kHost) &&
+        dispatcher_.is_blocked(path))
+      refused.insert(path);
+  }
+  return refused;
+}
+
 void Engine::on_planned(RowListener listener) {
   on_planned_ = std::move(listener);
   must_tell_all_ = true;

@@ -13,6 +13,13 @@ FILES = {".gitignore": "*.o\nout/\n", "keep.c": "keep", "src/a.c": "a", "src/b.c
 FILES |= {"but/.gitignore": "!*.o\n", "but/kept.o": "old"}
 UNDER_AN_EXCEPTION = "exec 3>> but/open.o; echo 1 >&3; echo new | tee but/kept.o but/new.o; {}; echo 2 >&3; cat but/*.o"
 RELEASED = "printf '*.log\\nd\\n' > src/.gitignore; mkdir src/d; echo 1 | tee src/d/f src/x.log; sleep 0.3; {}"
+# Two busy logs draw the handover out. The others are written and closed at some point of it.
+CLOSED_MIDWAY = """
+    for log in a b; do (for n in $(seq 60); do echo $n; sleep 0.005; done > src/$log.log) & done
+    for pause in 12 15 18 21 24 27; do (echo early; sleep 0.$pause; echo late) > src/$pause.log & done
+    sleep 0.1; {}; wait"""
+CRASHED = "sqlite3 x.db '.dbconfig no_ckpt_on_close on' 'pragma journal_mode=wal' 'create table t(a)'; "
+LOG_FIRST = CRASHED + "echo y.db >> .gitignore; {}; sqlite3 y.db .tables; rm -f x.db* y.db"
 LINK_OVER = "mkdir out; echo built > out/f; cp -p keep.c saved; "
 SCRIPTS = {
     "a file comes back from under a link": LINK_OVER + "ln -sf out/f keep.c; mv saved keep.c",
@@ -54,6 +61,13 @@ SCRIPTS = {
         mkdir -p but/d/e; exec 3> but/d/e/x.o 4> but/d/e/x.c; echo 1 >&3; echo 1 >&4
         mv but/d d; echo 2 >&3; echo 2 >&4; cat d/e/*; ls but""",
     "a folder with an open file becomes a venv": "exec 3>> src/a.c; : > src/pyvenv.cfg; echo 1 >&3; cat src/a.c",
+    "files are closed while they are ignored": CLOSED_MIDWAY.format("echo '*.log' >> .gitignore"),
+    "files are closed while their folder is renamed": CLOSED_MIDWAY.format("mv src out"),
+    "files are closed while their folder becomes a venv": CLOSED_MIDWAY.format(": > src/pyvenv.cfg"),
+    "a save in progress is ignored": "set -C; exec 3> src/.x.tmp; echo src/ >> .gitignore; ls -A src; rm src/.x.tmp",
+    "a log is moved before its database": LOG_FIRST.format("mv x.db-wal y.db-wal; sleep 0.3; ls y*; mv x.db y.db"),
+    "a log is copied before its database": LOG_FIRST.format("cp x.db-wal y.db-wal; cp x.db y.db"),
+    "a name only looks like a log": "echo trip >> .gitignore; echo 1 > trip-journal; echo 2 >> trip-journal; ls",
     "ignored files are released": RELEASED.format("rm src/.gitignore; echo 2 | tee -a src/x.log src/d/f; ls src"),
     "their rules are emptied": RELEASED.format(": > src/.gitignore; cat src/x.log src/d/f; echo 2 >> src/x.log"),
 }
@@ -81,6 +95,30 @@ def test_an_open_file_that_is_ignored_keeps_what_a_command_wrote_to_it(mirror, o
     at.sync(check=False)
     versions = {data for name, data in contents(at.path).items() if name.startswith("x.log")}
     assert versions == {b"old\ntheirs\n", *[b"old\nours\n"] * bool(ours)}
+
+
+@pytest.mark.parametrize("handover", ["echo src/ >> .gitignore", "mv src out", ": > src/pyvenv.cfg"])
+def test_a_file_that_a_command_holds_open_keeps_both_versions(rig, mirror, handover):
+    at = mirror(FILES)
+    with open(at.sandbox.root / "src/a.c", "a") as theirs:
+        rig.run("sh", "-ec", f"echo ours > src/a.c; {handover}", cwd=at.path)
+        theirs.write(" and theirs")
+    at.sync(check=False)
+    folder = "out" if handover.startswith("mv") else "src"
+    shown = contents(at.path)
+    assert shown.pop(f"{folder}/a.c") == b"ours\n"
+    assert [data for name, data in shown.items() if "a.c" in name] == [b"a and theirs"]
+
+
+def test_a_large_file_that_is_being_rewritten_moves_with_its_folder(mirror):
+    at = mirror(FILES)
+    with open(at / "src/big", "wb", buffering=0) as file:
+        for byte in b"abc":
+            file.seek(0)
+            file.write(bytes([byte]) * (30 << 20))
+            at.exec("true")
+        (at / "src").rename(at / "out")
+    assert {*(at.sandbox.root / "out/big").read_bytes()} == {ord("c")}
 
 
 @pytest.mark.parametrize("journal", ["wal", "delete"])
