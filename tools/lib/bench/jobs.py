@@ -41,8 +41,11 @@ class Job:
 
     def run(self, trial: Trial) -> Result:
         if trial.mirrors:  # the sandbox gets its repository from the mount
-            at = trial.attach(
-                mirror_of=make_repository(trial, trial.rig.folder("workspace") / "repository", self.scale)
+            workspace = make_repository(trial, trial.rig.folder("workspace") / "repository", self.scale)
+            at = trial.attach(mirror_of=workspace)
+            expect(
+                regular_files(trial, trial.remote) == regular_files(trial, workspace),
+                "some of the tree stays on the host, as node_modules does: time it in remote mode",
             )
         else:
             make_repository(trial, trial.remote, self.scale)
