@@ -5,7 +5,6 @@
 #include "base/interrupt.h"
 #include "base/io.h"
 #include "base/text.h"
-#include "policy/default_rules.h"
 #include "policy/ignore_patterns.h"
 #include "sync/content.h"
 
@@ -48,11 +47,6 @@ bool Handover::has_exceptions(const RelPath& path) {
   const Result<UniqueFd> file = sync::open_regular(*sides_.workspace(), path);
   return file && read_all(file->get(), IgnorePatterns::kMaxText).value_or("").find('!') !=
                      std::string::npos;
-}
-
-bool Handover::marks_dependencies(const RelPath& path) {
-  return is_dependency_marker(path.name()) && !path.parent().is_root() &&
-         sides_.latest_router().crosses_as_folder(path.parent());
 }
 
 Status Handover::change_rules(const RelPath& from, const RelPath& to,

@@ -19,8 +19,6 @@ class Handover {
   bool is_rules(const RelPath& path);
   // Whether it also has a `!` line, so that more may be ignored without it.
   bool has_exceptions(const RelPath& path);
-  // Whether a file at `path` would mark a folder that crosses as one of dependencies.
-  bool marks_dependencies(const RelPath& path);
   // Runs `change` while no other is admitted. It renames `from` to `to`, or changes them if they
   // are the same.
   Status change_rules(const RelPath& from, const RelPath& to,

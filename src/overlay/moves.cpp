@@ -194,9 +194,7 @@ Status unstage(Sides& sides, const RelPath& path) {
   const Result<Attr> attr = sides.staging().tree().stat(path);
   if (!claim || !attr) return {};
   const Router router = TRY(sides.router(Router::Purpose::kChange));
-  const Side side = router.crosses(path, S_IFREG) && !router.starts_in_sandbox(path)
-                        ? Side::kHost
-                        : Side::kSandbox;
+  const Side side = router.starts_on_host(path, S_IFREG) ? Side::kHost : Side::kSandbox;
   return move_non_folder(sides, router, {Side::kStaging, path}, *attr, {side, path}, 0)
       .within(printable(path.str()) + " cannot be stored; mend that, or remove it from the mount");
 }

@@ -37,7 +37,7 @@ class OverlayTree final : public Tree {
       return open_on_its_side(path, options, true);
     std::unique_ptr<File> file;
     const bool hides = ((options.flags & O_TRUNC) != 0 && handover_.has_exceptions(path)) ||
-                       handover_.marks_dependencies(path);
+                       sides_.latest_router().marks_dependencies(path);
     TRY(changing(path, path, hides, [&]() -> Status {
       file = TRY(open_on_its_side(path, options, false));
       return {};
@@ -105,7 +105,7 @@ class OverlayTree final : public Tree {
 
   Status rename(const RelPath& from, const RelPath& to, unsigned flags) override {
     const bool hides = handover_.is_rules(to) || handover_.has_exceptions(from) ||
-                       handover_.marks_dependencies(to) ||
+                       sides_.latest_router().marks_dependencies(to) ||
                        ((flags & RENAME_EXCHANGE) != 0 && handover_.is_rules(from));
     return changing(from, to, hides, [&]() -> Status {
       TRY(rename_entry(sides_, from, to, flags));

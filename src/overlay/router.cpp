@@ -6,6 +6,7 @@
 #include <filesystem>
 
 #include "base/text.h"
+#include "policy/default_rules.h"
 #include "policy/symlink_rule.h"
 #include "sync/sqlite_file.h"
 
@@ -82,7 +83,10 @@ bool Router::link_crosses(const RelPath& path, const std::string& target) const 
   return !inside || rules_.judge_link(path, *inside, is_git).comes_down();
 }
 
-bool Router::starts_in_sandbox(const RelPath& path) const {
+// Whether it is too early to say if a new entry crosses. Either its folder in the sandbox has a
+// .gitignore that ignores itself, and so never comes down, or it may be the log of an ignored
+// database that is yet to come. It starts in the sandbox, and if it does cross, sync brings it.
+bool Router::is_undecided(const RelPath& path) const {
   if (const auto database = sync::database_of(path); database && !crosses(*database, S_IFREG))
     return !workspace_.stat(path);
   const RelPath folder = path.parent();
@@ -90,6 +94,15 @@ bool Router::starts_in_sandbox(const RelPath& path) const {
   const auto name = file && !folder.is_root() ? names_.find(*file) : std::nullopt;
   return name && name->cause == SandboxNames::Cause::kEntry && !workspace_.stat(path) &&
          !rules_.is_tracked(path, Rules::EntryType::kFolder);
+}
+
+bool Router::starts_on_host(const RelPath& path, uint32_t mode, const std::string& target) const {
+  return (S_ISLNK(mode) ? link_crosses(path, target) : crosses(path, mode)) && !is_undecided(path);
+}
+
+bool Router::marks_dependencies(const RelPath& path) const {
+  return is_dependency_marker(path.name()) && !path.parent().is_root() &&
+         crosses_as_folder(path.parent());
 }
 
 // A name that the rules have just released stays the sandbox's until sync has brought it.

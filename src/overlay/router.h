@@ -24,10 +24,10 @@ class Router {
   bool crosses_as_folder(const RelPath& path) const { return crosses(path, S_IFDIR); }
   // Likewise for a new symlink, which is the sandbox's if it leads to what does not cross.
   bool link_crosses(const RelPath& path, const std::string& target) const;
-  // Whether it is too early to say if a new entry crosses. Either its folder in the sandbox has a
-  // .gitignore that ignores itself, and so never comes down, or it may be the log of an ignored
-  // database that is yet to come. If it does cross, sync brings it.
-  bool starts_in_sandbox(const RelPath& path) const;
+  // Whether a new entry is made on the host. `target` is a symlink's.
+  bool starts_on_host(const RelPath& path, uint32_t mode, const std::string& target = {}) const;
+  // Whether a file at `path` would mark a folder that crosses as one of dependencies.
+  bool marks_dependencies(const RelPath& path) const;
   // Whether the mount shows the sandbox's entry in a folder that crosses, where the host has none.
   bool is_sandboxs(const RelPath& path, uint32_t mode) const;
 
@@ -55,6 +55,7 @@ class Router {
  private:
   Verdict judge(const RelPath& path, uint32_t mode) const;
   bool is_git_folder(const RelPath& folder) const;
+  bool is_undecided(const RelPath& path) const;
   bool is_excepted(const RelPath& path) const;
   bool is_side_file_of_hosts(const RelPath& path) const;
   bool is_side_file_of_ignored(const RelPath& path) const;

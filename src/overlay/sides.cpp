@@ -6,7 +6,6 @@
 #include <span>
 
 #include "base/text.h"
-#include "policy/default_rules.h"
 #include "policy/symlink_rule.h"
 
 namespace hermitfs::overlay {
@@ -103,9 +102,7 @@ Attr Sides::as_shown(const RelPath& path, Found found) {
 
 Side Sides::side_for(const Router& router, const RelPath& path, uint32_t mode,
                      const std::string& target, bool exclusive) {
-  const bool crosses =
-      S_ISLNK(mode) ? router.link_crosses(path, target) : router.crosses(path, mode);
-  if (crosses && !router.starts_in_sandbox(path)) {
+  if (router.starts_on_host(path, mode, target)) {
     // Such a name does not say which file it is for, and that may be one of the sandbox's.
     const bool is_save = exclusive && path.name().starts_with('.') && path.name().ends_with(".tmp");
     return is_save ? Side::kStaging : Side::kHost;
@@ -168,12 +165,11 @@ Status Sides::put(const Router& router, Side side, const RelPath& path, uint32_t
   if (!router.crosses_as_folder(path.parent())) return make();
   TRY(await_removals(path));
   using enum SandboxNames::Cause;
-  if (const RelPath folder = path.parent();
-      S_ISREG(mode) && !folder.is_root() && is_dependency_marker(path.name())) {
+  if (S_ISREG(mode) && router.marks_dependencies(path)) {
     // The folder becomes the sandbox's own, which must have all that it has shown so far.
     return after_push([&]() -> Status {
       TRY(make());
-      names_.made(folder, S_IFDIR, kContent);
+      names_.made(path.parent(), S_IFDIR, kContent);
       return {};
     });
   }

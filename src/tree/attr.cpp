@@ -27,7 +27,8 @@ timespec to_timespec(int64_t ns) {
 
 // Files that were made together have neighbouring inode numbers, and are looked up together. They
 // get neighbouring buckets, which spares a walk most of its misses in the processor's cache. The
-// coarse birth time spreads the many uses of one inode number.
+// coarse birth time spreads the many uses of one inode number. There is no secret key: an agent
+// that picks colliding ids slows only its own mount, as it can by not answering.
 size_t std::hash<hermitfs::FileId>::operator()(const hermitfs::FileId& id) const noexcept {
   constexpr uint64_t kSpread = 0x9e3779b97f4a7c15;
   const uint64_t birth_tick = static_cast<uint64_t>(id.birth_ns) >> 24;  // of 17 ms
