@@ -59,18 +59,24 @@ void LocalChanges::entry_changed(const RelPath& path, bool is_passable) {
 }
 
 // The node keeps its name in the table until the kernel forgets it, or looks the name up again.
-bool LocalChanges::check_name(const RelPath& path, const IsGone& is_gone) {
+std::optional<NodeId> LocalChanges::drop_name(const RelPath& path, const IsGone& is_gone) {
   const auto parent = path.is_root() ? std::nullopt : nodes_.find(path.parent());
-  if (!parent) return false;
+  if (!parent) return std::nullopt;
   NodeTable::Name name{*parent, std::string(path.name())};
   const auto node = nodes_.child(name);
-  if (!node) return false;
+  if (!node) return std::nullopt;
   const auto details = nodes_.details(*node);
-  if (!details || !is_gone(details->id, details->type)) return false;
+  if (!details || !is_gone(details->id, details->type)) return std::nullopt;
   invalidator_.queue({.names = {std::move(name)}});
+  return node;
+}
+
+bool LocalChanges::check_name(const RelPath& path, const IsGone& is_gone) {
+  const auto node = drop_name(path, is_gone);
+  if (!node) return false;
   // None of these would give ESTALE: the kernel answers EISDIR by itself, an open file answers for
   // itself, and a file with another name is found there.
-  if (details->type == S_IFDIR || !details->handles.empty() || nodes_.count_names(*node) > 1)
+  if (S_ISDIR(nodes_.mode(*node)) || nodes_.is_open(*node) || nodes_.count_names(*node) > 1)
     invalidator_.hurry(kLongestWaitForNames);
   return true;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "fs/invalidator.h"
 
@@ -37,7 +38,10 @@ class LocalChanges {
   // Its folder has gained or lost this name, or it leads to something else. `is_passable` is for a
   // folder or a symlink.
   void entry_changed(const RelPath& path, bool is_passable);
-  // Has the kernel forget the name if it `is_gone`, and then returns true. It never waits.
+  // Has the kernel forget the name, and all below it, if it `is_gone`. Returns its node then. It
+  // never waits.
+  std::optional<NodeId> drop_name(const RelPath& path, const IsGone& is_gone);
+  // Likewise for a name that the kernel may use without asking. True if it `is_gone`.
   bool check_name(const RelPath& path, const IsGone& is_gone);
   // Anything at and below `path` may differ. If it is `unwatched`, later changes go untold.
   void doubt(const RelPath& path, bool unwatched);

@@ -21,8 +21,8 @@ class ContentObserver final : public TreeObserver {
   ContentObserver(Identities& identities, Mount& mount) : identities_(identities), mount_(mount) {}
 
   void name_changed(const RelPath& path) override {
-    mount_.local_changes().check_name(path, [this](const FileId& id, uint32_t type) {
-      return type != S_IFDIR && identities_.stored(id).side == Side::kSandbox;
+    mount_.local_changes().drop_name(path, [this](const FileId& id, uint32_t) {
+      return identities_.stored(id).side == Side::kSandbox;
     });
   }
   void attributes_changed(const RelPath&) override {}

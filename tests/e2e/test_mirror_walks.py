@@ -146,3 +146,21 @@ def test_what_the_kernel_keeps_follows_the_rules_and_the_sandbox(rig, mirror):
     assert sorted(os.listdir(at / "d/plain")) == [".env", "f"]
     at.shell("touch d/plain/pyvenv.cfg")
     assert not hosts("plain")
+
+
+@pytest.mark.parametrize("folder", ["out", "out/a"])
+@pytest.mark.parametrize("command", ["rm -r {0}", "mv {0} kept/b", "mv {0} kept/b; mkdir {0}"])
+def test_the_kernel_lets_go_of_a_folder_that_is_gone_from_the_sandbox(mirror, command, folder):
+    """Or else it, and the daemon, would keep all that was ever seen below that folder."""
+    at = mirror({".gitignore": "out/\nkept/\n"})
+    at.shell("mkdir -p out/a/deep kept && touch out/a/deep/f")
+    walk(at.path)
+    gone, kept = (os.open(at / name, os.O_PATH) for name in (folder, "kept"))
+    try:
+        at.shell(command.format(folder) + "; touch kept/new")
+        # These links tell what the kernel has, without a lookup.
+        assert os.readlink(f"/proc/self/fd/{gone}") == f"{at / folder} (deleted)"
+        assert os.readlink(f"/proc/self/fd/{kept}") == str(at / "kept")
+    finally:
+        os.close(gone)
+        os.close(kept)
