@@ -3,6 +3,7 @@
 import os
 import random
 import re
+import shutil
 import statistics
 import time
 from collections.abc import Callable
@@ -164,6 +165,24 @@ def turn_1m(trial: Trial) -> Result:
     return Result(figures=figures + peak_memory(trial, "mirror", 1_000_000))
 
 
+def churn(trial: Trial) -> Result:
+    """Names that come, are listed through a mirror mount, and go. The first 100,000 fill what has a fixed size."""
+    workspace = populate(trial.rig.folder("workspace"), {".gitignore": "out/\n"})
+    mount, rounds = Mount(trial.rig, trial.sandbox, mode="mirror", workspace=workspace), trial.sized(100)
+    pid, figures = mount.status()["pid"], []
+    for place, folder in {"workspace": workspace, "sandbox": trial.remote, "ignored": trial.remote / "out"}.items():
+        used = []
+        for turn in range(rounds):
+            top = spread(folder / f"{place}{turn}", trial.sized(2000), lambda i: b"%d" % i)
+            mount.sync(timeout=PATIENCE)
+            expect(top.name in trial.run("find", mount.path, "-ls"), "the mount lacks a folder")
+            shutil.rmtree(top)
+            mount.sync("--accept-deletes", timeout=PATIENCE)
+            used.append(kernel_figure(pid, "status", "RssAnon"))
+        figures.append(Figure(f"{place}: the daemon's growth", used[-1] - used[(rounds - 1) // 2], "MiB", 5))
+    return Result(figures=figures)
+
+
 def idle(trial: Trial) -> Result:
     """100 mounts that have been used once. Each costs the host a daemon and an ssh."""
     mounts = [Mount(trial.rig, trial.another_sandbox()) for _ in range(trial.sized(100))]
@@ -219,5 +238,6 @@ LIMITS: dict[str, tuple[Callable[[Trial], Result], list[str]]] = {
     "review_1k": (lambda trial: review(trial, 1000), ["hermitfs"]),
     "review_100k": (lambda trial: review(trial, 100_000), ["hermitfs"]),
     "commands": (commands, ["hermitfs", MIRROR]),
+    "churn": (churn, ["hermitfs"]),
     "idle": (idle, ["hermitfs"]),
 }
