@@ -33,6 +33,9 @@ class LocalChanges {
   // The kernel is being given attributes, which it uses for all of the node's names.
   void described(NodeId node);
 
+  // Those that the kernel knows, and so a program may be in.
+  NodeTable::Folders folders_within(const RelPath& top) const { return nodes_.folders_within(top); }
+
   void attributes_changed(const RelPath& path);
   void file_changed(const FileId& id);
   // Its folder has gained or lost this name, or it leads to something else. `is_passable` is for a

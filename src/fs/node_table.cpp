@@ -92,6 +92,16 @@ std::optional<NodeId> NodeTable::child(const Name& name) const {
   return node == nullptr ? std::nullopt : std::optional(*node);
 }
 
+NodeTable::Folders NodeTable::folders_within(const RelPath& top) const {
+  const NodeId start = find(top).value_or(0);
+  const Lock lock(mutex_);
+  Folders found;
+  for (const NodeId id : subtree(start))
+    if (const Node& node = nodes_.at(id); node.type == S_IFDIR && !node.names.empty())
+      if (auto path = path_of(*node.names.front())) found.emplace_back(std::move(*path), node.id);
+  return found;
+}
+
 NodeId NodeTable::enter(const Name& name, const Attr& attr) {
   const Lock lock(mutex_);
   const auto fits = [&](const Node& node) { return attr.is_same(node.id, node.type); };

@@ -69,6 +69,9 @@ class NodeTable {
   std::optional<NodeId> find(const RelPath& path) const;
   std::vector<NodeId> find(const FileId& id) const;
   std::optional<NodeId> child(const Name& name) const;
+  // The folders below `top`, and `top` itself unless it is the root.
+  using Folders = std::vector<std::pair<RelPath, FileId>>;
+  Folders folders_within(const RelPath& top) const;
 
   // Counts one lookup of the node for what `name` leads to.
   NodeId enter(const Name& name, const Attr& attr);

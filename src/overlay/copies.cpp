@@ -75,6 +75,18 @@ Status pass_on(Sides& sides, HeldFile& held, Side side, std::unique_ptr<File> he
   return {};
 }
 
+Status set_aside(Tree& tree, const RelPath& path) {
+  return tree.rename(path, TRY(sync::unique_conflict_path(path)), RENAME_NOREPLACE);
+}
+
+Status hand_over_special(Tree& sandbox, const Attr& attr, const RelPath& to) {
+  if (const Result<Attr> theirs = sandbox.stat(to)) {
+    if ((theirs->mode & S_IFMT) == (attr.mode & S_IFMT) && theirs->target == attr.target) return {};
+    TRY(set_aside(sandbox, to));
+  }
+  return copy_special(sandbox, attr, to, RENAME_NOREPLACE);
+}
+
 }  // namespace
 
 Status copy_file(Sides& sides, const Place& from, const Place& to, unsigned flags) {
@@ -124,12 +136,15 @@ void compare_sides(Sides& sides, const RelPath& folder, std::vector<Departure>& 
         refused.erase(file.path) > 0 || state.content_changed(sync::Role::kSandbox) || is_side_file;
   }
   for (const RelPath& path : refused) files.push_back({path, {.host = true, .sandbox = true}});
+  for (RelPath& path : sides.engine().specials_within(folder)) files.push_back({std::move(path)});
 }
 
 Status hand_over(Sides& sides, const Router& router, const Departure& file, const RelPath& to) {
   const Place from{Side::kHost, file.path};
   RemoteTree& sandbox = sides.remote();
-  return sides.put(router, Side::kSandbox, to, S_IFREG, [&]() -> Status {
+  const Attr attr = TRY(sides.workspace()->stat(file.path));
+  return sides.put(router, Side::kSandbox, to, attr.mode, [&]() -> Status {
+    if (!attr.is_file()) return hand_over_special(sandbox, attr, to);
     HeldFile original = TRY(hold(sides, from));
     const bool is_there = sandbox.stat(to).code() != ENOENT;
     const bool is_unchanged =
@@ -139,8 +154,7 @@ Status hand_over(Sides& sides, const Router& router, const Departure& file, cons
       if (auto theirs =
               sandbox.open(to, {.flags = original.handles->has_writer ? O_RDWR : O_RDONLY}))
         return pass_on(sides, original, Side::kSandbox, std::move(*theirs));
-    if (is_there && file.is_ahead.sandbox)
-      TRY(sandbox.rename(to, TRY(sync::unique_conflict_path(to)), RENAME_NOREPLACE));
+    if (is_there && file.is_ahead.sandbox) TRY(set_aside(sandbox, to));
     TRY(pass_on(sides, original, Side::kSandbox,
                 TRY(make_copy(sides, *original.file, from, {Side::kSandbox, to}, 0))));
     return sandbox.sync_folder(to.parent());

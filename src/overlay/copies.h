@@ -19,8 +19,8 @@ Status copy_file(Sides& sides, const Place& from, const Place& to, unsigned flag
 // A symlink, a FIFO or a socket.
 Status copy_special(Tree& target, const Attr& attr, const RelPath& to, unsigned flags);
 
-// A regular file of the host's that may be about to become the sandbox's. A side is ahead if it has
-// a version that the other has not had.
+// An entry of the host's, other than a folder, that may be about to become the sandbox's. A side is
+// ahead if it has a version that the other has not had.
 struct Departure {
   RelPath path;
   sync::Both<bool> is_ahead{.host = true};
@@ -31,7 +31,7 @@ struct Departure {
 
 // Those that are open on the mount, sorted. Call it before a push.
 std::vector<Departure> open_files_within(Sides& sides, const Router& router, const RelPath& folder);
-// Within that push's work. It adds the files in `folder` that the push could not deliver.
+// Within that push's work. It adds the entries in `folder` that the push could not deliver.
 void compare_sides(Sides& sides, const RelPath& folder, std::vector<Departure>& files);
 // Has the file's handles go on with the sandbox's file at `to`. That is replaced only if the host
 // is ahead, and is kept as a conflict copy if both are.

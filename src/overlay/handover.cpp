@@ -2,6 +2,8 @@
 
 #include <spdlog/spdlog.h>
 
+#include <set>
+
 #include "base/interrupt.h"
 #include "base/io.h"
 #include "base/text.h"
@@ -9,6 +11,10 @@
 #include "sync/content.h"
 
 namespace hermitfs::overlay {
+namespace {
+// In one handover. More would push out the ids of files that were moved while open.
+constexpr size_t kMaxPassedIds = Identities::kMaxAliases / 4;
+}  // namespace
 
 Result<Permit> Handover::admit() {
   Lock lock(mutex_);
@@ -67,6 +73,9 @@ Status Handover::change_rules(const RelPath& from, const RelPath& to,
   for (Departure& file : files) file.is_ahead.host |= file.path == to;
 
   TRY(change());
+  if (const Status passed = pass_ids_on(folder); !passed)
+    spdlog::warn("a program in a folder that is ignored now must enter it again: {}",
+                 passed.error().message);
   hand_over_those_that_left(std::move(files));
   // By this pass SandboxNames hears of the other paths.
   if (pushes) std::ignore = push_if_reachable();
@@ -92,12 +101,48 @@ Status Handover::push_if_reachable(const std::function<void()>& work) {
   return {};
 }
 
+// The sandbox's folders take over the ids of the host's, so that a program in one can go on. So do
+// the files in them, since tar, for one, knows its own files by their inode numbers.
+Status Handover::pass_ids_on(const RelPath& top) {
+  const Router now = TRY(sides_.router(Router::Purpose::kChange));
+  Identities& identities = sides_.identities();
+  NodeTable::Folders left = kept_.known_folders(top);
+  std::erase_if(left, [&](const auto& folder) {
+    return identities.stored(folder.second).side != Side::kHost ||
+           now.crosses_as_folder(folder.first);
+  });
+  if (left.empty() || !sides_.is_reachable()) return {};
+  left.resize(std::min(left.size(), kMaxPassedIds));
+  std::set<RelPath> needed;
+  for (const auto& [folder, id] : left) needed.insert({folder.parent(), folder});
+  TRY(sides_.hear_of_sync());
+  TRY(sides_.remote().cache_alone({needed.begin(), needed.end()}));
+
+  size_t passed = 0;
+  const auto pass = [&](const RelPath& path, const StoredId& stored, uint32_t type) {
+    if (++passed > kMaxPassedIds) return;
+    if (const auto heir = sides_.remote().last_known(path); heir && (heir->mode & S_IFMT) == type)
+      identities.moved(stored, {Side::kSandbox, heir->id});
+  };
+  for (const auto& [folder, id] : left) pass(folder, identities.stored(id), S_IFDIR);
+  for (const auto& [folder, id] : left)
+    for (const auto& [name, attr] : sides_.workspace()->list(folder).value_or({})) {
+      const StoredId stored{Side::kHost, attr.id};
+      const Result<RelPath> path = folder.child(name);
+      // An open file's id goes with its handles.
+      if (path && attr.is_file() && !attr.is_hard_linked() && !now.crosses(*path, S_IFREG) &&
+          !sides_.files().is_open(identities.shown(stored)))
+        pass(*path, stored, S_IFREG);
+    }
+  return {};
+}
+
 void Handover::hand_over_those_that_left(std::vector<Departure> files) {
   const Result<Router> now = sides_.router(Router::Purpose::kChange);
   if (!now) return;
   std::erase_if(files, [&](const Departure& file) {
     const Result<Attr> attr = sides_.workspace()->stat(file.path);
-    return !attr || !attr->is_file() || now->crosses(file.path, S_IFREG);
+    return !attr || attr->is_folder() || now->crosses(file.path, attr->mode);
   });
   for (const Departure& file : files) {
     const auto pass = [&]() -> Status {

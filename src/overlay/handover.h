@@ -4,14 +4,16 @@
 #include <functional>
 
 #include "overlay/copies.h"
+#include "overlay/kept_entries.h"
 
 namespace hermitfs::overlay {
 
-// A .gitignore that is changed through the mount may hand paths over from the host to the sandbox.
-// The mount must go on showing them as they are, and their open files must follow. Thread-safe.
+// A .gitignore or a dependency marker that is written through the mount may hand paths over from
+// the host to the sandbox. The mount must go on showing them as they are, and their open files and
+// folders must follow. Thread-safe.
 class Handover {
  public:
-  explicit Handover(Sides& sides) : sides_(sides) {}
+  Handover(Sides& sides, KeptEntries& kept) : sides_(sides), kept_(kept) {}
 
   // Every other change by name holds this, from before it picks a side.
   Result<Permit> admit();
@@ -29,8 +31,10 @@ class Handover {
   bool may_hide_changes(const RelPath& folder);
   Status push_if_reachable(const std::function<void()>& work = [] {});
   void hand_over_those_that_left(std::vector<Departure> files);
+  Status pass_ids_on(const RelPath& top);
 
   Sides& sides_;
+  KeptEntries& kept_;
   Mutex mutex_;
   std::condition_variable left_;
   size_t admitted_ GUARDED_BY(mutex_) = 0;

@@ -130,6 +130,11 @@ void KeptEntries::check_rules() {
     kernel_->doubt({}, false);
 }
 
+NodeTable::Folders KeptEntries::known_folders(const RelPath& top) {
+  const Lock lock(mutex_);
+  return kernel_ != nullptr ? kernel_->folders_within(top) : NodeTable::Folders();
+}
+
 void KeptEntries::catch_up() {
   report_changes();
   Lock lock(mutex_);

@@ -30,6 +30,9 @@ class KeptEntries {
     return !folder.is_root() && events_->watches(folder);
   }
 
+  // See LocalChanges::folders_within().
+  NodeTable::Folders known_folders(const RelPath& top);
+
   // Reports every change so far.
   void catch_up();
   // Also those that inotify misses: through a memory map, or a hard link outside the workspace.

@@ -146,13 +146,13 @@ class Rename {
     return {};
   }
 
-  // Sync would leave it under its old name, since it is open or has changes that have not crossed.
+  // Sync would leave it under its old name, since it is open or has not crossed as it is now.
   Status move_ahead_of_sync(const Departure& file) {
     const RelPath to = TRY(file.path.moved(from_, to_));
-    if (router_.crosses(to, S_IFREG)) {
+    const Attr attr = TRY(sides_.workspace()->stat(file.path));
+    if (router_.entry_crosses(to, attr.mode, attr.target)) {
       TRY(make_on_host(file.path.parent(), to.parent()));
-      return move_non_folder(sides_, router_, {Side::kHost, file.path},
-                             TRY(sides_.workspace()->stat(file.path)), {Side::kHost, to},
+      return move_non_folder(sides_, router_, {Side::kHost, file.path}, attr, {Side::kHost, to},
                              RENAME_NOREPLACE);
     }
     TRY(hand_over(sides_, router_, file, to));

@@ -89,17 +89,15 @@ class OverlayTree final : public Tree {
 
   Status unlink(const RelPath& path) override {
     return on_side_of(path, handover_.has_exceptions(path), [&](Side side) -> Status {
-      TRY(sides_.tree(side).unlink(path));
-      sides_.note_gone(side, path);
-      return {};
+      return remove(side, path, [&] { return sides_.tree(side).unlink(path); });
     });
   }
 
   Status rmdir(const RelPath& path) override {
     return on_side_of(path, false, [&](Side side) -> Status {
-      TRY(side == Side::kHost ? remove_hosts_folder(path) : sides_.tree(side).rmdir(path));
-      sides_.note_gone(side, path);
-      return {};
+      return remove(side, path, [&] {
+        return side == Side::kHost ? remove_hosts_folder(path) : sides_.tree(side).rmdir(path);
+      });
     });
   }
 
@@ -202,6 +200,27 @@ class OverlayTree final : public Tree {
     return stored.side;
   }
 
+  Status remove(Side side, const RelPath& path, const std::function<Status()>& removal) {
+    const auto shown = side == Side::kSandbox ? sides_.remote().last_known(path) : std::nullopt;
+    TRY(removal());
+    if (shown) remove_hidden_twin(path, *shown);
+    sides_.note_gone(side, path);
+    return {};
+  }
+
+  // The folders and links that a venv had before its marker are in the workspace too, and would
+  // come back into view without it. Only what holds nothing of its own is removed there.
+  void remove_hidden_twin(const RelPath& path, const Attr& removed) {
+    if (removed.is_file() || !sides_.latest_router().is_under_sandboxs_marker(path, removed.mode))
+      return;
+    PinnedTree& host = *sides_.workspace();
+    const Result<Attr> twin = host.stat(path);
+    if (!twin || (twin->mode & S_IFMT) != (removed.mode & S_IFMT) || twin->target != removed.target)
+      return;
+    if (twin->is_folder() ? host.rmdir(path) : host.unlink(path))
+      sides_.note_gone(Side::kHost, path);
+  }
+
   // A folder with hidden files of the host's goes only from the sandbox, and so from the mount.
   Status remove_hosts_folder(const RelPath& path) {
     const Router router = TRY(sides_.router(kRead));
@@ -218,7 +237,7 @@ class OverlayTree final : public Tree {
 
   Sides& sides_;
   KeptEntries& kept_;
-  Handover handover_{sides_};
+  Handover handover_{sides_, kept_};
   const std::unique_ptr<EventSource> events_ = make_overlay_events(sides_, kept_.events());
 };
 

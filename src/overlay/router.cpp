@@ -97,12 +97,20 @@ bool Router::is_undecided(const RelPath& path) const {
 }
 
 bool Router::starts_on_host(const RelPath& path, uint32_t mode, const std::string& target) const {
-  return (S_ISLNK(mode) ? link_crosses(path, target) : crosses(path, mode)) && !is_undecided(path);
+  return entry_crosses(path, mode, target) && !is_undecided(path);
 }
 
 bool Router::marks_dependencies(const RelPath& path) const {
   return is_dependency_marker(path.name()) && !path.parent().is_root() &&
          crosses_as_folder(path.parent());
+}
+
+bool Router::is_under_sandboxs_marker(const RelPath& path, uint32_t mode) const {
+  const auto is_marked = [](const auto& folder) {
+    return folder.second == SandboxNames::Cause::kContent;
+  };
+  return std::ranges::any_of(names_.exceptions_along(path), is_marked) &&
+         judge(path, mode).comes_down();
 }
 
 // A name that the rules have just released stays the sandbox's until sync has brought it.

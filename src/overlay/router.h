@@ -24,10 +24,16 @@ class Router {
   bool crosses_as_folder(const RelPath& path) const { return crosses(path, S_IFDIR); }
   // Likewise for a new symlink, which is the sandbox's if it leads to what does not cross.
   bool link_crosses(const RelPath& path, const std::string& target) const;
-  // Whether a new entry is made on the host. `target` is a symlink's.
+  // Either of those, by `mode`. `target` is a symlink's.
+  bool entry_crosses(const RelPath& path, uint32_t mode, const std::string& target) const {
+    return S_ISLNK(mode) ? link_crosses(path, target) : crosses(path, mode);
+  }
+  // Whether such an entry, if it is new, is made on the host.
   bool starts_on_host(const RelPath& path, uint32_t mode, const std::string& target = {}) const;
   // Whether a file at `path` would mark a folder that crosses as one of dependencies.
   bool marks_dependencies(const RelPath& path) const;
+  // Whether it would cross, but for a marker that only the sandbox has in a folder above it.
+  bool is_under_sandboxs_marker(const RelPath& path, uint32_t mode) const;
   // Whether the mount shows the sandbox's entry in a folder that crosses, where the host has none.
   bool is_sandboxs(const RelPath& path, uint32_t mode) const;
 

@@ -68,6 +68,12 @@ bool SandboxNames::hear(const Rules& rules, const sync::Row& row, bool held) {
     if (const Name* old = recorded(path);
         !name && old != nullptr && old->type == S_IFLNK && sandbox.is_symlink() && host.absent())
       name = Name{S_IFLNK, Cause::kEntry, true, old->removed};
+    // Sync has only just made the folder, and has yet to hear of the marker that the mount put in
+    // it.
+    if (const Name* old = recorded(path);
+        !name && old != nullptr && old->cause == Cause::kContent && !old->heard &&
+        (sandbox.is_folder() || row.second.base.nodes.sandbox.absent()))
+      name = *old;
     set(path, name);
     is_first = folders_.size() > folders;
     mark_dropped(path,
@@ -106,7 +112,7 @@ void SandboxNames::set(const RelPath& path, const std::optional<Name>& name) {
 void SandboxNames::made(const RelPath& path, uint32_t mode, Cause cause) {
   change([&]() REQUIRES(mutex_) {
     const Name* old = recorded(path);
-    set(path, Name{mode & S_IFMT, cause, old != nullptr && old->heard});
+    set(path, Name{mode & S_IFMT, cause, cause != Cause::kContent && old != nullptr && old->heard});
   });
 }
 

@@ -168,6 +168,8 @@ Status Sides::put(const Router& router, Side side, const RelPath& path, uint32_t
   if (S_ISREG(mode) && router.marks_dependencies(path)) {
     // The folder becomes the sandbox's own, which must have all that it has shown so far.
     return after_push([&]() -> Status {
+      TRY(hear_of_sync());
+      TRY(ensure_in_sandbox(path.parent()));
       TRY(make());
       names_.made(path.parent(), S_IFDIR, kContent);
       return {};
@@ -181,9 +183,14 @@ Status Sides::put(const Router& router, Side side, const RelPath& path, uint32_t
 
 void Sides::note_gone(Side side, const RelPath& path) {
   if (side == Side::kHost) from_host_.add(path);
-  if (side == Side::kSandbox && names_.find(path)) from_sandbox_.add(path);
-  if (side == Side::kSandbox) names_.removed(path);
   if (side == Side::kStaging) staging_->forget_if_gone(path);
+  if (side != Side::kSandbox) return;
+  const auto name = names_.find(path);
+  if (name) from_sandbox_.add(path);
+  names_.removed(path);
+  // Until sync has heard that a venv is gone, it would hide a new folder of that name.
+  if (name && name->cause == SandboxNames::Cause::kContent && remote_.sync_folder(path.parent()))
+    std::ignore = after_push(sync_.barrier);
 }
 
 void Sides::prepare_to_remove(const RelPath& folder) {

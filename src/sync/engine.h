@@ -92,6 +92,8 @@ class Engine {
   const PathState& state_of(const RelPath& path) const { return sync_state_.at(path); }
   // The host's files at and below `folder` whose content the sandbox has refused to take.
   std::set<RelPath> refused_within(const RelPath& folder) const;
+  // The host's FIFOs, sockets and links that lead outside, there. Sync never sends them.
+  std::vector<RelPath> specials_within(const RelPath& folder) const;
   ClockSkew clock_skew() { return dispatcher_.clock_skew(); }
   WipeGuard& wipe_guard() { return wipe_guard_; }
   uint64_t mark() const { return large_updates_; }

@@ -58,6 +58,16 @@ std::set<RelPath> Engine::refused_within(const RelPath& folder) const {
   return refused;
 }
 
+std::vector<RelPath> Engine::specials_within(const RelPath& folder) const {
+  std::vector<RelPath> found;
+  const auto& rows = sync_state_.rows();
+  for (auto row = rows.lower_bound(folder); row != rows.end() && folder.contains(row->first); ++row)
+    if (const Kind kind = row->second.now.host.kind;
+        kind == Kind::kSpecial || kind == Kind::kEscapingLink)
+      found.push_back(row->first);
+  return found;
+}
+
 void Engine::on_planned(RowListener listener) {
   on_planned_ = std::move(listener);
   must_tell_all_ = true;

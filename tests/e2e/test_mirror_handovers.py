@@ -2,6 +2,7 @@
 
 import contextlib
 import sqlite3
+import sys
 
 import pytest
 
@@ -21,6 +22,8 @@ CLOSED_MIDWAY = """
 CRASHED = "sqlite3 x.db '.dbconfig no_ckpt_on_close on' 'pragma journal_mode=wal' 'create table t(a)'; "
 LOG_FIRST = CRASHED + "echo y.db >> .gitignore; {}; sqlite3 y.db .tables; rm -f x.db* y.db"
 LINK_OVER = "mkdir out; echo built > out/f; cp -p keep.c saved; "
+NEW_VENV = "for v in {names}; do mkdir $v; echo home > $v/pyvenv.cfg; mkdir $v/z; echo 1 > $v/z/f; cat $v/z/f; {end}; done"
+INSIDE = "mkdir src/in; cd src/in; echo 1 > old; {}; mkdir d; echo 2 | tee -a old d/f ../a.c; cat old; ls . .. ../../src"
 SCRIPTS = {
     "a file comes back from under a link": LINK_OVER + "ln -sf out/f keep.c; mv saved keep.c",
     "it is removed first": LINK_OVER + "rm keep.c; ln -s out/f keep.c; rm keep.c; cp -p saved keep.c",
@@ -61,6 +64,10 @@ SCRIPTS = {
         mkdir -p but/d/e; exec 3> but/d/e/x.o 4> but/d/e/x.c; echo 1 >&3; echo 1 >&4
         mv but/d d; echo 2 >&3; echo 2 >&4; cat d/e/*; ls but""",
     "a folder with an open file becomes a venv": "exec 3>> src/a.c; : > src/pyvenv.cfg; echo 1 >&3; cat src/a.c",
+    "a new folder becomes a venv": NEW_VENV.format(names="1 2 3 4", end=":"),
+    "a venv is made again and again": NEW_VENV.format(names="v v v v", end="rm -r $v") + "; ls",
+    "a program is in a folder that becomes a venv": INSIDE.format(": > ../pyvenv.cfg"),
+    "a program is in a folder that is ignored": INSIDE.format("echo src/ >> ../../.gitignore"),
     "files are closed while they are ignored": CLOSED_MIDWAY.format("echo '*.log' >> .gitignore"),
     "files are closed while their folder is renamed": CLOSED_MIDWAY.format("mv src out"),
     "files are closed while their folder becomes a venv": CLOSED_MIDWAY.format(": > src/pyvenv.cfg"),
@@ -108,6 +115,42 @@ def test_a_file_that_a_command_holds_open_keeps_both_versions(rig, mirror, hando
     shown = contents(at.path)
     assert shown.pop(f"{folder}/a.c") == b"ours\n"
     assert [data for name, data in shown.items() if "a.c" in name] == [b"a and theirs"]
+
+
+@pytest.mark.parametrize("handover", ["echo src/ >> .gitignore", ": > src/pyvenv.cfg", "mv src out", "mv src lib"])
+def test_what_sync_never_sends_stays_in_its_folder(rig, mirror, handover):
+    at = mirror(FILES)
+    rig.run("sh", "-ec", f": > src/x.o; mkfifo src/pipe; ln -s /usr/bin/env src/link; {handover}", cwd=at.path)
+    at.sync(check=False)
+    folder = handover.split()[-1] if handover.startswith("mv") else "src"
+    assert (at / folder / "pipe").is_fifo()
+    assert (at / folder / "link").is_symlink()
+    assert (at / "src").exists() == (folder == "src")
+    if folder != "lib":
+        assert at.exec(f"{folder}/link", "echo", "runs").stdout == "runs\n"
+
+
+@pytest.mark.parametrize("flags", [[], ["--write-behind"]], ids=["waiting", "write-behind"])
+@pytest.mark.parametrize("copy", ["cp -a $0 v", "mkdir v; tar -c --sort=name -C $0 . | tar -x -C v"])
+def test_a_python_environment_can_be_copied_in(rig, mirror, copy, flags):
+    at, original = mirror(FILES, *flags), rig.folder("original")
+    populate(original, {"bin/activate": "a", "lib/p/m.py": "m", "pyvenv.cfg": "home", "share/doc": "d"})
+    (original / "bin/python").symlink_to("/usr/bin/env")
+    rig.run("sh", "-ec", copy, original, cwd=at.path)
+    at.sync(check=False)
+    assert contents(at.sandbox.root / "v") == contents(original)
+
+
+@pytest.mark.parametrize("flags", [[], ["--write-behind"]], ids=["waiting", "write-behind"])
+def test_python_makes_an_environment_that_commands_can_use_and_rm_removes_whole(rig, mirror, flags):
+    at = mirror(FILES, *flags)
+    for _ in range(2):
+        rig.run(sys.executable, "-m", "venv", "--without-pip", "v", cwd=at.path)
+        assert at.exec("v/bin/python", "-c", "import sys; print(sys.prefix)").stdout == f"{at.sandbox.root}/v\n"
+        rig.run("rm", "-r", "v", cwd=at.path)
+        assert not (at / "v").exists()
+    at.sync()
+    assert not (at / "v").exists()
 
 
 def test_a_large_file_that_is_being_rewritten_moves_with_its_folder(mirror):
