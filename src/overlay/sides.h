@@ -62,7 +62,7 @@ class Sides {
   // before and after.
   Status put(const Router& router, Side side, const RelPath& path, uint32_t mode,
              const std::function<Status()>& make);
-  // After an entry has left that side.
+  // After an entry has left that side. It may wait for sync.
   void note_gone(Side side, const RelPath& path);
   // Gives the sandbox a folder that the mount shows. Only for work that has just pushed.
   Status make_in_sandbox(const RelPath& folder);

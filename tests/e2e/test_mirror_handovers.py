@@ -153,6 +153,16 @@ def test_python_makes_an_environment_that_commands_can_use_and_rm_removes_whole(
     assert not (at / "v").exists()
 
 
+@pytest.mark.parametrize("flags", [[], ["--write-behind"]], ids=["waiting", "write-behind"])
+@pytest.mark.parametrize("mark", ["echo '*' > .gitignore", ": > CACHEDIR.TAG"])
+def test_a_build_folder_that_keeps_itself_out_is_removed_whole(rig, mirror, mark, flags):
+    at = mirror(FILES, *flags)
+    at.shell(f"mkdir build; cd build; {mark}; for d in a b c; do mkdir $d; touch $(seq -f $d/%g 15); done")
+    rig.run("rm", "-r", "build", cwd=at.path)
+    at.sync()
+    assert not any((root / "build").exists() for root in (at.path, at.workspace, at.sandbox.root))
+
+
 def test_a_large_file_that_is_being_rewritten_moves_with_its_folder(mirror):
     at = mirror(FILES)
     with open(at / "src/big", "wb", buffering=0) as file:
