@@ -22,8 +22,12 @@ CLOSED_MIDWAY = """
 CRASHED = "sqlite3 x.db '.dbconfig no_ckpt_on_close on' 'pragma journal_mode=wal' 'create table t(a)'; "
 LOG_FIRST = CRASHED + "echo y.db >> .gitignore; {}; sqlite3 y.db .tables; rm -f x.db* y.db"
 LINK_OVER = "mkdir out; echo built > out/f; cp -p keep.c saved; "
-NEW_VENV = "for v in {names}; do mkdir $v; echo home > $v/pyvenv.cfg; mkdir $v/z; echo 1 > $v/z/f; cat $v/z/f; {end}; done"
-INSIDE = "mkdir src/in; cd src/in; echo 1 > old; {}; mkdir d; echo 2 | tee -a old d/f ../a.c; cat old; ls . .. ../../src"
+NEW_VENV = (
+    "for v in {names}; do mkdir $v; echo home > $v/pyvenv.cfg; mkdir $v/z; echo 1 > $v/z/f; cat $v/z/f; {end}; done"
+)
+INSIDE = (
+    "mkdir src/in; cd src/in; echo 1 > old; {}; mkdir d; echo 2 | tee -a old d/f ../a.c; cat old; ls . .. ../../src"
+)
 SCRIPTS = {
     "a file comes back from under a link": LINK_OVER + "ln -sf out/f keep.c; mv saved keep.c",
     "it is removed first": LINK_OVER + "rm keep.c; ln -s out/f keep.c; rm keep.c; cp -p saved keep.c",

@@ -89,6 +89,22 @@ TEST_F(RouterTest, KeepsADatabaseAndItsLogOnOneSide) {
   EXPECT_FALSE(router().crosses(rel("notes-wal"), S_IFREG));
 }
 
+TEST_F(RouterTest, KeepsANewVenvInTheSandboxUntilSyncHasHeardOfItsMarker) {
+  constexpr sync::Node kVenv{.kind = sync::Kind::kLeftOut,
+                             .error = static_cast<uint8_t>(Reason::kDependencies),
+                             .mode = S_IFDIR};
+  const auto crosses_after = [&](const sync::Node& sandbox) {
+    hear("v", {.now = {kFolder, sandbox}});
+    return router().crosses(rel("v/f"), S_IFREG);
+  };
+  bench_.write("v/f");
+  names_.made(rel("v"), S_IFDIR, SandboxNames::Cause::kContent);
+  EXPECT_FALSE(crosses_after({}));
+  EXPECT_FALSE(crosses_after(kFolder));
+  EXPECT_FALSE(crosses_after(kVenv));
+  EXPECT_TRUE(crosses_after(kFolder));  // the marker is gone
+}
+
 TEST_F(RouterTest, HidesAFolderThatStaysOnlyForTheHostsOwnFiles) {
   for (const char* path : {"gone/deep/.env", "held/a"}) bench_.write(path);
   for (const char* path : {"gone", "gone/deep", "held"})
