@@ -105,7 +105,8 @@ class Rename {
     if (TRY(stays_put(source_, from_, to_)) && (!replaced_ || replaced_->side == source_.side)) {
       // On the host, hidden files at the new name are in the way.
       const Status moved = rename_on(source_.side);
-      if (moved.code() != ENOTEMPTY || source_.side != Side::kHost) return moved;
+      const bool is_in_the_way = moved.code() == ENOTEMPTY || moved.code() == EEXIST;
+      if (!is_in_the_way || source_.side != Side::kHost) return moved;
     }
     for (const RelPath& path : sides_.staging().within(from_)) TRY(unstage(sides_, path));
     std::vector<Departure> files = open_files_within(sides_, router_, from_);
@@ -131,6 +132,7 @@ class Rename {
     TRY(sides_.remote().rename(from_, to_, flags_));
     sides_.names().removed(from_);
     sides_.names().moved_folder(from_, to_);
+    sides_.names().set_dropped(to_, false);
     const bool renamed = source_.side == Side::kHost && router_.crosses_as_folder(to_) &&
                          router_.moves_whole(from_, to_, edits_).value_or(false) &&
                          rename_on(Side::kHost);

@@ -50,11 +50,13 @@ class OverlayTree final : public Tree {
     const Router router = TRY(sides_.router(kChange));
     TRY(check_absent(router, path));
     const Side side = sides_.side_for(router, path, mode);
-    TRY(sides_.put(router, side, path, mode, [&] {
-      const Status made = sides_.tree(side).make(path, mode);
+    TRY(sides_.put(router, side, path, mode, [&]() -> Status {
+      Status made = sides_.tree(side).make(path, mode);
       // The host may have kept this folder for the hidden files in it.
       if (made.code() != EEXIST || !S_ISDIR(mode) || !sides_.names().is_dropped(path)) return made;
-      return sides_.ensure_in_sandbox(path);
+      TRY(sides_.ensure_in_sandbox(path));
+      sides_.tell_sync_of(path);
+      return {};
     }));
     sides_.names().set_dropped(path, false);
     return {};
@@ -230,6 +232,7 @@ class OverlayTree final : public Tree {
     if (removed.code() != ENOTEMPTY) return removed;
     return sides_.after_push([&]() -> Status {
       if (Status gone = sides_.remote().rmdir(path); !gone && gone.code() != ENOENT) return gone;
+      sides_.tell_sync_of(path);
       sides_.names().set_dropped(path, true);
       return {};
     });

@@ -190,9 +190,13 @@ void Sides::note_gone(Side side, const RelPath& path) {
   names_.removed(path);
   // Until sync has heard that a venv is gone, it would hide a new folder of that name. And what a
   // .gitignore has released would be out of view while it is on its way to the host.
-  const bool needs_sync =
-      name && (name->cause == SandboxNames::Cause::kContent || path.name() == kGitIgnoreName);
-  if (needs_sync && remote_.sync_folder(path.parent())) std::ignore = after_push(sync_.barrier);
+  if (name && (name->cause == SandboxNames::Cause::kContent || path.name() == kGitIgnoreName))
+    tell_sync_of(path);
+}
+
+// The change may be a deferred one. After a failure here, sync's next pass hears of it.
+void Sides::tell_sync_of(const RelPath& path) {
+  if (remote_.sync_folder(path.parent())) std::ignore = after_push(sync_.barrier);
 }
 
 void Sides::prepare_to_remove(const RelPath& folder) {

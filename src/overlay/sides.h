@@ -71,6 +71,9 @@ class Sides {
   // Sync leaves the sandbox's folder in place, when the host's goes, unless it has heard that the
   // sandbox's own entries in it are gone. This lets it hear.
   void prepare_to_remove(const RelPath& folder);
+  // Lets sync hear of a change to this name in the sandbox. Until it has, it may give SandboxNames
+  // the name's earlier state once more.
+  void tell_sync_of(const RelPath& path);
   // See SyncControl. Calls of after_push() may be nested.
   Status after_push(const std::function<Status()>& work);
   Status barrier() const { return sync_.barrier(); }

@@ -167,6 +167,20 @@ def test_a_build_folder_that_keeps_itself_out_is_removed_whole(rig, mirror, mark
     assert not any((root / "build").exists() for root in (at.path, at.workspace, at.sandbox.root))
 
 
+@pytest.mark.parametrize("flags", [[], ["--write-behind"]], ids=["waiting", "write-behind"])
+@pytest.mark.parametrize("again", ["mkdir $d; echo new > $d/p", "mkdir t; echo new > t/p; mv t $d"])
+@pytest.mark.parametrize("first", [":", "echo '*' > $d/.gitignore; echo old > $d/f"], ids=["secret", "rules"])
+def test_a_folder_that_the_host_keeps_for_a_hidden_file_can_be_made_again(rig, mirror, first, again, flags):
+    names = ["d1", "d2", "d3", "d4"]
+    at = mirror(FILES | {f"{name}/.env": "the host's" for name in names}, *flags)
+    script = f"for d; do {first}; rm -r $d; test ! -e $d; {again}; cat $d/*; done"
+    assert rig.run("sh", "-ec", script, "sh", *names, cwd=at.path).stdout == "new\n" * len(names)
+    at.sync(check=False)
+    for name in names:
+        assert contents(at / name) == contents(at.sandbox.root / name) == {"p": b"new\n"}
+        assert (at.workspace / name / ".env").read_text() == "the host's"
+
+
 def test_a_large_file_that_is_being_rewritten_moves_with_its_folder(mirror):
     at = mirror(FILES)
     with open(at / "src/big", "wb", buffering=0) as file:
