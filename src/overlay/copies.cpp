@@ -81,7 +81,7 @@ Status set_aside(Tree& tree, const RelPath& path) {
 
 Status hand_over_special(Tree& sandbox, const Attr& attr, const RelPath& to) {
   if (const Result<Attr> theirs = sandbox.stat(to)) {
-    if ((theirs->mode & S_IFMT) == (attr.mode & S_IFMT) && theirs->target == attr.target) return {};
+    if (is_twin(*theirs, attr)) return {};
     TRY(set_aside(sandbox, to));
   }
   return copy_special(sandbox, attr, to, RENAME_NOREPLACE);
@@ -102,6 +102,10 @@ Status copy_special(Tree& target, const Attr& attr, const RelPath& to, unsigned 
   TRY(attr.is_symlink() ? target.symlink(temp.path(), attr.target)
                         : target.make(temp.path(), attr.mode));
   return temp.rename_to(to, flags);
+}
+
+bool is_twin(const Attr& one, const Attr& other) {
+  return (one.mode & S_IFMT) == (other.mode & S_IFMT) && one.target == other.target;
 }
 
 std::vector<Departure> open_files_within(Sides& sides, const Router& router,

@@ -18,6 +18,8 @@ struct Place {
 Status copy_file(Sides& sides, const Place& from, const Place& to, unsigned flags);
 // A symlink, a FIFO or a socket.
 Status copy_special(Tree& target, const Attr& attr, const RelPath& to, unsigned flags);
+// Whether two entries that are not regular files have the same type and target.
+bool is_twin(const Attr& one, const Attr& other);
 
 // An entry of the host's, other than a folder, that may be about to become the sandbox's. A side is
 // ahead if it has a version that the other has not had.

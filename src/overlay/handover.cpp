@@ -125,7 +125,8 @@ Status Handover::pass_ids_on(const RelPath& top) {
       identities.moved(stored, {Side::kSandbox, heir->id});
   };
   for (const auto& [folder, id] : left) pass(folder, identities.stored(id), S_IFDIR);
-  for (const auto& [folder, id] : left)
+  for (const auto& [folder, id] : left) {
+    if (passed >= kMaxPassedIds) break;
     for (const auto& [name, attr] : sides_.workspace()->list(folder).value_or({})) {
       const StoredId stored{Side::kHost, attr.id};
       const Result<RelPath> path = folder.child(name);
@@ -134,6 +135,7 @@ Status Handover::pass_ids_on(const RelPath& top) {
           !sides_.files().is_open(identities.shown(stored)))
         pass(*path, stored, S_IFREG);
     }
+  }
   return {};
 }
 

@@ -4,6 +4,7 @@
 
 #include <cstdio>
 
+#include "overlay/copies.h"
 #include "overlay/handover.h"
 #include "overlay/moves.h"
 #include "overlay/overlay_events.h"
@@ -217,8 +218,7 @@ class OverlayTree final : public Tree {
       return;
     PinnedTree& host = *sides_.workspace();
     const Result<Attr> twin = host.stat(path);
-    if (!twin || (twin->mode & S_IFMT) != (removed.mode & S_IFMT) || twin->target != removed.target)
-      return;
+    if (!twin || !is_twin(*twin, removed)) return;
     if (twin->is_folder() ? host.rmdir(path) : host.unlink(path))
       sides_.note_gone(Side::kHost, path);
   }

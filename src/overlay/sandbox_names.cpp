@@ -64,14 +64,13 @@ bool SandboxNames::hear(const Rules& rules, const sync::Row& row, bool held) {
   bool is_first = false;
   change([&]() REQUIRES(mutex_) {
     const size_t folders = folders_.size();
+    const Name* old = recorded(path);
     // A link is held only once sync has tried to bring it, and each `sync` tries again.
-    if (const Name* old = recorded(path);
-        !name && old != nullptr && old->type == S_IFLNK && sandbox.is_symlink() && host.absent())
+    if (!name && old != nullptr && old->type == S_IFLNK && sandbox.is_symlink() && host.absent())
       name = Name{S_IFLNK, Cause::kEntry, true, old->removed};
     // Sync has only just made the folder, and has yet to hear of the marker that the mount put in
     // it.
-    if (const Name* old = recorded(path);
-        !name && old != nullptr && old->cause == Cause::kContent && !old->heard &&
+    if (!name && old != nullptr && old->cause == Cause::kContent && !old->heard &&
         (sandbox.is_folder() || row.second.base.nodes.sandbox.absent()))
       name = *old;
     set(path, name);

@@ -143,6 +143,7 @@ def test_a_python_environment_can_be_copied_in(rig, mirror, copy, flags):
     rig.run("sh", "-ec", copy, original, cwd=at.path)
     at.sync(check=False)
     assert contents(at.sandbox.root / "v") == contents(original)
+    assert at.exec("v/bin/python", "echo", "runs").stdout == "runs\n"
 
 
 @pytest.mark.parametrize("flags", [[], ["--write-behind"]], ids=["waiting", "write-behind"])
